@@ -1,0 +1,65 @@
+"""A persistent, compressed, crash-safe replay buffer for reinforcement learning."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from diskreplay.errors import (
+    CorruptionError,
+    Error,
+    LockedError,
+    NotEnoughData,
+    SchemaError,
+    UsageError,
+)
+
+if _TYPE_CHECKING:
+    from diskreplay.batch import Batch, Episode
+    from diskreplay.buffer import Buffer, open
+    from diskreplay.policies import Epochs, Fifo, Prioritized, Reservoir, Uniform
+    from diskreplay.schema.field import Field
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "Batch",
+    "Buffer",
+    "CorruptionError",
+    "Episode",
+    "Epochs",
+    "Error",
+    "Field",
+    "Fifo",
+    "LockedError",
+    "NotEnoughData",
+    "Prioritized",
+    "Reservoir",
+    "SchemaError",
+    "Uniform",
+    "UsageError",
+    "open",
+]
+
+# Loaded on first use, so that the command line starts without NumPy or Numba.
+_HOMES = {
+    "Batch": "batch",
+    "Buffer": "buffer",
+    "Episode": "batch",
+    "Epochs": "policies",
+    "Field": "schema.field",
+    "Fifo": "policies",
+    "Prioritized": "policies",
+    "Reservoir": "policies",
+    "Uniform": "policies",
+    "open": "buffer",
+}
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'diskreplay' has no attribute {name!r}")
+        globals()[name] = getattr(_import_module(f"diskreplay.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,3 @@
+from diskreplay.cli import main
+
+main()

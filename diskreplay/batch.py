@@ -1,0 +1,140 @@
+"""What the reading calls return."""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from copy import copy
+from typing import Any, Self
+
+import numpy as np
+
+from diskreplay.errors import import_extra
+
+Array = np.ndarray[Any, Any]
+
+_ATTRIBUTES = ("ids", "episode_ids", "weights", "discounts", "mask", "lengths", "valid")
+
+
+class Batch(MutableMapping[str, Any]):
+    """Fields by name, nested as they were added. The caller owns the arrays.
+
+    A nested field can also be read by its path, as in `batch["obs/state"]`. Attributes that a
+    call does not give are None.
+
+    Attributes:
+        ids: each step's id, or -1 on padding.
+        episode_ids: each step's episode, or -1 on padding.
+        weights: the importance weight of each draw.
+        discounts: what multiplies the value of `next_obs` in a target.
+        mask: true for real steps, false for padding.
+        lengths: for each ragged field, the length of each value.
+        valid: for each field in `offsets`, which entries lie inside the episode.
+    """
+
+    ids: Any = None
+    episode_ids: Any = None
+    weights: Any = None
+    discounts: Any = None
+    mask: Any = None
+
+    def __init__(self, mapping: Mapping[str, Any] | None = None, /) -> None:
+        self._fields: dict[str, Any] = {} if mapping is None else dict(mapping)
+        self.lengths: dict[str, Any] = {}
+        self.valid: dict[str, Any] = {}
+        if type(mapping) is not dict and isinstance(mapping, Batch):
+            for name in _ATTRIBUTES:
+                setattr(self, name, copy(getattr(mapping, name)))
+
+    @property
+    def size(self) -> int:
+        """The length of the first dimension: draws in a batch, steps in an episode."""
+        if self.ids is not None:
+            return len(self.ids)
+        return next((len(leaf) for leaf in _leaves(self._fields)), 0)
+
+    def to_torch(self, device: Any = None) -> Self:
+        """A batch whose fields and attributes are tensors on `device`. Text stays as it is."""
+        torch = import_extra("torch", "torch")
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+                value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+            return value.to(device) if torch.is_tensor(value) and device is not None else value
+
+        result = copy(self)
+        for name in ("_fields", *_ATTRIBUTES):
+            setattr(result, name, _map(convert, getattr(self, name)))
+        return result
+
+    def __getitem__(self, name: str) -> Any:
+        holder, key = self._locate(name)
+        return holder[key]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        holder, key = self._locate(name) if name in self else (self._fields, name)
+        holder[key] = value
+
+    def __delitem__(self, name: str) -> None:
+        holder, key = self._locate(name)
+        del holder[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __copy__(self) -> Self:
+        result = object.__new__(type(self))
+        result.__dict__.update(self.__dict__, _fields=dict(self._fields))
+        return result
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(size={self.size}, {_map(_outline, self._fields)})"
+
+    def _locate(self, name: str) -> tuple[Any, Any]:
+        """The container that holds a field, and the field's key in it."""
+        if name in self._fields:
+            return self._fields, name
+        holder, key, node = None, None, self._fields
+        for part in str(name).split("/"):
+            keys = range(len(node)) if isinstance(node, tuple) else node
+            matches = (
+                [k for k in keys if str(k) == part] if isinstance(node, Mapping | tuple) else []
+            )
+            if not matches:
+                raise KeyError(name)
+            holder, key, node = node, matches[0], node[matches[0]]
+        return holder, key
+
+
+class Episode(Batch):
+    """The live steps of one episode, time first.
+
+    Attributes:
+        id: the episode's id.
+        metadata: the JSON given to `add_episode` or `end_episode`, or an empty dict.
+        ended: "terminated", "truncated", "cut" or "open".
+    """
+
+    id: int = -1
+    metadata: Any = None
+    ended: str = "open"
+
+
+def _map(function: Callable[[Any], Any], node: Any) -> Any:
+    if isinstance(node, Mapping):
+        return {key: _map(function, child) for key, child in node.items()}
+    if isinstance(node, tuple):
+        return tuple(_map(function, child) for child in node)
+    return function(node)
+
+
+def _leaves(node: Any) -> Iterator[Any]:
+    if isinstance(node, Mapping | tuple):
+        for child in node.values() if isinstance(node, Mapping) else node:
+            yield from _leaves(child)
+    else:
+        yield node
+
+
+def _outline(value: Any) -> str:
+    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else type(value).__name__

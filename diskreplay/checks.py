@@ -1,0 +1,113 @@
+"""Checks on the arguments of public calls. Each returns the value in its plain form."""
+
+import json
+import math
+import re
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.errors import UsageError
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if type(value) is int and least <= value < 2**63:
+        return value
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) < 2**63
+    ):
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def number(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
+    is_real = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
+    if not (is_real and math.isfinite(value) and least <= value <= most):
+        bounds = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise UsageError(f"{name} must be a finite number {bounds}, not {value!r}")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def byte_size(name: str, value: Any) -> int:
+    """A count of bytes, given as a number or as text such as "512MB" or "2GiB"."""
+    if not isinstance(value, str):
+        return int(number(name, value))
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", value.lower())
+    if not match:
+        raise UsageError(f"{name} must be a size such as '512MB', not {value!r}")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def as_array(value: Any) -> Array:
+    """A NumPy array of an array, a list, a number, or a tensor on any device."""
+    if type(value) is np.ndarray:
+        return value
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":
+            value = value.float()  # NumPy has no bfloat16; float32 holds each value exactly.
+    return np.asarray(value)
+
+
+def numbers(name: str, value: Any, kinds: str, what: str) -> Array:
+    """An array whose dtype is of one of NumPy's `kinds`, from any collection."""
+    if isinstance(value, Iterable) and not hasattr(value, "shape") and not isinstance(value, str):
+        value = list(value)
+    try:
+        array = as_array(value)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{name} must be {what}: {error}") from None
+    if array.size and array.dtype.kind not in kinds:
+        raise UsageError(f"{name} must be {what}, not {array.dtype} values: {value!r:.80}")
+    return array
+
+
+def id_array(name: str, value: Any) -> Array:
+    return numbers(name, value, "iu", "whole numbers").astype(np.int64, copy=False)
+
+
+def priority_array(value: Any, ids: Array | None = None) -> Array:
+    """Finite, non-negative float64 priorities. `ids`, of the same size, name a bad one."""
+    values = numbers("priorities", value, "fiu", "numbers").astype(np.float64, copy=False)
+    if values.size and not (values.min() >= 0 and values.max() < np.inf):
+        bad = int(np.argmin(np.isfinite(values) & (values >= 0)))
+        named = ids is not None and ids.size and ids.size % values.size == 0
+        owner = f" of id {ids.flat[bad * (ids.size // values.size)]}" if named else ""  # type: ignore[union-attr]
+        raise UsageError(
+            f"the priority{owner} is {values.flat[bad]}; it must be finite and not negative"
+        )
+    return values
+
+
+def json_value(name: str, value: Any) -> Any:
+    """A private copy of `value` as JSON would return it. NumPy values become plain ones."""
+    try:
+        return json.loads(json.dumps(value, default=_plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"{name} must be JSON: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} values are not")
+
+
+def seed(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) < 2**128:
+        raise UsageError(f"seed must be a whole number from 0 to 2**128 - 1, not {value!r}")
+    return int(value)

@@ -1,0 +1,44 @@
+"""The command line. Each module's `register(app)` adds its commands.
+
+They import the library inside each command, so that `--help` starts at once.
+"""
+
+import os
+import pkgutil
+import sys
+from importlib import import_module
+
+import typer
+
+from diskreplay.cli.terminal import safe_text
+from diskreplay.errors import Error
+
+_INTERRUPTED = 130
+
+
+def _make_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Collect, inspect and move reinforcement learning experience.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for found in pkgutil.iter_modules(__path__):
+        module = import_module(f"{__name__}.{found.name}")
+        if hasattr(module, "register"):
+            module.register(app)
+    return app
+
+
+def main() -> None:
+    """Exits with 0 if all is well, 1 on a fault or a refusal, and 2 on wrong usage."""
+    try:
+        _make_app()(prog_name="diskreplay")
+    except BrokenPipeError:  # As in `diskreplay episodes STORE | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except (Error, OSError, KeyError, MemoryError) as error:
+        message = error.args[0] if type(error) is KeyError else str(error) or "out of memory"
+        sys.exit(f"error: {safe_text(str(message))}")

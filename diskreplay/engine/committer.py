@@ -1,0 +1,186 @@
+"""Making the state durable, and then deleting what it no longer needs."""
+
+import errno
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+from diskreplay.engine import derived, retention
+from diskreplay.engine.faults import Faults
+from diskreplay.engine.sealer import Sealer
+from diskreplay.engine.state import commit_weight
+from diskreplay.engine.store import Store
+from diskreplay.errors import StorageError
+from diskreplay.storage import commit
+from diskreplay.storage.commit import Blob
+from diskreplay.storage.log import MAX_CHAIN
+from diskreplay.storage.objects import SyncFailed
+
+OPEN_RESERVE = 2**20
+CLOSED_RESERVE = 2**15
+# A chain is folded once it outweighs a new snapshot by this factor, plus these bytes.
+FOLD_WHILE_OPEN = 1.6, 2**20
+FOLD_AT_CLOSE = 1.2, 2**15
+
+Fold = tuple[float, int]
+# A last change to the state, given the commit's number and base, and a way to undo it.
+Edit = tuple[Callable[[int, int], None], Callable[[], None]]
+
+
+class _Capture(NamedTuple):
+    header: dict[str, Any]
+    blobs: dict[str, Blob]
+    next_id: int
+    chains: list[range]
+
+
+class Committer:
+    """The state is copied under the store's lock, and written while other calls go on.
+
+    Attributes:
+        durable_next_id: the `next_id` of the newest commit.
+    """
+
+    def __init__(self, store: Store, sealer: Sealer, faults: Faults) -> None:
+        self._store = store
+        self._sealer = sealer
+        self._faults = faults
+        self._writing = threading.Lock()  # Taken after the store's lock, never before it.
+        self._unconfirmed = self._reserve_spent = False
+        self._on_disk = set(store.log.numbers())
+        self._doomed: list[str] = []
+        self._first_uncaptured = store.state.catalog.next_shard.get("", 0)
+        self._derived_is_stale = False
+        self._tail_step_bytes = self._ledger_bytes = 0
+        self.durable_next_id = store.state.index.next_id
+
+    def commit(
+        self, snapshot: bool = False, fold: Fold | None = None, edit: Edit | None = None
+    ) -> None:
+        """Commit, if anything changed. With an `edit`, the caller holds the store's lock."""
+        self._sealer.wait()
+        try:
+            self._commit(snapshot or None, fold or FOLD_WHILE_OPEN, edit)
+        except StorageError as error:
+            if snapshot or isinstance(error, SyncFailed) or not self._can_try_again(error):
+                raise
+            self._commit(False, FOLD_WHILE_OPEN, edit)
+
+    def wait(self) -> None:
+        with self._writing:
+            pass
+
+    def discard_uncommitted(self) -> None:
+        """Delete the segments that died before any commit listed them."""
+        state = self._store.state
+        fresh = [n for n in retention.unneeded_segments(state) if n >= self._first_uncaptured]
+        with suppress(StorageError):
+            self._store.objects.delete(self._unlist(fresh))
+
+    def collect_commits(self, chains: list[range]) -> None:
+        state = self._store.state
+        older = (number for number in self._on_disk if number < state.base)
+        unneeded = sorted(n for n in older if not any(n in chain for chain in chains))
+        self._store.log.delete(unneeded)
+        self._on_disk.difference_update(unneeded)
+
+    def _can_try_again(self, error: StorageError) -> bool:
+        """On a full disk, skip any fold and let a delta have the reserve."""
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return False
+        self._store.objects.keep_reserve(0)
+        self._reserve_spent = True
+        return self._store.state.number - self._store.state.base < MAX_CHAIN
+
+    def _commit(self, whole: bool | None, fold: Fold, edit: Edit | None) -> None:
+        with ExitStack() as until_written:
+            with self._store.lock:
+                self._store.settle()
+                until_written.enter_context(self._writing)
+                with self._undone_on_failure(edit):
+                    captured = self._capture(whole, fold, edit)
+            if captured:
+                with self._undone_on_failure(edit):
+                    self._publish(captured)
+                self._collect(captured)
+
+    @contextmanager
+    def _undone_on_failure(self, edit: Edit | None) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._store.changed = True
+            if edit:
+                edit[1]()
+            if isinstance(error, Exception):
+                self._faults.note(error, pending=False)
+            raise
+
+    def _capture(self, whole: bool | None, fold: Fold, edit: Edit | None) -> _Capture | None:
+        store, state = self._store, self._store.state
+        self._faults.raise_fatal()
+        if self._unconfirmed:
+            state.confirm()
+            self._unconfirmed = False
+        self._sealer.finish(retry=False)
+        self._faults.raise_fatal()
+        store.changed |= store.chain.save(state.connectors)
+        if not (store.changed or whole or edit):
+            return None
+        self._doomed += self._unlist(sorted(retention.unneeded_segments(state)))
+        state.drop_dead_episodes()
+        whole = self._should_fold(*fold) if whole is None else whole
+        if edit:
+            edit[0](state.number + 1, state.number + 1 if whole else state.base)
+        store.changed = False
+        self._first_uncaptured = state.catalog.next_shard.get("", 0)
+        header, blobs = state.capture(whole, self.durable_next_id)
+        return _Capture(header, blobs, state.index.next_id, retention.pinned_chains(state))
+
+    def _should_fold(self, factor: float, allowance: int) -> bool:
+        state = self._store.state
+        snapshot = sum(table.count * table.record_bytes for table in state.index.tables())
+        snapshot += self._ledger_bytes + self._tail_step_bytes * len(state.tail_positions())
+        too_long = state.number - state.base >= MAX_CHAIN * 3 // 4
+        return too_long or state.weight > factor * snapshot + allowance
+
+    def _publish(self, captured: _Capture) -> None:
+        state, header = self._store.state, captured.header
+        parts, digest, sizes = commit.encode(header, captured.blobs)
+        self._store.log.publish(header["number"], parts)
+        is_snapshot = header["base"] == header["number"]
+        state.weight = (0 if is_snapshot else state.weight) + commit_weight(sizes)
+        state.number, state.base, state.digest = header["number"], header["base"], digest
+        self._on_disk.add(state.number)
+        self._unconfirmed, self.durable_next_id = True, captured.next_id
+        if "tail/slots" in sizes:
+            stored = sum(size[0] for name, size in sizes.items() if name.startswith("tail/"))
+            self._tail_step_bytes = stored * 8 // sizes["tail/slots"][1] + 1
+        if is_snapshot:
+            self._ledger_bytes = sum(
+                v[0] for name, v in sizes.items() if name.startswith("ledger/")
+            )
+
+    def _collect(self, captured: _Capture) -> None:
+        """What cannot be deleted now is tried again after the next commit."""
+        with suppress(StorageError):
+            if self._doomed and not self._derived_is_stale:
+                derived.mark_stale(self._store.objects)
+                self._derived_is_stale = True
+            self._store.objects.delete(self._doomed)
+            self._doomed = []
+            self.collect_commits(captured.chains)
+        if self._reserve_spent:
+            self._store.objects.keep_reserve(OPEN_RESERVE)
+            self._reserve_spent = False
+
+    def _unlist(self, numbers: list[int]) -> list[str]:
+        """Take segments out of the catalog, and return their objects' keys."""
+        catalog, keys = self._store.state.catalog, []
+        for number in numbers:
+            keys += catalog.keys_of(catalog.segments[number])
+            catalog.remove(number)
+        if numbers:
+            self._store.release_unlisted()
+        return keys

@@ -1,0 +1,150 @@
+"""What `close` writes so that plain zarr can read the store. We never read it back.
+
+That is every `zarr.json`, the `_index` arrays, and the arrays of mutable fields.
+"""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.engine.state import State
+from diskreplay.storage.arrays import ArraySpec, field_path, plan_array, row_types
+from diskreplay.storage.catalog import Segment
+from diskreplay.storage.commit import FORMAT_VERSION
+from diskreplay.storage.objects import Objects
+from diskreplay.storage.shard import encode_shard
+
+INDEX = "_index"
+# Written last, and removed first: while it exists, it describes the derived shards.
+_MANIFEST = f"{INDEX}/zarr.json"
+_LIVE_METADATA = f"{INDEX}/live/zarr.json"
+
+
+def mark_stale(objects: Objects) -> None:
+    """Make plain zarr fail, rather than read zeros where shards are about to be deleted."""
+    objects.delete([_LIVE_METADATA])
+
+
+def is_current(objects: Objects, state: State) -> bool:
+    with suppress(FileNotFoundError):
+        return bool(objects.read(_LIVE_METADATA, 1)) and _read_manifest(objects) == _manifest(state)
+    return False
+
+
+def write(objects: Objects, state: State) -> None:
+    """Bring the derived data up to date, rewriting only the shards of segments that changed."""
+    old, new = _read_manifest(objects), _manifest(state)
+    if old.get("lineage") != new["lineage"] or not isinstance(old.get("live"), dict):
+        old["live"] = {}
+    objects.delete([_MANIFEST, _LIVE_METADATA])
+    specs = derived_specs(state)
+    for name, spec in specs.items():
+        same_values = name not in state.index.mutable or old.get("edits") == new["edits"]
+        _write_array(objects, state, name, spec, old["live"] if same_values else {})
+    documents = _metadata(state, [*specs.values(), *stored_specs(state)])
+    documents[_MANIFEST]["attributes"] = new
+    for key in sorted(documents, key=lambda key: (key == _MANIFEST, key == _LIVE_METADATA)):
+        objects.replace(key, [json.dumps(documents[key], indent=1).encode()])
+    _remove_arrays(objects, set(old.get("mutable", [])) - set(new["fields"]))
+
+
+def derived_specs(state: State) -> dict[str, ArraySpec]:
+    """The derived arrays: those of mutable fields by name, and the index's as "/id" and so on."""
+    rows = state.catalog.segment_rows or 1
+    chunk = min(rows, 2**13)
+    columns = {"live": "bool", "id": "int64", "episode": "int64"}
+    specs = {
+        f"/{name}": ArraySpec(f"{INDEX}/{name}", dtype, (), "blosc", chunk, rows)
+        for name, dtype in columns.items()
+    }
+    for name, table in state.index.mutable.items():
+        codec = state.schema.fields[name].compression  # type: ignore[union-attr]
+        codec = "zstd" if codec == "auto" else codec
+        specs[name] = plan_array(field_path(name), table.data[:0], codec, rows)
+    return specs
+
+
+def stored_specs(state: State) -> list[ArraySpec]:
+    """The arrays of the other fields. One that was never sealed has no layout, and no rows."""
+    types = {}
+    for name in state.schema.stored if state.schema else []:
+        types.update(row_types(name, state.schema.fields[name]))  # type: ignore[union-attr]
+    specs = state.catalog.specs
+    return [specs.get(path) or ArraySpec(path, *types[path], None, 1, 1) for path in types]
+
+
+def derived_rows(state: State, name: str, segment: Segment) -> Array:
+    """One segment's rows of a derived array. Rows that are not steps hold zeros."""
+    positions = state.segment_positions(segment)
+    steps = state.index.describe(positions)
+    if name in state.index.mutable:
+        values = state.index.mutable[name].data[positions]
+    else:
+        values = {"/live": steps.ids >= 0, "/id": steps.ids, "/episode": steps.episodes}[name]
+    rows = np.zeros((segment.rows, *values.shape[1:]), values.dtype)
+    rows[steps.refs // 2 % state.catalog.segment_rows] = values
+    return rows
+
+
+def _manifest(state: State) -> dict[str, Any]:
+    """A segment's steps only ever leave, so its live count tells whether its rows changed."""
+    return {
+        "lineage": state.lineage,
+        "edits": state.edits,
+        "mutable": list(state.index.mutable),
+        "fields": list(state.schema.fields) if state.schema else [],
+        "live": {str(number): live for number, live in state.live_segments().items()},
+    }
+
+
+def _read_manifest(objects: Objects) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+        return dict(json.loads(objects.read(_MANIFEST, 2**26))["attributes"])
+    return {}
+
+
+def _write_array(
+    objects: Objects, state: State, name: str, spec: ArraySpec, written: dict[str, int]
+) -> None:
+    live = state.live_segments() if spec.row_bytes else {}
+    present = _shard_keys(objects, spec.path)
+    objects.delete(present - {spec.key(number) for number in live})
+    for number, count in live.items():
+        if written.get(str(number)) != count or spec.key(number) not in present:
+            rows = derived_rows(state, name, state.catalog.segments[number])
+            objects.replace(spec.key(number), encode_shard(spec, rows)[0])
+
+
+def _shard_keys(objects: Objects, path: str) -> set[str]:
+    pattern = re.compile(re.escape(path) + r"/c(\.[0-9]+)+")
+    return set(filter(pattern.fullmatch, objects.list(path)))
+
+
+def _remove_arrays(objects: Objects, names: set[str]) -> None:
+    """Remove mutable fields that a rewind has taken away."""
+    for path in map(field_path, names):
+        if all(path.split("/")):
+            objects.delete([f"{path}/zarr.json", *_shard_keys(objects, path)])
+
+
+def _metadata(state: State, specs: list[ArraySpec]) -> dict[str, dict[str, Any]]:
+    segments = [state.catalog.segments[number] for number in state.live_segments()]
+    rows = segments[-1].number * state.catalog.segment_rows + segments[-1].rows if segments else 0
+    about = {"format": FORMAT_VERSION, "schema": state.schema and state.schema.to_json()}
+    documents = {"zarr.json": _group({"diskreplay": about}), "_log/zarr.json": _group({})}
+    for spec in specs:
+        parts, count = spec.path.split("/"), rows
+        if spec.path in state.catalog.next_shard:  # The values of a ragged field.
+            count = state.catalog.next_shard[spec.path] * spec.shard_rows
+        documents[f"{spec.path}/zarr.json"] = spec.zarr_metadata(count)
+        for depth in range(1, len(parts)):
+            documents["/".join([*parts[:depth], "zarr.json"])] = _group({})
+    return documents
+
+
+def _group(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}

@@ -1,0 +1,31 @@
+"""Failures of background work, held until a call can raise them."""
+
+from diskreplay.errors import LockedError, StorageError
+from diskreplay.storage.objects import SyncFailed
+
+
+class Faults:
+    """After a failed sync or a takeover, nothing may be written until the store is reopened."""
+
+    def __init__(self) -> None:
+        self.latest: Exception | None = None
+        self.fatal: Exception | None = None
+
+    def note(self, error: Exception, pending: bool = True) -> None:
+        """With `pending`, no caller has seen the error yet."""
+        if isinstance(error, SyncFailed | LockedError):
+            self.fatal = self.fatal or error
+        if pending or self.fatal:
+            self.latest = error
+
+    def raise_fatal(self) -> None:
+        if isinstance(self.fatal, LockedError):
+            raise LockedError(str(self.fatal))
+        if self.fatal:
+            raise StorageError(f"{self.fatal}; reopen the store to write again") from self.fatal
+
+    def raise_latest(self) -> None:
+        self.raise_fatal()
+        error, self.latest = self.latest, None
+        if error:
+            raise error

@@ -1,0 +1,133 @@
+"""Opening a store: creating it, resuming it, rewinding it, or only reading it."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from diskreplay.engine import editing, following, retention
+from diskreplay.engine.config import Config
+from diskreplay.engine.following import Follower
+from diskreplay.engine.state import State
+from diskreplay.engine.store import Store
+from diskreplay.engine.writer import Writer
+from diskreplay.errors import CorruptionError, UsageError
+from diskreplay.index import records as r
+from diskreplay.index.random import derive_seed
+from diskreplay.sampling.drawer import Drawer
+from diskreplay.storage.backends import open_objects
+from diskreplay.storage.log import COMMITS, FOLDER, Log
+from diskreplay.storage.objects import Objects
+from diskreplay.storage.tail import Tail
+
+
+@dataclass(frozen=True)
+class Request:
+    """The checked arguments of `open`."""
+
+    url: str
+    mode: str
+    config: Config
+    seed: int | None
+    cache_bytes: int
+    cache_dir: str | None
+    flush_every: float | None
+    checkpoint: str | None
+    storage_options: dict[str, Any] = field(repr=False)
+
+
+def open_reader(request: Request) -> tuple[Store, Follower]:
+    objects = open_objects(request.url, request.storage_options, request.cache_dir)
+    _find_store(objects, may_create=False)
+    state = following.load(objects, request.checkpoint)
+    state.config = state.config.reopened(request.config, state.schema)
+    if request.seed is not None or request.checkpoint is None:
+        state.drawer = Drawer(derive_seed(_seed(request), 1))
+    store = Store(objects, state, request.cache_bytes, writable=False)
+    return store, Follower(store, request.config.sampler, request.checkpoint is not None)
+
+
+def open_writer(request: Request) -> tuple[Store, Writer]:
+    objects = open_objects(request.url, request.storage_options, request.cache_dir)
+    _check_mode(objects, request)  # Before locking, which writes.
+    objects.lock()
+    try:
+        store, writer = _start(objects, request, _check_mode(objects, request))
+    except BaseException:
+        objects.unlock()
+        raise
+    if request.flush_every is not None:
+        writer.flush_regularly(request.flush_every)
+    return store, writer
+
+
+def _check_mode(objects: Objects, request: Request) -> int | None:
+    newest = _find_store(objects, may_create=request.checkpoint is None)
+    if newest is not None and request.mode == "x":
+        raise UsageError(f"{objects.url} is already a store; mode 'a' resumes it")
+    return newest
+
+
+def _find_store(objects: Objects, may_create: bool) -> int | None:
+    log = Log(objects)
+    newest = log.newest()
+    if newest is None and not objects.is_empty(but=FOLDER):
+        newest = log.newest()  # Another process may have just created it.
+        if newest is None and objects.list(FOLDER):
+            raise CorruptionError(f"the commits in {objects.url}/{COMMITS} are missing")
+        if newest is None:
+            raise UsageError(f"{objects.url} is not empty, and is not a diskreplay store")
+    return newest if may_create or newest is not None else log.require_newest()
+
+
+def _start(objects: Objects, request: Request, newest: int | None) -> tuple[Store, Writer]:
+    log = Log(objects)
+    if newest is None:
+        state = State(objects.scratch, request.config.with_defaults(), _seed(request))
+    else:
+        state = State.load(log, newest, objects.scratch, share=False)
+        if request.checkpoint is not None:
+            state = _rewound(log, state, request.checkpoint)
+    store = Store(objects, state, request.cache_bytes, writable=True)
+    _resume(store, state.config.reopened(request.config, state.schema))
+    # On a bucket the last writer may only be paused. Taking its next commit number stops it.
+    store.changed |= not objects.is_local
+    writer = Writer(store)
+    writer.committer.commit(snapshot=newest is None or request.checkpoint is not None)
+    retention.sweep_orphans(objects, state)
+    writer.committer.collect_commits(retention.pinned_chains(state))
+    return store, writer
+
+
+def _resume(store: Store, config: Config) -> None:
+    state, index = store.state, store.state.index
+    store.changed, fewer_uses = config != state.config, config.max_uses != state.config.max_uses
+    state.config = config
+    if fewer_uses:
+        editing.remove_used_up(store, index.live_positions())
+    if state.schema and not state.schema.successors:
+        # Nothing could show whether the next step continues an episode.
+        for owner in np.flatnonzero(index.streams.data["ended"][: index.streams.count] == r.OPEN):
+            index.cut(int(owner))
+
+
+def _rewound(log: Log, head: State, name: str) -> State:
+    """The checkpoint's state, as the next one after `head`. Ids and shard numbers go on rising."""
+    entry = head.checkpoints[retention.known_checkpoint(head.checkpoints, name)]
+    state = State.load(log, entry["commit"], head.index.scratch, share=False)
+    state.catalog, state.checkpoints = head.catalog, head.checkpoints
+    state.use_segment_rows(head.catalog.segment_rows)
+    leaving = retention.checkpoint_entry(head, head.number, head.base, {"rewound_to": name})
+    state.checkpoints[retention.BEFORE_REWIND] = leaving
+    if state.schema is None and head.schema is not None:  # The arrays on disk keep their types.
+        state.schema, state.tail = head.schema, Tail(head.schema, 0)
+        for mutable in head.schema.mutable:
+            state.index.add_mutable(mutable, head.schema.fields[mutable])
+    state.index.counters[r.NEXT_ID], state.ids_open = head.index.next_id, head.ids_open
+    state.number, state.digest, state.lineage = head.number, head.digest, head.number + 1
+    return state
+
+
+def _seed(request: Request) -> int:
+    return secrets.randbits(64) if request.seed is None else request.seed

@@ -1,0 +1,71 @@
+"""What must stay on disk: all that the newest commit or a checkpoint lists."""
+
+import re
+import time
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+from diskreplay.engine.state import State
+from diskreplay.errors import UsageError
+from diskreplay.storage.arrays import row_types
+from diskreplay.storage.objects import Objects
+
+BEFORE_REWIND = "before-rewind"
+
+
+def checkpoint_entry(state: State, number: int, base: int, metadata: Any) -> dict[str, Any]:
+    """A checkpoint of `state`, which commit `number` holds."""
+    runs = groupby(enumerate(state.live_segments()), lambda pair: pair[1] - pair[0])
+    members = [[number for _, number in run] for _, run in runs]
+    return {
+        "commit": number,
+        "base": base,
+        "segments": [[run[0], run[-1] + 1] for run in members],
+        "steps": len(state.index),
+        "time": time.time(),
+        "metadata": metadata,
+    }
+
+
+def known_checkpoint(checkpoints: Mapping[str, Any], name: Any) -> str:
+    if not isinstance(name, str) or name not in checkpoints:
+        names = ", ".join(map(repr, checkpoints)) or "none"
+        raise UsageError(f"there is no checkpoint {name!r} (the store has {names})")
+    return name
+
+
+def pinned_segments(state: State) -> set[int]:
+    spans = {tuple(span) for entry in state.checkpoints.values() for span in entry["segments"]}
+    pinned: set[int] = set()
+    reached, limit = 0, state.catalog.next_shard.get("", 0)
+    for start, stop in sorted(spans):
+        pinned.update(range(max(start, reached), min(stop, limit)))
+        reached = max(reached, stop)
+    return pinned
+
+
+def pinned_chains(state: State) -> list[range]:
+    return [range(entry["base"], entry["commit"] + 1) for entry in state.checkpoints.values()]
+
+
+def unneeded_segments(state: State) -> set[int]:
+    dead = state.catalog.segments.keys() - state.live_segments().keys()
+    return dead - pinned_segments(state) if dead else dead
+
+
+def sweep_orphans(objects: Objects, state: State) -> None:
+    """Delete the shards that no commit lists, which a killed writer leaves, and never reuse
+    their numbers."""
+    catalog, orphans = state.catalog, []
+    for name in state.schema.stored if state.schema else []:
+        paths = list(row_types(name, state.schema.fields[name]))  # type: ignore[union-attr]
+        for path in paths:
+            counter = path if path in paths[1:] else ""
+            for key in objects.list(path):
+                match = re.fullmatch(r"/c\.([0-9]{1,15})(\.0)*", key.removeprefix(path))
+                if match and not catalog.has_shard(path, int(match[1])):
+                    orphans.append(key)
+                    following = min(int(match[1]) + 1, catalog.next_shard.get(counter, 0) + 2**12)
+                    catalog.next_shard[counter] = max(catalog.next_shard.get(counter, 0), following)
+    objects.delete(orphans)

@@ -1,0 +1,43 @@
+"""The errors that diskreplay raises."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class Error(Exception):
+    """The base of every diskreplay error."""
+
+
+class UsageError(Error, ValueError):
+    """A call was refused, and changed nothing."""
+
+
+class SchemaError(UsageError):
+    """A step does not fit the store's fields."""
+
+
+class NotEnoughData(Error):
+    """The store holds too little to make this draw."""
+
+
+class LockedError(Error):
+    """Another writer has the store."""
+
+
+class CorruptionError(Error):
+    """A stored object is missing or damaged."""
+
+
+class StorageError(Error, OSError):
+    """The disk or the bucket failed a request. What was committed is intact."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"this needs {module}, which did not import ({error}); "
+            f"install it with: pip install 'diskreplay[{extra}]'"
+        ) from error

@@ -1,0 +1,87 @@
+"""Raw priorities, and the tree that is kept in step with them."""
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.index.lookup import find
+from diskreplay.index.records import LIVE
+from diskreplay.index.table import CHANGED, Table, in_blocks
+from diskreplay.index.tree import PriorityTree
+from diskreplay.storage.native import kernel
+
+
+class Priorities:
+    """Until one is set or drawn by, every priority is 1 and the table does not exist."""
+
+    def __init__(self, steps: Table, scratch: str | None) -> None:
+        self.table: Table | None = None
+        self.is_stored = False  # Whether the table was loaded from a commit.
+        self.highest = 1.0
+        self._steps = steps
+        self._scratch = scratch
+        self._tree: PriorityTree | None = None
+
+    def require_table(self) -> Table:
+        if self.table is None:
+            self.table = Table("priorities", np.float64, self._scratch)
+            self.table.reserve(self._steps.count)
+            self.table.count = self._steps.count
+            self.table.data[: self._steps.count] = 1.0
+        return self.table
+
+    def tree(self, alpha: float, eps: float) -> PriorityTree:
+        if self._tree is None or (self._tree.alpha, self._tree.eps) != (alpha, eps):
+            self.require_table()
+            self._tree = PriorityTree(len(self._steps.data), alpha, eps, self._scratch)
+            in_blocks(self._steps.count, 8, lambda at: self.refresh(np.arange(at.start, at.stop)))
+        return self._tree
+
+    def drop_tree(self) -> None:
+        self._tree = None
+
+    def refresh(self, positions: Array) -> None:
+        """Tell the tree about steps that came, went or changed."""
+        if self._tree is not None and self.table is not None and len(positions):
+            self._tree.refresh(self._steps.data, self.table.data, positions)
+
+    def read(self, positions: Array) -> Array:
+        return np.ones(positions.shape) if self.table is None else self.table.data[positions]
+
+    def append(self, start: int, given: Array | None) -> None:
+        """Set the priorities of new steps. NaN, or None for all, means the highest seen."""
+        if self.table is None:
+            return
+        count = self._steps.count
+        self.table.reserve(count)
+        self.table.count = count
+        if given is None:
+            self.table.data[start:count] = self.highest
+        elif len(given):
+            highest = np.fmax(np.fmax.accumulate(given), self.highest)
+            self.table.data[start:count] = np.where(np.isnan(given), highest, given)
+            self.highest = float(highest[-1])
+        if self._tree is not None:
+            self.refresh(np.arange(start, count))
+
+    def update(self, ids: Array, values: Array) -> int:
+        """Set the priorities of those ids that are live, in order, and say how many were."""
+        table, positions = self.require_table(), np.empty(len(ids), np.int64)
+        steps = self._steps.data, self._steps.count
+        count, highest = _update(*steps, table.data, table.dirty, ids, values, positions)
+        self.highest = max(self.highest, highest)
+        self.refresh(positions)
+        return count
+
+
+@kernel
+def _update(
+    steps: Array, end: int, stored: Array, dirty: Array, ids: Array, values: Array, found: Array
+) -> tuple[int, float]:
+    count, highest = 0, 0.0
+    for i in range(len(ids)):
+        at = find(steps, end, ids[i])
+        found[i] = at if at >= 0 and steps[at].flags & LIVE else -1
+        if found[i] >= 0:
+            stored[at], dirty[at] = values[i], CHANGED
+            count, highest = count + 1, max(highest, values[i])
+    return count, highest

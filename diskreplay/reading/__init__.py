@@ -1,0 +1,1 @@
+"""The reading calls, which a buffer and its views share."""

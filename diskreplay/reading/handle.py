@@ -1,0 +1,68 @@
+"""A store as one process has it open: as its writer, or as a reader."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from diskreplay.engine.following import Follower
+from diskreplay.engine.opening import Request, open_reader, open_writer
+from diskreplay.engine.writer import Writer
+from diskreplay.errors import UsageError
+from diskreplay.reading.draws import Draws
+from diskreplay.storage.objects import MissingObject
+
+Result = TypeVar("Result")
+
+
+class Handle:
+    """`copy_seed` is 0 in the buffer that was opened, and tells its copies apart."""
+
+    def __init__(self, request: Request, copy_seed: int = 0) -> None:
+        self.request = request
+        self.copy_seed = copy_seed
+        self.writer: Writer | None = None
+        self._follower: Follower | None = None
+        if request.mode == "r":
+            self.store, self._follower = open_reader(request)
+        else:
+            self.store, self.writer = open_writer(request)
+        self.draws = Draws(self.store, None, None, for_connector=False)
+
+    def run(self, draws: Draws, read: Callable[[Draws], Result]) -> Result:
+        """A reader that misses an object catches up: the writer may have evicted it."""
+        with self.store.lock:
+            while True:
+                self.store.settle()
+                drawer = draws.drawer
+                mark = drawer.mark()
+                try:
+                    return read(draws)
+                except BaseException as error:
+                    drawer.rewind(mark)
+                    if not (isinstance(error, MissingObject) and self.refresh()):
+                        raise
+
+    def refresh(self) -> bool:
+        with self.store.lock:
+            self.store.settle()
+            return self._follower is not None and self._follower.refresh()
+
+    def require_writer(self) -> Writer:
+        if self.writer is None:
+            why = "a pickled or forked copy" if self.copy_seed else "opened with mode='r'"
+            raise UsageError(f"this buffer only reads {self.store.objects.url}: it is {why}")
+        return self.writer
+
+    def close(self) -> None:
+        if self.writer:
+            self.writer.close()
+        with self.store.lock:
+            self.store.shut()
+            self.draws = Draws(self.store, None, None, for_connector=False)
+
+    def close_unreferenced(self) -> None:
+        """The collector may run this on one of our own threads, which closing would wait for."""
+        if threading.current_thread().name.startswith("diskreplay"):
+            threading.Thread(target=self.close).start()
+        else:
+            self.close()

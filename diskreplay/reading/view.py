@@ -1,0 +1,100 @@
+"""Reading one store, whole or in part."""
+
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from diskreplay import checks
+from diskreplay.engine.editing import NoSuchEpisode
+from diskreplay.errors import UsageError
+from diskreplay.index.random import derive_seed
+from diskreplay.reading.draws import Draws
+from diskreplay.reading.episodes import Episodes
+from diskreplay.reading.handle import Handle
+from diskreplay.reading.readable import Readable
+from diskreplay.sampling.drawer import Drawer
+from diskreplay.sampling.scope import Subset
+from diskreplay.schema.field import Field
+
+Result = TypeVar("Result")
+
+
+class StoreReadable(Readable):
+    @abstractmethod
+    def _open(self) -> tuple[Handle, Draws]:
+        """The store as this process has it open, and our part of it."""
+
+    @abstractmethod
+    def _owner(self) -> Any:
+        """The buffer, or a weak reference to it."""
+
+    def _run(self, read: Callable[[Draws], Result]) -> Result:
+        handle, draws = self._open()
+        return handle.run(draws, read)
+
+    @property
+    def episodes(self) -> Episodes:
+        """The episodes: `len`, iteration, and `[episode id]`."""
+        return Episodes(self._run)
+
+    @property
+    def schema(self) -> dict[str, Field]:
+        """The fields by name. Before the first step, the declared ones."""
+        state = self._run(lambda draws: draws.store.state)
+        return dict(state.schema.fields if state.schema else state.config.declared)
+
+    def view(self, *, last: int | None = None, episodes: Any = None) -> "View":
+        """The reading calls over a subset, with a generator and a pass of its own.
+
+        Args:
+            last: the newest this many steps, whichever they are at each call.
+            episodes: the ids of some episodes.
+        """
+        last = None if last is None else checks.whole("last", last)
+        ids = None if episodes is None else np.unique(checks.id_array("episodes", episodes))
+
+        def make(draws: Draws) -> View:
+            if ids is not None and (gone := draws.store.state.index.find_episodes(ids) < 0).any():
+                raise NoSuchEpisode(f"there is no episode {ids[gone][0]}")
+            drawer, subset = draws.drawer.child(), Subset(last, ids, draws.subset)
+            draws.store.changed |= draws.subset is None and not draws.for_connector
+            return View(self._owner(), subset, drawer, self._open()[0].copy_seed)
+
+        return self._run(make)
+
+
+class View(StoreReadable):
+    """Some of a buffer's steps. A pickled or forked copy draws its own random sequence."""
+
+    def __init__(
+        self, owner: Any, subset: Subset | None, drawer: Drawer | None, copy_seed: int
+    ) -> None:
+        self._buffer = owner
+        self._subset = subset
+        self._drawer = drawer
+        self._copy_seed = copy_seed
+        self._draws: Draws | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A connector's reader is left unbound, as a copy of the buffer binds it anew."""
+        owner = None if isinstance(self._buffer, weakref.ref) else self._buffer
+        return {**self.__dict__, "_buffer": owner, "_draws": None}
+
+    def _owner(self) -> Any:
+        return self._buffer
+
+    def _open(self) -> tuple[Handle, Draws]:
+        for_connector = isinstance(self._buffer, weakref.ref)
+        buffer = self._buffer() if for_connector else self._buffer
+        if buffer is None:
+            raise UsageError("this connector's buffer is gone; pass it to use() again")
+        handle: Handle = buffer._open()[0]
+        if self._draws is None or self._draws.store is not handle.store:
+            if self._drawer and handle.copy_seed != self._copy_seed:
+                self._drawer = Drawer(derive_seed(self._drawer.seed, handle.copy_seed))
+                self._copy_seed = handle.copy_seed
+            self._draws = Draws(handle.store, self._subset, self._drawer, for_connector)
+        return handle, self._draws

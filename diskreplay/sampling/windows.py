@@ -1,0 +1,183 @@
+"""Cutting a draw: from `stack`, `n_step` and `offsets` to the steps that each field reads."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay import checks
+from diskreplay.batch import Array
+from diskreplay.errors import UsageError
+from diskreplay.index.index import Index, Steps
+from diskreplay.index.records import TERMINAL
+from diskreplay.sampling import reach as links
+from diskreplay.sampling.reach import Reach
+from diskreplay.schema.field import varies
+from diskreplay.schema.schema import Schema
+
+MAX_WIDTH = 2**20
+
+
+class Picks(NamedTuple):
+    """What to read for each field: stored ones by ref, mutable ones by position."""
+
+    refs: dict[str, Array]
+    positions: dict[str, Array]
+
+    def add(self, schema: Schema, names: list[str], positions: Array, refs: Array) -> None:
+        for name in names:
+            if name in schema.predecessors:
+                self.refs[name] = refs | 1  # Padding, -1, stays as it is.
+            elif name in schema.mutable:
+                self.positions[name] = positions
+            else:
+                self.refs[name] = refs
+
+
+def picks_of(schema: Schema, names: list[str], steps: Steps) -> Picks:
+    picks = Picks({}, {})
+    picks.add(schema, names, steps.positions, steps.refs)
+    return picks
+
+
+class Cut(NamedTuple):
+    steps: Steps
+    picks: Picks
+    discounts: Array
+    valid: dict[str, Array]
+
+
+class Window:
+    """The checked options of one `sample` or `get`."""
+
+    def __init__(
+        self, schema: Schema, n_step: Any, gamma: Any, stack: Any, offsets: Any, fields: Any
+    ) -> None:
+        self._schema = schema
+        self._n_step = checks.whole("n_step", n_step)
+        self._gamma = checks.number("gamma", gamma, 0, 1)
+        self._stack = (
+            None if stack is None else _within_limit("stack", checks.whole("stack", stack))
+        )
+        self._offsets = {} if offsets is None else _checked_offsets(offsets)
+        self._names = schema.select(fields)
+        self._is_plain = self._n_step == 1 and stack is None and not self._offsets
+        self._discounts = np.where(np.arange(256) & TERMINAL, 0, self._gamma).astype(np.float32)
+        self.reach = Reach()
+        if not self._is_plain:
+            self._assign_fields()
+            shifts = [shift for each in self._offsets.values() for shift in each.tolist()]
+            back = max([(self._stack or 1) - 1, *(-shift for shift in shifts)])
+            self.reach = Reach(back, max([self._n_step - 1, *shifts]))
+
+    def cut(self, index: Index, positions: Array) -> Cut:
+        steps = index.describe(positions)
+        picks = picks_of(self._schema, self._names, steps)
+        if self._is_plain:
+            return Cut(steps, picks, self._discounts.take(steps.flags), {})
+        reach = self.reach if self._n_step < 64 else links.trimmed(index, positions, self.reach)
+        around = _Around(index, positions, reach)
+        last = np.minimum(around.newest, self._n_step - 1)
+        valid = {}
+        if self._n_step > 1:
+            self._pick(picks, self._at_last, *around.at(last))
+            self._pick(picks, ["reward"], *around.span(self._n_step))
+        if self._stack:
+            self._pick_stacks(picks, around, last)
+        for key, shifts in self._offsets.items():
+            self._pick(picks, self._schema.under(key), *around.at(shifts[None]))
+            valid[key] = (shifts >= around.oldest[:, None]) & (shifts <= around.newest[:, None])
+        ends = around.steps.flags[np.arange(len(last)), reach.back + last] & TERMINAL
+        discounts = np.where(ends, 0, self._gamma ** (last + 1.0)).astype(np.float32)
+        return Cut(steps, picks, discounts, valid)
+
+    def finish(self, values: dict[str, Array]) -> None:
+        """Sum the rewards that were read, if there are several for each draw."""
+        if self._n_step > 1 and "reward" in values:
+            rewards = values["reward"]
+            factors = self._gamma ** np.arange(rewards.shape[1], dtype=np.float64)
+            # Added in order, so that a sum does not depend on the rest of its batch.
+            total = np.cumsum(np.moveaxis(rewards, 1, -1) * factors, axis=-1)[..., -1]
+            values["reward"] = total.astype(rewards.dtype if rewards.dtype.kind in "fc" else "f4")
+
+    def _pick(self, picks: Picks, names: list[str], positions: Array, refs: Array) -> None:
+        picks.add(self._schema, [name for name in names if name in self._names], positions, refs)
+
+    def _pick_stacks(self, picks: Picks, around: "_Around", last: Array) -> None:
+        shifts = np.arange(1 - (self._stack or 1), 1)[None]
+        self._pick(picks, self._schema.under("obs"), *around.at(shifts))
+        # The next stack is the newest frames up to the last step, and then that step's next_obs.
+        _, refs = around.at(last[:, None] + np.minimum(shifts + 1, 0))
+        refs[:, -1] |= 1
+        picks.refs.update({name: refs for name in self._schema.predecessors if name in self._names})
+
+    def _assign_fields(self) -> None:
+        schema = self._schema
+        flags = [name for name in ("terminated", "truncated", "done") if name in schema.fields]
+        self._at_last = [*schema.under("next_obs"), *flags]
+        shaped: dict[str, str] = {}
+        if self._n_step > 1:
+            if "reward" not in schema.fields or varies(schema.fields["reward"]):
+                raise UsageError(
+                    f"n_step needs a field 'reward' (the store has {schema.listing()})"
+                )
+            shaped |= dict.fromkeys(["reward", *self._at_last], "n_step")
+        if self._stack:
+            if not schema.under("obs"):
+                raise UsageError(f"stack needs a field 'obs' (the store has {schema.listing()})")
+            shaped |= dict.fromkeys([*schema.under("obs"), *schema.predecessors], "stack")
+        for key in self._offsets:
+            for name in schema.select(key):
+                if name in shaped:
+                    raise UsageError(
+                        f"field {name!r} is shaped twice, by {shaped[name]} and by offsets[{key!r}]"
+                    )
+                shaped[name] = f"offsets[{key!r}]"
+
+
+class _Around:
+    """The steps around each drawn one. `oldest` and `newest` are the real shifts at its edges."""
+
+    def __init__(self, index: Index, positions: Array, reach: Reach) -> None:
+        self._back = reach.back
+        self.steps = index.describe(links.walk(index, positions, reach))
+        real = self.steps.positions >= 0
+        self.oldest = -real[:, : reach.back].sum(axis=1)
+        self.newest = real[:, reach.back + 1 :].sum(axis=1)
+        self._own = np.arange(len(positions)) * real.shape[1] + reach.back
+
+    def at(self, shifts: Array) -> tuple[Array, Array]:
+        """Positions and refs at shifts of shape [n] or [n or 1, k]. The edges repeat."""
+        rows: Any = slice(None) if shifts.ndim == 1 else (slice(None), None)
+        shifts = np.minimum(np.maximum(shifts, self.oldest[rows]), self.newest[rows])
+        chosen = self._own[rows] + shifts
+        return self.steps.positions.take(chosen), self.steps.refs.take(chosen)
+
+    def span(self, count: int) -> tuple[Array, Array]:
+        """Positions and refs from each step onward, padded."""
+        columns = slice(self._back, self._back + count)
+        return self.steps.positions[:, columns], self.steps.refs[:, columns]
+
+
+def checked_length(name: str, value: Any) -> int:
+    return _within_limit(name, checks.whole(name, value))
+
+
+def _within_limit(name: str, width: int) -> int:
+    if width > MAX_WIDTH:
+        raise UsageError(f"{name} spans {width} steps; the limit is {MAX_WIDTH}")
+    return width
+
+
+def _checked_offsets(offsets: Any) -> dict[str, Array]:
+    if not isinstance(offsets, Mapping):
+        raise UsageError(f"offsets must map field names to lists of shifts, not {offsets!r}")
+    checked = {}
+    for key, given in offsets.items():
+        shifts = checked[key] = checks.id_array(f"offsets[{key!r}]", given)
+        if shifts.ndim != 1 or not len(shifts):
+            raise UsageError(
+                f"offsets[{key!r}] must be a list of one or more shifts, not {given!r}"
+            )
+        _within_limit(f"offsets[{key!r}]", max(map(abs, shifts.tolist())))
+    return checked

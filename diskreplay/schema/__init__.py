@@ -1,0 +1,1 @@
+"""The fields of a step: their names, nesting, shapes and dtypes."""

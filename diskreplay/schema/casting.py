@@ -1,0 +1,131 @@
+"""Turning what a caller gives into a field's column, without loss. Columns are time first."""
+
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.checks import as_array
+from diskreplay.errors import SchemaError
+from diskreplay.schema.field import Field, is_ragged, is_text
+
+
+def infer_field(name: str, values: Any) -> Field:
+    """The field that holds a column exactly."""
+    if _holds_text(values):
+        return Field((), str)
+    array = _numeric(name, values)
+    try:
+        return Field(array.shape[1:], array.dtype)
+    except SchemaError as error:
+        raise SchemaError(f"field {name!r}: {error}") from None
+
+
+def cast_column(name: str, field: Field, values: Any, lenient: bool = False) -> Array:
+    """A column of `field`. `lenient` lets rewards round, and lets any number be a flag."""
+    if is_text(field):
+        return object_column([_text(name, value) for value in values])
+    if is_ragged(field):
+        return object_column([_ragged(name, field, value) for value in values])
+    array = _numeric(name, values)
+    if array.shape[1:] != field.shape and len(array):
+        raise _wrong_shape(name, field, array.shape[1:])
+    return _cast(name, array, field.dtype, lenient).reshape(len(array), *field.shape)
+
+
+def column_length(name: str, values: Any) -> int:
+    try:
+        if not isinstance(values, str | bytes):
+            return len(values)
+    except TypeError:
+        pass
+    raise SchemaError(f"field {name!r} needs one value for each step, not {values!r:.60}")
+
+
+def object_column(values: list[Any]) -> Array:
+    column = np.empty(len(values), object)
+    for row, value in enumerate(values):
+        column[row] = value
+    return column
+
+
+def _holds_text(values: Any) -> bool:
+    return not hasattr(values, "detach") and isinstance(next(iter(values), None), str)
+
+
+def _numeric(name: str, values: Any) -> Array:
+    try:
+        if isinstance(values, np.ndarray) and values.dtype == object and values.ndim:
+            values = list(values)
+        if isinstance(values, list) and values and hasattr(values[0], "detach"):
+            values = [as_array(value) for value in values]
+        array = as_array(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SchemaError(
+            f"field {name!r} is not a regular array; if its length varies, declare it ragged, "
+            f"as in schema={{{name!r}: dr.Field((None, ...), dtype)}} ({error})"
+        ) from None
+    if array.dtype.kind not in "biufc":
+        raise SchemaError(
+            f"field {name!r} holds {array.flat[0] if array.size else array.dtype!r:.60}, "
+            "where an array, a tensor or a number of at most 64 bits is due"
+        )
+    if isinstance(values, list) and array.dtype == np.float64:
+        _refuse_rounded_integers(name, values, array)
+    return array
+
+
+def _refuse_rounded_integers(name: str, values: list[Any], array: Array) -> None:
+    """NumPy makes a list that mixes huge integers with others float64, and says nothing."""
+    huge = np.abs(array) >= 2**53
+    if huge.any():
+        for value in np.array(values, object)[huge]:
+            if isinstance(value, int | np.integer) and int(float(value)) != int(value):
+                raise SchemaError(f"field {name!r}: {value} would be rounded among these values")
+
+
+def _cast(name: str, array: Array, dtype: np.dtype[Any], lenient: bool) -> Array:
+    if array.dtype == dtype:
+        return array
+    source, target = array.dtype.kind, dtype.kind
+    if "c" in (source, target) and source + target not in ("fc", "cc"):
+        raise SchemaError(f"field {name!r} is {dtype}, and got {array.dtype} values")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        if target == "b" and lenient:
+            kept = array == array
+        elif source + target in ("ff", "fc", "cc") or lenient:
+            kept = np.isfinite(result) | ~np.isfinite(array)
+        else:
+            kept = (result.astype(array.dtype) == array) & (result == array)
+    if not kept.all():
+        raise SchemaError(
+            f"field {name!r} is {dtype}, which cannot hold the {array.dtype} value "
+            f"{array[~kept].flat[0]}; declare a wider dtype with schema="
+        )
+    return result
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, str):
+        raise SchemaError(f"field {name!r} is text, and got {value!r:.60}")
+    return str(value)
+
+
+def _ragged(name: str, field: Field, value: Any) -> Array:
+    array = _numeric(name, value)
+    if array.shape == (0,):
+        return np.zeros((0, *field.shape[1:]), field.dtype)
+    if array.ndim == 0 or array.shape[1:] != field.shape[1:]:
+        raise _wrong_shape(name, field, array.shape)
+    return np.array(_cast(name, array, field.dtype, False), order="C")
+
+
+def _wrong_shape(name: str, field: Field, shape: tuple[int, ...]) -> SchemaError:
+    message = f"field {name!r} has shape {field.shape}, and got shape {shape}"
+    if shape and len(shape) == len(field.shape) and shape[1:] == field.shape[1:]:
+        ragged = (None, *shape[1:])
+        message += f"; to let its length vary, declare it as dr.Field({ragged}, '{field.dtype}')"
+    return SchemaError(message)

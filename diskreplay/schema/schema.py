@@ -1,0 +1,198 @@
+"""A store's fields, and the meaning of the ones with Gymnasium's names."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.errors import SchemaError, UsageError
+from diskreplay.schema import nesting
+from diskreplay.schema.casting import cast_column, column_length, infer_field
+from diskreplay.schema.field import Field, field_to_json, is_ragged, varies
+
+MAX_FIELDS = 4096
+MAX_KEY_BYTES = 200
+
+Columns = dict[str, Array]
+
+
+class Schema:
+    """The complete, fixed set of fields.
+
+    Attributes:
+        successors: for each field under `obs`, its twin under `next_obs`, which shares its array.
+        stored: the fields that have arrays of their own in segments.
+    """
+
+    def __init__(self, fields: dict[str, Field], outline: nesting.Outline) -> None:
+        self.fields = fields
+        self.outline = outline
+        self.terminated, self.truncated = _flag_names(fields)
+        self.successors = _pair_observations(fields)
+        self.predecessors = {after: before for before, after in self.successors.items()}
+        self.mutable = [name for name, field in fields.items() if field.mutable]
+        self.stored = [n for n in fields if n not in self.predecessors and n not in self.mutable]
+        self.ragged = [name for name, field in fields.items() if is_ragged(field)]
+        self.is_flat = all(child is None for _, child in outline[1])
+        self._lenient = {self.terminated: np.bool_, self.truncated: np.bool_, "reward": np.float32}
+        self._check()
+
+    @classmethod
+    def infer(
+        cls, outline: nesting.Outline, columns: Mapping[str, Any], declared: Mapping[str, Field]
+    ) -> "Schema":
+        """The schema of a store's first steps, with the fields that the user declared."""
+        flags = _flag_names({**columns, **declared})
+        fields = {}
+        for name, values in columns.items():
+            fields[name] = _declared(name, declared) or _usual_field(name, values, flags)
+        for name in fields.keys() - declared.keys():
+            if nesting.is_under(name, "next_obs") and name[5:] in fields:
+                fields[name] = fields[name[5:]]
+        for name, field in declared.items():
+            if name not in fields:
+                outline = nesting.with_field(outline, name)
+                fields[name] = field
+        return cls(fields, outline)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Schema":
+        return cls(fields_from_json(stored["fields"]), stored["nesting"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"fields": fields_to_json(self.fields), "nesting": self.outline}
+
+    def with_field(self, name: str, field: Field) -> "Schema":
+        return Schema({**self.fields, name: field}, nesting.with_field(self.outline, name))
+
+    def cast(self, columns: Mapping[str, Any], count: int) -> Columns:
+        """Every field's column for `count` steps, or a `SchemaError`."""
+        self.check_names(columns)
+        result = {}
+        for name, field in self.fields.items():
+            if name in columns:
+                result[name] = self.cast_field(name, columns[name])
+            else:
+                result[name] = np.zeros((count, *field.shape), field.dtype)
+        return result
+
+    def cast_field(self, name: str, values: Any) -> Array:
+        field = self.fields[name]
+        return cast_column(name, field, values, field.dtype.type is self._lenient.get(name))
+
+    def check_names(self, given: Mapping[str, Any]) -> None:
+        if given.keys() == self.fields.keys():
+            return
+        missing = [n for n in self.fields if n not in given and n not in self.mutable]
+        extra = [name for name in given if name not in self.fields]
+        faults = [f"field {name!r} is missing" for name in missing]
+        faults += [f"field {name!r} is not in the schema" for name in extra]
+        if faults:
+            raise SchemaError(f"{'; '.join(faults[:8])} (the store has {self.listing()})")
+
+    def select(self, names: Iterable[str] | str | None) -> list[str]:
+        """The fields with these names, or nested under them."""
+        if names is None:
+            return list(self.fields)
+        chosen: dict[str, None] = {}
+        for prefix in names if isinstance(names, Iterable) and type(names) is not str else [names]:
+            found = self.under(prefix) if isinstance(prefix, str) else []
+            if not found:
+                raise UsageError(f"there is no field {prefix!r} (the store has {self.listing()})")
+            chosen.update(dict.fromkeys(found))
+        return list(chosen)
+
+    def under(self, prefix: str) -> list[str]:
+        return [name for name in self.fields if nesting.is_under(name, prefix)]
+
+    def nest(self, flat: Mapping[str, Any]) -> dict[str, Any]:
+        return nesting.nest(self.outline, flat)
+
+    def listing(self) -> str:
+        return ", ".join(self.fields) or "no fields"
+
+    def _check(self) -> None:
+        if not 0 < len(self.fields) <= MAX_FIELDS:
+            raise SchemaError(f"a step has 1 to {MAX_FIELDS} fields, not {len(self.fields)}")
+        for name in self.fields:
+            _check_name(name, self.fields)
+        flags = [name for name in (self.terminated, self.truncated) if name]
+        for name in [*flags, *self.under("terminated"), *self.under("truncated")]:
+            field = self.fields[name]
+            if name not in flags or field.shape or varies(field):
+                raise SchemaError(
+                    f"field {name!r}: a flag is one scalar a step, not {field}; "
+                    "give each agent or environment a stream of its own"
+                )
+        for name in [*flags, *self.successors, *self.predecessors]:
+            if self.fields[name].mutable:
+                raise SchemaError(f"field {name!r} defines episodes, so it cannot be mutable")
+
+
+def checked_declaration(schema: Any) -> dict[str, Field]:
+    """The `schema=` argument as a flat mapping."""
+    declared = nesting.flatten(schema)
+    for name, field in declared.items():
+        if not isinstance(field, Field):
+            raise SchemaError(f"schema entry {name!r} must be a dr.Field, not {field!r}")
+        _check_name(name, declared)
+    return declared
+
+
+def common_length(columns: Mapping[str, Any]) -> int:
+    lengths = {name: column_length(name, values) for name, values in columns.items()}
+    if len(set(lengths.values())) != 1:
+        raise SchemaError(f"the fields must have one length, and have {lengths or 'none'}")
+    return next(iter(lengths.values()))
+
+
+def fields_to_json(fields: Mapping[str, Field]) -> dict[str, Any]:
+    return {name: field_to_json(field) for name, field in fields.items()}
+
+
+def fields_from_json(stored: dict[str, Any]) -> dict[str, Field]:
+    return {name: Field(**settings) for name, settings in stored.items()}
+
+
+def _flag_names(names: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    terminated = next((name for name in ("terminated", "done") if name in names), None)
+    return terminated, "truncated" if "truncated" in names else None
+
+
+def _declared(name: str, declared: Mapping[str, Field]) -> Field | None:
+    """A declaration of `obs` also covers `next_obs`, and the other way round."""
+    if name in declared:
+        return declared[name]
+    if nesting.is_under(name, "next_obs"):
+        return declared.get(name[5:])
+    return declared.get(f"next_{name}") if nesting.is_under(name, "obs") else None
+
+
+def _usual_field(name: str, values: Any, flags: tuple[str | None, ...]) -> Field:
+    field = infer_field(name, values)
+    if name in flags:
+        return Field(field.shape, bool)
+    return Field(field.shape, np.float32) if name == "reward" else field
+
+
+def _pair_observations(fields: Mapping[str, Field]) -> dict[str, str]:
+    before = {name: f"next_{name}" for name in fields if nesting.is_under(name, "obs")}
+    after = [name for name in fields if nesting.is_under(name, "next_obs")]
+    if not before or not after:
+        return {}
+    for name in sorted(set(after) ^ set(before.values())):
+        raise SchemaError(f"obs and next_obs must have the same parts; see field {name!r}")
+    for name, twin in before.items():
+        if (fields[name].shape, fields[name].dtype) != (fields[twin].shape, fields[twin].dtype):
+            raise SchemaError(f"field {twin!r} is {fields[twin]}, but {name!r} is {fields[name]}")
+    return before
+
+
+def _check_name(name: str, fields: Mapping[str, Field]) -> None:
+    parts = name.split("/")
+    if not all(0 < len(part.encode(errors="replace")) <= MAX_KEY_BYTES for part in parts):
+        raise SchemaError(f"field {name!r}: each key must have 1 to {MAX_KEY_BYTES} bytes")
+    for depth in range(1, len(parts)):
+        if (parent := "/".join(parts[:depth])) in fields:
+            raise SchemaError(f"field {parent!r} cannot both be a value and hold {name!r}")

@@ -1,0 +1,1 @@
+"""Bytes at rest: objects, shards, commits, and the ways to read them quickly."""

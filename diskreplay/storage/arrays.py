@@ -1,0 +1,139 @@
+"""How a field is laid out as zarr arrays: paths, chunk sizes, codecs and metadata."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import zstandard
+
+from diskreplay.batch import Array
+from diskreplay.schema.field import Field, is_text, varies
+
+ZSTD_LEVEL = 3
+MAX_SEGMENT_ROWS = 2**16
+SEGMENT_BYTES = 64 * 2**20
+# A draw decodes a whole chunk. Images need several frames in one to compress; vectors do not.
+IMAGE_CHUNK_BYTES = 2**16
+SMALL_CHUNK_BYTES = 2**13
+VALUE_SHARD_CHUNKS = 256
+
+_IMAGE_BYTES = 2**10
+_TINY_ROW_BYTES = 16
+_WORTHWHILE_RATIO = 1.25
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f\ud800-\udfff%\\:*?"<>|#\[\]{}]|^\.|^_(?=_)|^z(?=arr\.json$)')
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """One zarr array. Both row counts are powers of two; `shape` is that of one row."""
+
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    codec: str | None
+    chunk_rows: int
+    shard_rows: int
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        return self.row_bytes * self.chunk_rows
+
+    @cached_property
+    def chunks_per_shard(self) -> int:
+        return self.shard_rows // self.chunk_rows
+
+    def key(self, shard: int) -> str:
+        return f"{self.path}/c.{shard}" + ".0" * len(self.shape)
+
+    def to_json(self) -> list[Any]:
+        return [self.codec, self.chunk_rows, self.shard_rows]
+
+    def zarr_metadata(self, rows: int) -> dict[str, Any]:
+        shape = [max(size, 1) for size in self.shape]
+        as_bytes = {"name": "bytes", "configuration": {"endian": "little"}}
+        sharding = {
+            "chunk_shape": [self.chunk_rows, *shape],
+            "codecs": [as_bytes, *self._compressors(), {"name": "crc32c"}],
+            "index_codecs": [as_bytes, {"name": "crc32c"}],
+            "index_location": "start",
+        }
+        grid = {"chunk_shape": [self.shard_rows, *shape]}
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [rows, *self.shape],
+            "data_type": self.dtype,
+            "chunk_grid": {"name": "regular", "configuration": grid},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": {"b": False, "c": [0, 0]}.get(np.dtype(self.dtype).kind, 0),
+            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        }
+
+    def _compressors(self) -> list[dict[str, Any]]:
+        settings = {
+            "zstd": {"level": ZSTD_LEVEL, "checksum": False},
+            "blosc": {"cname": "zstd", "clevel": ZSTD_LEVEL, "shuffle": "shuffle", "blocksize": 0}
+            | {"typesize": np.dtype(self.dtype).itemsize},
+        }
+        return [{"name": self.codec, "configuration": settings[self.codec]}] if self.codec else []
+
+
+def field_path(name: str) -> str:
+    """A field's name as a path. What a file system or zarr would misread is percent-encoded."""
+    path = "/".join(_UNSAFE.sub(_percent, part) for part in name.split("/"))
+    return re.sub(r"^_(?=(log|index)(/|$))", _percent, path)
+
+
+def row_types(name: str, field: Field) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The dtype and row shape of each of a field's arrays, by path."""
+    path = field_path(name)
+    if not varies(field):
+        return {path: (field.dtype.name, field.shape)}
+    values = ("uint8", ()) if is_text(field) else (field.dtype.name, field.shape[1:])
+    return {f"{path}/offsets": ("int64", (2,)), f"{path}/values": values}
+
+
+def plan_array(path: str, sample: Array, compression: str | None, rows: int | None) -> ArraySpec:
+    """Lay out an array from its first data. `rows` is None for a ragged field's values."""
+    row_bytes = max(sample.itemsize * math.prod(sample.shape[1:]), 1)
+    is_image = row_bytes >= _IMAGE_BYTES
+    chunk_rows = _rows_in(IMAGE_CHUNK_BYTES if is_image else SMALL_CHUNK_BYTES, row_bytes)
+    if compression == "auto":
+        tiny = rows is not None and row_bytes <= _TINY_ROW_BYTES
+        compression = "zstd" if not tiny and _compresses(sample, chunk_rows) else None
+    if compression is None:
+        chunk_rows = _rows_in(SMALL_CHUNK_BYTES, row_bytes)
+    rows = rows or chunk_rows * VALUE_SHARD_CHUNKS
+    return ArraySpec(
+        path, sample.dtype.name, sample.shape[1:], compression, min(chunk_rows, rows), rows
+    )
+
+
+def plan_segment_rows(row_bytes: int, tail_steps: int) -> int:
+    """Rows in a segment: room for a tail's steps, within the limits on rows and bytes."""
+    wanted = 1 << (tail_steps * 8 // 7).bit_length()
+    return max(2, min(wanted, MAX_SEGMENT_ROWS, _rows_in(SEGMENT_BYTES, max(row_bytes, 1))))
+
+
+def _rows_in(size: int, row_bytes: int) -> int:
+    return 1 << (max(size // row_bytes, 1).bit_length() - 1)
+
+
+def _compresses(sample: Array, chunk_rows: int) -> bool:
+    if len(sample) < 2 * chunk_rows and sample.nbytes < IMAGE_CHUNK_BYTES:
+        return sample.dtype.kind not in "fc"  # Too little to measure, so go by the usual.
+    starts = np.unique(np.linspace(0, max(len(sample) - chunk_rows, 0), 16).astype(int))
+    chunks = [sample[start : start + chunk_rows].tobytes() for start in starts]
+    packed = sum(len(zstandard.compress(chunk, ZSTD_LEVEL)) for chunk in chunks)
+    return sum(map(len, chunks)) >= _WORTHWHILE_RATIO * packed
+
+
+def _percent(match: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))

@@ -1,0 +1,159 @@
+"""The bytes of one commit: a checksummed JSON header, then checksummed blobs."""
+
+import hashlib
+import json
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+import zstandard
+
+from diskreplay.batch import Array
+from diskreplay.errors import CorruptionError, UsageError
+from diskreplay.storage import maps
+from diskreplay.storage.objects import Bytes
+
+FORMAT_VERSION = 1
+MAX_HEADER_BYTES = 16 * 2**20
+
+_MAGIC = b"DSKRPLAY"
+_PREFIX = struct.Struct("<8sI32s")  # magic, the header's length, the header's SHA-256
+_ALIGNMENT = 2**16  # A multiple of every page size, so that a large blob can be mapped.
+_MAX_RATIO = 2**15  # No zstd frame expands further: a block of 128 KiB takes at least 4 bytes.
+
+
+class Blob(NamedTuple):
+    content: Bytes
+    compress: bool = True
+
+
+class Encoded(NamedTuple):
+    parts: list[Bytes]
+    digest: str
+    sizes: dict[str, tuple[int, int]]  # Each blob's, stored and plain.
+
+
+def encode(header: dict[str, Any], blobs: dict[str, Blob]) -> Encoded:
+    body: list[Bytes] = []
+    entries: dict[str, list[Any]] = {}
+    offset, aligned = 0, False
+    for name, blob in blobs.items():
+        plain = byte_view(blob.content)
+        stored: Bytes = _compressed(plain) if blob.compress else plain
+        if len(stored) >= maps.HEAP_LIMIT:
+            aligned = True
+            body.append(bytes(-offset % _ALIGNMENT))
+            offset += len(body[-1])
+        entries[name] = [offset, len(stored), len(plain), hashlib.sha256(stored).hexdigest()]
+        body.append(stored)
+        offset += len(stored)
+    text = json.dumps({"format": FORMAT_VERSION, **header, "blobs": entries}).encode()
+    if aligned:
+        text += b" " * (-(_PREFIX.size + len(text)) % _ALIGNMENT)
+    if len(text) > MAX_HEADER_BYTES:
+        raise UsageError(f"a commit's header is over the limit of {MAX_HEADER_BYTES} bytes")
+    digest = hashlib.sha256(text)
+    parts = [_PREFIX.pack(_MAGIC, len(text), digest.digest()), text, *body]
+    return Encoded(parts, digest.hexdigest(), {name: (e[1], e[2]) for name, e in entries.items()})
+
+
+def header_end(name: str, start: Bytes) -> int:
+    """How many bytes hold the header, from the first few of the commit."""
+    if len(start) < _PREFIX.size or bytes(start[: len(_MAGIC)]) != _MAGIC:
+        raise CorruptionError(f"{name} is damaged: it does not start like a commit")
+    length = _PREFIX.unpack_from(start)[1]
+    if length > MAX_HEADER_BYTES:
+        raise CorruptionError(
+            f"{name} is damaged: its header claims {length} bytes; the limit is {MAX_HEADER_BYTES}"
+        )
+    return _PREFIX.size + length
+
+
+class Commit:
+    """A commit being read. `content` must hold at least the header."""
+
+    def __init__(self, name: str, content: Array, path: str | None = None) -> None:
+        self.name = name
+        self._content = content
+        self._path = path
+        self._body = header_end(name, content)
+        text = bytes(content[_PREFIX.size : self._body])
+        digest = hashlib.sha256(text)
+        if digest.digest() != _PREFIX.unpack_from(content.data)[2]:
+            raise self.damaged("its header fails its checksum")
+        self.digest = digest.hexdigest()
+        self.header: dict[str, Any] = self._parse(text)
+
+    def damaged(self, why: str) -> CorruptionError:
+        return CorruptionError(f"{self.name} is damaged: {why}")
+
+    def has(self, blob: str) -> bool:
+        return blob in self.header["blobs"]
+
+    def sizes(self, blob: str) -> tuple[int, int]:
+        """A blob's stored and plain sizes."""
+        return tuple(self.header["blobs"][blob][1:3])
+
+    def blob(self, blob: str) -> Array:
+        """A blob's verified, read-only bytes."""
+        offset, size, plain_size, digest = self.header["blobs"][blob]
+        stored = self._content[self._body + offset :][:size]
+        if len(stored) != size or hashlib.sha256(stored.data).hexdigest() != digest:
+            raise self.damaged(f"part {blob!r} fails its checksum")
+        if size == plain_size:
+            return stored
+        if plain_size > size * _MAX_RATIO:
+            raise self.damaged(f"part {blob!r} claims to expand past the limit of {_MAX_RATIO}x")
+        try:
+            if zstandard.frame_content_size(stored.data) != plain_size:
+                raise self.damaged(f"part {blob!r} has the wrong size")
+            return np.frombuffer(zstandard.decompress(stored.data), np.uint8)
+        except zstandard.ZstdError as error:
+            raise self.damaged(f"part {blob!r} does not decompress ({error})") from None
+
+    def private_map(self, blob: str, room: int) -> Array | None:
+        """A verified blob mapped copy-on-write with room to grow, where that is possible."""
+        offset, size, plain_size, _ = self.header["blobs"][blob]
+        start = self._body + offset
+        if self._path is None or size != plain_size or size < maps.HEAP_LIMIT or start % _ALIGNMENT:
+            return None
+        return maps.map_copy_on_write(self._path, start, size, room)
+
+    def verify(self) -> None:
+        """Check every byte, padding included."""
+        end = self._body
+        for blob, (offset, size, _, _) in self.header["blobs"].items():
+            self.blob(blob)
+            if self._content[end : self._body + offset].any():
+                raise self.damaged("its padding is not blank")
+            end = self._body + offset + size
+        if end != len(self._content):
+            raise self.damaged(f"it has {len(self._content)} bytes, not {end}")
+
+    def _parse(self, text: bytes) -> dict[str, Any]:
+        try:
+            header = json.loads(text)
+            version, number, base = header["format"], header.get("number"), header.get("base")
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise self.damaged("its header is not a commit's") from None
+        if version != FORMAT_VERSION:
+            raise UsageError(
+                f"{self.name} has format version {version}, and this release reads up to "
+                f"version {FORMAT_VERSION}; upgrade diskreplay"
+            )
+        if not (type(number) is type(base) is int and 0 <= base <= number):
+            raise self.damaged("its header has no valid number")
+        return header
+
+
+def byte_view(content: Bytes) -> Array:
+    """The bytes of an array or a bytes object, copied only if they are not contiguous."""
+    if isinstance(content, np.ndarray):
+        return np.ascontiguousarray(content).reshape(-1).view(np.uint8)
+    return np.frombuffer(content, np.uint8)
+
+
+def _compressed(plain: Array) -> Bytes:
+    """The zstd form, or `plain` if that is no smaller. Equal sizes mark a plain blob."""
+    packed = zstandard.compress(plain.data, 1)
+    return packed if len(packed) < len(plain) else plain

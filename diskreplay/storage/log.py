@@ -1,0 +1,117 @@
+"""The numbered commits of a store: finding the newest, reading a chain, publishing the next."""
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from diskreplay.errors import CorruptionError, LockedError, StorageError, UsageError
+from diskreplay.storage.commit import Commit, header_end
+from diskreplay.storage.objects import Bytes, MissingObject, Objects
+
+FOLDER = "_log"
+COMMITS = "_log/commits"
+HEAD = "_log/head"
+MAX_CHAIN = 4096
+
+_FIRST_READ = 2**16
+
+
+def commit_key(number: int) -> str:
+    return f"{COMMITS}/{number:012d}"
+
+
+class Log:
+    """A chain is a snapshot, which holds the whole state, and the deltas that follow it."""
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+
+    def numbers(self) -> list[int]:
+        names = (key.removeprefix(COMMITS + "/") for key in self._objects.list(COMMITS))
+        return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{12}", name))
+
+    def noted_head(self) -> int | None:
+        """The number in the head note, which is only a witness: None if missing or damaged."""
+        with suppress(FileNotFoundError):
+            note = self._objects.read(HEAD, 64)
+            if note[:12].isdigit() and note == _head_note(int(note[:12])):
+                return int(note[:12])
+        return None
+
+    def newest(self) -> int | None:
+        """The newest commit's number, or None where there is no store."""
+        noted = self.noted_head()  # Read first: the note follows the commit that it names.
+        for _ in range(3):  # A listing can miss both sides of a fold that runs beside it.
+            newest = max(self.numbers(), default=None)
+            if noted is None or (newest is not None and newest >= noted):
+                return newest
+        assert noted is not None
+        raise CorruptionError(f"{self._name(noted)}, the newest commit, is missing")
+
+    def require_newest(self) -> int:
+        newest = self.newest()
+        if newest is None:
+            raise UsageError(f"there is no diskreplay store at {self._objects.url}")
+        return newest
+
+    def header(self, number: int) -> Commit:
+        """A commit without its blobs."""
+        try:
+            start = self._objects.read(commit_key(number), _FIRST_READ)
+            if (end := header_end(self._name(number), start)) > len(start):
+                start = self._objects.read(commit_key(number), end)
+        except FileNotFoundError:
+            raise MissingObject(f"{self._name(number)} is missing") from None
+        return self._checked(number, Commit(self._name(number), np.frombuffer(start, np.uint8)))
+
+    def read(self, first: int, last: int) -> Iterator[Commit]:
+        """The commits from `first` to `last`, inclusive."""
+        if last - first > MAX_CHAIN:
+            raise CorruptionError(
+                f"{self._name(last)} is damaged: its chain is over the limit of {MAX_CHAIN} commits"
+            )
+        keys = [commit_key(number) for number in range(first, last + 1)]
+        contents = iter(self._objects.load(keys))
+        for number, key in enumerate(keys, first):
+            try:
+                content = next(contents)
+            except FileNotFoundError:
+                raise MissingObject(f"{self._name(number)} is missing") from None
+            path = self._objects.path(key) if self._objects.is_local else None
+            yield self._checked(number, Commit(self._name(number), content, path))
+
+    def publish(self, number: int, parts: list[Bytes]) -> None:
+        """Make a commit durable, or raise `LockedError` if another writer has gone ahead."""
+        overtaken = LockedError(
+            f"another writer has taken over {self._objects.url}; changes since the last commit "
+            "are not saved"
+        )
+        try:
+            self._objects.create(commit_key(number), parts)
+        except FileExistsError:
+            raise overtaken from None
+        # A writer that slept through a takeover may find its next number free again.
+        if not self._objects.is_local and max(self.numbers(), default=number) > number:
+            raise overtaken
+        with suppress(StorageError):  # The commit stands without its witness.
+            self._objects.replace(HEAD, [_head_note(number)], durable=False)
+
+    def delete(self, numbers: Iterable[int]) -> None:
+        self._objects.delete([commit_key(number) for number in numbers])
+
+    def _name(self, number: int) -> str:
+        return f"{self._objects.url}/{commit_key(number)}"
+
+    @staticmethod
+    def _checked(number: int, commit: Commit) -> Commit:
+        if commit.header["number"] != number:
+            raise commit.damaged(f"it holds commit {commit.header['number']}")
+        return commit
+
+
+def _head_note(number: int) -> bytes:
+    digits = b"%012d" % number
+    return b"%s %08x\n" % (digits, zlib.crc32(digits))

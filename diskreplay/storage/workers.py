@@ -1,0 +1,69 @@
+"""Threads that share the work of one large read."""
+
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+_MOST_THREADS = 8
+
+
+class _Crew:
+    """Daemon threads, as a `ThreadPoolExecutor` refuses work while the interpreter exits."""
+
+    def __init__(self) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self.size = min(cores or 1, _MOST_THREADS)
+        self.tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        for _ in range(self.size - 1):
+            threading.Thread(target=self._serve, name="diskreplay-read", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self.tasks.get()()
+
+
+_crews: dict[int, _Crew] = {}
+
+
+def run_in_pieces(work: Callable[[int, int], Any], count: int, pieces: int) -> list[Any]:
+    """Call `work(lo, hi)` over pieces of `range(count)`, on this thread and any idle helpers."""
+    if pieces <= 1:
+        return [work(0, count)]
+    if os.getpid() not in _crews:  # Threads do not survive a fork.
+        _crews[os.getpid()] = _Crew()
+    crew = _crews[os.getpid()]
+    pieces = min(pieces, 4 * crew.size)
+    waiting = [(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)][::-1]
+    results: list[Any] = []
+    helping = [threading.Lock() for _ in range(min(crew.size, pieces) - 1)]
+
+    def drain() -> None:
+        while waiting:
+            try:
+                bounds = waiting.pop()
+            except IndexError:
+                return
+            results.append(work(*bounds))
+
+    def assist(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                drain()
+            except Exception as error:
+                results.append(error)
+
+    try:
+        for busy in helping:
+            crew.tasks.put(lambda busy=busy: assist(busy))  # type: ignore[misc]
+        drain()
+    finally:
+        waiting.clear()
+        for busy in helping:  # A helper that has not started will find nothing left to do.
+            with busy:
+                pass
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
