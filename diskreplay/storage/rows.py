@@ -161,7 +161,7 @@ def _fill_unstored(tail: list[Array], refs: Array, out: Array) -> Array:
     for is_next, column in enumerate(tail):
         entries = np.flatnonzero((refs >= gather.TAIL_REFS) & (refs & 1 == is_next))
         slots = (refs[entries] - gather.TAIL_REFS) >> 1
-        if slots.max(initial=0) >= len(column):
+        if slots.max(initial=-1) >= len(column):
             raise CorruptionError("the index points outside the tail")
         gather.scatter(column.ctypes.data, slots, out, entries)
     return np.flatnonzero((refs >= 0) & (refs < gather.TAIL_REFS))
