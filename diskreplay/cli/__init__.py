@@ -7,13 +7,29 @@ import os
 import pkgutil
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
+from diskreplay import __version__
 from diskreplay.cli.terminal import safe_text
 from diskreplay.errors import Error
 
 _INTERRUPTED = 130
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"diskreplay {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def _make_app() -> typer.Typer:
@@ -24,6 +40,7 @@ def _make_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    app.callback()(_options)
     for found in pkgutil.iter_modules(__path__):
         module = import_module(f"{__name__}.{found.name}")
         if hasattr(module, "register"):

@@ -1,0 +1,109 @@
+"""`diskreplay collect`."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from diskreplay.cli.terminal import StoreArgument, progress, say
+from diskreplay.errors import Error, UsageError
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(collect)
+
+
+def collect(
+    env_id: Annotated[str, typer.Argument(metavar="ENV_ID", help="Any Gymnasium id.")],
+    store: StoreArgument,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many steps to add.")],
+    envs: Annotated[int, typer.Option(min=1, metavar="N", help="Environments, each worker.")] = 1,
+    seed: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Make the run repeatable.")
+    ] = None,
+    policy: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODULE:CALLABLE", help="From one observation to one action. Default: random."
+        ),
+    ] = None,
+    capacity: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="A new store keeps the newest N steps.")
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Run N Ray actors, each with a store under STORE."),
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="The Ray cluster for --workers.")
+    ] = None,
+) -> None:
+    """Play a Gymnasium environment into a store.
+
+    Atari games are stored as single 84x84 grey frames. Ctrl-C keeps what was collected, and a
+    second run appends.
+    """
+    if address is not None and workers is None:
+        raise typer.BadParameter("it needs --workers", param_hint="--address")
+    sys.path.append(os.getcwd())  # For the user's policy or environment, as `python -m` allows.
+    options: dict[str, Any] = {"envs": envs, "seed": seed, "policy": policy, "capacity": capacity}
+    done = 0
+    with _stopping_on_terminate(), _explaining_failures():
+        try:
+            with progress(env_id) as show:
+
+                def report(count: int, total: int | None = steps) -> None:
+                    nonlocal done
+                    show(done := count, total)
+
+                _run(env_id, store, steps, workers, address, progress=report, **options)
+        except BaseException:
+            if done:
+                say(f"Stopped early. Added {done:,} steps of {env_id} to {store}")
+            raise
+    say(f"Added {steps:,} steps of {env_id} to {store}")
+
+
+def _run(
+    env_id: str, store: str, steps: int, workers: int | None, address: str | None, **options: Any
+) -> None:
+    if workers is None:
+        from diskreplay.integrations import gymnasium
+
+        gymnasium.collect(env_id, store, steps, **options)
+    else:
+        from diskreplay.integrations import ray
+
+        ray.collect(env_id, store, steps, workers=workers, address=address, **options)
+
+
+@contextmanager
+def _stopping_on_terminate() -> Iterator[None]:
+    """A scheduler's SIGTERM acts as Ctrl-C does, even in a job started with that one ignored."""
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    terminate = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, terminate)
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
+    """An environment or a policy may raise anything. One line says what, and where."""
+    try:
+        yield
+    except (Error, BrokenPipeError):
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UsageError(
+            f"collecting failed at {place.filename}, line {place.lineno}, with "
+            f"{type(error).__name__}: {' '.join(str(error).split())}"
+        ) from error

@@ -1,0 +1,265 @@
+"""Wrappers that store each transition as it happens."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from diskreplay import checks
+from diskreplay.batch import Array
+from diskreplay.buffer import Buffer
+from diskreplay.buffer import open as open_store
+from diskreplay.engine.streams import checked_name, checked_names
+from diskreplay.errors import UsageError
+from diskreplay.integrations.gymnasium import spaces
+from diskreplay.integrations.gymnasium.spaces import conform, conform_batch, map_leaves
+
+Store = Buffer | str | os.PathLike[str]
+
+
+def open_for(store: Store, observation_space: Any, action_space: Any, **options: Any) -> Buffer:
+    """The given buffer, or the store at a URL with the spaces' ragged fields declared."""
+    declared = spaces.ragged_fields(observation_space, "obs")
+    declared |= spaces.ragged_fields(action_space, "action")
+    if not isinstance(store, Buffer):
+        return open_store(store, schema=declared, **options)
+    if missing := {name: field for name, field in declared.items() if name not in store.schema}:
+        raise UsageError(f"these spaces vary in size; open the store with schema={missing}")
+    return store
+
+
+class _Recording:
+    """What both wrappers keep: the buffer, and the episodes that they have begun in it."""
+
+    def __init__(
+        self, store: Store, spec: Any, observation_space: Any, action_space: Any, metadata: Any
+    ) -> None:
+        if not isinstance(metadata, Mapping | None):
+            raise UsageError(f"metadata must be a mapping, not {metadata!r}")
+        about = {
+            "env_id": spec and spec.id,
+            "observation_space": spaces.space_json(observation_space),
+            "action_space": spaces.space_json(action_space),
+        }
+        self._metadata = {key: value for key, value in about.items() if value is not None}
+        self._metadata |= checks.json_value("metadata", dict(metadata or {}))
+        self._seeds: dict[int | str, int] = {}
+        self.begun: set[int | str] = set()
+        self.buffer = open_for(store, observation_space, action_space)
+        self._owns_buffer = self.buffer is not store
+
+    def restart(self, stream: int | str, seed: Any) -> None:
+        """Also cuts an episode that an earlier run left open, which the next step might match."""
+        self.finish(stream)
+        if seed is not None:
+            self._seeds[stream] = int(seed)
+
+    def finish(self, stream: int | str) -> None:
+        seed, metadata = self._seeds.pop(stream, None), None
+        if stream in self.begun:
+            metadata = self._metadata if seed is None else {"seed": seed, **self._metadata}
+        self.buffer.end_episode(stream, metadata=metadata)
+        self.begun.discard(stream)
+
+    def close(self) -> None:
+        try:
+            with suppress(UsageError):  # The buffer was closed before the environment.
+                for stream in sorted(self.begun, key=str):
+                    self.finish(stream)
+        finally:
+            if self._owns_buffer:
+                self.buffer.close()
+
+
+class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Stores `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated` at each step.
+
+    A `reset` or `close` before an episode's end cuts it. Each episode's metadata has the
+    environment's id and spaces, and the seed if `reset` was given one.
+
+    Args:
+        store: an open buffer, or a path or URL, which is opened here and closed by `close`.
+        stream: tells this environment from others that share the buffer.
+        metadata: more JSON for each episode.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        store: Store,
+        *,
+        stream: int | str = 0,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            raise UsageError("this is a vector environment; wrap it in RecordVector")
+        super().__init__(env)
+        self._stream = checked_name(stream)
+        self._spaces = env.observation_space, env.action_space
+        self._recording = _Recording(store, env.spec, *self._spaces, metadata)
+        self._obs: Any = None
+
+    @property
+    def buffer(self) -> Buffer:
+        return self._recording.buffer
+
+    @property
+    def spec(self) -> Any:
+        """That of the environment alone, so that making it again does not record again."""
+        return self.env.spec
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._obs = None
+        self._recording.restart(self._stream, seed)
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._obs = conform(self._spaces[0], obs)
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        if self._obs is None:
+            raise UsageError("no episode is under way; call reset before step")
+        chosen = conform(self._spaces[1], action)  # The environment may change it in place.
+        obs, reward, terminated, truncated, _ = result = self.env.step(action)
+        before, after = self._obs, conform(self._spaces[0], obs)
+        self._obs = None if terminated or truncated else after
+        step = {"obs": before, "action": chosen, "reward": reward, "next_obs": after}
+        step["terminated"], step["truncated"] = bool(terminated), bool(truncated)
+        self.buffer.add(step, stream=self._stream)
+        self._recording.begun.add(self._stream)
+        if self._obs is None:
+            self._recording.finish(self._stream)
+        return result
+
+    def close(self) -> None:
+        try:
+            self._recording.close()
+        finally:
+            self.env.close()
+
+
+class RecordVector(gymnasium.vector.VectorWrapper):
+    """As `Record`, for a vector environment in any autoreset mode.
+
+    Args:
+        streams: a name for each environment; by default 0 to `num_envs` - 1.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        store: Store,
+        *,
+        streams: Sequence[int | str] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(env, gymnasium.vector.VectorEnv):
+            raise UsageError("this is not a vector environment; wrap it in Record")
+        super().__init__(env)
+        self._names = checked_names(streams, env.num_envs)
+        self._streams = None if streams is None else self._names
+        self._is_same_step = _autoreset_mode(env) == "SameStep"
+        self._spaces = env.single_observation_space, env.single_action_space
+        self._recording = _Recording(store, env.spec, *self._spaces, metadata)
+        self._obs: Any = None
+        self._resetting = np.zeros(env.num_envs, bool)  # Whose next row is not a transition.
+
+    @property
+    def buffer(self) -> Buffer:
+        return self._recording.buffer
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        mask = deepcopy(options.get("reset_mask")) if options else None  # `reset` removes it.
+        obs, info = self.env.reset(seed=seed, options=options)
+        before, self._obs = self._obs, conform_batch(self._spaces[0], obs, self.num_envs)
+        restarted = np.ones(self.num_envs, bool)
+        if mask is not None and before is not None:
+            # Some vector environments ignore the mask, and reset all.
+            restarted = np.asarray(mask, bool) | _changed_rows(before, self._obs, self.num_envs)
+        for row in np.flatnonzero(restarted).tolist():
+            self._recording.restart(self._names[row], _seed_of(seed, row))
+        self._resetting &= ~restarted
+        return obs, info
+
+    def step(self, actions: Any) -> Any:
+        if self._obs is None:
+            raise UsageError("no episode is under way; call reset before step")
+        chosen = conform_batch(self._spaces[1], actions, self.num_envs)
+        obs, rewards, terminated, truncated, info = result = self.env.step(actions)
+        before, self._obs = self._obs, conform_batch(self._spaces[0], obs, self.num_envs)
+        steps = {"obs": before, "action": chosen, "reward": rewards, "next_obs": self._obs}
+        steps["terminated"] = checks.as_array(terminated).astype(bool)
+        steps["truncated"] = checks.as_array(truncated).astype(bool)
+        real = ~self._resetting
+        ended = (steps["terminated"] | steps["truncated"]) & real
+        if not self._is_same_step:
+            self._resetting = ended
+        elif ended.any():
+            steps["next_obs"] = self._with_final_obs(info, ended)
+        self.buffer.add_batch(steps, streams=self._streams, mask=real, autoreset="disabled")
+        self._recording.begun.update(self._names[row] for row in np.flatnonzero(real).tolist())
+        for row in np.flatnonzero(ended).tolist():
+            self._recording.finish(self._names[row])
+        return result
+
+    def close(self, **kwargs: Any) -> None:
+        try:
+            if hasattr(self, "_recording"):  # Gymnasium also closes a wrapper that was refused.
+                self._recording.close()
+        finally:
+            if hasattr(self, "_obs"):
+                self.env.close(**kwargs)
+
+    def _with_final_obs(self, info: Any, ended: Array) -> Any:
+        next_obs = deepcopy(self._obs)
+        for row in np.flatnonzero(ended).tolist():
+            final = conform(self._spaces[0], _final_obs(info, row))
+            map_leaves(lambda rows, value, at=row: _put(rows, at, value), next_obs, final)
+        return next_obs
+
+
+def _autoreset_mode(env: Any) -> str:
+    """Gymnasium 1.0 has one mode. Later releases share `metadata` between environments."""
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return str(getattr(mode, "value", mode or "NextStep"))
+
+
+def _final_obs(info: Any, row: int) -> Any:
+    """`info` is a dict of arrays, or a list of dicts under `DictInfoToList`."""
+    if isinstance(info, Mapping):
+        final = info.get("final_obs")
+        final = None if final is None else map_leaves(lambda rows: rows[row], final)
+    else:
+        final = info[row].get("final_obs")
+    if final is None:
+        raise UsageError(f"environment {row} reset in the same step, but info has no final_obs")
+    return final
+
+
+def _put(rows: Any, row: int, value: Any) -> None:
+    if isinstance(rows, np.ndarray) and (rows.shape[1:], rows.dtype) != (value.shape, value.dtype):
+        raise UsageError(
+            f"final_obs is {value.dtype}{list(value.shape)}, but observations are "
+            f"{rows.dtype}{list(rows.shape[1:])}; a wrapper has changed one and not the other"
+        )
+    rows[row] = value
+
+
+def _changed_rows(before: Any, after: Any, count: int) -> Array:
+    changed = np.zeros(count, bool)
+
+    def compare(old: Any, new: Any) -> None:
+        for row in range(count):
+            changed[row] |= np.asarray(old[row]).tobytes() != np.asarray(new[row]).tobytes()
+
+    map_leaves(compare, before, after)
+    return changed
+
+
+def _seed_of(seed: Any, row: int) -> Any:
+    if seed is None:
+        return None
+    return seed[row] if hasattr(seed, "__len__") else seed + row
