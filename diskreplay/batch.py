@@ -11,6 +11,7 @@ from diskreplay.errors import import_extra
 Array = np.ndarray[Any, Any]
 
 _ATTRIBUTES = ("ids", "episode_ids", "weights", "discounts", "mask", "lengths", "valid")
+_SETTINGS = ("n_step", "gamma", "arriving")
 
 
 class Batch(MutableMapping[str, Any]):
@@ -27,6 +28,8 @@ class Batch(MutableMapping[str, Any]):
         mask: true for real steps, false for padding.
         lengths: for each ragged field, the length of each value.
         valid: for each field in `offsets`, which entries lie inside the episode.
+        n_step, gamma: how `reward` was summed, for connectors that recompute it.
+        arriving: true for the steps that a connector is given on add.
     """
 
     ids: Any = None
@@ -34,13 +37,16 @@ class Batch(MutableMapping[str, Any]):
     weights: Any = None
     discounts: Any = None
     mask: Any = None
+    n_step: int = 1
+    gamma: float = 1.0
+    arriving: bool = False
 
     def __init__(self, mapping: Mapping[str, Any] | None = None, /) -> None:
         self._fields: dict[str, Any] = {} if mapping is None else dict(mapping)
         self.lengths: dict[str, Any] = {}
         self.valid: dict[str, Any] = {}
         if type(mapping) is not dict and isinstance(mapping, Batch):
-            for name in _ATTRIBUTES:
+            for name in (*_ATTRIBUTES, *_SETTINGS):
                 setattr(self, name, copy(getattr(mapping, name)))
 
     @property

@@ -87,7 +87,9 @@ def check(state: State, given: Given, before_connectors: bool = False) -> Arriva
 def connect(state: State, links: list[chain.Link], arrival: Arrival) -> Arrival:
     """What the connectors make of some steps."""
     copies = {name: column.copy() for name, column in arrival.columns.items()}
-    result = check(state, Given.many(chain.run(links, as_batch(Batch, arrival.schema, copies))))
+    batch = as_batch(Batch, arrival.schema, copies)
+    batch.arriving = True
+    result = check(state, Given.many(chain.run(links, batch)))
     if result.size != arrival.size:
         raise UsageError(f"the connectors turned {arrival.size} steps into {result.size}")
     return result

@@ -154,6 +154,7 @@ class Draws:
         window.finish(columns)
         batch = with_steps(as_batch(Batch, self.store.schema, columns), steps)
         batch.weights, batch.discounts, batch.valid = weights, discounts, valid
+        batch.n_step, batch.gamma = window.n_step, window.gamma
         return batch
 
     def _read(self, names: list[str], positions: Array, weights: Array) -> Batch:

@@ -54,48 +54,48 @@ class Window:
         self, schema: Schema, n_step: Any, gamma: Any, stack: Any, offsets: Any, fields: Any
     ) -> None:
         self._schema = schema
-        self._n_step = checks.whole("n_step", n_step)
-        self._gamma = checks.number("gamma", gamma, 0, 1)
+        self.n_step = checks.whole("n_step", n_step)
+        self.gamma = checks.number("gamma", gamma, 0, 1)
         self._stack = (
             None if stack is None else _within_limit("stack", checks.whole("stack", stack))
         )
         self._offsets = {} if offsets is None else _checked_offsets(offsets)
         self._names = schema.select(fields)
-        self._is_plain = self._n_step == 1 and stack is None and not self._offsets
-        self._discounts = np.where(np.arange(256) & TERMINAL, 0, self._gamma).astype(np.float32)
+        self._is_plain = self.n_step == 1 and stack is None and not self._offsets
+        self._discounts = np.where(np.arange(256) & TERMINAL, 0, self.gamma).astype(np.float32)
         self.reach = Reach()
         if not self._is_plain:
             self._assign_fields()
             shifts = [shift for each in self._offsets.values() for shift in each.tolist()]
             back = max([(self._stack or 1) - 1, *(-shift for shift in shifts)])
-            self.reach = Reach(back, max([self._n_step - 1, *shifts]))
+            self.reach = Reach(back, max([self.n_step - 1, *shifts]))
 
     def cut(self, index: Index, positions: Array) -> Cut:
         steps = index.describe(positions)
         picks = picks_of(self._schema, self._names, steps)
         if self._is_plain:
             return Cut(steps, picks, self._discounts.take(steps.flags), {})
-        reach = self.reach if self._n_step < 64 else links.trimmed(index, positions, self.reach)
+        reach = self.reach if self.n_step < 64 else links.trimmed(index, positions, self.reach)
         around = _Around(index, positions, reach)
-        last = np.minimum(around.newest, self._n_step - 1)
+        last = np.minimum(around.newest, self.n_step - 1)
         valid = {}
-        if self._n_step > 1:
+        if self.n_step > 1:
             self._pick(picks, self._at_last, *around.at(last))
-            self._pick(picks, ["reward"], *around.span(self._n_step))
+            self._pick(picks, ["reward"], *around.span(self.n_step))
         if self._stack:
             self._pick_stacks(picks, around, last)
         for key, shifts in self._offsets.items():
             self._pick(picks, self._schema.under(key), *around.at(shifts[None]))
             valid[key] = (shifts >= around.oldest[:, None]) & (shifts <= around.newest[:, None])
         ends = around.steps.flags[np.arange(len(last)), reach.back + last] & TERMINAL
-        discounts = np.where(ends, 0, self._gamma ** (last + 1.0)).astype(np.float32)
+        discounts = np.where(ends, 0, self.gamma ** (last + 1.0)).astype(np.float32)
         return Cut(steps, picks, discounts, valid)
 
     def finish(self, values: dict[str, Array]) -> None:
         """Sum the rewards that were read, if there are several for each draw."""
-        if self._n_step > 1 and "reward" in values:
+        if self.n_step > 1 and "reward" in values:
             rewards = values["reward"]
-            factors = self._gamma ** np.arange(rewards.shape[1], dtype=np.float64)
+            factors = self.gamma ** np.arange(rewards.shape[1], dtype=np.float64)
             # Added in order, so that a sum does not depend on the rest of its batch.
             total = np.cumsum(np.moveaxis(rewards, 1, -1) * factors, axis=-1)[..., -1]
             values["reward"] = total.astype(rewards.dtype if rewards.dtype.kind in "fc" else "f4")
@@ -116,7 +116,7 @@ class Window:
         flags = [name for name in ("terminated", "truncated", "done") if name in schema.fields]
         self._at_last = [*schema.under("next_obs"), *flags]
         shaped: dict[str, str] = {}
-        if self._n_step > 1:
+        if self.n_step > 1:
             if "reward" not in schema.fields or varies(schema.fields["reward"]):
                 raise UsageError(
                     f"n_step needs a field 'reward' (the store has {schema.listing()})"
