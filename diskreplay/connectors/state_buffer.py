@@ -1,0 +1,139 @@
+"""What a recurrent policy carries from one step to the next."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay import checks
+from diskreplay.batch import Array, Batch
+from diskreplay.connectors import trees
+from diskreplay.connectors.config import config_of, register
+from diskreplay.errors import UsageError
+
+Name = int | str
+
+
+class _Agent(NamedTuple):
+    t: int
+    action: Any
+    state: Any
+
+
+@register
+class StateBuffer:
+    """Keeps each agent's step count, last action and recurrent state, for any environments.
+
+    Args:
+        action_space: a Gymnasium space, nested or not, or an example of an action.
+        initial_state: the state before an episode's first step: arrays or tensors, nested or not.
+    """
+
+    def __init__(self, action_space: Any, initial_state: Any = ()) -> None:
+        self.action_space = action_space
+        self.initial_state = trees.copied(initial_state)
+        self._zeros = _zeros_of(action_space)
+        self._envs: dict[Name, dict[Name, _Agent]] = {}
+
+    def __call__(self, data: Mapping[str, Any], env_id: Name, agent_id: Name = 0) -> Any:
+        """A copy of `data` with `t`, `env_id`, `prev_action` and `state`. Each call is a step."""
+        if not isinstance(data, Mapping):
+            raise UsageError(f"data must be a mapping, such as {{'obs': obs}}, not {data!r:.80}")
+        env_id, agent_id = _checked_name("env_id", env_id), _checked_name("agent_id", agent_id)
+        agent = self._agent(env_id, agent_id)
+        result = Batch(data) if isinstance(data, Batch) else dict(data)
+        action, state = trees.copied((agent.action, agent.state))
+        result.update({"t": agent.t, "env_id": env_id, "prev_action": action, "state": state})
+        self._envs.setdefault(env_id, {})[agent_id] = agent._replace(t=agent.t + 1)
+        return result
+
+    def record(self, action: Any, state: Any, env_id: Name, agent_id: Name = 0) -> None:
+        """Keep copies of the policy's output for the agent's next step."""
+        env_id, agent_id = _checked_name("env_id", env_id), _checked_name("agent_id", agent_id)
+        agent = _Agent(self._agent(env_id, agent_id).t, self._fit(action), trees.copied(state))
+        self._envs.setdefault(env_id, {})[agent_id] = agent
+
+    def reset(self, env_id: Name) -> None:
+        """Forget all the agents of an environment, if there are any."""
+        self._envs.pop(_checked_name("env_id", env_id), None)
+
+    def bind(self, reader: Any) -> None:
+        raise UsageError("a StateBuffer goes between environments and a policy, not in use()")
+
+    def to_config(self) -> dict[str, Any]:
+        """The action space is given as its zero action, which needs no Gymnasium to read."""
+        return config_of(self, {"action_space": self._zeros, "initial_state": self.initial_state})
+
+    def state_dict(self) -> dict[str, Any]:
+        agents = [
+            (env_id, agent_id, *agent)
+            for env_id, env in self._envs.items()
+            for agent_id, agent in env.items()
+        ]
+        return {"agents": trees.copied(agents)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        envs: dict[Name, dict[Name, _Agent]] = {}
+        for env_id, agent_id, t, action, hidden in trees.unpack(state, "agents")[0]:
+            agent = _Agent(t, self._fit(action), trees.copied(hidden))
+            envs.setdefault(env_id, {})[agent_id] = agent
+        self._envs = envs
+
+    def _agent(self, env_id: Name, agent_id: Name) -> _Agent:
+        return self._envs.get(env_id, {}).get(agent_id, _Agent(0, self._zeros, self.initial_state))
+
+    def _fit(self, action: Any) -> Any:
+        """A copy with the space's nesting and dtypes, so that every step has the same fields."""
+        given = _parts(self._zeros, action, "action")
+        return trees.map_leaves(
+            lambda path, zero: _cast(path, given[path], zero), "action", self._zeros
+        )
+
+
+def _checked_name(what: str, name: Any) -> Name:
+    if isinstance(name, bool) or not isinstance(name, Integral | str):
+        raise UsageError(f"{what} must be a whole number or text, not {name!r}")
+    return str(name) if isinstance(name, str) else int(name)
+
+
+def _zeros_of(space: Any) -> Any:
+    if isinstance(space, Mapping):
+        return {key: _zeros_of(part) for key, part in space.items()}
+    if isinstance(space, tuple) or (isinstance(space, Sequence) and hasattr(space, "spaces")):
+        return tuple(_zeros_of(part) for part in space)
+    if not hasattr(space, "sample"):
+        return np.zeros_like(checks.numbers("action_space", space, "biuf", "a space or an action"))
+    if space.shape is None:
+        raise UsageError(f"the action space {space} has no fixed shape, and so no zero action")
+    return np.zeros(space.shape, space.dtype)
+
+
+def _parts(zeros: Any, action: Any, path: str) -> dict[str, Any]:
+    """The action's leaves by path. The space decides where the nesting ends, as lists may too."""
+    if isinstance(zeros, np.ndarray):
+        return {path: action}
+    if isinstance(zeros, dict):
+        keys, fits = list(zeros), isinstance(action, Mapping) and set(action) == set(zeros)
+    else:
+        keys = list(range(len(zeros)))
+        fits = not isinstance(action, Mapping) and _length(action) == len(zeros)
+    if not fits:
+        raise UsageError(f"{path} must have the parts {keys}, unlike {action!r:.80}")
+    found = (_parts(zeros[key], action[key], f"{path}/{key}") for key in keys)
+    return {name: leaf for parts in found for name, leaf in parts.items()}
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, Sequence) or getattr(value, "ndim", 0) else None
+
+
+def _cast(path: str, value: Any, zero: Array) -> Array:
+    given = checks.numbers(path, value, "biuf", "numbers")
+    if given.shape != zero.shape:
+        raise UsageError(f"{path} must have shape {zero.shape}, not {given.shape}")
+    with np.errstate(invalid="ignore"):
+        cast = given.astype(zero.dtype)
+    if zero.dtype.kind != "f" and not np.array_equal(cast, given):
+        raise UsageError(f"{path} must be {zero.dtype}, which cannot hold {value!r:.80}")
+    return cast
