@@ -7,6 +7,9 @@ from typing import Any
 from diskreplay.errors import UsageError
 from diskreplay.storage.local import LocalObjects
 from diskreplay.storage.objects import Objects
+from diskreplay.storage.remote.address import shown_url
+
+__all__ = ["absolute_url", "open_objects", "shown_url"]
 
 
 def absolute_url(url: Any) -> str:
@@ -16,7 +19,7 @@ def absolute_url(url: Any) -> str:
     except TypeError:
         text = ""
     if not text or "\0" in text:
-        raise UsageError(f"a store's address is a path or a URL, not {url!r}")
+        raise UsageError(f"a store's address is a path or a URL, not {shown_url(repr(url))}")
     text = text.removeprefix("file://").removeprefix("local://")
     return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
 
@@ -26,6 +29,10 @@ def open_objects(
 ) -> Objects:
     url = absolute_url(url)
     folder = None if cache_dir is None else absolute_url(cache_dir)
+    if folder and "://" in folder:
+        raise UsageError(f"cache_dir must be a local folder, not {shown_url(folder)}")
     if "://" not in url:
         return LocalObjects(url, folder)
-    raise UsageError(f"{url.partition('://')[0]}:// stores are not supported")
+    from diskreplay.storage.remote.bucket import BucketObjects  # Local stores need no fsspec.
+
+    return BucketObjects(url, storage_options or {}, folder)

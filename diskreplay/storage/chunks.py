@@ -53,11 +53,20 @@ class ChunkReader:
             try:
                 plain = shard.decode_chunk(self._name(span), spec, number, stored)
             except CorruptionError:
-                plain = shard.decode_chunk(self._name(span), spec, number, self._read_again(span))
+                plain = self._decode_again(chunks[place], span)
             self.chunks_decoded += 1
             if keep:
                 self._cache.put(_cache_key(chunks[place]), plain)
             yield place, plain
+
+    def _decode_again(self, chunk: Chunk, span: Span) -> Array:
+        """Start from the shard's index, which shows whether it is still the same object."""
+        spec, number = chunk
+        self._objects.forget([span._replace(start=0, stop=shard.body_start(spec))])
+        if span.key in self._indexes:
+            self._index_bytes -= _held_bytes(self._indexes.pop(span.key))
+        stored = self._read_again(self._spans([chunk])[0])
+        return shard.decode_chunk(self._name(span), spec, number % spec.chunks_per_shard, stored)
 
     def _spans(self, chunks: list[Chunk]) -> list[Span]:
         homes = [(spec, number // spec.chunks_per_shard) for spec, number in chunks]

@@ -19,6 +19,14 @@ class Span(NamedTuple):
     tag: str
 
 
+class Upload(NamedTuple):
+    """An object to write. With a `tag`, as in `Span`, a copy may be cached for reading."""
+
+    key: str
+    parts: Sequence[Bytes]
+    tag: str = ""
+
+
 class MissingObject(CorruptionError):
     """A listed object is gone. For a reader, the writer may have removed it since."""
 

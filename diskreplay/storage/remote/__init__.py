@@ -1,0 +1,1 @@
+"""Stores in buckets, and behind other fsspec URLs."""

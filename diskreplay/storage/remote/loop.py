@@ -1,0 +1,137 @@
+"""The event loop that carries a process's requests.
+
+It is not fsspec's own, which cannot resolve a host name once the interpreter starts to exit. That
+is when a buffer that was left open has to close.
+"""
+
+import asyncio
+import ctypes
+import os
+import selectors
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+Item = TypeVar("Item")
+Job = Coroutine[Any, Any, Result]
+
+_BLOCKING_THREADS = 8
+
+
+class _Daemons(ThreadPoolExecutor):
+    """Runs blocking calls, even while the interpreter exits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
+        for _ in range(_BLOCKING_THREADS):
+            threading.Thread(target=self._serve, name="diskreplay-io", daemon=True).start()
+
+    def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._calls.put((future, lambda: call(*args, **kwargs)))
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            _settle(*self._calls.get())
+
+
+def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.starting = threading.Lock()
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.connections: set[Any] = set()
+
+
+_process = _Process()
+
+
+def _after_fork_in_child() -> None:
+    """Freeing the parent's connections, even at exit, would shut them under the parent."""
+    global _process
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_process))
+    _process = _Process()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
+
+
+def connections() -> set[Any]:
+    """Holds this process's open file systems, so that a forked child never frees them."""
+    return _process.connections
+
+
+def start(job: Job[Result]) -> Future[Result]:
+    if _process.loop is None:
+        with _process.starting:
+            _process.loop = _process.loop or _new_loop()
+    return asyncio.run_coroutine_threadsafe(job, _process.loop)
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.SelectorEventLoop(selectors.PollSelector())  # A child would share an epoll.
+    loop.set_default_executor(_Daemons())
+    threading.Thread(target=loop.run_forever, name="diskreplay-io", daemon=True).start()
+    return loop
+
+
+def run(job: Job[Result]) -> Result:
+    future = start(job)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # The caller may have been interrupted.
+
+
+def run_ahead(
+    jobs: Iterable[tuple[Job[Result], int]], most_jobs: int, most_bytes: int
+) -> Iterator[Result]:
+    """The results of (job, size) pairs, in order, with later jobs already under way."""
+    running: deque[tuple[Future[Result], int]] = deque()
+    try:
+        for job, size in jobs:
+            running.append((start(job), size))
+            while len(running) >= most_jobs or sum(size for _, size in running) > most_bytes:
+                yield running[0][0].result()
+                running.popleft()
+        while running:
+            yield running[0][0].result()
+            running.popleft()
+    except Exception:
+        wait([future for future, _ in running])  # So that the caller knows what was written.
+        raise
+    finally:
+        for future, _ in running:
+            future.cancel()
+
+
+async def each(
+    call: Callable[[Item], Awaitable[Result]], items: Iterable[Item], at_once: int
+) -> list[Result]:
+    """`call` on every item, a few at a time. The first failure stops the rest."""
+    waiting, results = enumerate(items), {}
+
+    async def work() -> None:
+        for place, item in waiting:
+            results[place] = await call(item)
+
+    workers = [asyncio.ensure_future(work()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+    return [results[place] for place in range(len(results))]

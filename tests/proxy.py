@@ -1,0 +1,173 @@
+"""A loopback proxy in front of an S3 server: it counts requests, slows them and breaks them."""
+
+import http.client
+import re
+import threading
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+_ERRORS = {403: "AccessDenied", 409: "ConditionalRequestConflict", 501: "NotImplemented"}
+_ERRORS |= {500: "InternalError", 503: "SlowDown"}
+
+
+def options_for(endpoint):
+    return {"endpoint_url": endpoint, "key": "testing", "secret": "testing-secret"}
+
+
+class Request(NamedTuple):
+    """`path` includes the query. `at_once` counts the requests under way, with this one."""
+
+    method: str
+    path: str
+    at_once: int
+
+
+@dataclass
+class Fault:
+    action: object
+    method: str | None
+    path: str
+    times: float
+    skip: int
+    after: bool
+    hits: int = 0
+    reached: threading.Event = field(default_factory=threading.Event)
+    released: threading.Event = field(default_factory=threading.Event)
+
+
+class Proxy(ThreadingHTTPServer):
+    """Use it in a `with` block. `requests` lists what came; `sent` counts the replies' bytes."""
+
+    request_queue_size = 256
+
+    def __init__(self, upstream, latency=0.0):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream = urlsplit(upstream).netloc
+        self.latency = latency
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.options = options_for(self.endpoint)
+        self.requests = []
+        self.sent = self.under_way = 0
+        self.turn = threading.Lock()
+        self._faults = []
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.heal()
+        self.shutdown()
+        self.server_close()
+
+    def inject(self, action, method=None, path="", *, times=1, skip=0, after=False):
+        """Break `times` requests (or math.inf) whose path matches a pattern, after `skip` of them.
+
+        With `after`, the server carries the request out first. `action` is one of:
+            a status such as 503: answer with that error.
+            "drop": close the connection.
+            "hang": never answer.
+            "hold": carry on once the returned fault's `released` is set, or at `heal`.
+            "cut": send half of the reply's body.
+            "unconditional": leave out If-None-Match.
+        """
+        self._faults.append(fault := Fault(action, method, path, times, skip, after))
+        return fault
+
+    def heal(self):
+        faults, self._faults = self._faults, []
+        for fault in faults:
+            fault.released.set()
+
+    def count(self, method=None, path=""):
+        return sum(_matches(request, method, path) for request in self.requests)
+
+    def handle_error(self, request, client_address):
+        """Clients hang up, and are killed, on purpose."""
+
+    def admit(self, method, path):
+        """Note a request, and return the fault that it is due."""
+        with self.turn:
+            self.under_way += 1
+            self.requests.append(request := Request(method, unquote(path), self.under_way))
+            for fault in self._faults:
+                if fault.hits < fault.times and _matches(request, fault.method, fault.path):
+                    fault.skip -= 1
+                    if fault.skip < 0:
+                        fault.hits += 1
+                        return fault
+        return None
+
+
+def _matches(request, method, path):
+    return method in (None, request.method) and re.search(path, request.path) is not None
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        size = int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(size)
+        if len(body) < size:  # The client died while sending.
+            self.close_connection = True
+            return
+        fault = self.server.admit(self.command, self.path)
+        try:
+            time.sleep(self.server.latency)
+            reply = self._broken(fault, body) if fault else self._forward(body)
+        finally:
+            with self.server.turn:
+                self.server.under_way -= 1
+        if reply:
+            self._send(*reply, cut=bool(fault) and fault.action == "cut")
+        else:
+            self.close_connection = True
+
+    do_GET = do_PUT = do_POST = do_DELETE = do_HEAD = relay
+
+    def log_message(self, *arguments):
+        """Requests are listed in the proxy."""
+
+    def _broken(self, fault, body):
+        if fault.action == "unconditional":
+            del self.headers["If-None-Match"]
+        reply = self._forward(body) if fault.after else None
+        fault.reached.set()
+        if fault.action in ("hang", "hold"):
+            fault.released.wait()
+        if fault.action in ("hang", "drop"):
+            return None
+        if isinstance(fault.action, int):
+            # Like S3, it quotes the caller's credentials.
+            about = f"injected for {self.headers.get('Authorization', '').partition('/')[0]}"
+            text = f"<Error><Code>{_ERRORS[fault.action]}</Code><Message>{about}</Message></Error>"
+            return fault.action, [("Content-Type", "application/xml")], text.encode()
+        return reply or self._forward(body)
+
+    def _forward(self, body):
+        del self.headers["Expect"]
+        with closing(http.client.HTTPConnection(self.server.upstream)) as connection:
+            connection.request(self.command, self.path, body, dict(self.headers))
+            reply = connection.getresponse()
+            return reply.status, reply.getheaders(), reply.read()
+
+    def _send(self, status, headers, body, cut):
+        self.send_response_only(status)
+        sizes = [value for name, value in headers if name.lower() == "content-length"]
+        for name, value in headers:
+            if name.lower() not in ("content-length", "transfer-encoding", "connection"):
+                self.send_header(name, value)
+        self.send_header("Content-Length", sizes[0] if sizes else len(body))
+        with self.server.turn:
+            self.server.sent += len(body)
+        self.close_connection |= cut
+        with suppress(OSError):
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body[: len(body) // 2] if cut else body)

@@ -1,0 +1,177 @@
+"""S3 servers on loopback, for tests and tools.
+
+    with seaweed() as server, Proxy(server.endpoint, latency=0.02) as proxy:
+        buf = dr.open(server.new_url(), storage_options=proxy.options)
+
+A test module gets the fixtures by importing them: `s3_server` runs a test on both servers, and
+needs `moto_server` and `seaweed_server` imported too.
+"""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property
+
+import pytest
+
+from tests.proxy import Proxy, options_for
+from tests.support import missing, need, stay_on_loopback
+
+__all__ = ["Proxy", "Server", "moto", "moto_server", "s3_server", "seaweed", "seaweed_server"]
+
+BUCKET = "diskreplay"
+_START_SECONDS = 180
+
+
+class Server:
+    """`options` are the `storage_options` that reach it. So does AWS_ENDPOINT_URL=`endpoint`."""
+
+    def __init__(self, endpoint):
+        self.endpoint = endpoint
+        self.options = options_for(endpoint)
+
+    def new_url(self):
+        return f"s3://{BUCKET}/{uuid.uuid4().hex[:12]}"
+
+    @cached_property
+    def client(self):
+        """A plain botocore client, to look at and tamper with objects."""
+        from botocore.config import Config
+        from botocore.session import Session
+
+        config = Config(retries={"total_max_attempts": 1})
+        return Session().create_client("s3", endpoint_url=self.endpoint, config=config)
+
+    def objects(self, url):
+        """The entity tag of every object under a URL, by its key there."""
+        where = _where(url + "/")
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=where["Bucket"], Prefix=where["Key"]
+        )
+        entries = (entry for page in pages for entry in page.get("Contents", []))
+        return {entry["Key"].removeprefix(where["Key"]): entry["ETag"] for entry in entries}
+
+    def read(self, url):
+        return self.client.get_object(**_where(url))["Body"].read()
+
+    def write(self, url, content):
+        self.client.put_object(**_where(url), Body=content)
+
+    def remove(self, url):
+        self.client.delete_object(**_where(url))
+
+
+@contextmanager
+def moto():
+    need("s3fs"), need("moto")
+    (port,) = _free_ports(1)
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with _running(command, port) as server:
+        yield server
+
+
+@contextmanager
+def seaweed():
+    """The server at DISKREPLAY_SEAWEED_URL, or else a new one from DISKREPLAY_WEED or PATH."""
+    need("s3fs")
+    if endpoint := os.environ.get("DISKREPLAY_SEAWEED_URL"):
+        yield _when_ready(endpoint, lambda: True)
+        return
+    weed = os.environ.get("DISKREPLAY_WEED") or shutil.which("weed") or missing("SeaweedFS (weed)")
+    parts = "s3", "master", "volume", "filer"
+    names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+    ports = _free_ports(len(names))
+    with tempfile.TemporaryDirectory(prefix="weed-") as folder:
+        command = [weed, f"-logdir={folder}", "server", f"-dir={folder}", "-filer", "-s3"]
+        command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+        command += ["-master.volumeSizeLimitMB=64", "-volume.max=128", "-s3.port.iceberg=0"]
+        command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
+        with _running(command, ports[0], folder) as server:
+            yield server
+
+
+@contextmanager
+def _running(command, port, folder=None):
+    environ = dict(os.environ)
+    stay_on_loopback(environ)
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environ, cwd=folder
+        )
+        try:
+            yield _when_ready(f"http://127.0.0.1:{port}", lambda: process.poll() is None)
+        except _NotReady as error:
+            log.seek(0)
+            error.add_note(log.read()[-3000:].decode(errors="replace"))
+            raise
+        finally:
+            process.kill()
+            process.wait()
+
+
+class _NotReady(RuntimeError):
+    pass
+
+
+def _when_ready(endpoint, is_alive):
+    """Ready means that an object can be stored, which is later than the port opens."""
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    if os.environ.get("AWS_EC2_METADATA_DISABLED") != "true":
+        stay_on_loopback(os.environ)
+    server, deadline = Server(endpoint), time.monotonic() + _START_SECONDS
+    while True:
+        try:
+            if BUCKET not in [bucket["Name"] for bucket in server.client.list_buckets()["Buckets"]]:
+                server.client.create_bucket(Bucket=BUCKET)
+            server.write(f"s3://{BUCKET}/ready", bytes(4096))
+            return server
+        except (BotoCoreError, ClientError) as error:
+            if not is_alive() or time.monotonic() > deadline:
+                raise _NotReady(f"no S3 server came up at {endpoint}") from error
+            time.sleep(0.1)
+
+
+def _free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.bind(("127.0.0.1", 0))
+        return [each.getsockname()[1] for each in sockets]
+
+
+def _where(url):
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+_servers = ExitStack()
+
+
+@cache
+def _shared(start):
+    """Each module that imports a fixture has its own copy of it. They share one server."""
+    return _servers.enter_context(start())
+
+
+@pytest.fixture(scope="session")
+def moto_server(request):
+    request.config.add_cleanup(_servers.close)
+    return _shared(moto)
+
+
+@pytest.fixture(scope="session")
+def seaweed_server(request):
+    request.config.add_cleanup(_servers.close)
+    return _shared(seaweed)
+
+
+@pytest.fixture(params=["moto", "seaweed"])
+def s3_server(request):
+    return request.getfixturevalue(f"{request.param}_server")
