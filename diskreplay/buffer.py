@@ -206,16 +206,6 @@ class Buffer(StoreReadable):
         self._run(chain)
         return connector
 
-    def flush(self) -> None:
-        """Commit all changes, all or nothing, and wait until they are safe from power loss."""
-        handle = self._open()[0]
-        if handle.writer:
-            handle.writer.flush()
-
-    def refresh(self) -> bool:
-        """In a reader, catch up with the newest commit. True if there was a newer one."""
-        return self._open()[0].refresh()
-
     def checkpoint(self, name: str, *, metadata: Any = None) -> None:
         """Commit under a name, which pins the steps and copies none. A name in use is replaced."""
         self._open()[0].require_writer().checkpoint(name, metadata)

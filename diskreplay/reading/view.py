@@ -35,6 +35,16 @@ class StoreReadable(Readable):
         handle, draws = self._open()
         return handle.run(draws, read)
 
+    def flush(self) -> None:
+        """Commit all changes, all or nothing, and wait until they are safe from power loss."""
+        handle = self._open()[0]
+        if handle.writer:
+            handle.writer.flush()
+
+    def refresh(self) -> bool:
+        """In a reader, catch up with the newest commit. True if there was a newer one."""
+        return self._open()[0].refresh()
+
     @property
     def episodes(self) -> Episodes:
         """The episodes: `len`, iteration, and `[episode id]`."""
@@ -46,21 +56,27 @@ class StoreReadable(Readable):
         state = self._run(lambda draws: draws.store.state)
         return dict(state.schema.fields if state.schema else state.config.declared)
 
-    def view(self, *, last: int | None = None, episodes: Any = None) -> "View":
+    def view(
+        self, *, last: int | None = None, episodes: Any = None, seed: int | None = None
+    ) -> "View":
         """The reading calls over a subset, with a generator and a pass of its own.
 
         Args:
             last: the newest this many steps, whichever they are at each call.
             episodes: the ids of some episodes.
+            seed: seeds the view. By default its seed follows from this one's.
         """
         last = None if last is None else checks.whole("last", last)
         ids = None if episodes is None else np.unique(checks.id_array("episodes", episodes))
+        seed = None if seed is None else checks.seed(seed)
 
         def make(draws: Draws) -> View:
             if ids is not None and (gone := draws.store.state.index.find_episodes(ids) < 0).any():
                 raise NoSuchEpisode(f"there is no episode {ids[gone][0]}")
-            drawer, subset = draws.drawer.child(), Subset(last, ids, draws.subset)
-            draws.store.changed |= draws.subset is None and not draws.for_connector
+            is_narrower = last is not None or ids is not None
+            subset = Subset(last, ids, draws.subset) if is_narrower else draws.subset
+            drawer = draws.drawer.child(seed)
+            draws.store.changed |= seed is None and draws.drawer is draws.store.state.drawer
             return View(self._owner(), subset, drawer, self._open()[0].copy_seed)
 
         return self._run(make)

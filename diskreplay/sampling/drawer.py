@@ -43,10 +43,11 @@ class Drawer:
         state["connectors"] = self._for_connectors and self._for_connectors.to_json()
         return state | {"children": self._children, "pass": self._pass}
 
-    def child(self) -> "Drawer":
+    def child(self, seed: int | None = None) -> "Drawer":
         """An independent drawer, for a view. Taking one changes none of our draws."""
-        self._children += 1
-        child = Drawer(derive_seed(self.seed, _CHILDREN, self._children))
+        self._children += seed is None
+        labels = (self.seed, _CHILDREN, self._children) if seed is None else (seed,)
+        child = Drawer(derive_seed(*labels))
         child.calls = self.calls
         return child
 

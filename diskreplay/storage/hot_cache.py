@@ -10,7 +10,7 @@ Key = tuple[int, int, str]
 
 _ENTRY_OVERHEAD = 256
 # Neighbouring reads of a scan share a chunk at their border. That is not reuse.
-_REUSE_DISTANCE = 3
+_REUSE_DISTANCE = 2
 
 
 class HotCache:
@@ -31,9 +31,13 @@ class HotCache:
         self._queued: set[Key] = set()
         self._last_read: OrderedDict[Key, int] = OrderedDict()
         self._reads = 0
+        self._signature: object = None
 
-    def begin_read(self) -> None:
-        self._reads += 1
+    def begin_read(self, signature: object = None) -> None:
+        """`signature` tells a read that repeats the one before it, which is reuse."""
+        if signature is not None:
+            self._reads += _REUSE_DISTANCE if signature == self._signature else 1
+            self._signature = signature
 
     def get(self, key: Key) -> Array | None:
         chunk = self._chunks.get(key)

@@ -37,6 +37,7 @@ class RowReader:
         self._catalog = catalog
         self._schema = schema
         self._tail = tail
+        self._cache = cache
         self._mapped = MappedReader(objects, catalog)
         self._chunks = ChunkReader(objects, catalog, cache)
         self._sources: dict[str, _Source] = {}
@@ -56,6 +57,10 @@ class RowReader:
 
     def read(self, refs: Mapping[str, Array], hot: bool) -> dict[str, Array]:
         """Each field's values, shaped like its refs. `hot` goes through the hot cache."""
+        if hot:
+            self._cache.begin_read(
+                [(name, each.size, each.flat[:1].tolist()) for name, each in refs.items()]
+            )
         result = {}
         wants: dict[str, list[Want]] = {}
         for name, chosen in refs.items():

@@ -1,0 +1,192 @@
+"""The writing calls, episodes' boundaries, and what is refused."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from tests.support import episode, need
+
+
+def step(obs, next_obs, **flags):
+    flags = {"terminated": False, "truncated": False, **flags}
+    return {"obs": obs, "reward": 0.0, "next_obs": next_obs, **flags}
+
+
+def test_the_last_transition_of_a_truncated_episode_keeps_its_final_observation(path):
+    with dr.open(path) as buf:
+        ids = [buf.add(step(1, 2)), buf.add(step(2, 3, truncated=True)), buf.add(step(100, 101))]
+    batch = dr.open(path, "r").get(ids)
+    assert batch["obs"].tolist() == [1, 2, 100]
+    assert batch["next_obs"].tolist() == [2, 3, 101]
+    assert not batch["terminated"].any()
+
+
+def test_input_is_copied_before_the_call_returns(path):
+    with dr.open(path) as buf:
+        obs = np.zeros(3)
+        for value in range(50):
+            obs[:] = value
+            buf.add(obs=obs)
+        assert buf.get(buf.ids())["obs"][:, 0].tolist() == list(range(50))
+
+
+def test_a_batch_belongs_to_its_caller(path):
+    with dr.open(path) as buf:
+        buf.add_episode(episode(1, 5))
+        for batch in (buf.sample(9), buf.episodes[0], buf.get(buf.ids())):
+            for array in (*batch.values(), batch.ids):
+                array[:] = 0
+        assert buf.get(buf.ids())["action"].tolist() == [1, 2, 3, 4, 5]
+
+
+def test_add_episode_takes_one_more_observation_in_place_of_next_obs(path):
+    with dr.open(path) as buf:
+        steps = {
+            "obs": {"x": np.arange(4), "y": (np.arange(4.0), list("abcd"))},
+            "action": [7, 8, 9],
+        }
+        first = buf.add_episode(steps, metadata={"seed": np.int64(3)})
+        assert buf.add_episode(steps) == first + 1
+    stored = dr.open(path, "r").episodes[first]
+    assert stored["obs"]["x"].tolist() == [0, 1, 2]
+    assert stored["next_obs"]["y"][1].tolist() == ["b", "c", "d"]
+    assert stored["next_obs/y/0"].tolist() == [1, 2, 3]
+    assert (stored.ended, stored.metadata, stored.size) == ("cut", {"seed": 3}, 3)
+
+
+def test_add_episode_refuses_what_is_not_one_episode(path):
+    two = {name: np.concatenate([values, values]) for name, values in episode(0, 3).items()}
+    with dr.open(path) as buf:
+        with pytest.raises(dr.UsageError, match="step 2 of 6 ends one"):
+            buf.add_episode(two)
+        with pytest.raises(dr.UsageError, match="next_obs of step 2 differs"):
+            buf.add_episode({**two, "terminated": np.zeros(6, bool)})
+        assert (len(buf), buf.schema) == (0, {})
+
+
+def test_end_episode_gives_metadata_to_the_last_episode_when_none_is_open(path):
+    with dr.open(path) as buf:
+        buf.extend(episode(0, 3))
+        buf.end_episode(metadata={"won": True})
+        assert (buf.episodes[0].ended, buf.episodes[0].metadata) == ("terminated", {"won": True})
+        with pytest.raises(dr.UsageError, match="must be JSON"):
+            buf.end_episode(metadata={"bad": object()})
+        with pytest.raises(dr.UsageError, match="stream 'other' has no episode"):
+            buf.end_episode("other", metadata={})
+
+
+def test_done_counts_as_terminated_only_without_it(path, tmp_path):
+    with dr.open(path) as buf:
+        buf.extend({"done": [0, 1, 0]})
+        assert [each.ended for each in buf.episodes] == ["terminated", "open"]
+        assert buf.get(buf.ids(), gamma=0.5).discounts.tolist() == [0.5, 0, 0.5]
+    with dr.open(tmp_path / "both") as buf:
+        buf.extend({"done": [0, 1, 0], "terminated": [0, 0, 0]})
+        assert len(buf.episodes) == 1
+
+
+def scripted_rows(mode):
+    """Two environments, with episodes of 2 and of 3 steps, as each autoreset mode shows them."""
+    streams = []
+    for env, length in enumerate((2, 3)):
+        rows = []
+        for start in range(100 * env, 100 * env + 10 * (6 // length), 10):
+            for t in range(length):
+                last = t == length - 1
+                after = start + 10 if last and mode == "same_step" else start + t + 1
+                rows.append(
+                    (step(start + t, after, terminated=last), start + t + 1 if last else None)
+                )
+            if mode == "next_step":
+                rows.append((step(start + length, start + 10), None))
+        streams.append(rows)
+    return streams
+
+
+@pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled"])
+def test_every_autoreset_mode_stores_the_same_episodes(path, mode):
+    streams = scripted_rows(mode)
+    with dr.open(path) as buf:
+        for t in range(len(streams[0])):
+            rows, finals = zip(*(rows[min(t, len(rows) - 1)] for rows in streams), strict=True)
+            steps = {name: [row[name] for row in rows] for name in rows[0]}
+            final_obs = np.array(finals, object) if mode == "same_step" else None
+            mask = [t < len(rows) for rows in streams]
+            buf.add_batch(steps, mask=mask, autoreset=mode, final_obs=final_obs)
+        stored = sorted((e["obs"].tolist(), e["next_obs"].tolist(), e.ended) for e in buf.episodes)
+    starts = {0: 2, 10: 2, 20: 2, 100: 3, 110: 3}
+    assert stored == [
+        (list(range(s, s + n)), list(range(s + 1, s + n + 1)), "terminated")
+        for s, n in starts.items()
+    ]
+
+
+def test_an_ending_row_needs_its_final_observation(path):
+    steps = {"obs": [0, 5], "next_obs": [1, 6], "terminated": [False, True]}
+    with dr.open(path) as buf:
+        with pytest.raises(dr.SchemaError, match="row 1 ends an episode"):
+            buf.add_batch(steps, final_obs=[None, None])
+        assert len(buf) == 0
+
+
+def test_a_forgotten_stream_warns_once(path):
+    with dr.open(path) as buf, pytest.warns(UserWarning, match="pass stream=") as caught:
+        for t in range(100):
+            buf.add(step(1000 * (t % 2) + t, 1000 * (t % 2) + t + 2))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_forgotten_autoreset_warns_once(path):
+    with dr.open(path) as buf, pytest.warns(UserWarning, match="autoreset=") as caught:
+        for t in range(40):
+            buf.add_batch({"obs": [t], "next_obs": [t + 1], "terminated": [t % 5 == 4]})
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_one_step_episodes_are_no_cause_for_a_warning(path):
+    with dr.open(path) as buf, warnings.catch_warnings(action="error"):
+        for t in range(100):
+            buf.add(step(2 * t, 2 * t + 1, terminated=True))
+        assert len(buf.episodes) == 100
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda buf: buf.add(x=1, stream=1.5), "not 1.5"),
+        (lambda buf: buf.add(x=1, priority=-1.0), "-1.0"),
+        (lambda buf: buf.add(x=1, priority=float("nan")), "nan"),
+        (lambda buf: buf.add({"x": 1}, x=2), "both"),
+        (lambda buf: buf.add([1]), "mapping"),
+        (lambda buf: buf.extend({"x": 1}), "one value for each step"),
+        (lambda buf: buf.extend({"x": [1, 2]}, priority=[1, 2, 3]), "one number or 2"),
+        (lambda buf: buf.add_batch({"x": [1, 2]}, streams=[3, 3]), "twice"),
+        (lambda buf: buf.add_batch({"x": [1, 2]}, streams=[3]), "each of the 2 rows"),
+        (lambda buf: buf.add_batch({"x": [1, 2]}, mask=[True]), "mask"),
+        (lambda buf: buf.add_batch({"x": [1, 2]}, autoreset="soon"), "'soon'"),
+        (lambda buf: buf.add_episode({"x": []}), "at least one step"),
+        (lambda buf: buf.update([0], x=[1]), "'x' is not a mutable field"),
+        (lambda buf: buf.resize(0), "not 0"),
+    ],
+)
+def test_a_refused_write_names_its_cause_and_changes_nothing(path, call, message):
+    with dr.open(path) as buf:
+        ids = [buf.add(x=x) for x in range(3)]
+        with pytest.raises(dr.UsageError, match=message):
+            call(buf)
+        assert buf.add(x=3) == ids[-1] + 1
+        assert buf.episodes[0]["x"].tolist() == [0, 1, 2, 3]
+
+
+def test_tensors_go_in_and_come_out(path):
+    torch = need("torch")
+    with dr.open(path) as buf:
+        for value in (1.0, 2.0, 3.0):
+            obs = torch.full((2,), value, requires_grad=True)
+            buf.add(obs=obs, half=obs.to(torch.bfloat16), action=torch.tensor(3), note="a")
+        batch = buf.get(buf.ids()).to_torch("cpu")
+    assert batch["obs"].tolist() == batch["half"].tolist() == [[1, 1], [2, 2], [3, 3]]
+    assert all(map(torch.is_tensor, [batch["action"], batch.ids, batch.weights, batch.discounts]))
+    assert batch["note"].tolist() == ["a"] * 3
