@@ -1,24 +1,28 @@
 """Failures of background work, held until a call can raise them."""
 
+from diskreplay.engine.interrupts import Shield
 from diskreplay.errors import LockedError, StorageError
 from diskreplay.storage.objects import SyncFailed
 
 
 class Faults:
-    """After a failed sync or a takeover, nothing may be written until the store is reopened."""
+    """After a failed sync, a takeover or a torn change, the store must be reopened to write."""
 
     def __init__(self) -> None:
         self.latest: Exception | None = None
         self.fatal: Exception | None = None
+        self.shield = Shield()
 
-    def note(self, error: Exception, pending: bool = True) -> None:
+    def note(self, error: Exception, pending: bool = True, fatal: bool = False) -> None:
         """With `pending`, no caller has seen the error yet."""
-        if isinstance(error, SyncFailed | LockedError):
+        if fatal or isinstance(error, SyncFailed | LockedError):
             self.fatal = self.fatal or error
         if pending or self.fatal:
             self.latest = error
 
     def raise_fatal(self) -> None:
+        if self.shield.is_broken:
+            self.note(StorageError("a repeated signal cut a change short"), fatal=True)
         if isinstance(self.fatal, LockedError):
             raise LockedError(str(self.fatal))
         if self.fatal:

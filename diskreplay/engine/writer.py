@@ -31,7 +31,7 @@ class Writer:
         self.advice = self._intake.advice
         self._closing = threading.Event()
         self._timer: threading.Thread | None = None
-        store.settle = self._intake.drain
+        store.settle, store.shield = self._intake.drain, self.faults.shield
 
     def flush_regularly(self, seconds: float) -> None:
         def run() -> None:
