@@ -120,7 +120,7 @@ class _NotReady(RuntimeError):
 
 
 def _when_ready(endpoint, is_alive):
-    """Ready means that an object can be stored, which is later than the port opens."""
+    """SeaweedFS holds up conditional creates for its first 15 s or so, with its port open."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     if os.environ.get("AWS_EC2_METADATA_DISABLED") != "true":
@@ -130,7 +130,8 @@ def _when_ready(endpoint, is_alive):
         try:
             if BUCKET not in [bucket["Name"] for bucket in server.client.list_buckets()["Buckets"]]:
                 server.client.create_bucket(Bucket=BUCKET)
-            server.write(f"s3://{BUCKET}/ready", bytes(4096))
+            key = f"ready/{uuid.uuid4().hex}"
+            server.client.put_object(Bucket=BUCKET, Key=key, Body=bytes(4096), IfNoneMatch="*")
             return server
         except (BotoCoreError, ClientError) as error:
             if not is_alive() or time.monotonic() > deadline:
