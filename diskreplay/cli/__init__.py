@@ -3,11 +3,12 @@
 They import the library inside each command, so that `--help` starts at once.
 """
 
+import io
 import os
 import pkgutil
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,6 +17,11 @@ from diskreplay.cli.terminal import safe_text
 from diskreplay.errors import Error
 
 _INTERRUPTED = 130
+# As `--help` lists them, in the order of a user's work. Any other command follows these.
+_ORDER = (
+    *("collect", "import", "info", "episodes", "show", "stats", "view", "render", "verify"),
+    *("repair", "copy", "merge", "split", "delete", "compact", "checkpoints", "export"),
+)
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -45,11 +51,19 @@ def _make_app() -> typer.Typer:
         module = import_module(f"{__name__}.{found.name}")
         if hasattr(module, "register"):
             module.register(app)
+    app.registered_commands.sort(key=_place)
     return app
+
+
+def _place(command: Any) -> int:
+    name = command.name or command.callback.__name__
+    return _ORDER.index(name) if name in _ORDER else len(_ORDER)
 
 
 def main() -> None:
     """Exits with 0 if all is well, 1 on a fault or a refusal, and 2 on wrong usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Stored text may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _make_app()(prog_name="diskreplay")
     except BrokenPipeError:  # As in `diskreplay episodes STORE | head`.

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,10 +15,17 @@ from diskreplay.errors import UsageError
 StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="A store's path or URL.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 YesFlag = Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")]
+FieldsOption = Annotated[
+    list[str] | None, typer.Option("--fields", metavar="NAMES", help="Only these, with commas.")
+]
+
+_LONGEST_RULE = 40
 
 
 def safe_text(text: str) -> str:
     """Stored text with control characters escaped, so that it cannot drive the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -33,19 +41,60 @@ def print_json(report: Any) -> None:
 def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[Any]], right: Iterable[str] = ()
 ) -> None:
-    """`right` names the columns to align on the right."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    """`right` names the columns to align on the right. One line a row, so that `grep` works."""
+    from rich.cells import cell_len  # Rich's own tables take a millisecond a row.
 
-    table, right = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False), set(right)
-    for heading in headings:
-        justify: Any = "right" if heading in right else "left"
-        table.add_column(Text(safe_text(heading)), justify=justify, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(safe_text(str(cell))) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    on_right = set(right)
+    lines = [[safe_text(str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths[:-1]] + ["-" * min(widths[-1], _LONGEST_RULE)])
+    for line in lines:
+        cells = []
+        for heading, cell, width in zip(headings, line, widths, strict=True):
+            padding = " " * (width - cell_len(cell))
+            cells.append(padding + cell if heading in on_right else cell + padding)
+        print("  ".join(cells).rstrip())
+
+
+def print_pairs(pairs: Mapping[str, Any]) -> None:
+    width = max(map(len, pairs), default=0)
+    for name, value in pairs.items():
+        say(f"{name:<{width}}  {value}")
+
+
+def figure(value: Any) -> str:
+    """A number for a table: whole ones in full, others to a few digits, and a dash for none."""
+    if value is None:
+        return "-"
+    if isinstance(value, float) and not 1000 <= abs(value) < 1e9:
+        return f"{value:.4g}"
+    return f"{value:,.0f}" if isinstance(value, float) else f"{value:,}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def items_of(values: Iterable[str] | None) -> list[str]:
+    """An option that may be repeated, and whose values may be lists with commas."""
+    return [item.strip() for value in values or () for item in value.split(",")]
+
+
+def id_ranges(option: str, values: Iterable[str] | None) -> list[range]:
+    """Ids given as in `3,7,10-19`, where a range includes both ends."""
+    ranges = []
+    for item in items_of(values):
+        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", item)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise typer.BadParameter(
+                f"{item!r} is neither an id nor a rising range, such as 10-19", param_hint=option
+            )
+        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return ranges
 
 
 def byte_count(size: float) -> str:
@@ -60,6 +109,7 @@ def byte_count(size: float) -> str:
 def progress(label: str) -> Iterator[Callable[[int, int | None], None]]:
     """Yields `report(done, total)`. The bar shows on standard error, if that is a terminal."""
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -67,7 +117,7 @@ def progress(label: str) -> Iterator[Callable[[int, int | None], None]]:
     with Progress(
         *columns, console=console, transient=True, disable=not sys.stderr.isatty()
     ) as bar:
-        task = bar.add_task(label, total=None)
+        task = bar.add_task(escape(safe_text(label)), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 

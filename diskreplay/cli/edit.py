@@ -1,0 +1,110 @@
+"""`diskreplay delete`, `compact` and `checkpoints`: they change a store in place."""
+
+import json
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from diskreplay.cli import terminal
+from diskreplay.cli.terminal import JsonFlag, StoreArgument, YesFlag, counted, id_ranges, say
+
+_METADATA_WIDTH = 60
+
+
+def register(app: typer.Typer) -> None:
+    for command in (delete, compact, checkpoints):
+        app.command()(command)
+
+
+def delete(
+    store: StoreArgument,
+    episodes: Annotated[
+        list[str] | None,
+        typer.Option("--episodes", "--episode", metavar="IDS", help="Episodes, as in 3,7,10-19."),
+    ] = None,
+    ids: Annotated[
+        list[str] | None, typer.Option("--ids", "--id", metavar="IDS", help="Single steps.")
+    ] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every step. Settings and checkpoints stay.")
+    ] = False,
+    yes: YesFlag = False,
+) -> None:
+    """Delete episodes or steps.
+
+    The rest keep their ids. If any that is named does not exist, nothing is deleted.
+    """
+    episode_ranges, step_ranges = id_ranges("--episodes", episodes), id_ranges("--ids", ids)
+    if everything == bool(episode_ranges or step_ranges):
+        raise typer.BadParameter("say what to delete: --episodes or --ids, or else --all")
+
+    from diskreplay.curation import editing
+
+    confirm = partial(terminal.confirm, yes=yes)
+    count = editing.delete(store, episode_ranges, step_ranges, everything, confirm)
+    say(f"Deleted {counted(count, 'step')} from {store}")
+
+
+def compact(store: StoreArgument) -> None:
+    """Give back the disk space of removed steps.
+
+    No step, id or later draw changes. What a checkpoint keeps stays on disk.
+    """
+    from diskreplay.curation import editing, overview
+
+    before = overview.describe(store)
+    editing.compact(store)
+    sizes = [terminal.byte_count(each["bytes"]) for each in (before, overview.describe(store))]
+    say(f"Compacted {store} from {sizes[0]} to {sizes[1]}")
+    if before["checkpoints"]:
+        say(f"It still has the steps of {counted(len(before['checkpoints']), 'checkpoint')}.")
+
+
+def checkpoints(
+    store: StoreArgument,
+    create: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Name the store's present state.")
+    ] = None,
+    delete: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Delete this one. Repeatable.")
+    ] = None,
+    rewind: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Take the store back to this one.")
+    ] = None,
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """List, create, delete or rewind to checkpoints.
+
+    After any change, lists those that there are, oldest first.
+    """
+    if sum(option is not None for option in (create, delete or None, rewind)) > 1:
+        raise typer.BadParameter("choose one of --create, --delete and --rewind")
+
+    from diskreplay.curation import editing
+
+    confirm = partial(terminal.confirm, yes=yes)
+    if create is not None:
+        editing.create_checkpoint(store, create, confirm)
+    elif delete:
+        editing.delete_checkpoints(store, delete, confirm)
+    elif rewind is not None:
+        editing.rewind(store, rewind, confirm)
+    (terminal.print_json if as_json else _print_checkpoints)(editing.list_checkpoints(store))
+
+
+def _print_checkpoints(entries: list[dict[str, Any]]) -> None:
+    rows = [
+        (each["name"], f"{each['steps']:,}", each["time"], _metadata(each["metadata"]))
+        for each in entries
+    ]
+    if rows:
+        terminal.print_table(("name", "steps", "time", "metadata"), rows, right=("steps",))
+    else:
+        say("0 checkpoints")
+
+
+def _metadata(metadata: Any) -> str:
+    text = "" if metadata == {} else json.dumps(metadata, ensure_ascii=False)
+    return terminal.shortened(text, _METADATA_WIDTH)

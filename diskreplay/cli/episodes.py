@@ -1,0 +1,108 @@
+"""`diskreplay episodes`."""
+
+import json
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from diskreplay.cli import terminal
+from diskreplay.cli.terminal import JsonFlag, StoreArgument, figure, say
+
+Sort = StrEnum("Sort", ["id", "length", "return"])
+Ending = StrEnum("Ending", ["terminated", "truncated", "cut", "open"])
+
+_TABLE_ROWS = 20
+_METADATA_WIDTH = 48
+_BULKY = ("observation_space", "action_space", "env_spec")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(episodes)
+
+
+def _bound(meaning: str) -> Any:
+    return typer.Option(metavar="N", help=meaning)
+
+
+def episodes(
+    store: StoreArgument,
+    sort: Annotated[Sort, typer.Option(help="Oldest, longest or highest return first.")] = Sort.id,
+    reverse: Annotated[bool, typer.Option("--reverse", help="Turn the order round.")] = False,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="At most N; 0 is all. Default: 20 in a table."),
+    ] = None,
+    ended: Annotated[
+        list[Ending] | None, typer.Option(help="Only with this ending. Repeatable.")
+    ] = None,
+    stream: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only of this stream. Repeatable.")
+    ] = None,
+    min_length: Annotated[int | None, _bound("Only of at least N steps.")] = None,
+    max_length: Annotated[int | None, _bound("Only of at most N steps.")] = None,
+    min_return: Annotated[float | None, _bound("Only with a return of at least N.")] = None,
+    max_return: Annotated[float | None, _bound("Only with a return of at most N.")] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Only with this metadata. Repeatable."),
+    ] = None,
+    ids: Annotated[
+        bool, typer.Option("--ids", help="Print only the ids, as `delete --episodes` takes them.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """List, sort and filter episodes.
+
+    Length and return count the steps that are still in the store.
+    """
+    if ids and as_json:
+        raise typer.BadParameter("choose it or --json", param_hint="--ids")
+    metadata = dict(map(_condition, where or ()))
+
+    from diskreplay.curation.episodes import Filter, list_episodes
+    from diskreplay.curation.source import Source
+
+    bounds = (min_length, max_length), (min_return, max_return)
+    wanted = Filter(ended or (), stream or (), *bounds, metadata)
+    limit = _TABLE_ROWS if limit is None and not (as_json or ids) else limit or None
+    with Source(store) as source:
+        rows, matching = list_episodes(source, wanted, sort, reverse, limit)
+    if as_json:
+        terminal.print_json(rows)
+    elif ids:
+        say(",".join(str(row["id"]) for row in rows))
+    else:
+        _print_episodes(rows, matching, len(source.episodes))
+
+
+def _condition(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise typer.BadParameter(f"{text!r} is not of the form KEY=VALUE", param_hint="--where")
+    return key, value
+
+
+def _print_episodes(rows: list[dict[str, Any]], matching: int, total: int) -> None:
+    if rows:
+        cells = [
+            (
+                *(row["id"], figure(row["length"]), figure(row["return"])),
+                *(row["ended"], row["stream"], _metadata(row["metadata"])),
+            )
+            for row in rows
+        ]
+        numbers = "id", "length", "return"
+        terminal.print_table((*numbers, "ended", "stream", "metadata"), cells, right=numbers)
+        say()
+    summary = terminal.counted(total, "episode")
+    summary += f", of which {matching:,} match{'es' * (matching == 1)}" * (matching < total)
+    say(summary + f"; {len(rows):,} shown (--limit 0 shows all)" * (len(rows) < matching))
+
+
+def _metadata(metadata: Any) -> str:
+    """In brief; `--json` has all of it."""
+    text = json.dumps(metadata, ensure_ascii=False)
+    if isinstance(metadata, dict):
+        text = " ".join(f"{key}={value}" for key, value in metadata.items() if key not in _BULKY)
+    return terminal.shortened(text, _METADATA_WIDTH)

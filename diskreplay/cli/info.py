@@ -1,0 +1,131 @@
+"""`diskreplay info`."""
+
+from itertools import takewhile
+from typing import Annotated, Any
+
+import typer
+
+from diskreplay.cli import terminal
+from diskreplay.cli.terminal import JsonFlag, byte_count, counted, figure, print_table, say
+
+_CHECKPOINTS_NAMED = 5
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(info)
+
+
+def info(
+    stores: Annotated[
+        list[str],
+        typer.Argument(metavar="STORE...", help="Stores, folders of stores, or globs."),
+    ],
+    as_json: JsonFlag = False,
+) -> None:
+    """Summarize a store, or a set of stores.
+
+    Gives the counts, fields, sizes, compression, checkpoints and writer, as of the last commit.
+    """
+    from diskreplay.curation import overview
+    from diskreplay.multi import find_stores
+    from diskreplay.storage.backends import absolute_url
+
+    urls = find_stores(stores)
+    is_one = urls == [absolute_url(store) for store in stores] and len(urls) == 1
+    report = overview.describe(urls[0]) if is_one else overview.describe_all(urls)
+    if as_json:
+        terminal.print_json(report)
+    elif is_one:
+        _print_store(report)
+    else:
+        _print_set(report)
+
+
+def _print_store(report: dict[str, Any]) -> None:
+    counts = [f"{report[name]:,} {name}" for name in ("added", "evicted", "deleted", "sampled")]
+    capacity = "unbounded" if report["capacity"] is None else figure(report["capacity"])
+    uses = f", at most {counted(report['max_uses'], 'use')}" if report["max_uses"] else ""
+    terminal.print_pairs(
+        {
+            "store": report["url"],
+            "steps": f"{report['steps']:,} ({', '.join(counts)})",
+            "episodes": f"{report['episodes']:,} in {counted(report['streams'], 'stream')}",
+            "size": _size(report),
+            "capacity": f"{capacity}, {_policy(report['eviction'])}{uses}",
+            "sampler": _policy(report["sampler"]),
+            "checkpoints": _checkpoints(report["checkpoints"]),
+            "committed": report["committed_at"],
+            "writer": report["writer"] or "none",
+        }
+    )
+    if report["fields"]:
+        say()
+        headings = "field", "dtype", "shape", "compression", "on disk", "ratio"
+        rows = [_field_row(name, about, report) for name, about in report["fields"].items()]
+        print_table(headings, rows, right=("on disk", "ratio"))
+    if not report["is_sealed"]:
+        say()
+        say("The newest steps are still in the log, so the fields' sizes leave them out.")
+
+
+def _print_set(report: dict[str, Any]) -> None:
+    urls = [store["url"] for store in report["stores"]]
+    levels = zip(*(url.split("/")[:-1] for url in urls), strict=False)
+    root = "".join(
+        f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels)
+    )
+    terminal.print_pairs(
+        {
+            "stores": f"{len(urls):,}" + f" under {root}" * bool(root),
+            "steps": figure(report["steps"]),
+            "episodes": figure(report["episodes"]),
+            "size": _size(report),
+        }
+    )
+    say()
+    rows = [
+        (
+            store["url"].removeprefix(root),
+            *(figure(store["steps"]), figure(store["episodes"]), byte_count(store["bytes"])),
+            store["writer"] or "none",
+        )
+        for store in report["stores"]
+    ]
+    numbers = "steps", "episodes", "size"
+    print_table(("store", *numbers, "writer"), rows, right=numbers)
+    if fields := report["fields"]:
+        say()
+        layouts = [(name, about["dtype"], _shape(about)) for name, about in fields.items()]
+        print_table(("field", "dtype", "shape"), layouts)
+    if others := {name for store in report["stores"] for name in store["fields"]} - set(fields):
+        say()
+        say(f"Not alike in every store: {', '.join(sorted(others))}")
+
+
+def _field_row(name: str, about: dict[str, Any], report: dict[str, Any]) -> tuple[str, ...]:
+    layout = name, about["dtype"], _shape(about)
+    if about["stored_with"] or about["mutable"]:
+        return *layout, "mutable" if about["mutable"] else f"with {about['stored_with']}", "-", "-"
+    codec, raw, stored = about["compression"], about["raw_bytes"], about["bytes"]
+    ratio = f"{raw / stored:.1f}x" if codec and raw and stored and report["is_sealed"] else "-"
+    return *layout, codec or "none", byte_count(stored), ratio
+
+
+def _shape(about: dict[str, Any]) -> str:
+    return " x ".join("*" if size is None else str(size) for size in about["shape"]) or "scalar"
+
+
+def _size(report: dict[str, Any]) -> str:
+    size, steps = report["bytes"], report["steps"]
+    return byte_count(size) + (f", {byte_count(size / steps)} a step" if steps else "")
+
+
+def _policy(settings: dict[str, Any]) -> str:
+    given = [f"{k}={v!r}" for k, v in settings.items() if k != "kind" and v is not None]
+    return settings["kind"] + f"({', '.join(given)})" * bool(given)
+
+
+def _checkpoints(checkpoints: dict[str, Any]) -> str:
+    named = [f"{name} ({about['steps']:,} steps)" for name, about in checkpoints.items()]
+    more = len(named) - _CHECKPOINTS_NAMED
+    return ", ".join(named[-_CHECKPOINTS_NAMED:]) + f" and {more:,} more" * (more > 0) or "none"

@@ -1,0 +1,108 @@
+"""`diskreplay show`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from diskreplay.cli import terminal
+from diskreplay.cli.terminal import FieldsOption, JsonFlag, StoreArgument, figure, id_ranges, say
+
+_NEWEST = 10
+_TABLE_ROWS = 20
+# The most numbers of one value to spell out, and of characters: in a table, and for a lone step.
+_IN_A_TABLE = 4, 40
+_ALONE = 64, 2000
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(show)
+
+
+def show(
+    store: StoreArgument,
+    ids: Annotated[
+        list[str] | None,
+        typer.Option("--ids", "--id", metavar="IDS", help="These steps, as in 3,7,10-19."),
+    ] = None,
+    episodes: Annotated[
+        list[str] | None,
+        typer.Option("--episodes", "--episode", metavar="IDS", help="These episodes' steps."),
+    ] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The N of highest priority.")
+    ] = None,
+    fields: FieldsOption = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="At most N; 0 is all. Default: 20 in a table."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Print steps by id, episode or priority.
+
+    With none of the three, prints the newest 10. A table gives only the range of a large value,
+    and leaves out next_obs; a single step and --json give more.
+    """
+    step_ranges, episode_ranges = id_ranges("--ids", ids), id_ranges("--episodes", episodes)
+    if sum(map(bool, (step_ranges, episode_ranges, top))) > 1:
+        raise typer.BadParameter("choose one of --ids, --episodes and --top")
+
+    from diskreplay.curation import steps
+    from diskreplay.curation.source import Source
+
+    with Source(store) as source:
+        if step_ranges:
+            picked = steps.by_id(source, step_ranges)
+        elif episode_ranges:
+            picked = steps.of_episodes(source, episode_ranges)
+        elif top:
+            picked = steps.most_urgent(source, top)
+        else:
+            picked = steps.newest(source, _NEWEST if limit is None else limit)
+        limit = _TABLE_ROWS if limit is None and not (as_json or top) else limit or None
+        shown, names = picked.take(slice(limit)), source.fields(terminal.items_of(fields) or None)
+        if source.schema and not (as_json or fields) and len(shown.ids) > 1:
+            names = [name for name in names if name not in source.schema.predecessors]
+        rows = steps.read_steps(source, shown, names)
+    if as_json:
+        terminal.print_json(rows)
+        return
+    _print_steps(rows, names)
+    if len(shown.ids) < len(picked.ids):
+        say()
+        say(f"{len(picked.ids):,} steps; {len(rows):,} shown (--limit 0 shows all)")
+
+
+def _print_steps(rows: list[dict[str, Any]], names: list[str]) -> None:
+    headings = "id", "episode", "priority"
+    room = _ALONE if len(rows) == 1 else _IN_A_TABLE
+    cells = [
+        (
+            *(row["id"], row["episode"], figure(row["priority"])),
+            *(_value(row["fields"][name], *room) for name in names),
+        )
+        for row in rows
+    ]
+    if len(rows) == 1:
+        terminal.print_table(("field", "value"), zip((*headings, *names), cells[0], strict=True))
+    elif rows:
+        terminal.print_table((*headings, *names), cells, right=headings)
+    else:
+        say("0 steps")
+
+
+def _value(value: Any, most_numbers: int, most_characters: int) -> str:
+    if isinstance(value, str):
+        return terminal.shortened(repr(value), most_characters)
+    if value.size <= most_numbers:
+        return _spelled(value.tolist())
+    outline = f"{value.dtype}[{'x'.join(map(str, value.shape))}]"
+    if value.dtype.kind == "c":
+        return outline
+    return f"{outline} {_spelled(value.min().item())}..{_spelled(value.max().item())}"
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{' '.join(map(_spelled, value))}]"
+    return f"{value:.4g}" if isinstance(value, float | complex) else str(value)

@@ -1,0 +1,76 @@
+"""`diskreplay stats`."""
+
+import sys
+from itertools import pairwise
+from typing import Annotated, Any
+
+import typer
+
+from diskreplay.cli import terminal
+from diskreplay.cli.terminal import FieldsOption, JsonFlag, StoreArgument, counted, figure, say
+
+_BAR = 40
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(stats)
+
+
+def stats(
+    store: StoreArgument,
+    fields: FieldsOption = None,
+    bins: Annotated[
+        int, typer.Option(min=1, max=1000, metavar="N", help="The most bars in a histogram.")
+    ] = 10,
+    as_json: JsonFlag = False,
+) -> None:
+    """Print ranges, NaNs and histograms.
+
+    Reads every step. Gives each field's range, mean and count of NaNs and infinities, and
+    histograms of returns, episode lengths and priorities.
+    """
+    from diskreplay.curation.source import Source
+    from diskreplay.curation.statistics import statistics
+
+    with Source(store) as source, terminal.progress("reading") as report:
+        result = statistics(source, terminal.items_of(fields) or None, bins, report)
+    if as_json:
+        terminal.print_json(result)
+        return
+    endings = ", ".join(f"{count:,} {name}" for name, count in result["ended"].items() if count)
+    totals = f"{counted(result['steps'], 'step')}, {counted(result['episodes'], 'episode')}"
+    say(totals + f" ({endings})" * bool(endings))
+    if result["steps"]:
+        _print_fields(result["fields"])
+        for name in ("returns", "lengths", "priorities"):
+            if result[name]:
+                _print_histogram(name, result[name])
+
+
+def _print_fields(fields: dict[str, Any]) -> None:
+    keys = "min", "max", "mean", "std", "nans", "infinities"
+    headings = "min", "max", "mean", "std", "NaN", "infinite"
+    rows = [(name, *(figure(about[key]) for key in keys)) for name, about in fields.items()]
+    say()
+    terminal.print_table(("field", *headings), rows, right=headings)
+
+
+def _print_histogram(name: str, about: dict[str, Any]) -> None:
+    odd = about["nans"] + about["infinities"]
+    note = f" ({odd:,} not finite, and left out)" * bool(odd)
+    say()
+    if about["min"] == about["max"]:
+        say(f"{name}: {'none' if about['min'] is None else 'all ' + figure(about['min'])}{note}")
+        return
+    figures = (f"{key} {figure(about[key])}" for key in ("min", "median", "mean", "max"))
+    say(f"{name}: {', '.join(figures)}{note}")
+    # Whole edges come with whole values, of which a bin's highest is one under the next edge.
+    labels = [
+        (figure(low), figure(high - isinstance(high, int)))
+        for low, high in pairwise(about["edges"])
+    ]
+    width, tallest = max(len(label) for pair in labels for label in pair), max(about["counts"])
+    mark = "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
+    for (low, high), count in zip(labels, about["counts"], strict=True):
+        bar = mark * -(-count * _BAR // tallest)
+        say(f"  {low:>{width}} to {high:>{width}}  {count:>{len(figure(tallest))},} {bar}".rstrip())

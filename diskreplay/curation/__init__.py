@@ -1,0 +1,1 @@
+"""Looking into stores and rearranging them: the work behind the command line."""

@@ -1,0 +1,103 @@
+"""What a store holds, from its newest commit's header. Loads neither Numba nor the index."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from typing import Any
+
+from diskreplay.errors import CorruptionError
+from diskreplay.schema.field import Field, field_to_json, item_bytes, varies
+from diskreplay.schema.schema import Schema, fields_from_json
+from diskreplay.storage.arrays import row_types
+from diskreplay.storage.backends import open_objects
+from diskreplay.storage.commit import Commit
+from diskreplay.storage.log import COMMITS, FOLDER, Log
+from diskreplay.storage.objects import MissingObject, Objects
+
+_AT_ONCE = 8
+
+
+def describe(url: str) -> dict[str, Any]:
+    objects = open_objects(url)
+    commit = newest_commit(objects)
+    try:
+        report = _report(commit.header)
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        raise commit.damaged(f"its header makes no sense ({error!r})") from error
+    size = sum(objects.list().values())
+    return {"url": objects.url, **report, "bytes": size, "writer": objects.writer()}
+
+
+def describe_all(urls: Sequence[str]) -> dict[str, Any]:
+    """Totals, the fields that every store with any has alike, and each store's own report."""
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        stores = list(pool.map(describe, urls))
+    layouts = [
+        {name: {key: about[key] for key in ("shape", "dtype")} for name, about in fields.items()}
+        for store in stores
+        if (fields := store["fields"])
+    ]
+    shared = {
+        name: about
+        for name, about in (layouts[0].items() if layouts else ())
+        if all(layout.get(name) == about for layout in layouts)
+    }
+    totals = {key: sum(store[key] for store in stores) for key in ("steps", "episodes", "bytes")}
+    return {**totals, "fields": shared, "stores": stores}
+
+
+def newest_commit(objects: Objects) -> Commit:
+    """Its header alone. Refuses a place that holds no store."""
+    log = Log(objects)
+    number = log.newest()
+    if number is None:
+        has_data = bool(objects.list(FOLDER)) and not objects.is_empty(but=FOLDER)
+        if has_data and log.newest() is None:  # A writer may have only just created it.
+            raise CorruptionError(f"the commits in {objects.url}/{COMMITS} are missing")
+        number = log.require_newest()
+    while True:
+        try:
+            return log.header(number)
+        except MissingObject:  # A writer may have folded it away.
+            tried, number = number, log.require_newest()
+            if number == tried:
+                raise
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _report(header: dict[str, Any]) -> dict[str, Any]:
+    counts, config = header["index"]["counters"], header["config"]
+    schema = header["schema"] and Schema.from_json(header["schema"])
+    fields = schema.fields if schema else fields_from_json(config["declared"])
+    return {
+        "steps": int(counts["live"]),
+        "episodes": int(counts["live_episodes"]),
+        "fields": {name: _field_report(header, schema, name, f) for name, f in fields.items()},
+        **{key: config[key] for key in ("capacity", "eviction", "sampler", "max_uses")},
+        **{key: int(counts[key]) for key in ("added", "evicted", "deleted", "sampled")},
+        "streams": int(header["index"]["tables"]["streams"]),
+        "checkpoints": {name: {"steps": int(n)} for name, n in header["checkpoints"].items()},
+        "commit": header["number"],
+        "committed_at": timestamp(header["time"]),
+        "is_sealed": not header["tail_half"] or header["unsealed_from"] >= counts["next_id"],
+        "format": header["format"],
+    }
+
+
+def _field_report(
+    header: dict[str, Any], schema: Schema | None, name: str, field: Field
+) -> dict[str, Any]:
+    """`bytes` counts shards, so not the steps that are still in a commit, nor mutable fields."""
+    twin = schema.predecessors.get(name) if schema else None
+    paths = [] if twin or field.mutable else list(row_types(name, field))
+    layout = header["layout"]["arrays"].get(paths[-1]) if paths else None
+    steps = header["index"]["counters"]["live"]
+    return field_to_json(field) | {
+        "compression": layout[0] if layout else field.compression,
+        "bytes": sum(header["stored_bytes"].get(path, 0) for path in paths),
+        "raw_bytes": None if varies(field) else steps * item_bytes(field),
+        "stored_with": twin,
+    }

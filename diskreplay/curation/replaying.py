@@ -1,0 +1,107 @@
+"""Writing one store's episodes into another, as they are: endings, priorities, gaps and all."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.buffer import Buffer
+from diskreplay.curation.source import Listing, Source, ending
+from diskreplay.errors import UsageError
+from diskreplay.index import records as r
+from diskreplay.schema.schema import Columns, Schema
+
+
+class Replayer:
+    """Where an episode has lost steps, a stand-in is written and then deleted.
+
+    That leaves the same gap, so no window of the new store joins steps that were not neighbours.
+    """
+
+    def __init__(self, buffer: Buffer, advance: Callable[[int], None]) -> None:
+        self._buffer = buffer
+        self._advance = advance
+        self._has_priorities = False
+        self._open_streams: set[int | str] = set()
+        self._stand_ins: list[Array] = []
+        self._latest: Columns = {}  # The last step written of the episode under way.
+
+    def add(self, source: Source, records: Array) -> None:
+        """`records` are some of the source's episodes, oldest first."""
+        if source.schema is None:
+            return
+        steps, done = source.steps(records["id"]), 0
+        self._has_priorities |= bool((steps.priorities != 1).any())
+        ends = np.cumsum(records["live"], dtype=np.int64)
+        for rows, columns in source.scan(steps.ids, source.fields()):
+            if not np.array_equal(rows, np.arange(done, done + len(rows))):
+                break
+            first, last = np.searchsorted(ends, [done, done + len(rows)], "right")
+            bounds = np.unique([done, *ends[first:last], done + len(rows)]).tolist()
+            for at, (start, stop) in enumerate(pairwise(bounds), first):
+                piece = {name: each[start - done : stop - done] for name, each in columns.items()}
+                self._add_piece(source, records[at], steps.take(slice(start, stop)), piece)
+                if stop == ends[at]:
+                    self._finish(source, records[at], int(steps.flags[stop - 1]))
+            done += len(rows)
+            self._advance(len(rows))
+        if done != records["live"].sum() or done != len(steps.ids):
+            raise UsageError(
+                f"the writer of {source.url} removed steps while they were being read; "
+                "`diskreplay copy` takes a snapshot to work from"
+            )
+        if self._stand_ins:
+            self._buffer.delete(np.concatenate(self._stand_ins))
+            self._stand_ins = []
+
+    def _add_piece(self, source: Source, record: Any, steps: Listing, columns: Columns) -> None:
+        schema, stream = source.schema, source.stream_name(record["stream"])
+        assert schema is not None
+        if stream in self._open_streams:  # Only a stream's last episode can stay open.
+            self._open_streams.remove(stream)
+            self._buffer.end_episode(stream)
+        priorities, stand_ins = steps.priorities, None
+        gaps = np.flatnonzero(steps.flags & (r.GAP_BEFORE | r.FIRST) == r.GAP_BEFORE)
+        if len(gaps):
+            stand_ins = gaps + np.arange(len(gaps))
+            columns = _with_stand_ins(schema, columns, gaps, self._latest)
+            priorities = np.insert(priorities, gaps, 0)
+        given = priorities if self._has_priorities else None
+        ids = self._buffer.extend(schema.nest(columns), stream=stream, priority=given)
+        if stand_ins is not None:
+            self._stand_ins.append(ids[stand_ins])
+        self._latest = {name: column[-1:] for name, column in columns.items()}
+
+    def _finish(self, source: Source, record: Any, last_flags: int) -> None:
+        schema, stream = source.schema, source.stream_name(record["stream"])
+        assert schema is not None
+        if last_flags & (r.GAP_AFTER | r.LAST) == r.GAP_AFTER:
+            final = _final_stand_in(schema, self._latest, ending(record))
+            self._stand_ins.append(self._buffer.extend(schema.nest(final), stream=stream))
+        self._latest, metadata = {}, source.metadata(record["id"])
+        if record["ended"] == r.OPEN:
+            self._open_streams.add(stream)
+        elif record["ended"] == r.CUT or metadata != {}:
+            self._buffer.end_episode(stream, metadata=None if metadata == {} else metadata)
+
+
+def _with_stand_ins(schema: Schema, columns: Columns, gaps: Array, latest: Columns) -> Columns:
+    """Each stand-in leads from the `next_obs` before its gap to the `obs` after it."""
+    count = len(next(iter(columns.values())))
+    sources, added = np.insert(np.arange(count), gaps, gaps), gaps + np.arange(len(gaps))
+    result = {name: column[sources] for name, column in columns.items()}
+    for flag in filter(None, (schema.terminated, schema.truncated)):
+        result[flag][added] = 0
+    for obs, next_obs in schema.successors.items():
+        before = latest[next_obs] if latest else columns[obs][:1]
+        result[obs][added] = np.concatenate([before, columns[next_obs]])[gaps]
+        result[next_obs][added] = columns[obs][gaps]
+    return result
+
+
+def _final_stand_in(schema: Schema, latest: Columns, ended: str) -> Columns:
+    step = latest | {obs: latest[next_obs] for obs, next_obs in schema.successors.items()}
+    flag = {"terminated": schema.terminated, "truncated": schema.truncated}.get(ended)
+    return step | {flag: np.ones_like(step[flag])} if flag else step
