@@ -15,6 +15,8 @@ from diskreplay.errors import (
 if _TYPE_CHECKING:
     from diskreplay.batch import Batch, Episode
     from diskreplay.buffer import Buffer, open
+    from diskreplay.multi.many import open_many
+    from diskreplay.multi.mixing import mix
     from diskreplay.policies import Epochs, Fifo, Prioritized, Reservoir, Uniform
     from diskreplay.schema.field import Field
 
@@ -36,7 +38,9 @@ __all__ = [
     "SchemaError",
     "Uniform",
     "UsageError",
+    "mix",
     "open",
+    "open_many",
 ]
 
 # Loaded on first use, so that the command line starts without NumPy or Numba.
@@ -50,7 +54,9 @@ _HOMES = {
     "Prioritized": "policies",
     "Reservoir": "policies",
     "Uniform": "policies",
+    "mix": "multi.mixing",
     "open": "buffer",
+    "open_many": "multi.many",
 }
 
 if not _TYPE_CHECKING:

@@ -124,6 +124,7 @@ class Episode(Batch):
     id: int = -1
     metadata: Any = None
     ended: str = "open"
+    _positions: Any = None  # Rises by 1 from step to step, and by more where some were removed.
 
 
 def _map(function: Callable[[Any], Any], node: Any) -> Any:

@@ -271,6 +271,12 @@ class Buffer(StoreReadable):
         self._copies += 1
         return _load_copy, (self._next_ticket(), Origin.here())
 
+    def _abandon(self) -> None:
+        """Close without committing, so that the store stays at its last commit."""
+        handle = self._open()[0]
+        self._finalizer.detach()
+        handle.require_writer().abandon()
+
     def _open(self) -> tuple[Handle, Draws]:
         handle = self._handle or self._open_copy()
         return handle, handle.draws
@@ -321,7 +327,7 @@ class Buffer(StoreReadable):
     def _add(self, call: Callable[[Any], Result]) -> Result:
         handle = self._open()[0]
         writer = handle.require_writer()
-        with handle.store.lock:
+        with handle.store.lock, handle.store.shield:
             result = call(writer.adder)
         writer.advice.give(depth=1)
         return result
@@ -332,10 +338,11 @@ class Buffer(StoreReadable):
         def edit(draws: Draws) -> Result:
             writer.faults.raise_fatal()
             schema = draws.store.state.schema
-            result = change(draws.store, *arguments)
-            if draws.store.state.schema is not schema:
-                writer.adder.leave_short_path()
-            return result
+            try:
+                return change(draws.store, *arguments)
+            finally:
+                if draws.store.state.schema is not schema:
+                    writer.adder.leave_short_path()
 
         return self._run(edit)
 

@@ -9,6 +9,14 @@ from tests.support import stay_on_loopback
 stay_on_loopback(os.environ)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Keep the suite out of the user's cache folder, and free of their settings."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    for name in ("DISKREPLAY_DISK_CACHE", "DISKREPLAY_LEASE_SECONDS"):
+        os.environ.pop(name, None)
+
+
 @pytest.fixture
 def path(tmp_path):
     """Where a test's store goes."""

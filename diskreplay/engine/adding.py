@@ -50,12 +50,12 @@ class Adder:
         ):
             if priority is not None:
                 intake.priorities[slot] = priority
-            intake.owners.append(owner)
-            intake.cursor = slot + 1
-            self._store.changed = True
+            intake.cursor, self._store.changed = slot + 1, True
+            intake.owners.append(owner)  # Last: a signal handler can run only after a call.
             return intake.id_at_zero + slot
-        step_id = int(self.extend(Given.one(step), stream, priority)[0])
-        self._open_short_path()
+        with self._store.shield:
+            step_id = int(self.extend(Given.one(step), stream, priority)[0])
+            self._open_short_path()
         return step_id
 
     def extend(self, given: Given, stream: Any, priority: Any) -> Array:

@@ -23,9 +23,8 @@ def update_priorities(store: Store, ids: Any, values: Any) -> int:
     values = checks.priority_array(values, ids)
     if values.shape != ids.shape:
         values = _spread("priorities", values, ids.shape)
-    count = store.state.index.priorities.update(ids.flatten(), values.flatten())
-    store.changed |= count > 0
-    return count
+    store.changed |= ids.size > 0
+    return store.state.index.priorities.update(ids.flatten(), values.flatten())
 
 
 def read_priorities(store: Store, ids: Any) -> Array:
@@ -46,8 +45,9 @@ def update(store: Store, ids: Any, fields: Mapping[str, Any]) -> int:
     positions = index.find(ids).ravel()
     live = np.flatnonzero(positions >= 0)[::-1]
     last = live[np.unique(positions[live], return_index=True)[1]]  # Of each repeated id.
-    for name, column in columns.items():
-        _write(store, name, positions[last], column[last])
+    with store.shield:
+        for name, column in columns.items():
+            _write(store, name, positions[last], column[last])
     return len(live)
 
 
@@ -83,11 +83,12 @@ def annotate(store: Store, name: Any, function: Callable[[Episode], Any]) -> Non
             filled = scratch_array(index.scratch, (index.steps.count, *field.shape), field.dtype)
         filled[index.find(ids)] = schema.cast_field(name, values)
     assert filled is not None and state.tail is not None
-    if schema is not state.schema:
-        state.schema = schema
-        state.tail.follow(schema)
-        index.add_mutable(name, schema.fields[name])
-    _write(store, name, slice(0, index.steps.count), filled)
+    with store.shield:
+        if schema is not state.schema:
+            state.schema = schema
+            state.tail.follow(schema)
+            index.add_mutable(name, schema.fields[name])
+        _write(store, name, slice(0, index.steps.count), filled)
 
 
 def delete(store: Store, ids: Any) -> int:
@@ -106,11 +107,12 @@ def delete_episodes(store: Store, ids: Any) -> int:
 
 def clear(store: Store) -> None:
     index = store.state.index
-    for owner in range(index.streams.count):
-        if index.streams.data["ended"][owner] == r.OPEN:
-            index.cut(owner)
-            store.changed = True
-    _remove(store, index.live_positions(), by_hand=True)
+    with store.shield:
+        for owner in range(index.streams.count):
+            if index.streams.data["ended"][owner] == r.OPEN:
+                index.cut(owner)
+                store.changed = True
+        _remove(store, index.live_positions(), by_hand=True)
 
 
 def expire(store: Store, name: Any, below: Any) -> int:
@@ -134,11 +136,12 @@ def expire(store: Store, name: Any, below: Any) -> int:
 def resize(store: Store, capacity: Any) -> None:
     capacity = None if capacity is None else checks.whole("capacity", capacity)
     state, before = store.state, store.state.keeping.capacity
-    state.config = replace(state.config, capacity=capacity)
-    if state.keeping.capacity > before:
-        state.index.counters[r.THRESHOLD] = r.NO_THRESHOLD
-    state.index.fit(state.keeping)
-    store.changed |= state.keeping.capacity != before
+    with store.shield:
+        state.config = replace(state.config, capacity=capacity)
+        if state.keeping.capacity > before:
+            state.index.counters[r.THRESHOLD] = r.NO_THRESHOLD
+        state.index.fit(state.keeping)
+        store.changed |= state.keeping.capacity != before
 
 
 def remove_used_up(store: Store, positions: Array) -> None:
@@ -154,8 +157,9 @@ class NoSuchEpisode(UsageError, KeyError):
 
 
 def _remove(store: Store, positions: Array, by_hand: bool) -> int:
-    count = store.state.index.remove(positions, by_hand)
-    store.changed |= count > 0
+    with store.shield:
+        count = store.state.index.remove(positions, by_hand)
+        store.changed |= count > 0
     return count
 
 

@@ -116,8 +116,11 @@ class Intake:
             self._sealer.seal_all()
 
     def drain(self) -> None:
-        if not self.owners:
-            return
+        if self.owners:
+            with self._store.shield:
+                self._enter_pending()
+
+    def _enter_pending(self) -> None:
         owners, priorities = np.array(self.owners, np.int32), None
         if self.priorities:
             priorities = np.full(len(owners), np.nan)

@@ -9,6 +9,7 @@ import numpy as np
 
 from diskreplay.batch import Array, Episode
 from diskreplay.engine.chain import Chain
+from diskreplay.engine.interrupts import Shield
 from diskreplay.engine.state import State
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.index import records as r
@@ -42,6 +43,7 @@ class Store:
         self.cache = HotCache(cache_bytes // 2 if writable else cache_bytes)
         self.chain = Chain()
         self.lock = threading.RLock()
+        self.shield = Shield()
         self.changed = self.closed = False
         self.settle: Callable[[], None] = lambda: None
         self._rows: RowReader | None = None
@@ -74,6 +76,7 @@ class Store:
         steps = index.describe(index.episode_positions(np.array([record])))
         columns = self.read(picks_of(self.schema, self.schema.select(fields), steps), hot)
         episode = with_steps(as_batch(Episode, self.schema, columns), steps)
+        episode._positions = np.cumsum(1 + (steps.flags & r.GAP_BEFORE != 0))
         entry = index.episodes.data[record]
         episode.id, episode.ended = int(entry["id"]), r.ENDINGS[entry["ended"]]
         episode.metadata = self.episode_metadata(episode.id)

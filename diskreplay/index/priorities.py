@@ -23,17 +23,19 @@ class Priorities:
 
     def require_table(self) -> Table:
         if self.table is None:
-            self.table = Table("priorities", np.float64, self._scratch)
-            self.table.reserve(self._steps.count)
-            self.table.count = self._steps.count
-            self.table.data[: self._steps.count] = 1.0
+            table = Table("priorities", np.float64, self._scratch)
+            table.reserve(self._steps.count)
+            table.count = self._steps.count
+            table.data[: table.count] = 1.0
+            self.table = table
         return self.table
 
     def tree(self, alpha: float, eps: float) -> PriorityTree:
         if self._tree is None or (self._tree.alpha, self._tree.eps) != (alpha, eps):
-            self.require_table()
-            self._tree = PriorityTree(len(self._steps.data), alpha, eps, self._scratch)
-            in_blocks(self._steps.count, 8, lambda at: self.refresh(np.arange(at.start, at.stop)))
+            tables = self._steps.data, self.require_table().data
+            tree = PriorityTree(len(self._steps.data), alpha, eps, self._scratch)
+            in_blocks(self._steps.count, 8, lambda at: tree.refresh(*tables, np.r_[at]))
+            self._tree = tree
         return self._tree
 
     def drop_tree(self) -> None:
@@ -67,9 +69,12 @@ class Priorities:
         """Set the priorities of those ids that are live, in order, and say how many were."""
         table, positions = self.require_table(), np.empty(len(ids), np.int64)
         steps = self._steps.data, self._steps.count
+        tree, self._tree = self._tree, None  # If we are interrupted, it is rebuilt.
         count, highest = _update(*steps, table.data, table.dirty, ids, values, positions)
         self.highest = max(self.highest, highest)
-        self.refresh(positions)
+        if tree is not None:
+            tree.refresh(self._steps.data, table.data, positions)
+        self._tree = tree
         return count
 
 
