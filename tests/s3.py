@@ -120,7 +120,7 @@ class _NotReady(RuntimeError):
 
 
 def _when_ready(endpoint, is_alive):
-    """SeaweedFS holds up conditional creates for its first 15 s or so, with its port open."""
+    """In its first 15 s SeaweedFS may take one write, and then stalls until it has volumes."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     if os.environ.get("AWS_EC2_METADATA_DISABLED") != "true":
@@ -130,8 +130,8 @@ def _when_ready(endpoint, is_alive):
         try:
             if BUCKET not in [bucket["Name"] for bucket in server.client.list_buckets()["Buckets"]]:
                 server.client.create_bucket(Bucket=BUCKET)
-            key = f"ready/{uuid.uuid4().hex}"
-            server.client.put_object(Bucket=BUCKET, Key=key, Body=bytes(4096), IfNoneMatch="*")
+            for number in range(4):
+                server.write(f"s3://{BUCKET}/ready/{number}", bytes(4096))
             return server
         except (BotoCoreError, ClientError) as error:
             if not is_alive() or time.monotonic() > deadline:
