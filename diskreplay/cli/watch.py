@@ -1,0 +1,103 @@
+"""`view` and `render`."""
+
+import os
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from diskreplay.cli import terminal
+
+_USUAL_PORT = 8642
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(view)
+    app.command()(render)
+
+
+def view(
+    stores: Annotated[
+        list[str],
+        typer.Argument(metavar="STORE...", help="Paths, URLs, globs, or folders of stores."),
+    ],
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help=f"By default {_USUAL_PORT}, or any if that is taken."),
+    ] = None,
+    browser: Annotated[bool, typer.Option(help="Open the page, if there is a desktop.")] = True,
+) -> None:
+    """Browse and play episodes in a local web page."""
+    from diskreplay.viewer import Viewer
+
+    with Viewer(stores, port=_usual_port() if port is None else port) as viewer:
+        print(f"Viewing at {viewer.url} (Ctrl+C stops)", flush=True)
+        if browser and _has_desktop():
+            import webbrowser
+
+            threading.Thread(target=webbrowser.open, args=[viewer.url], daemon=True).start()
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+
+
+def render(
+    store: terminal.StoreArgument,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Ends in .gif or .mp4.")],
+    episode: Annotated[
+        str, typer.Option(help="An id, or first, last, longest, best or worst.")
+    ] = "first",
+    field: Annotated[
+        list[str] | None,
+        typer.Option(help="A camera; repeat it for several side by side. By default, all."),
+    ] = None,
+    fps: Annotated[float, typer.Option(help="Steps a second.")] = 30.0,
+    scale: Annotated[
+        float | None, typer.Option(help="By default, small pictures grow to 256 pixels or more.")
+    ] = None,
+    yes: terminal.YesFlag = False,
+    as_json: terminal.JsonFlag = False,
+) -> None:
+    """Write an episode as a GIF or an MP4."""
+    from diskreplay import viewer
+
+    if replaces := file.expanduser().is_file():
+        terminal.confirm(f"This will replace {file}.", yes)
+    with terminal.progress("Rendering") as progress:
+        report = viewer.render(
+            store,
+            file,
+            episode=int(episode) if episode.isdecimal() and len(episode) < 100 else episode,
+            fields=field,
+            fps=fps,
+            scale=scale,
+            overwrite=replaces,
+            progress=progress,
+        )
+    if as_json:
+        terminal.print_json(report)
+    else:
+        terminal.say(
+            f"Wrote {file}: episode {report['episode']}, {', '.join(report['fields'])}, "
+            f"{report['frames']:,} frames of {report['width']} x {report['height']}, "
+            f"{terminal.byte_count(report['bytes'])}"
+        )
+
+
+def _usual_port() -> int:
+    """A steady port keeps bookmarks and tunnels working."""
+    import socket
+
+    try:
+        with socket.create_server(("127.0.0.1", _USUAL_PORT)):
+            return _USUAL_PORT
+    except OSError:
+        return 0
+
+
+def _has_desktop() -> bool:
+    """Without one, `webbrowser` would start a text browser in this terminal."""
+    has_display = any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))
+    return sys.stdout.isatty() and (has_display or sys.platform == "darwin")

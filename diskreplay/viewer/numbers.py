@@ -1,0 +1,28 @@
+"""Numbers on their way to the page. JSON has no NaN, and JavaScript no 64-bit integers."""
+
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+
+
+def shown(value: Any) -> str:
+    """Whole numbers in full, and others to five digits."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, int):
+        return str(value).lower()
+    if isinstance(value, float) and 1e5 <= abs(value) < 1e15:
+        return f"{value:.0f}"
+    return f"{value:.5g}"
+
+
+def plottable(values: Array) -> list[Any]:
+    """None stands for what is not finite."""
+    return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()
+
+
+def bucket_starts(count: int, most: int) -> Array:
+    """Where each of at most `most` nearly equal runs of `count` items starts."""
+    buckets = min(count, most)
+    return np.arange(buckets) * count // max(buckets, 1)

@@ -1,0 +1,126 @@
+"""Which fields are cameras, and how their values become 8-bit pictures."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.schema.field import Field, varies
+from diskreplay.schema.nesting import is_under
+from diskreplay.viewer import sources
+
+_MAX_CHANNELS = 16
+_PROBED_FRAMES = 8
+
+
+class Layout(NamedTuple):
+    """`stacked`: a first dimension holds several pictures. `channel_axis`: -1, -3 or None."""
+
+    height: int
+    width: int
+    channel_axis: int | None
+    stacked: bool = False
+
+
+def layout_of(field: Field) -> Layout | None:
+    """None if the field does not look like a picture."""
+    shape = field.shape
+    if varies(field) or field.dtype.kind == "c" or 0 in shape or not 2 <= len(shape) <= 4:
+        return None
+    # Small float matrices are poses and key points. Small integer ones are grid worlds.
+    least = 16 if field.dtype.kind == "f" else 5
+    if len(shape) == 2:
+        return Layout(*shape, None) if min(shape) >= least else None
+    a, b, c = shape[-3:]
+    if c <= min(a, _MAX_CHANNELS) and min(a, b) >= least:
+        return Layout(a, b, -1, len(shape) == 4)
+    if a <= _MAX_CHANNELS and min(b, c) >= least:
+        return Layout(b, c, -3, len(shape) == 4)
+    return None
+
+
+def camera_names(schema: Mapping[str, Field]) -> list[str]:
+    return [
+        name for name, field in schema.items() if layout_of(field) and not repeats_obs(name, schema)
+    ]
+
+
+def repeats_obs(name: str, schema: Mapping[str, Field]) -> bool:
+    return is_under(name, "next_obs") and name.removeprefix("next_") in schema
+
+
+@dataclass(frozen=True)
+class Camera:
+    """One field of one episode. `low` is black and `high` white in all of its frames."""
+
+    name: str
+    layout: Layout
+    channels: slice
+    low: float
+    high: float
+    note: str
+
+    @classmethod
+    def probe(cls, source: Any, name: str, ids: Array) -> Self:
+        """Choose the channels and the range from a few frames, spread over the episode."""
+        field = source.schema[name]
+        layout = layout_of(field)
+        assert layout is not None
+        count = min(len(ids), _PROBED_FRAMES, sources.steps_in(4 * sources.PIECE_BYTES, field))
+        chosen = ids[np.linspace(0, len(ids) - 1, count).astype(np.int64)]
+        frames = _channels_last(sources.read(source, name, chosen), layout)
+        channels, channel_note = _channels_to_show(frames)
+        low, high = _range_of(frames[..., channels])
+        notes = [
+            f"last of {field.shape[0]} frames" if layout.stacked else "",
+            channel_note,
+            "" if (low, high) == (0, 255) else f"{low:.3g} to {high:.3g}",
+        ]
+        return cls(name, layout, channels, low, high, ", ".join(filter(None, notes)))
+
+    @property
+    def depth(self) -> int:
+        return self.channels.stop - self.channels.start
+
+    def pictures(self, values: Array) -> Array:
+        """`[steps, height, width, 1 or 3]` bytes. NaN is black."""
+        frames = _channels_last(values, self.layout)[..., self.channels]
+        if frames.dtype == np.uint8 and (self.low, self.high) == (0, 255):
+            return np.ascontiguousarray(frames)
+        with np.errstate(all="ignore"):
+            scaled = (frames.astype(np.float64) - self.low) * (255 / (self.high - self.low))
+            return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8, order="C")
+
+
+def _channels_last(values: Array, layout: Layout) -> Array:
+    values = values[:, -1] if layout.stacked else values
+    if layout.channel_axis is None:
+        return values[..., None]
+    return np.moveaxis(values, layout.channel_axis, -1)
+
+
+def _channels_to_show(frames: Array) -> tuple[slice, str]:
+    """More than three channels are a stack of frames, newest last, unless the fourth is alpha."""
+    count = frames.shape[-1]
+    if count in (1, 3):
+        return slice(0, count), ""
+    if count == 4 and frames[0, 0, 0, 3] and (frames[..., 3] == frames[0, 0, 0, 3]).all():
+        return slice(0, 3), ""
+    if count % 3 == 0:
+        return slice(count - 3, count), f"last 3 of {count} channels"
+    return slice(count - 1, count), f"last of {count} channels"
+
+
+def _range_of(frames: Array) -> tuple[float, float]:
+    finite = frames[np.isfinite(frames)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    if frames.dtype == np.uint8:
+        holds_codes = max(frames.shape[1:3]) <= 32 and 0 < high < 16  # As MiniGrid's cells do.
+        return (0, high) if holds_codes else (0, 255)
+    if low >= -1 and high <= 1:
+        return (0, 1) if low >= 0 else (-1, 1)
+    if low >= 0 and 32 <= high <= 255:
+        return 0, 255
+    return (low, high) if low < high else (min(low, 0), max(high, 0))

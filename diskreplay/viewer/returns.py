@@ -1,0 +1,104 @@
+"""Each episode's return, kept up to date by reading only the episodes that changed."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.errors import CorruptionError
+from diskreplay.schema.field import Field, varies
+from diskreplay.viewer import sources
+
+_RECHECKED = 8
+
+
+def has_returns(schema: Mapping[str, Field]) -> bool:
+    field = schema.get("reward")
+    return field is not None and not varies(field) and field.dtype.kind != "c"
+
+
+def sum_rewards(source: Any, episode_ids: Array) -> Array:
+    """The sum of all reward values in each episode. `KeyError` if one is gone."""
+    order = np.argsort(episode_ids)
+    totals = np.zeros(len(episode_ids))
+    for ids in sources.pieces(source.view(episodes=episode_ids).ids(), source.schema["reward"]):
+        batch = source.get(ids, fields=["reward"])
+        rows = order[np.searchsorted(episode_ids, batch.episode_ids, sorter=order)]
+        with np.errstate(all="ignore"):
+            rewards = batch["reward"].reshape(len(ids), -1).sum(axis=1, dtype=np.float64)
+            totals += np.bincount(rows, rewards, len(totals))
+    return totals
+
+
+class Returns:
+    """`values` and `known` line up with the table last given to `follow`.
+
+    Attributes:
+        known: false where a return is not read yet, or cannot be.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._ids = self._lengths = np.zeros(0, np.int64)
+        self._stale = self._open = self.known = np.zeros(0, bool)
+        self._recheck_from = 0
+        self.values = np.zeros(0)
+        self._damage = ""
+
+    @property
+    def pending(self) -> int:
+        return int(self._stale.sum())
+
+    @property
+    def damage(self) -> str:
+        """Why some returns cannot be read, or nothing."""
+        return "" if self.known.all() else self._damage
+
+    def follow(self, table: Mapping[str, Array]) -> None:
+        """Keep the returns of the episodes that had ended, and have lost no step since."""
+        ids, lengths = table["id"], table["length"]
+        _, new, old = np.intersect1d(ids, self._ids, assume_unique=True, return_indices=True)
+        values, known, stale = np.zeros(len(ids)), np.zeros(len(ids), bool), np.ones(len(ids), bool)
+        values[new], known[new] = self.values[old], self.known[old]
+        stale[new] = self._stale[old] | self._open[old] | (lengths[new] != self._lengths[old])
+        known &= ~stale | (table["ended"] == "open")  # An open one shows its last figure meanwhile.
+        self._ids, self._lengths, self._open = ids, lengths, table["ended"] == "open"
+        self.values, self.known, self._stale = values, known, stale
+        schema = self._source.schema
+        if not has_returns(schema):
+            stale[:] = known[:] = False
+        elif schema["reward"].mutable or not self._still_agree():
+            stale[:] = True
+
+    def catch_up(self) -> Iterator[None]:
+        """Read what is stale, newest first, and yield after each share of it."""
+        rows = np.flatnonzero(self._stale)[::-1]
+        shares = np.cumsum(self._lengths[rows]) // sources.PIECE_STEPS
+        for share in np.split(rows, np.flatnonzero(np.diff(shares)) + 1) if len(rows) else []:
+            self._read(share)
+            yield
+
+    def _read(self, rows: Array) -> None:
+        try:
+            self.values[rows] = sum_rewards(self._source, self._ids[rows])
+            self.known[rows] = True
+        except CorruptionError as error:
+            self._damage, self.known[rows] = str(error), False
+            for half in np.array_split(rows, 2) if len(rows) > 1 else []:
+                self._read(half)
+        self._stale[rows] = False
+
+    def _still_agree(self) -> bool:
+        """Read a few again. A store made anew at the same address repeats the ids of the old."""
+        settled = np.flatnonzero(self.known & ~self._stale)
+        if not len(settled):
+            return True
+        turn = settled.take(self._recheck_from + np.arange(_RECHECKED), mode="wrap")
+        self._recheck_from = (self._recheck_from + _RECHECKED) % len(settled)
+        rows = np.union1d(turn, settled[-_RECHECKED:])
+        try:
+            again = sum_rewards(self._source, self._ids[rows])
+        except (CorruptionError, KeyError):
+            return False
+        return np.allclose(again, self.values[rows], rtol=1e-9, atol=0, equal_nan=True)

@@ -1,0 +1,166 @@
+"""The web server: on loopback, read-only, and for its own page alone."""
+
+import json
+import re
+import socketserver
+import sys
+import threading
+import zlib
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from importlib.resources import files
+from typing import Any, Self
+from urllib.parse import parse_qsl
+
+from diskreplay import checks
+from diskreplay.errors import Error, UsageError
+from diskreplay.viewer import sources
+from diskreplay.viewer.api import Api, Query
+
+# Any port, since a tunnel may forward another one. A rebound DNS name is what must not pass.
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+_PROBE_BYTES = 2**14
+
+
+class Viewer:
+    """Serves the page on 127.0.0.1, from background threads, until it is closed.
+
+    Args:
+        stores: a store's path or URL, a glob, or a list of them. They are only read.
+        port: 0 takes any free one.
+        storage_options: passed to fsspec.
+    """
+
+    def __init__(
+        self, stores: Any, *, port: int = 0, storage_options: sources.Options = None
+    ) -> None:
+        if checks.whole("port", port, least=0) > 65535:
+            raise UsageError(f"port must be at most 65535, not {port}")
+        try:
+            self._server = _Server(("127.0.0.1", port), _Handler)
+        except OSError as error:
+            raise UsageError(
+                f"cannot listen on port {port} ({error.strerror}); port 0 takes any free one"
+            ) from error
+        try:
+            source = sources.open_stores(stores, storage_options)
+            self._server.api = Api(source, sources.title_of(stores))
+        except BaseException:
+            self._server.server_close()
+            raise
+        threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self._server.server_address[1]}/"
+
+    def close(self) -> None:
+        """Stop serving, and let go of the stores. Safe to repeat."""
+        self._server.is_closed = True
+        self._server.shutdown()
+        self._server.server_close()
+        self._server.api.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    """Not `HTTPServer`, which asks DNS for the machine's name."""
+
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 64
+    is_closed = False
+    api: Api
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # Browsers hang up all the time.
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    """Other methods than these are answered with 501."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    timeout = 60
+    server: _Server
+
+    def do_GET(self) -> None:
+        path, _, query = self.path.partition("?")
+        hosts = self.headers.get_all("Host", [])
+        if self.server.is_closed:
+            self.close_connection = True
+        elif len(hosts) != 1 or not _OWN_HOST.fullmatch(hosts[0]):
+            self._refuse(HTTPStatus.FORBIDDEN, "the viewer answers only to 127.0.0.1 and localhost")
+        elif not path.startswith("/api/"):
+            self._send_file(path.removeprefix("/") or "index.html")
+        elif self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+            self._refuse(HTTPStatus.FORBIDDEN, "the viewer answers only to its own page")
+        else:
+            self._answer(path.removeprefix("/api/"), query)
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """The page asks every second, which is not worth a line in the terminal."""
+
+    def _send_file(self, name: str) -> None:
+        known = {file.name: file for file in (files("diskreplay.viewer") / "static").iterdir()}
+        kind = _TYPES.get(name.rpartition(".")[2])
+        if name in known and kind:
+            self._send(HTTPStatus.OK, f"{kind}; charset=utf-8", known[name].read_bytes())
+        else:
+            self._refuse(HTTPStatus.NOT_FOUND, "there is no such page")
+
+    def _answer(self, name: str, query: str) -> None:
+        route = self.server.api.routes.get(name)
+        if route is None:
+            return self._refuse(HTTPStatus.NOT_FOUND, "there is no such page")
+        try:
+            result = route(Query(dict(parse_qsl(query))))
+        except KeyError as error:
+            return self._refuse(HTTPStatus.GONE, str(error.args[0]))
+        except UsageError as error:
+            return self._refuse(HTTPStatus.BAD_REQUEST, str(error))
+        except (Error, OSError, MemoryError) as error:
+            return self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, str(error) or "out of memory")
+        if isinstance(result, bytes):
+            return self._send(HTTPStatus.OK, "application/octet-stream", result)
+        body = json.dumps(result, allow_nan=False, separators=(",", ":")).encode()
+        return self._send(HTTPStatus.OK, "application/json", body)
+
+    def _refuse(self, status: HTTPStatus, message: str) -> None:
+        self._send(status, "application/json", json.dumps({"error": message}).encode())
+
+    def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
+        headers = {**_HEADERS, "Content-Type": kind}
+        if "deflate" in self.headers.get("Accept-Encoding", "") and _shrinks(body):
+            body, headers["Content-Encoding"] = zlib.compress(body, 1), "deflate"
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+
+def _shrinks(body: bytes) -> bool:
+    """Game frames compress quickly and well, which helps through a tunnel. Photographs do not."""
+    probe = body[len(body) // 2 :][:_PROBE_BYTES]
+    return len(probe) == _PROBE_BYTES and len(zlib.compress(probe, 1)) < _PROBE_BYTES // 4

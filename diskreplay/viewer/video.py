@@ -1,0 +1,200 @@
+"""An episode as a GIF or an MP4 file."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from fractions import Fraction
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay import checks
+from diskreplay.batch import Array
+from diskreplay.errors import NotEnoughData, StorageError, UsageError, import_extra
+from diskreplay.viewer import sources
+from diskreplay.viewer.pictures import Camera, camera_names, layout_of
+from diskreplay.viewer.returns import has_returns, sum_rewards
+
+_MAX_FPS = {".gif": 50, ".mp4": 1000}  # Browsers slow a faster GIF down to 10 frames a second.
+_CHOICES = ("first", "last", "best", "worst", "longest")
+_MAX_SIDE = 8192
+_COMFORTABLE_SIDE = 256
+
+
+def render(
+    stores: Any,
+    path: str | os.PathLike[str],
+    *,
+    episode: int | str = "first",
+    fields: Iterable[str] | str | None = None,
+    fps: float = 30.0,
+    scale: float | None = None,
+    overwrite: bool = False,
+    storage_options: sources.Options = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Write an episode to a `.gif` or `.mp4` file, a frame a step, and report what was written.
+
+    Args:
+        stores: a store's path or URL, a glob, or a list of them.
+        episode: an id, or "first", "last", "longest", or by return "best" or "worst".
+        fields: the cameras, which go side by side. By default, all of them.
+        scale: by default, the least whole factor that makes the picture 256 pixels high.
+        progress: called with the frames done and their total.
+    """
+    target = _checked_target(path, overwrite)
+    fps = checks.number("fps", fps, 0.1, _MAX_FPS[target.suffix.lower()])
+    scale = None if scale is None else checks.number("scale", scale, 0.01, 100)
+    with closing(sources.open_stores(stores, storage_options)) as source:
+        episode_id = _choose_episode(source, episode)
+        ids = sources.steps_of(source, episode_id)
+        cameras = [Camera.probe(source, name, ids) for name in _choose_fields(source, fields)]
+        size = _output_size(cameras, scale, even=target.suffix.lower() == ".mp4")
+        frames = _frames(source, cameras, ids, progress or (lambda done, total: None))
+        _write(target, frames, size, fps)
+    return {
+        "path": str(target),
+        "episode": episode_id,
+        "fields": [camera.name for camera in cameras],
+        "frames": len(ids),
+        "width": size[0],
+        "height": size[1],
+        "fps": fps,
+        "bytes": target.stat().st_size,
+    }
+
+
+def _checked_target(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    target = Path(path).expanduser()
+    if target.suffix.lower() not in _MAX_FPS:
+        raise UsageError(f"the file's name must end in .gif or .mp4, and {target.name!r} does not")
+    if not target.parent.is_dir():
+        raise UsageError(f"there is no folder {target.parent} to write {target.name} in")
+    if target.is_dir():
+        raise UsageError(f"{target} is a folder")
+    if target.exists() and not overwrite:
+        raise UsageError(f"{target} exists; overwrite=True replaces it")
+    return target
+
+
+def _choose_episode(source: Any, episode: int | str) -> int:
+    if isinstance(episode, Integral) and not isinstance(episode, bool):
+        if episode not in source.episodes:
+            raise UsageError(f"there is no episode {episode}")
+        return int(episode)
+    if episode not in _CHOICES:
+        raise UsageError(f"episode must be an id or one of {', '.join(_CHOICES)}, not {episode!r}")
+    table = source.episodes.table()
+    ids, ended = table["id"], table["ended"] != "open"
+    if not len(ids):
+        raise NotEnoughData("there are no episodes yet")
+    if episode in ("first", "last"):
+        return int(ids[0 if episode == "first" else -1])
+    if episode == "longest":
+        return int(ids[table["length"].argmax()])
+    if not has_returns(source.schema):
+        raise UsageError(f"the {episode} episode is chosen by return, and there is no reward field")
+    ids = ids[ended] if ended.any() else ids
+    scores = sum_rewards(source, ids) * (1 if episode == "best" else -1)
+    return int(ids[np.where(np.isnan(scores), -np.inf, scores).argmax()])
+
+
+def _choose_fields(source: Any, fields: Iterable[str] | str | None) -> list[str]:
+    schema = source.schema
+    cameras = camera_names(schema)
+    names = [fields] if isinstance(fields, str) else list(fields or cameras)
+    for name in names:
+        if name not in schema or not layout_of(schema[name]):
+            why = f"has shape {schema[name].shape}" if name in schema else "does not exist"
+            raise UsageError(
+                f"the field {name!r} {why}; fields with pictures: {', '.join(cameras) or 'none'}"
+            )
+    if not names:
+        shapes = ", ".join(f"{name} {field.shape}" for name, field in schema.items())
+        raise UsageError(f"no field holds pictures ({shapes}); `diskreplay view` plots numbers")
+    return names
+
+
+def _output_size(cameras: list[Camera], scale: float | None, even: bool) -> tuple[int, int]:
+    width = sum(camera.layout.width for camera in cameras)
+    height = max(camera.layout.height for camera in cameras)
+    scale = scale or max(min(-(-_COMFORTABLE_SIDE // height), _MAX_SIDE // width), 1)
+    width, height = max(round(width * scale), 1), max(round(height * scale), 1)
+    if max(width, height) > _MAX_SIDE:
+        raise UsageError(f"{width} x {height} is over {_MAX_SIDE} pixels a side; lower the scale")
+    return (width + width % 2, height + height % 2) if even else (width, height)
+
+
+def _frames(
+    source: Any, cameras: list[Camera], ids: Array, progress: Callable[[int, int], None]
+) -> Iterator[Array]:
+    """RGB frames, read a piece at a time, so that a long episode need not fit in memory."""
+    schema, names = source.schema, [camera.name for camera in cameras]
+    size = min(sources.steps_in(sources.PIECE_BYTES // len(names), schema[n]) for n in names)
+    height = max(camera.layout.height for camera in cameras)
+    lefts = np.cumsum([0] + [camera.layout.width for camera in cameras])
+    for start in range(0, len(ids), size):
+        batch = source.get(ids[start : start + size], fields=names)
+        for step in range(batch.size):
+            frame = np.zeros((height, lefts[-1], 3), np.uint8)
+            for camera, left in zip(cameras, lefts, strict=False):
+                (picture,) = camera.pictures(batch[camera.name][step : step + 1])
+                frame[: picture.shape[0], left : left + picture.shape[1]] = picture
+            yield frame
+            progress(start + step + 1, len(ids))
+
+
+def _write(target: Path, frames: Iterator[Array], size: tuple[int, int], fps: float) -> None:
+    """The file appears whole or not at all."""
+    av, pillow = import_extra("av", "formats"), import_extra("PIL.Image", "formats")
+    partial = target.absolute().with_name(f".{secrets.token_hex(8)}.partial")
+    kind = target.suffix.lower()[1:]
+    convert = _gif_frame if kind == "gif" else _mp4_frame
+    try:
+        options = {"movflags": "faststart"} if kind == "mp4" else {}
+        with av.open(str(partial), "w", format=kind, options=options) as container:
+            stream = _add_stream(av, container, kind, size, fps)
+            for frame in frames:
+                container.mux(stream.encode(convert(av, pillow, pillow.fromarray(frame), size)))
+            container.mux(stream.encode())
+        partial.replace(target)
+    except av.FFmpegError as error:
+        raise StorageError(f"could not write {target}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _add_stream(av: Any, container: Any, kind: str, size: tuple[int, int], fps: float) -> Any:
+    rate = Fraction(fps).limit_denominator(1001)
+    if kind == "gif":
+        stream = container.add_stream("gif", rate)
+    elif "libx264" in av.codecs_available:
+        stream = container.add_stream("libx264", rate, {"crf": "18", "preset": "veryfast"})
+    else:
+        stream = container.add_stream("mpeg4", rate, {"qmax": "4"})
+    stream.width, stream.height = size
+    stream.pix_fmt = "pal8" if kind == "gif" else "yuv420p"
+    return stream
+
+
+def _resized(pillow: Any, image: Any, size: tuple[int, int]) -> Any:
+    """Enlarged pixels stay sharp."""
+    grows = size[0] >= image.width
+    return image.resize(size, pillow.Resampling.NEAREST if grows else pillow.Resampling.BOX)
+
+
+def _mp4_frame(av: Any, pillow: Any, image: Any, size: tuple[int, int]) -> Any:
+    return av.VideoFrame.from_image(_resized(pillow, image, size))
+
+
+def _gif_frame(av: Any, pillow: Any, image: Any, size: tuple[int, int]) -> Any:
+    """A frame with at most 256 colours keeps them exactly."""
+    image = _resized(pillow, image, size) if size[0] < image.width else image
+    image = image.quantize(256).resize(size, pillow.Resampling.NEAREST)
+    colours = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
+    palette = np.full((256, 4), 255, np.uint8)  # Alpha, then red, green and blue.
+    palette[: len(colours), 1:] = colours
+    return av.VideoFrame.from_ndarray((np.asarray(image), palette), format="pal8")

@@ -1,0 +1,134 @@
+import re
+import signal
+import socket
+import subprocess
+import sys
+import zlib
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from diskreplay.viewer import Viewer
+from tests.support import ROOT, cli, episode, fingerprint
+from tests.viewer.client import ask, request, settled
+
+
+@pytest.fixture
+def store(path):
+    with dr.open(path) as buf:
+        buf.add_episode(episode(0, 5))
+    return path
+
+
+def test_only_loopback_names_are_answered(serve, store):
+    url = serve(store).url
+    assert urlsplit(url).hostname == "127.0.0.1"
+    for page in ("/", "/api/summary"):
+        for host in ("localhost:9000", "127.0.0.1", "[::1]:80", "LOCALHOST"):
+            assert request(url, page, headers={"Host": host})[0] == 200
+        for host in (
+            "example.test",
+            "localhost.example.test",
+            "127.0.0.1.test:80",
+            "a@localhost",
+            "",
+        ):
+            assert request(url, page, headers={"Host": host})[0] == 403
+
+
+def test_other_sites_get_no_data(serve, store):
+    url = serve(store).url
+    for site in ("cross-site", "same-site"):
+        assert request(url, "/api/summary", headers={"Sec-Fetch-Site": site})[0] == 403
+    _, headers, _ = request(url, "/")
+    assert "default-src 'none'" in headers["Content-Security-Policy"]
+    assert "unsafe" not in headers["Content-Security-Policy"]
+    assert "Access-Control-Allow-Origin" not in headers
+
+
+def test_only_the_pages_own_files_are_served(serve, store):
+    url = serve(store).url
+    for page in ("/../server.py", "/%2e%2e/server.py", "/static/main.js", "/api/", "/api/close"):
+        assert request(url, page)[0] == 404
+    assert request(url, "/main.js", "HEAD")[::2] == (200, b"")
+
+
+def test_viewing_changes_no_file_and_leaves_the_writer_free(serve, store):
+    before = fingerprint(store)
+    viewer = serve(store)
+    settled(viewer)
+    ask(viewer, "series", key=ask(viewer, "episode", id=0)["key"], field="obs", stop=5)
+    for method in ("POST", "PUT", "DELETE", "PATCH"):
+        assert request(viewer.url, "/api/episode?id=0", method)[0] == 501
+    assert fingerprint(store) == before
+    dr.open(store).close()
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "cause"),
+    [
+        ("episodes", {"sort": "colour"}, "colour"),
+        ("episodes", {"limit": 0}, "limit"),
+        ("episodes", {"offset": -1}, "offset"),
+        ("episode", {}, "'id' is missing"),
+        ("episode", {"id": 2**63}, "whole number"),
+        ("frames", {"field": "obs"}, "no camera field 'obs'"),
+        ("values", {"field": "obs", "start": 5}, "has 5 steps"),
+        ("series", {"field": "obs", "start": 3, "stop": 2}, "none from 3 to 2"),
+        ("series", {"field": "obs", "stop": 2, "line": 2}, "has 2 values"),
+    ],
+)
+def test_a_bad_question_is_refused_with_its_cause(serve, store, name, parameters, cause):
+    viewer = serve(store)
+    key = ask(viewer, "episode", id=0)["key"]
+    assert cause in ask(viewer, name, 400, key=key, **parameters)["error"]
+
+
+def test_flat_frames_travel_compressed(serve, path):
+    frames = np.arange(9, dtype=np.uint8)[:, None, None] * np.ones((84, 84), np.uint8)
+    with dr.open(path) as buf:
+        buf.add_episode({"obs": frames})
+    viewer = serve(path)
+    page = f"/api/frames?field=obs&key={ask(viewer, 'episode', id=0)['key']}"
+    _, _, body = request(viewer.url, page, headers={"Accept-Encoding": "gzip, deflate"})
+    assert zlib.decompress(body) == frames.tobytes()
+
+
+def test_the_page_parses_no_markup_and_names_no_other_host():
+    for file in (ROOT / "diskreplay/viewer/static").iterdir():
+        text = file.read_text().replace("http://www.w3.org/2000/svg", "")
+        assert not re.search(r"innerHTML|outerHTML|AdjacentHTML|document\.write|https?:", text), (
+            file
+        )
+
+
+def test_a_taken_port_is_refused_and_a_closed_viewer_frees_its_own(store):
+    with Viewer(store) as viewer:
+        port = urlsplit(viewer.url).port
+        with pytest.raises(dr.UsageError, match=f"port {port}"):
+            Viewer(store, port=port)
+    viewer.close()
+    socket.create_server(("127.0.0.1", port)).close()
+
+
+def test_the_command_serves_until_interrupted(store):
+    command = [sys.executable, "-m", "diskreplay", "view", store, "--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    hear_interrupts = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, preexec_fn=hear_interrupts, **pipes) as process:
+        try:
+            url = re.search(r"http://\S+", process.stdout.readline())[0]
+            assert b'"steps":5' in request(url, "/api/summary")[2]
+            process.send_signal(signal.SIGINT)
+            assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+        finally:
+            process.kill()
+
+
+def test_the_command_refuses_what_is_no_store(path):
+    result = cli("view", path, "--port", 0, timeout=60)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: ") and str(path) in result.stderr
+    assert not path.exists()
