@@ -47,6 +47,7 @@ class _Curiosity(Configurable, ABC):
             bonus[real] = self._bonus(observations.parts_in(stored, self.field), (stored.size,))
         else:
             parts = observations.parts_in(batch, self.field)
+            parts = self._as_stored(parts) if batch.arriving and self._reader is not None else parts
             leading = self._steps_shape(batch, parts)
             bonus = self._bonus(self._newest_frames(parts, leading), leading)
             bonus = bonus if batch.mask is None else np.where(batch.mask, bonus, 0.0)
@@ -73,6 +74,15 @@ class _Curiosity(Configurable, ABC):
         if is_shifted:
             raise UsageError(f"to score {self.field!r} with offsets, pass this connector to use()")
         return False
+
+    def _as_stored(self, parts: Parts) -> Parts:
+        """What is remembered has been rounded to the store's floats, and what arrives has not."""
+        fields, rounded = self._reader.schema, {}
+        for path, part in parts.items():
+            dtype = fields[path].dtype if path in fields else part.dtype
+            is_rounded = part.dtype.kind == dtype.kind == "f"
+            rounded[path] = part.astype(dtype, copy=False) if is_rounded else part
+        return rounded
 
     def _steps_shape(self, batch: Batch, parts: Parts) -> tuple[int, ...]:
         """`[n]` or `[n, length]`. A batch made by hand has only its fields to go by."""

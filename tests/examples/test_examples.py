@@ -1,0 +1,68 @@
+"""The programs in docs/examples, at a small size."""
+
+import re
+import runpy
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, need
+
+EXAMPLES = ROOT / "docs" / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def learners():
+    need("gymnasium")
+    need("torch")
+
+
+def figure(output, label):
+    return float(re.search(rf"{label}\W+([\d.]+)", output)[1])
+
+
+def test_dqn_ends_with_the_same_weights_when_it_is_killed(run, learners, tmp_path):
+    size = "--steps", "3500"
+    command = [sys.executable, EXAMPLES / "dqn.py", tmp_path / "killed", *size]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("checkpoint") for line in process.stdout)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    resumed = run("dqn.py", tmp_path / "killed", *size)
+    unbroken = run("dqn.py", tmp_path / "unbroken", *size)
+    assert 1000 <= figure(resumed, "starting at step") < 3500
+    assert resumed.splitlines()[-1].startswith("weights: ")
+    assert resumed.splitlines()[-1] == unbroken.splitlines()[-1]
+    assert figure(unbroken, "mean return") > 60  # Random play gets 22.
+
+
+def test_curiosity_covers_more_of_mountain_car(run):
+    need("gymnasium")
+    output = run("curiosity.py", "--steps", 4000, "--seeds", 1)
+    assert min(figure(output, "Euclidean"), figure(output, "count")) > figure(output, "none") > 0
+
+
+def test_cloned_action_chunks_balance_the_pole(run, learners):
+    output = run("action_chunks.py", "--steps", 4000, "--updates", 400)
+    assert figure(output, "before") < 50 and figure(output, "after") > 150
+
+
+def test_the_recurrent_agent_learns_to_recall_the_cue(run, learners):
+    output = run("recurrent.py", "--steps", 1600)
+    assert figure(output, "before") < 0.7 and figure(output, "after") > 0.9
+
+
+def test_completions_improve_within_their_groups(run):
+    assert figure(run("completions.py", "--rounds", 20), "mean score") > 0.8
