@@ -1,10 +1,8 @@
 """An episode as a GIF or an MP4 file."""
 
 import os
-import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from fractions import Fraction
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -13,8 +11,8 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array
-from diskreplay.errors import NotEnoughData, StorageError, UsageError, import_extra
-from diskreplay.viewer import sources
+from diskreplay.errors import NotEnoughData, UsageError
+from diskreplay.viewer import encoding, sources
 from diskreplay.viewer.pictures import Camera, camera_names, layout_of
 from diskreplay.viewer.returns import has_returns, sum_rewards
 
@@ -22,6 +20,9 @@ _MAX_FPS = {".gif": 50, ".mp4": 1000}  # Browsers slow a faster GIF down to 10 f
 _CHOICES = ("first", "last", "best", "worst", "longest")
 _MAX_SIDE = 8192
 _COMFORTABLE_SIDE = 256
+_PALETTE_SAMPLES = 16
+
+Progress = Callable[[int, int], None] | None
 
 
 def render(
@@ -34,7 +35,7 @@ def render(
     scale: float | None = None,
     overwrite: bool = False,
     storage_options: sources.Options = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress = None,
 ) -> dict[str, Any]:
     """Write an episode to a `.gif` or `.mp4` file, a frame a step, and report what was written.
 
@@ -52,9 +53,11 @@ def render(
         episode_id = _choose_episode(source, episode)
         ids = sources.steps_of(source, episode_id)
         cameras = [Camera.probe(source, name, ids) for name in _choose_fields(source, fields)]
-        size = _output_size(cameras, scale, even=target.suffix.lower() == ".mp4")
-        frames = _frames(source, cameras, ids, progress or (lambda done, total: None))
-        _write(target, frames, size, fps)
+        is_gif = target.suffix.lower() == ".gif"
+        size = _output_size(cameras, scale, even=not is_gif)
+        samples = _frames(source, cameras, ids[:: len(ids) // _PALETTE_SAMPLES + 1])
+        encoder = encoding.Gif(size, fps, samples) if is_gif else encoding.Mp4(size, fps)
+        encoding.write(target, encoder, _frames(source, cameras, ids, progress))
     return {
         "path": str(target),
         "episode": episode_id,
@@ -129,7 +132,7 @@ def _output_size(cameras: list[Camera], scale: float | None, even: bool) -> tupl
 
 
 def _frames(
-    source: Any, cameras: list[Camera], ids: Array, progress: Callable[[int, int], None]
+    source: Any, cameras: list[Camera], ids: Array, progress: Progress = None
 ) -> Iterator[Array]:
     """RGB frames, read a piece at a time, so that a long episode need not fit in memory."""
     schema, names = source.schema, [camera.name for camera in cameras]
@@ -144,57 +147,5 @@ def _frames(
                 (picture,) = camera.pictures(batch[camera.name][step : step + 1])
                 frame[: picture.shape[0], left : left + picture.shape[1]] = picture
             yield frame
-            progress(start + step + 1, len(ids))
-
-
-def _write(target: Path, frames: Iterator[Array], size: tuple[int, int], fps: float) -> None:
-    """The file appears whole or not at all."""
-    av, pillow = import_extra("av", "formats"), import_extra("PIL.Image", "formats")
-    partial = target.absolute().with_name(f".{secrets.token_hex(8)}.partial")
-    kind = target.suffix.lower()[1:]
-    convert = _gif_frame if kind == "gif" else _mp4_frame
-    try:
-        options = {"movflags": "faststart"} if kind == "mp4" else {}
-        with av.open(str(partial), "w", format=kind, options=options) as container:
-            stream = _add_stream(av, container, kind, size, fps)
-            for frame in frames:
-                container.mux(stream.encode(convert(av, pillow, pillow.fromarray(frame), size)))
-            container.mux(stream.encode())
-        partial.replace(target)
-    except av.FFmpegError as error:
-        raise StorageError(f"could not write {target}: {error.strerror}") from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _add_stream(av: Any, container: Any, kind: str, size: tuple[int, int], fps: float) -> Any:
-    rate = Fraction(fps).limit_denominator(1001)
-    if kind == "gif":
-        stream = container.add_stream("gif", rate)
-    elif "libx264" in av.codecs_available:
-        stream = container.add_stream("libx264", rate, {"crf": "18", "preset": "veryfast"})
-    else:
-        stream = container.add_stream("mpeg4", rate, {"qmax": "4"})
-    stream.width, stream.height = size
-    stream.pix_fmt = "pal8" if kind == "gif" else "yuv420p"
-    return stream
-
-
-def _resized(pillow: Any, image: Any, size: tuple[int, int]) -> Any:
-    """Enlarged pixels stay sharp."""
-    grows = size[0] >= image.width
-    return image.resize(size, pillow.Resampling.NEAREST if grows else pillow.Resampling.BOX)
-
-
-def _mp4_frame(av: Any, pillow: Any, image: Any, size: tuple[int, int]) -> Any:
-    return av.VideoFrame.from_image(_resized(pillow, image, size))
-
-
-def _gif_frame(av: Any, pillow: Any, image: Any, size: tuple[int, int]) -> Any:
-    """A frame with at most 256 colours keeps them exactly."""
-    image = _resized(pillow, image, size) if size[0] < image.width else image
-    image = image.quantize(256).resize(size, pillow.Resampling.NEAREST)
-    colours = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
-    palette = np.full((256, 4), 255, np.uint8)  # Alpha, then red, green and blue.
-    palette[: len(colours), 1:] = colours
-    return av.VideoFrame.from_ndarray((np.asarray(image), palette), format="pal8")
+            if progress:
+                progress(start + step + 1, len(ids))

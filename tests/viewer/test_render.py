@@ -46,6 +46,23 @@ def test_a_gif_has_the_stored_pixels_and_the_chosen_pace(store, tmp_path, monkey
     assert durations == [100] * 5
 
 
+def test_a_gif_stores_only_changes_and_keeps_a_colour_that_shows_once(path, tmp_path):
+    frames = np.tile(FRONT[0], (100, 3, 3, 1))
+    frames[np.arange(100), 5, np.arange(100) % 75] = FRONT[0, 0, 0]
+    frames[33, 9, 9] = 1, 2, 3
+    with dr.open(path) as buf:
+        buf.add_episode({"obs": frames})
+    assert render(path, tmp_path / "a.gif", scale=1)["bytes"] < frames[..., 0].size / 10
+    np.testing.assert_array_equal(read_gif(tmp_path / "a.gif")[0], frames)
+
+
+def test_a_shrunk_gif_averages_its_pixels(path, tmp_path):
+    with dr.open(path) as buf:
+        buf.add_episode({"obs": np.tile(np.uint8([[40, 80], [120, 160]]), (2, 10, 10))})
+    render(path, tmp_path / "a.gif", scale=0.5)
+    np.testing.assert_array_equal(read_gif(tmp_path / "a.gif")[0], np.full((2, 10, 10, 3), 100))
+
+
 def test_grey_stays_exact_in_a_gif(store, tmp_path):
     render(store, tmp_path / "a.gif", fields=["obs/wrist"], scale=1)
     np.testing.assert_array_equal(
