@@ -11,7 +11,7 @@ from diskreplay.engine.faults import Faults
 from diskreplay.engine.sealer import Sealer
 from diskreplay.engine.state import commit_weight
 from diskreplay.engine.store import Store
-from diskreplay.errors import StorageError
+from diskreplay.errors import CorruptionError, LockedError, StorageError
 from diskreplay.storage import commit
 from diskreplay.storage.commit import Blob
 from diskreplay.storage.log import MAX_CHAIN
@@ -26,6 +26,10 @@ FOLD_AT_CLOSE = 1.2, 2**15
 Fold = tuple[float, int]
 # A last change to the state, given the commit's number and base, and a way to undo it.
 Edit = tuple[Callable[[int, int], None], Callable[[], None]]
+
+
+class _Landed(Exception):
+    """A commit that reported failure was made after all, and has the number that we wanted."""
 
 
 class _Capture(NamedTuple):
@@ -47,7 +51,9 @@ class Committer:
         self._sealer = sealer
         self._faults = faults
         self._writing = threading.Lock()  # Taken after the store's lock, never before it.
-        self._unconfirmed = self._reserve_spent = False
+        self._unconfirmed = self._must_fold = False
+        self._is_owed = False  # The last capture is not durable.
+        self._in_doubt: set[str] = set()  # The digests of commits that reported failure.
         self._on_disk = set(store.log.numbers())
         self._doomed: list[str] = []
         self._first_uncaptured = store.state.catalog.next_shard.get("", 0)
@@ -59,22 +65,28 @@ class Committer:
         self, snapshot: bool = False, fold: Fold | None = None, edit: Edit | None = None
     ) -> None:
         """Commit, if anything changed. With an `edit`, the caller holds the store's lock."""
-        self._sealer.wait()
-        try:
-            self._commit(snapshot or None, fold or FOLD_WHILE_OPEN, edit)
-        except StorageError as error:
-            if snapshot or isinstance(error, SyncFailed) or not self._can_try_again(error):
-                raise
-            self._commit(False, FOLD_WHILE_OPEN, edit)
+        with self._faults.shield:
+            self._sealer.wait()
+            try:
+                self._commit_once_in_step(snapshot or None, fold or FOLD_WHILE_OPEN, edit)
+            except StorageError as error:
+                if snapshot or not self._can_use_reserve(error):
+                    raise
+                try:  # On a full disk, skip any fold and let a delta have the reserve.
+                    self._store.objects.keep_reserve(0)
+                    self._commit_once_in_step(False, FOLD_WHILE_OPEN, edit)
+                finally:
+                    self._store.objects.keep_reserve(OPEN_RESERVE)
 
     def wait(self) -> None:
         with self._writing:
             pass
 
-    def discard_uncommitted(self) -> None:
+    def discard_uncommitted(self, live_too: bool = False) -> None:
         """Delete the segments that died before any commit listed them."""
         state = self._store.state
-        fresh = [n for n in retention.unneeded_segments(state) if n >= self._first_uncaptured]
+        numbers = state.catalog.segments.keys() if live_too else retention.unneeded_segments(state)
+        fresh = [number for number in numbers if number >= self._first_uncaptured]
         with suppress(StorageError):
             self._store.objects.delete(self._unlist(fresh))
 
@@ -85,13 +97,17 @@ class Committer:
         self._store.log.delete(unneeded)
         self._on_disk.difference_update(unneeded)
 
-    def _can_try_again(self, error: StorageError) -> bool:
-        """On a full disk, skip any fold and let a delta have the reserve."""
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return False
-        self._store.objects.keep_reserve(0)
-        self._reserve_spent = True
-        return self._store.state.number - self._store.state.base < MAX_CHAIN
+    def _can_use_reserve(self, error: StorageError) -> bool:
+        state = self._store.state
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        has_chain = state.number >= 0 and state.number - state.base < MAX_CHAIN
+        return is_full and has_chain and not isinstance(error, SyncFailed)
+
+    def _commit_once_in_step(self, whole: bool | None, fold: Fold, edit: Edit | None) -> None:
+        try:
+            self._commit(whole, fold, edit)
+        except _Landed:
+            self._commit(True, fold, edit)
 
     def _commit(self, whole: bool | None, fold: Fold, edit: Edit | None) -> None:
         with ExitStack() as until_written:
@@ -110,7 +126,7 @@ class Committer:
         try:
             yield
         except BaseException as error:
-            self._store.changed = True
+            self._store.changed = self._is_owed = True
             if edit:
                 edit[1]()
             if isinstance(error, Exception):
@@ -126,14 +142,14 @@ class Committer:
         self._sealer.finish(retry=False)
         self._faults.raise_fatal()
         store.changed |= store.chain.save(state.connectors)
-        if not (store.changed or whole or edit):
+        if not (store.changed or self._is_owed or whole or edit):
             return None
         self._doomed += self._unlist(sorted(retention.unneeded_segments(state)))
         state.drop_dead_episodes()
-        whole = self._should_fold(*fold) if whole is None else whole
+        whole = self._must_fold or (self._should_fold(*fold) if whole is None else whole)
         if edit:
             edit[0](state.number + 1, state.number + 1 if whole else state.base)
-        store.changed = False
+        store.changed = self._is_owed = False
         self._first_uncaptured = state.catalog.next_shard.get("", 0)
         header, blobs = state.capture(whole, self.durable_next_id)
         return _Capture(header, blobs, state.index.next_id, retention.pinned_chains(state))
@@ -148,7 +164,15 @@ class Committer:
     def _publish(self, captured: _Capture) -> None:
         state, header = self._store.state, captured.header
         parts, digest, sizes = commit.encode(header, captured.blobs)
-        self._store.log.publish(header["number"], parts)
+        try:
+            self._store.log.publish(header["number"], parts)
+        except LockedError:
+            self._adopt_if_ours(header["number"])
+            raise
+        except BaseException:
+            self._in_doubt.add(digest)
+            raise
+        self._in_doubt, self._must_fold = set(), False
         is_snapshot = header["base"] == header["number"]
         state.weight = (0 if is_snapshot else state.weight) + commit_weight(sizes)
         state.number, state.base, state.digest = header["number"], header["base"], digest
@@ -162,6 +186,17 @@ class Committer:
                 v[0] for name, v in sizes.items() if name.startswith("ledger/")
             )
 
+    def _adopt_if_ours(self, number: int) -> None:
+        """We no longer know what that commit held, so the next one is a snapshot."""
+        with suppress(CorruptionError):
+            found = self._store.log.header(number) if self._in_doubt else None
+            if found and found.digest in self._in_doubt:
+                state = self._store.state
+                state.number, state.base, state.digest = number, found.header["base"], found.digest
+                self._on_disk.add(number)
+                self._in_doubt, self._must_fold = set(), True
+                raise _Landed
+
     def _collect(self, captured: _Capture) -> None:
         """What cannot be deleted now is tried again after the next commit."""
         with suppress(StorageError):
@@ -171,9 +206,6 @@ class Committer:
             self._store.objects.delete(self._doomed)
             self._doomed = []
             self.collect_commits(captured.chains)
-        if self._reserve_spent:
-            self._store.objects.keep_reserve(OPEN_RESERVE)
-            self._reserve_spent = False
 
     def _unlist(self, numbers: list[int]) -> list[str]:
         """Take segments out of the catalog, and return their objects' keys."""

@@ -1,9 +1,12 @@
 """Copying the live steps of thin segments forward, so that the old shards can go."""
 
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
+from diskreplay.batch import Array
 from diskreplay.engine.retention import pinned_segments
 from diskreplay.engine.sealer import Sealer
 from diskreplay.engine.store import Store
@@ -16,6 +19,7 @@ from diskreplay.storage.tail import step_bytes
 # Each close leaves a short segment. They are merged once there are this many.
 MAX_SHORT_SEGMENTS = 16
 
+_POLL_SECONDS = 0.01
 _THIN = 0.55
 _SHORT = 0.25
 
@@ -26,12 +30,12 @@ class Compactor:
     def __init__(self, store: Store, sealer: Sealer) -> None:
         self._store = store
         self._sealer = sealer
-        self.busy = threading.RLock()  # Taken before the store's lock, or without waiting.
+        self._busy = threading.RLock()  # Never waited for while the store's lock is held.
         self._damaged: set[int] = set()
 
     def tidy(self) -> bool:
         """Compact what is worth it, leaving what fails for another time. True if any was."""
-        if not self.busy.acquire(blocking=False):
+        if not self._busy.acquire(blocking=False):
             return False
         copied = False
         try:
@@ -44,13 +48,27 @@ class Compactor:
                 except StorageError:
                     break
         finally:
-            self.busy.release()
+            self._busy.release()
         return copied
 
-    def compact(self) -> None:
-        with self.busy:
+    def compact(self, commit: Callable[[], None]) -> None:
+        """Commits after each group, so that it needs room for only one."""
+        with self.alone():
             for group in self._groups(thorough=True):
                 self._copy_forward(group)
+                commit()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Keep other compactions out. One that is running needs the store's lock to finish, and
+        a signal handler or a connector may call with that held, so waiting lets go of it."""
+        with self._store.lock:
+            while not self._busy.acquire(blocking=False):
+                threading.Condition(self._store.lock).wait(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            self._busy.release()
 
     def _groups(self, thorough: bool) -> list[list[Segment]]:
         """The segments to rewrite, in groups that each fill about one new segment."""
@@ -101,17 +119,22 @@ class Compactor:
             ids = store.state.index.steps.data["id"][np.sort(positions)]
             size = self._steps_in_a_group()
         for start in range(0, len(ids), size):
-            with store.lock:
-                store.settle()
-                positions = store.state.index.find(ids[start : start + size])
-                positions = positions[positions >= 0]
-                names = [*store.schema.stored, *store.schema.predecessors]
-                columns = store.read_columns(names, positions)
-                plans = self._sealer.plan(positions, np.arange(len(positions)))
-            written = self._sealer.write(columns, plans)
-            with store.lock:
-                store.settle()
-                self._sealer.install(written)
+            with store.shield:
+                self._copy_steps(ids[start : start + size])
+
+    def _copy_steps(self, ids: Array) -> None:
+        store = self._store
+        with store.lock:
+            store.settle()
+            positions = store.state.index.find(ids)
+            positions = positions[positions >= 0]
+            names = [*store.schema.stored, *store.schema.predecessors]
+            columns = store.read_columns(names, positions)
+            plans = self._sealer.plan(positions, np.arange(len(positions)))
+        written = self._sealer.write(columns, plans)
+        with store.lock:
+            store.settle()
+            self._sealer.install(written)
 
 
 def _is_small(segment: Segment) -> bool:

@@ -3,8 +3,10 @@
 That is every `zarr.json`, the `_index` arrays, and the arrays of mutable fields.
 """
 
+import hashlib
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,16 +14,18 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.engine.state import State
-from diskreplay.storage.arrays import ArraySpec, field_path, plan_array, row_types
+from diskreplay.storage.arrays import ArraySpec, field_path, row_types
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.commit import FORMAT_VERSION
-from diskreplay.storage.objects import Objects
+from diskreplay.storage.log import Log, Note
+from diskreplay.storage.objects import Objects, Upload
 from diskreplay.storage.shard import encode_shard
 
 INDEX = "_index"
 # Written last, and removed first: while it exists, it describes the derived shards.
 _MANIFEST = f"{INDEX}/zarr.json"
 _LIVE_METADATA = f"{INDEX}/live/zarr.json"
+_CHUNK_BYTES = 2**16
 
 
 def mark_stale(objects: Objects) -> None:
@@ -36,20 +40,40 @@ def is_current(objects: Objects, state: State) -> bool:
 
 
 def write(objects: Objects, state: State) -> None:
-    """Bring the derived data up to date, rewriting only the shards of segments that changed."""
-    old, new = _read_manifest(objects), _manifest(state)
+    """Bring the derived data up to the state, which is committed, and note that it is."""
+    if not is_current(objects, state):
+        _rewrite(objects, state)
+    log, note = Log(objects), Note(state.number, is_closed=True)
+    if log.note() != note:
+        log.leave_note(note)
+
+
+def documents(state: State) -> dict[str, bytes]:
+    """Every `zarr.json`, by key."""
+    metadata = _metadata(state)
+    metadata[_MANIFEST]["attributes"] = _manifest(state)
+    return {key: json.dumps(document, indent=1).encode() for key, document in metadata.items()}
+
+
+def _rewrite(objects: Objects, state: State) -> None:
+    """Only the shards of segments that changed are written again."""
+    old, new, specs = _read_manifest(objects), _manifest(state), derived_specs(state)
     if old.get("lineage") != new["lineage"] or not isinstance(old.get("live"), dict):
         old["live"] = {}
-    objects.delete([_MANIFEST, _LIVE_METADATA])
-    specs = derived_specs(state)
+    mark_stale(objects)
+    _remove_arrays(objects, old.get("mutable"), [*specs.values(), *stored_specs(state)])
+    objects.delete([_MANIFEST])
     for name, spec in specs.items():
+        present = shard_keys(objects, spec.path)
+        objects.delete(present - {spec.key(number) for number in state.live_segments()})
         same_values = name not in state.index.mutable or old.get("edits") == new["edits"]
-        _write_array(objects, state, name, spec, old["live"] if same_values else {})
-    documents = _metadata(state, [*specs.values(), *stored_specs(state)])
-    documents[_MANIFEST]["attributes"] = new
-    for key in sorted(documents, key=lambda key: (key == _MANIFEST, key == _LIVE_METADATA)):
-        objects.replace(key, [json.dumps(documents[key], indent=1).encode()])
-    _remove_arrays(objects, set(old.get("mutable", [])) - set(new["fields"]))
+        written = old["live"] if same_values else {}
+        objects.replace_all(_changed_shards(state, name, spec, written, present))
+    texts = documents(state)
+    last = {key: texts.pop(key) for key in (_LIVE_METADATA, _MANIFEST)}
+    objects.replace_all(Upload(key, [text]) for key, text in texts.items())
+    for key, text in last.items():
+        objects.replace(key, [text])
 
 
 def derived_specs(state: State) -> dict[str, ArraySpec]:
@@ -64,7 +88,9 @@ def derived_specs(state: State) -> dict[str, ArraySpec]:
     for name, table in state.index.mutable.items():
         codec = state.schema.fields[name].compression  # type: ignore[union-attr]
         codec = "zstd" if codec == "auto" else codec
-        specs[name] = plan_array(field_path(name), table.data[:0], codec, rows)
+        fitting = 1 << max(_CHUNK_BYTES // max(table.record_bytes, 1), 1).bit_length() - 1
+        form = table.data.dtype.name, table.data.shape[1:]
+        specs[name] = ArraySpec(field_path(name), *form, codec, min(fitting, rows), rows)
     return specs
 
 
@@ -96,7 +122,7 @@ def _manifest(state: State) -> dict[str, Any]:
         "lineage": state.lineage,
         "edits": state.edits,
         "mutable": list(state.index.mutable),
-        "fields": list(state.schema.fields) if state.schema else [],
+        "arrays": hashlib.sha256(json.dumps(_metadata(state), sort_keys=True).encode()).hexdigest(),
         "live": {str(number): live for number, live in state.live_segments().items()},
     }
 
@@ -107,39 +133,41 @@ def _read_manifest(objects: Objects) -> dict[str, Any]:
     return {}
 
 
-def _write_array(
-    objects: Objects, state: State, name: str, spec: ArraySpec, written: dict[str, int]
-) -> None:
+def _changed_shards(
+    state: State, name: str, spec: ArraySpec, written: dict[str, int], present: set[str]
+) -> Iterator[Upload]:
     live = state.live_segments() if spec.row_bytes else {}
-    present = _shard_keys(objects, spec.path)
-    objects.delete(present - {spec.key(number) for number in live})
     for number, count in live.items():
         if written.get(str(number)) != count or spec.key(number) not in present:
             rows = derived_rows(state, name, state.catalog.segments[number])
-            objects.replace(spec.key(number), encode_shard(spec, rows)[0])
+            yield Upload(spec.key(number), encode_shard(spec, rows)[0])
 
 
-def _shard_keys(objects: Objects, path: str) -> set[str]:
+def shard_keys(objects: Objects, path: str) -> set[str]:
     pattern = re.compile(re.escape(path) + r"/c(\.[0-9]+)+")
     return set(filter(pattern.fullmatch, objects.list(path)))
 
 
-def _remove_arrays(objects: Objects, names: set[str]) -> None:
-    """Remove mutable fields that a rewind has taken away."""
-    for path in map(field_path, names):
-        if all(path.split("/")):
-            objects.delete([f"{path}/zarr.json", *_shard_keys(objects, path)])
+def _remove_arrays(objects: Objects, names: Any, specs: list[ArraySpec]) -> None:
+    """Remove mutable fields that a rewind has taken away. No checksum vouches for their names."""
+    paths = (
+        {field_path(name) for name in names if type(name) is str} if type(names) is list else set()
+    )
+    for path in paths - {spec.path for spec in specs}:
+        if all(0 < len(part) <= 255 for part in path.split("/")):
+            objects.delete([f"{path}/zarr.json", *shard_keys(objects, path)])
 
 
-def _metadata(state: State, specs: list[ArraySpec]) -> dict[str, dict[str, Any]]:
+def _metadata(state: State) -> dict[str, dict[str, Any]]:
     segments = [state.catalog.segments[number] for number in state.live_segments()]
     rows = segments[-1].number * state.catalog.segment_rows + segments[-1].rows if segments else 0
     about = {"format": FORMAT_VERSION, "schema": state.schema and state.schema.to_json()}
     documents = {"zarr.json": _group({"diskreplay": about}), "_log/zarr.json": _group({})}
-    for spec in specs:
+    for spec in [*derived_specs(state).values(), *stored_specs(state)]:
         parts, count = spec.path.split("/"), rows
         if spec.path in state.catalog.next_shard:  # The values of a ragged field.
-            count = state.catalog.next_shard[spec.path] * spec.shard_rows
+            ends = (shard.number + 1 for each in segments for shard in each.shards[spec.path])
+            count = max(ends, default=0) * spec.shard_rows
         documents[f"{spec.path}/zarr.json"] = spec.zarr_metadata(count)
         for depth in range(1, len(parts)):
             documents["/".join([*parts[:depth], "zarr.json"])] = _group({})

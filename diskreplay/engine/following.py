@@ -12,6 +12,7 @@ from diskreplay.engine.state import State
 from diskreplay.engine.store import Store
 from diskreplay.index import records as r
 from diskreplay.policies import Sampler
+from diskreplay.storage.commit import Commit
 from diskreplay.storage.hot_cache import HotCache
 from diskreplay.storage.log import Log
 from diskreplay.storage.objects import MissingObject, Objects
@@ -60,6 +61,12 @@ class Follower:
         newest = at_newest(store.log, store.log.header)
         if newest.digest == before.digest:
             return False
+        with store.shield:
+            self._catch_up(newest)
+        return True
+
+    def _catch_up(self, newest: Commit) -> None:
+        store, before = self._store, self._store.state
         ids, priorities = _own_priorities(before)
         own = before.drawer, before.index.priorities.highest, before.index.counters[r.SAMPLED]
         if not self._apply_deltas(newest.header["base"], newest.header["number"]):
@@ -74,7 +81,6 @@ class Follower:
             state.index.priorities.update(ids, priorities)
             state.index.priorities.highest = max(highest, state.index.priorities.highest)
         store.release_unlisted()
-        return True
 
     def _apply_deltas(self, base: int, newest: int) -> bool:
         """False if the state must be loaded anew."""

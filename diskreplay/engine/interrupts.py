@@ -19,7 +19,7 @@ _SIGNALS = [int(getattr(signal, f"SIG{name}")) for name in ("INT", "TERM", "HUP"
 
 _entered: list["Shield"] = []
 _handlers: dict[int, Callable[..., Any]] = {}
-_held_since: dict[int, float] = {}
+_held: dict[int, tuple[float, Any]] = {}  # When each signal came, and in which frame.
 
 
 class Shield:
@@ -53,11 +53,11 @@ class Shield:
 def _hold(number: int, frame: Any) -> None:
     if _entered:
         now = time.monotonic()
-        if now - _held_since.setdefault(number, now) < PATIENCE:
+        if now - _held.setdefault(number, (now, frame))[0] < PATIENCE:
             return
         for shield in _entered:
             shield.is_broken = True
-    _held_since.pop(number, None)
+    _held.pop(number, None)
     _handlers[number](number, frame)
 
 
@@ -69,10 +69,10 @@ def _release() -> None:
 
 
 def _run_held() -> None:
-    if _held_since:
-        number, _ = _held_since.popitem()
+    if _held:
+        number, (_, frame) = _held.popitem()
         try:
-            _handlers[number](number, None)
+            _handlers[number](number, frame)
         finally:
             _run_held()
 
@@ -80,7 +80,7 @@ def _run_held() -> None:
 def _forget_in_child() -> None:
     """The thread that was inside a shield may not be the one that forked."""
     _entered.clear()
-    _held_since.clear()
+    _held.clear()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -17,7 +17,7 @@ from diskreplay.index import records as r
 from diskreplay.index.random import derive_seed
 from diskreplay.sampling.drawer import Drawer
 from diskreplay.storage.backends import open_objects
-from diskreplay.storage.log import COMMITS, FOLDER, Log
+from diskreplay.storage.log import COMMITS, FOLDER, Log, Note
 from diskreplay.storage.objects import Objects
 from diskreplay.storage.tail import Tail
 
@@ -26,7 +26,7 @@ from diskreplay.storage.tail import Tail
 class Request:
     """The checked arguments of `open`."""
 
-    url: str
+    url: str = field(repr=False)
     mode: str
     config: Config
     seed: int | None
@@ -94,10 +94,19 @@ def _start(objects: Objects, request: Request, newest: int | None) -> tuple[Stor
     # On a bucket the last writer may only be paused. Taking its next commit number stops it.
     store.changed |= not objects.is_local
     writer = Writer(store)
+    if objects.is_local and request.checkpoint is None:  # On a full disk, this makes room.
+        _clean_up(store, writer)
     writer.committer.commit(snapshot=newest is None or request.checkpoint is not None)
-    retention.sweep_orphans(objects, state)
-    writer.committer.collect_commits(retention.pinned_chains(state))
+    if state.number != newest:
+        _clean_up(store, writer)
+    elif (note := log.note()) is None or note.number != newest:
+        log.leave_note(Note(state.number, is_closed=False))
     return store, writer
+
+
+def _clean_up(store: Store, writer: Writer) -> None:
+    retention.sweep_orphans(store.objects, store.state)
+    writer.committer.collect_commits(retention.pinned_chains(store.state))
 
 
 def _resume(store: Store, config: Config) -> None:
@@ -116,6 +125,8 @@ def _rewound(log: Log, head: State, name: str) -> State:
     """The checkpoint's state, as the next one after `head`. Ids and shard numbers go on rising."""
     entry = head.checkpoints[retention.known_checkpoint(head.checkpoints, name)]
     state = State.load(log, entry["commit"], head.index.scratch, share=False)
+    if missing := state.live_segments().keys() - head.catalog.segments.keys():
+        raise log.header(head.number).damaged(f"it has let go of pinned segment {min(missing)}")
     state.catalog, state.checkpoints = head.catalog, head.checkpoints
     state.use_segment_rows(head.catalog.segment_rows)
     leaving = retention.checkpoint_entry(head, head.number, head.base, {"rewound_to": name})

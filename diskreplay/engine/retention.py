@@ -2,16 +2,21 @@
 
 import re
 import time
+from bisect import bisect_left
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
+from diskreplay.engine import derived
 from diskreplay.engine.state import State
 from diskreplay.errors import UsageError
 from diskreplay.storage.arrays import row_types
+from diskreplay.storage.labels import LABELS
 from diskreplay.storage.objects import Objects
 
 BEFORE_REWIND = "before-rewind"
+
+_LONGEST_SKIP = 2**12  # A stray file with a huge number must not use up the numbers.
 
 
 def checkpoint_entry(state: State, number: int, base: int, metadata: Any) -> dict[str, Any]:
@@ -38,9 +43,9 @@ def known_checkpoint(checkpoints: Mapping[str, Any], name: Any) -> str:
 def pinned_segments(state: State) -> set[int]:
     spans = {tuple(span) for entry in state.checkpoints.values() for span in entry["segments"]}
     pinned: set[int] = set()
-    reached, limit = 0, state.catalog.next_shard.get("", 0)
+    reached, listed = 0, sorted(state.catalog.segments) if spans else []
     for start, stop in sorted(spans):
-        pinned.update(range(max(start, reached), min(stop, limit)))
+        pinned.update(listed[bisect_left(listed, max(start, reached)) : bisect_left(listed, stop)])
         reached = max(reached, stop)
     return pinned
 
@@ -55,17 +60,35 @@ def unneeded_segments(state: State) -> set[int]:
 
 
 def sweep_orphans(objects: Objects, state: State) -> None:
-    """Delete the shards that no commit lists, which a killed writer leaves, and never reuse
-    their numbers."""
+    """Delete the objects that no commit lists, which a killed writer leaves."""
+    orphans = pass_over_orphans(objects, state)
+    if orphans and not derived.is_current(objects, state):
+        derived.mark_stale(objects)
+    objects.delete(orphans)
+
+
+def pass_over_orphans(objects: Objects, state: State) -> list[str]:
+    """The keys of unlisted shards and labels. Their numbers will not be used again."""
     catalog, orphans = state.catalog, []
+
+    def pass_over(key: str, counter: str, number: int) -> None:
+        orphans.append(key)
+        unused = catalog.next_shard.get(counter, 0)
+        catalog.next_shard[counter] = max(unused, min(number + 1, unused + _LONGEST_SKIP))
+
     for name in state.schema.stored if state.schema else []:
         paths = list(row_types(name, state.schema.fields[name]))  # type: ignore[union-attr]
         for path in paths:
-            counter = path if path in paths[1:] else ""
             for key in objects.list(path):
                 match = re.fullmatch(r"/c\.([0-9]{1,15})(\.0)*", key.removeprefix(path))
                 if match and not catalog.has_shard(path, int(match[1])):
-                    orphans.append(key)
-                    following = min(int(match[1]) + 1, catalog.next_shard.get(counter, 0) + 2**12)
-                    catalog.next_shard[counter] = max(catalog.next_shard.get(counter, 0), following)
-    objects.delete(orphans)
+                    pass_over(key, path if path in paths[1:] else "", int(match[1]))
+    for key, number in numbered_labels(objects).items():
+        if number not in catalog.segments:
+            pass_over(key, "", number)
+    return orphans
+
+
+def numbered_labels(objects: Objects) -> dict[str, int]:
+    names = {key: key.removeprefix(LABELS + "/") for key in objects.list(LABELS)}
+    return {key: int(name) for key, name in names.items() if re.fullmatch("[0-9]{12}", name)}

@@ -69,7 +69,8 @@ class Sealer:
 
     def plan(self, positions: Array, sources: Array) -> list[Plan]:
         state, paired = self._store.state, bool(self._store.schema.successors)
-        return plan_segments(state.index, positions, sources, state.catalog.segment_rows, paired)
+        plans = plan_segments(state.index, positions, sources, state.catalog.segment_rows, paired)
+        return [plan._replace(label=state.label(plan.ids, plan.rows)) for plan in plans]
 
     def write(self, columns: Mapping[str, Array], plans: list[Plan]) -> Written:
         """Write segments, all or none. Needs no lock."""

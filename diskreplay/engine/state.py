@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from diskreplay.batch import Array
+from diskreplay.engine import soundness
 from diskreplay.engine.config import Config
-from diskreplay.errors import UsageError
 from diskreplay.index import persistence, runs
 from diskreplay.index import records as r
 from diskreplay.index.index import Index, Keeping
@@ -17,16 +19,17 @@ from diskreplay.index.random import derive_seed
 from diskreplay.policies import Reservoir
 from diskreplay.sampling.drawer import Drawer
 from diskreplay.schema.schema import Schema
-from diskreplay.storage.catalog import Catalog, Segment
+from diskreplay.storage.catalog import Catalog, Segment, bounded
 from diskreplay.storage.commit import Blob, Commit
+from diskreplay.storage.labels import Label
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
-from diskreplay.storage.tail import TAIL, Tail, step_bytes
+from diskreplay.storage.tail import TAIL, Tail
 
 # Each commit is a file and a request, so none counts for less than this when deciding to fold.
 LEAST_COMMIT_WEIGHT = 4096
-
-_MAX_TAIL_BYTES = 2**28
+# What reading JSON of the wrong form can raise.
+NONSENSE = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 
 
 class State:
@@ -59,7 +62,6 @@ class State:
     def load(cls, log: Log, number: int, scratch: str | None, share: bool) -> "State":
         state = cls(scratch, Config())
         state.follow(log.read(log.header(number).header["base"], number), share)
-        state.check_links(log)
         return state
 
     @property
@@ -139,32 +141,60 @@ class State:
 
     def follow(self, commits: Iterator[Commit], share: bool) -> None:
         """Apply a snapshot, or deltas that continue this state. A failure leaves it unusable."""
-        commit = None
+        commit, is_fresh = None, self.number < 0
         for commit in commits:
             with blaming(commit):
                 self._apply(commit, share)
         if commit is not None:
             with blaming(commit):
-                self.drawer = Drawer.from_json(commit.header["draws"])
+                self.drawer = Drawer.from_json(soundness.checked_draws(commit.header["draws"]))
                 self.config = Config.from_json(commit.header["config"])
+                self._check(thoroughly=is_fresh)
 
-    def check_links(self, log: Log) -> None:
-        try:
-            persistence.check_links(self.index, 2 * self.tail.half if self.tail else 0)
-        except ValueError as error:
-            raise log.header(self.number).damaged(str(error)) from None
+    def label(self, ids: Array, rows: Array) -> Label:
+        """What a segment that holds these live steps at these rows says about itself."""
+        assert self.schema is not None
+        index, positions = self.index, self.index.find(ids)
+        steps, episodes = index.describe(positions), index.episode_records()
+        before = index.steps.data["before"][positions]
+        is_linked = (before >= 0) & (steps.flags & r.GAP_BEFORE == 0)
+        previous = np.where(is_linked, index.steps.data["id"][before], -1)
+        records = index.find_episodes(steps.episodes)
+        streams, ended = episodes["stream"][records], episodes["ended"][records]
+        about = {
+            "store": self.uid,
+            "config": self.config.to_json(),
+            "schema": self.schema.to_json(),
+            "streams": {
+                n: self.stream_names[str(n)] for n in np.bincount(streams).nonzero()[0].tolist()
+            },
+        }
+        lines = [ids, rows, steps.episodes, streams, previous, steps.flags, ended]
+        return Label(np.stack(lines, dtype=np.int64), about)
 
     def use_segment_rows(self, rows: int) -> None:
         self.catalog.segment_rows = rows
         self.index.segment_shift = max(rows.bit_length() - 1, 0)
 
+    def _check(self, thoroughly: bool) -> None:
+        soundness.check_checkpoints(self.checkpoints, self.number)
+        soundness.check_streams(self.stream_names, self.index.streams.count)
+        if not thoroughly:
+            persistence.check_records(self.index)
+            return
+        persistence.check_links(self.index, 2 * self.tail.half if self.tail else 0)
+        soundness.check_segments(self.catalog, self.live_segments())
+        sealed = int(self.index.segments.data[: self.index.segments.count].sum())
+        in_tail = self.index.steps.data["row"][self.tail_positions()] >= TAIL
+        if not in_tail.all() or len(in_tail) != len(self.index) - sealed:
+            raise ValueError("its index and its tail disagree")
+
     def _apply(self, commit: Commit, share: bool) -> None:
-        header = commit.header
-        is_snapshot = header["base"] == header["number"]
+        header, is_snapshot = commit.header, commit.is_snapshot
         if is_snapshot != (self.number < 0) or (self.digest and header["parent"] != self.digest):
             raise ValueError("it does not follow the commit before it")
         if header["schema"] != (self.schema and self.schema.to_json()):
-            self.schema = Schema.from_json(header["schema"])
+            self.schema = soundness.checked_schema(header["schema"], self.schema)
         self.catalog.load_layout(header["layout"], self.schema)
         self.use_segment_rows(self.catalog.segment_rows)
         fields = self.schema.fields if self.schema else {}
@@ -176,20 +206,18 @@ class State:
                 (self.catalog if name == "segments" else ledger).apply(entries)
         self._apply_tail(commit)
         self.uid, self.number, self.base = header["store"], header["number"], header["base"]
-        self.ids_open, self.unsealed_from = bool(header["ids_open"]), int(header["unsealed_from"])
-        self.edits, self.lineage = header["edits"], header["lineage"]
+        self.ids_open = bool(header["ids_open"])
+        for mark in ("unsealed_from", "edits", "lineage"):
+            setattr(self, mark, bounded(mark, header[mark], 2**63 - 1))
         self.digest = commit.digest
         self.weight += commit_weight({name: commit.sizes(name) for name in header["blobs"]})
 
     def _apply_tail(self, commit: Commit) -> None:
-        half = commit.header["tail_half"]
         if self.schema is None:
             return
-        size = half * step_bytes([self.schema.fields[name] for name in self.schema.stored])
-        if not 0 <= half <= self.catalog.segment_rows or (half > 1 and size > _MAX_TAIL_BYTES):
-            raise ValueError(f"its tail of {half} steps is past the limit of one segment")
+        half = soundness.checked_tail(commit, self.schema, self.catalog.segment_rows)
         if self.tail is None or self.tail.half != half:
-            self.tail = Tail(self.schema, half)
+            self.tail = Tail(self.schema, half if commit.has("tail/slots") else 0)
         self.tail.follow(self.schema)
         if commit.has("tail/slots"):
             self.tail.apply(commit)
@@ -208,6 +236,6 @@ def blaming(commit: Commit) -> Iterator[None]:
     """A commit whose checksums hold may still say impossible things."""
     try:
         yield
-    except (UsageError, ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+    except NONSENSE as error:
         detail = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
         raise commit.damaged(str(detail)) from error

@@ -1,6 +1,7 @@
 """The one writer of a store: its parts, its commits, and its closing."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,7 @@ from diskreplay.errors import StorageError, UsageError
 from diskreplay.storage.tail import Tail
 
 _SHORTEST_INTERVAL = 0.01
+_TIMER_PATIENCE = 0.5
 
 
 class Writer:
@@ -57,18 +59,18 @@ class Writer:
 
     def compact(self) -> None:
         self.committer.commit()
-        with self._store.lock:
+        with self._store.lock, self._store.shield:
             self._store.settle()
             self._intake.seal_all()
             self._store.state.drop_dead_episodes(lazily=False)
-        self._compactor.compact()
+        self._compactor.compact(self.committer.commit)
         self.committer.commit(snapshot=True)
 
     def checkpoint(self, name: Any, metadata: Any) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 200:
             raise UsageError(f"a checkpoint's name is text of 1 to 200 characters, not {name!r}")
         metadata = checks.json_value("metadata", {} if metadata is None else metadata)
-        with self._store.lock:
+        with self._store.lock, self._store.shield:
             self._store.settle()
             state = self._store.state
             replaced = state.checkpoints.get(name)
@@ -87,7 +89,7 @@ class Writer:
                 self.committer.commit()
 
     def delete_checkpoint(self, name: Any) -> None:
-        with self._store.lock:
+        with self._store.lock, self._store.shield:
             self._store.settle()
             self.faults.raise_fatal()
             checkpoints = self._store.state.checkpoints
@@ -97,14 +99,22 @@ class Writer:
 
     def close(self) -> None:
         """Commit and let go. The lock is released even if that fails."""
+        self._end(self._finish)
+
+    def abandon(self) -> None:
+        """Let go without committing, and leave the store as its last commit has it."""
+        self._end(self._discard)
+
+    def _end(self, last_work: Callable[[], None]) -> None:
         self._closing.set()
         if self._timer and self._timer is not threading.current_thread():
-            self._timer.join()
-        with self._compactor.busy, self._store.lock:
+            # It may be waiting for a lock that our caller holds. Then it will find us closed.
+            self._timer.join(_TIMER_PATIENCE)
+        with self._store.shield, self._compactor.alone(), self._store.lock:
             if self._store.closed:
                 return
             try:
-                self._finish()
+                last_work()
             finally:
                 self._sealer.wait()
                 self.committer.wait()
@@ -119,14 +129,28 @@ class Writer:
         try:
             self._intake.seal_all()
         except StorageError:
-            self.committer.commit()  # The steps may still fit, as a delta.
-            raise
+            self.committer.commit()  # The steps may still fit, as a delta, and it may free room.
+            self._after_commit(self._intake.seal_all)
         if self._intake.has_begun:
             state.ids_open, store.changed = False, True
         if store.changed and state.schema:
             state.tail = Tail(state.schema, 0)
             self._compactor.tidy()
         self.committer.commit(fold=FOLD_AT_CLOSE)
-        if not derived.is_current(store.objects, state):
-            derived.write(store.objects, state)
         store.objects.keep_reserve(CLOSED_RESERVE)
+        self._after_commit(lambda: derived.write(store.objects, state))
+
+    def _discard(self) -> None:
+        self.committer.wait()
+        self._sealer.finish(retry=False)
+        if not self.faults.fatal:
+            self.committer.discard_uncommitted(live_too=True)
+            self._store.objects.keep_reserve(CLOSED_RESERVE)
+
+    @staticmethod
+    def _after_commit(work: Callable[[], None]) -> None:
+        try:
+            work()
+        except StorageError as error:
+            error.add_note("Every step is committed, but plain zarr cannot read the store yet.")
+            raise

@@ -15,6 +15,7 @@ from diskreplay.storage.commit import Blob, Commit
 CLEAN, CHANGED, CAPTURED = range(3)
 
 _BLOCK_BYTES = 2**22
+_SHUFFLED_BYTES = 64
 
 
 @dataclass
@@ -43,6 +44,8 @@ class Table:
         self.data = np.zeros((0, *shape), dtype)
         self.dirty = np.zeros(0, np.uint8)
         self.record_bytes = self.data.itemsize * math.prod(shape)
+        # Shuffled, the removal of a whole segment takes a few kilobytes: a full disk's reserve.
+        self._shuffle = self.record_bytes if self.record_bytes <= _SHUFFLED_BYTES else 0
         self._scratch = scratch
         self._durable = _Baseline()
         self._captured = _Baseline()
@@ -76,11 +79,12 @@ class Table:
         start = 0 if whole else self._durable.count
         added = self._allocate(self.count - start)
         _opaque(added)[:] = _opaque(self.data)[start : self.count]
-        blobs = {"added": Blob(added, compress=not whole)} if added.nbytes else {}
+        can_be_mapped = whole and added.nbytes >= maps.HEAP_LIMIT
+        blobs = {"added": Blob(added, not can_be_mapped, self._shuffle)} if added.nbytes else {}
         changed = changed[: np.searchsorted(changed, start)]
-        if len(changed):
+        if len(changed) and self.record_bytes:
             blobs["at"] = Blob(np.diff(changed, prepend=0).astype("<u4"))
-            blobs["changed"] = Blob(_opaque(self.data)[changed])
+            blobs["changed"] = Blob(_opaque(self.data)[changed], True, self._shuffle)
         if not whole and self._durable.kept is not None:
             blobs["kept"] = Blob(np.packbits(self._durable.kept))
         return {f"{self.name}/{part}": blob for part, blob in blobs.items()}
@@ -97,16 +101,31 @@ class Table:
             return None
         return np.unpackbits(commit.blob(f"{self.name}/kept"), count=self.count).view(bool)
 
+    def changed_by(self, commit: Commit) -> Array:
+        """The older positions whose records a commit changes."""
+        if not commit.has(f"{self.name}/at"):
+            return np.zeros(0, np.int64)
+        return np.cumsum(commit.blob(f"{self.name}/at").view("<u4"), dtype=np.int64)
+
+    def records_in(self, commit: Commit, part: str, count: int) -> Array:
+        """The records that a commit has "added" or "changed"."""
+        stored, size = commit.sizes(f"{self.name}/{part}")
+        if size != count * self.record_bytes:
+            raise ValueError(f"table {self.name!r} claims {count} records in {size} bytes")
+        content = commit.blob(f"{self.name}/{part}")
+        if stored < size and self._shuffle:
+            content = np.ascontiguousarray(content.reshape(self.record_bytes, count).T)
+        return np.ndarray((count, *self.data.shape[1:]), self.data.dtype, content)
+
     def apply(self, commit: Commit, count: int, share: bool) -> Array:
         """Follow a commit, after `keep`. Returns the older positions that it changes.
 
         With `share`, a snapshot is mapped copy-on-write, so that processes share its pages.
         """
-        changed = np.zeros(0, np.int64)
-        if commit.has(f"{self.name}/at"):
-            changed = np.cumsum(commit.blob(f"{self.name}/at").view("<u4"), dtype=np.int64)
-            records = self._records(commit.blob(f"{self.name}/changed"), len(changed))
-            _opaque(self.data)[: self.count][changed] = records
+        changed = self.changed_by(commit)
+        if len(changed):
+            records = self.records_in(commit, "changed", len(changed))
+            _opaque(self.data)[: self.count][changed] = _opaque(records)
         if count < self.count:
             raise ValueError(f"table {self.name!r} shrinks to {count} records unannounced")
         if count > self.count and self.record_bytes:
@@ -118,19 +137,14 @@ class Table:
 
     def _append(self, commit: Commit, count: int, share: bool) -> None:
         name, room = f"{self.name}/added", count + count // 2
-        records = self._records(commit.blob(name), count - self.count)
-        can_share = share and self.count == 0
+        records = _opaque(self.records_in(commit, "added", count - self.count))
+        can_share = share and commit.is_snapshot
         shared = commit.private_map(name, room * self.record_bytes) if can_share else None
         if shared is None:
             self.reserve(count)
             _opaque(self.data)[self.count : count] = records
         else:
             self._move_to(np.ndarray((room, *self.data.shape[1:]), self.data.dtype, shared))
-
-    def _records(self, content: Array, count: int) -> Array:
-        if len(content) != count * self.record_bytes:
-            raise ValueError(f"table {self.name!r} claims {count} records in {len(content)} bytes")
-        return _opaque(np.ndarray((count, *self.data.shape[1:]), self.data.dtype, content))
 
     def _move_to(self, data: Array) -> None:
         dirty = self._allocate_marks(len(data))

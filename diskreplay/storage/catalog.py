@@ -1,16 +1,21 @@
 """The list of a store's segments, and of the arrays and shards that hold them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from diskreplay.errors import CorruptionError
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.arrays import ArraySpec, row_types
+from diskreplay.storage.labels import label_key
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.shard import Shard
+from diskreplay.storage.tail import step_bytes
 
 MAX_SEGMENTS = 2**24
 _MAX_SHARD_ROWS = 2**24
+_MAX_VALUE_SHARDS = 2**36
+_MAX_SEGMENT_BYTES = 2**28
 
 
 class Segment(NamedTuple):
@@ -27,8 +32,14 @@ class Segment(NamedTuple):
     def from_json(cls, stored: list[Any]) -> "Segment":
         number, rows, steps, first_id, last_id, listed = stored
         shards = {path: [Shard(*shard) for shard in found] for path, found in listed.items()}
-        if not 0 <= number < MAX_SEGMENTS:
-            raise ValueError(f"segment {number} is past the limit of {MAX_SEGMENTS}")
+        bounded("a segment's number", number, MAX_SEGMENTS - 1)
+        bounded("a segment's steps", steps, bounded("a segment's rows", rows, 2**16))
+        bounded("a segment's first id", first_id, bounded("an id", last_id, 2**63 - 2))
+        for shard in (shard for found in shards.values() for shard in found):
+            bounded("a shard's number", shard.number, _MAX_VALUE_SHARDS)
+            bounded("a shard's size", shard.size, 2**40)
+            if not re.fullmatch("[0-9a-f]{64}", shard.digest):
+                raise ValueError("a shard's digest is not a SHA-256")
         return cls(number, rows, steps, first_id, last_id, shards)
 
 
@@ -64,7 +75,8 @@ class Catalog:
                 yield self.specs[path], shard
 
     def keys_of(self, segment: Segment) -> list[str]:
-        return [spec.key(shard.number) for spec, shard in self.shards_of(segment)]
+        keys = [spec.key(shard.number) for spec, shard in self.shards_of(segment)]
+        return [*keys, label_key(segment.number)]
 
     def add(self, segment: Segment) -> None:
         self._enter(segment)
@@ -96,11 +108,20 @@ class Catalog:
         for name in schema.stored if schema else []:
             types.update(row_types(name, schema.fields[name]))  # type: ignore[union-attr]
         self.segment_rows = stored["segment_rows"] and _rows(stored["segment_rows"], 2**16)
-        self.next_shard = {path: int(number) for path, number in stored["next_shard"].items()}
+        row_bytes = step_bytes([schema.fields[name] for name in schema.stored]) if schema else 0
+        if self.segment_rows > 2 and self.segment_rows * row_bytes > _MAX_SEGMENT_BYTES:
+            raise ValueError("a segment of these fields is over the limit of 256 MiB")
+        self.next_shard = {
+            path: bounded("a shard's number", number, _MAX_VALUE_SHARDS if path else MAX_SEGMENTS)
+            for path, number in stored["next_shard"].items()
+        }
+        ragged_values = {path[:-8] + "/values" for path in types if path.endswith("/offsets")}
         for path, (codec, chunk_rows, shard_rows) in stored["arrays"].items():
             if path not in types or codec not in (None, "zstd", "blosc"):
                 raise ValueError(f"array {path!r} with codec {codec!r} belongs to no field")
             shard_rows = _rows(shard_rows, _MAX_SHARD_ROWS)
+            if shard_rows != self.segment_rows and path not in ragged_values:
+                raise ValueError(f"a shard of {path!r} is not one segment long")
             spec = ArraySpec(path, *types[path], codec, _rows(chunk_rows, shard_rows), shard_rows)
             if spec.chunk_rows > 1 and spec.chunk_bytes > 2**24:
                 raise ValueError(f"a chunk of {path!r} is over the limit of 16 MiB")
@@ -118,6 +139,13 @@ class Catalog:
         for spec, shard in self.shards_of(self.segments.pop(number)):
             del self._shards[spec.path, shard.number]
             self.stored_bytes[spec.path] -= shard.size
+
+
+def bounded(what: str, number: Any, most: int) -> int:
+    """A stored number, if it is whole and between 0 and `most`."""
+    if type(number) is not int or not 0 <= number <= most:
+        raise ValueError(f"{what}, {number!r:.40}, is not between 0 and the limit, {most}")
+    return number
 
 
 def _rows(count: Any, most: int) -> int:

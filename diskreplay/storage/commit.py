@@ -15,16 +15,21 @@ from diskreplay.storage.objects import Bytes
 
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 16 * 2**20
+MAX_EXPANSION = 2**29
 
 _MAGIC = b"DSKRPLAY"
 _PREFIX = struct.Struct("<8sI32s")  # magic, the header's length, the header's SHA-256
 _ALIGNMENT = 2**16  # A multiple of every page size, so that a large blob can be mapped.
-_MAX_RATIO = 2**15  # No zstd frame expands further: a block of 128 KiB takes at least 4 bytes.
+# What blobs expand to beyond this many times their stored size counts towards MAX_EXPANSION.
+_FREE_RATIO = 64
 
 
 class Blob(NamedTuple):
+    """With `record_bytes`, what is compressed is every record's first byte, then every second."""
+
     content: Bytes
     compress: bool = True
+    record_bytes: int = 0
 
 
 class Encoded(NamedTuple):
@@ -36,10 +41,13 @@ class Encoded(NamedTuple):
 def encode(header: dict[str, Any], blobs: dict[str, Blob]) -> Encoded:
     body: list[Bytes] = []
     entries: dict[str, list[Any]] = {}
-    offset, aligned = 0, False
+    offset, expansion, aligned = 0, 0, False
     for name, blob in blobs.items():
         plain = byte_view(blob.content)
-        stored: Bytes = _compressed(plain) if blob.compress else plain
+        stored: Bytes = _compressed(plain, blob.record_bytes) if blob.compress else plain
+        if expansion + _expansion(len(stored), len(plain)) > MAX_EXPANSION:
+            stored = plain
+        expansion += _expansion(len(stored), len(plain))
         if len(stored) >= maps.HEAP_LIMIT:
             aligned = True
             body.append(bytes(-offset % _ALIGNMENT))
@@ -83,6 +91,7 @@ class Commit:
             raise self.damaged("its header fails its checksum")
         self.digest = digest.hexdigest()
         self.header: dict[str, Any] = self._parse(text)
+        self.is_snapshot: bool = self.header["base"] == self.header["number"]
 
     def damaged(self, why: str) -> CorruptionError:
         return CorruptionError(f"{self.name} is damaged: {why}")
@@ -102,8 +111,6 @@ class Commit:
             raise self.damaged(f"part {blob!r} fails its checksum")
         if size == plain_size:
             return stored
-        if plain_size > size * _MAX_RATIO:
-            raise self.damaged(f"part {blob!r} claims to expand past the limit of {_MAX_RATIO}x")
         try:
             if zstandard.frame_content_size(stored.data) != plain_size:
                 raise self.damaged(f"part {blob!r} has the wrong size")
@@ -117,7 +124,10 @@ class Commit:
         start = self._body + offset
         if self._path is None or size != plain_size or size < maps.HEAP_LIMIT or start % _ALIGNMENT:
             return None
-        return maps.map_copy_on_write(self._path, start, size, room)
+        try:
+            return maps.map_copy_on_write(self._path, start, size, room)
+        except FileNotFoundError:  # The writer has folded it away, but we still hold its bytes.
+            return None
 
     def verify(self) -> None:
         """Check every byte, padding included."""
@@ -136,6 +146,8 @@ class Commit:
             version, number, base = header["format"], header.get("number"), header.get("base")
         except (ValueError, KeyError, TypeError, RecursionError):
             raise self.damaged("its header is not a commit's") from None
+        if type(version) is not int or version < 1:
+            raise self.damaged("its header has no valid format version")
         if version != FORMAT_VERSION:
             raise UsageError(
                 f"{self.name} has format version {version}, and this release reads up to "
@@ -143,6 +155,14 @@ class Commit:
             )
         if not (type(number) is type(base) is int and 0 <= base <= number):
             raise self.damaged("its header has no valid number")
+        entries = header.get("blobs")
+        if type(entries) is not dict or not all(map(_is_entry, entries.values())):
+            raise self.damaged("its header has no valid list of parts")
+        if sum(_expansion(*entry[1:3]) for entry in entries.values()) > MAX_EXPANSION:
+            raise self.damaged(
+                f"its parts claim to expand past the limit of {_FREE_RATIO} times their size "
+                f"plus {MAX_EXPANSION} bytes"
+            )
         return header
 
 
@@ -153,7 +173,16 @@ def byte_view(content: Bytes) -> Array:
     return np.frombuffer(content, np.uint8)
 
 
-def _compressed(plain: Array) -> Bytes:
+def _is_entry(entry: Any) -> bool:
+    is_listed = type(entry) is list and list(map(type, entry)) == [int, int, int, str]
+    return is_listed and 0 <= entry[0] < 2**60 and 0 <= entry[1] <= entry[2] < 2**60
+
+
+def _expansion(stored: int, plain: int) -> int:
+    return max(plain - _FREE_RATIO * stored, 0)
+
+
+def _compressed(plain: Array, record_bytes: int) -> Bytes:
     """The zstd form, or `plain` if that is no smaller. Equal sizes mark a plain blob."""
-    packed = zstandard.compress(plain.data, 1)
+    packed = zstandard.compress(byte_view(plain.reshape(-1, record_bytes or 1).T).data, 1)
     return packed if len(packed) < len(plain) else plain

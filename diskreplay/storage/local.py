@@ -1,9 +1,11 @@
 """Objects as files in a local folder."""
 
 import builtins
+import errno
 import fcntl
 import os
 import socket
+import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +13,15 @@ from contextlib import contextmanager, suppress
 
 from diskreplay.batch import Array
 from diskreplay.errors import LockedError, StorageError, UsageError
+from diskreplay.storage.log import COMMITS, FOLDER
 from diskreplay.storage.maps import map_file
-from diskreplay.storage.objects import Bytes, Span, SyncFailed
+from diskreplay.storage.objects import Bytes, Span, SyncFailed, Upload
 
 LOCK = "_log/lock"
 RESERVE = "_log/reserve"
 TEMPORARY = "_log/tmp-"
+
+_NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
 
 
 class LocalObjects:
@@ -30,6 +35,7 @@ class LocalObjects:
         self.url = root
         self.scratch = cache_dir
         self._lock: int | None = None
+        self._relocking = threading.Lock()
         self._synced_folders: set[str] = set()
 
     def path(self, key: str) -> str:
@@ -56,7 +62,7 @@ class LocalObjects:
     def forget(self, spans: Sequence[Span]) -> None:
         """Files are read in place, so there is no copy to drop."""
 
-    def list(self, folder: str = "") -> dict[str, int]:
+    def list(self, folder: str = "", after: str = "") -> dict[str, int]:
         sizes: dict[str, int] = {}
         with (
             suppress(FileNotFoundError, NotADirectoryError),
@@ -66,8 +72,8 @@ class LocalObjects:
             for entry in entries:
                 key = f"{folder}/{entry.name}" if folder else entry.name
                 if entry.is_dir(follow_symlinks=False):
-                    sizes.update(self.list(key))
-                else:
+                    sizes.update(self.list(key, after))
+                elif key > after:
                     with suppress(FileNotFoundError):  # The writer has just removed it.
                         sizes[key] = entry.stat().st_size
         return sizes
@@ -79,21 +85,31 @@ class LocalObjects:
 
     def create(self, key: str, parts: Sequence[Bytes]) -> None:
         with self._doing("write", key), self._staged(key, parts, True) as staged:
-            os.link(staged, self.path(key))
+            _name_exclusively(staged, self.path(key))
+
+    def create_all(self, uploads: Iterable[Upload], created: builtins.list[str]) -> None:
+        for key, parts, _ in uploads:
+            self.create(key, parts)
+            created.append(key)
 
     def replace(self, key: str, parts: Sequence[Bytes], durable: bool = True) -> None:
         with self._doing("write", key), self._staged(key, parts, durable) as staged:
             os.replace(staged, self.path(key))
 
+    def replace_all(self, uploads: Iterable[Upload]) -> None:
+        for key, parts, _ in uploads:
+            self.replace(key, parts)
+
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
             with suppress(FileNotFoundError), self._doing("remove", key):
+                self._confirm_lock()
                 os.unlink(self.path(key))
 
     def lock(self) -> None:
         with self._doing("write", LOCK):
-            self._make_folder(self.path("_log"))
-            descriptor = os.open(self.path(LOCK), os.O_RDWR | os.O_CREAT, 0o666)
+            self._make_folder(self.path(FOLDER))
+            descriptor = _open_in_place(self.path(LOCK), os.O_RDWR | os.O_CREAT)
         for _ in range(10):  # `writer` holds the lock for an instant, to test it.
             if _try_lock(descriptor, fcntl.LOCK_EX):
                 break
@@ -105,11 +121,15 @@ class LocalObjects:
                 "close it, or open with mode='r'"
             )
         self._lock = descriptor
-        self.scratch = self.scratch or self.path("_log")
+        self.scratch = self.scratch or self.path(FOLDER)
         with suppress(OSError):
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-        self.delete([key for key in self.list("_log") if key.startswith(TEMPORARY)])
+        try:
+            self._recover()
+        except BaseException:
+            self.unlock()
+            raise
 
     def unlock(self) -> None:
         if self._lock is not None:
@@ -125,7 +145,7 @@ class LocalObjects:
         return None
 
     def keep_reserve(self, size: int) -> None:
-        with suppress(OSError), open(self.path(RESERVE), "ab", buffering=0) as file:
+        with suppress(OSError), open(self.path(RESERVE), "ab", 0, opener=_open_in_place) as file:
             missing = size - file.tell()
             if missing > 0:
                 file.write(os.urandom(missing))  # Zeros would take no space on some disks.
@@ -136,6 +156,34 @@ class LocalObjects:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
+
+    def _recover(self) -> None:
+        """Drop a killed writer's unfinished files, and sync the commit that it may have named.
+
+        Older commits are about to be deleted on the strength of that one.
+        """
+        with self._doing("write", FOLDER):
+            keys = [f"{FOLDER}/{name}" for name in os.listdir(self.path(FOLDER))]
+            self.delete([key for key in keys if key.startswith(TEMPORARY)])
+            if COMMITS in keys:
+                _sync_folder(self.path(COMMITS))
+
+    def _confirm_lock(self) -> None:
+        """A lock is on a file, not on its name: deleting the file lets another writer in."""
+        with self._relocking:
+            if self._lock is None:
+                return
+            if not os.path.lexists(self.path(LOCK)):
+                with suppress(FileExistsError):
+                    fresh = _open_in_place(self.path(LOCK), os.O_RDWR | os.O_CREAT | os.O_EXCL)
+                    if _try_lock(fresh, fcntl.LOCK_EX):
+                        self._lock, fresh = fresh, self._lock
+                    os.close(fresh)
+            if not os.path.samestat(os.fstat(self._lock), os.stat(self.path(LOCK))):
+                raise LockedError(
+                    f"{self.path(LOCK)} was replaced, so another writer may have the store; "
+                    "changes since the last commit are not saved"
+                )
 
     @contextmanager
     def _staged(self, key: str, parts: Sequence[Bytes], durable: bool) -> Iterator[str]:
@@ -149,6 +197,7 @@ class LocalObjects:
                 file.flush()
                 if durable:
                     _sync(file.fileno(), self.path(key))
+            self._confirm_lock()
             yield staged
             if durable:
                 _sync_folder(folder)
@@ -180,6 +229,23 @@ class LocalObjects:
                 raise FileNotFoundError(error.errno, error.strerror, key) from None
             message = f"could not {verb} {self.path(key)}: {error.strerror or error}"
             raise StorageError(error.errno, message) from error
+
+
+def _open_in_place(path: str, flags: int) -> int:
+    """For the files that are written in place: a link must not lead that out of the store."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+
+
+def _name_exclusively(staged: str, path: str) -> None:
+    try:
+        os.link(staged, path)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        # Without hard links, as on exFAT, the writer's lock alone keeps the name free.
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path) from None
+        os.rename(staged, path)
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:

@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,29 +24,47 @@ def commit_key(number: int) -> str:
     return f"{COMMITS}/{number:012d}"
 
 
+class Note(NamedTuple):
+    """Names a commit that was made. `is_closed` adds that the derived files describe it."""
+
+    number: int
+    is_closed: bool
+
+    def encode(self) -> bytes:
+        text = b"%012d %s" % (self.number, b"closed" if self.is_closed else b"latest")
+        return b"%s %08x\n" % (text, zlib.crc32(text))
+
+
 class Log:
     """A chain is a snapshot, which holds the whole state, and the deltas that follow it."""
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
 
-    def numbers(self) -> list[int]:
-        names = (key.removeprefix(COMMITS + "/") for key in self._objects.list(COMMITS))
+    def numbers(self, above: int = -1) -> list[int]:
+        keys = self._objects.list(COMMITS, commit_key(above) if above >= 0 else "")
+        names = (key.removeprefix(COMMITS + "/") for key in keys)
         return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{12}", name))
 
-    def noted_head(self) -> int | None:
-        """The number in the head note, which is only a witness: None if missing or damaged."""
+    def note(self) -> Note | None:
+        """The head note, which is only a witness: None if it is missing or damaged."""
         with suppress(FileNotFoundError):
-            note = self._objects.read(HEAD, 64)
-            if note[:12].isdigit() and note == _head_note(int(note[:12])):
-                return int(note[:12])
+            text = self._objects.read(HEAD, 64)
+            note = Note(int(text[:12]), b"closed" in text) if text[:12].isdigit() else None
+            if note and text == note.encode():
+                return note
         return None
+
+    def leave_note(self, note: Note) -> None:
+        with suppress(StorageError):  # A commit stands without its witness.
+            self._objects.replace(HEAD, [note.encode()], durable=note.is_closed)
 
     def newest(self) -> int | None:
         """The newest commit's number, or None where there is no store."""
-        noted = self.noted_head()  # Read first: the note follows the commit that it names.
+        note = self.note()  # Read first: the note follows the commit that it names.
+        noted = note.number if note else None
         for _ in range(3):  # A listing can miss both sides of a fold that runs beside it.
-            newest = max(self.numbers(), default=None)
+            newest = max(self.numbers(above=(noted or 0) - 1), default=None)
             if noted is None or (newest is not None and newest >= noted):
                 return newest
         assert noted is not None
@@ -94,10 +113,9 @@ class Log:
         except FileExistsError:
             raise overtaken from None
         # A writer that slept through a takeover may find its next number free again.
-        if not self._objects.is_local and max(self.numbers(), default=number) > number:
+        if not self._objects.is_local and self.numbers(above=number):
             raise overtaken
-        with suppress(StorageError):  # The commit stands without its witness.
-            self._objects.replace(HEAD, [_head_note(number)], durable=False)
+        self.leave_note(Note(number, is_closed=False))
 
     def delete(self, numbers: Iterable[int]) -> None:
         self._objects.delete([commit_key(number) for number in numbers])
@@ -110,8 +128,3 @@ class Log:
         if commit.header["number"] != number:
             raise commit.damaged(f"it holds commit {commit.header['number']}")
         return commit
-
-
-def _head_note(number: int) -> bytes:
-    digits = b"%012d" % number
-    return b"%s %08x\n" % (digits, zlib.crc32(digits))

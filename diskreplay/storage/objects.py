@@ -1,5 +1,6 @@
 """What the rest of the store needs from a disk or a bucket."""
 
+import builtins
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -65,8 +66,8 @@ class Objects(Protocol):
     def forget(self, spans: Sequence[Span]) -> None:
         """Drop any cached copy of ranges that proved damaged."""
 
-    def list(self, folder: str = "") -> dict[str, int]:
-        """The key and size of every object under a folder, at any depth."""
+    def list(self, folder: str = "", after: str = "") -> dict[str, int]:
+        """The key and size of every object under a folder, at any depth, that sorts after a key."""
 
     def is_empty(self, but: str) -> bool:
         """Whether the root holds nothing outside the folder `but`."""
@@ -74,8 +75,14 @@ class Objects(Protocol):
     def create(self, key: str, parts: Sequence[Bytes]) -> None:
         """Write a new object durably, whole or not at all. `FileExistsError` if it exists."""
 
+    def create_all(self, uploads: Iterable[Upload], created: builtins.list[str]) -> None:
+        """`create` each, in any order. Those made are added to `created`, even if one fails."""
+
     def replace(self, key: str, parts: Sequence[Bytes], durable: bool = True) -> None:
         """Write an object, whole or not at all, over any older one."""
+
+    def replace_all(self, uploads: Iterable[Upload]) -> None:
+        """`replace` each, in any order."""
 
     def delete(self, keys: Iterable[str]) -> None:
         """Remove objects. Missing ones are skipped."""

@@ -1,7 +1,7 @@
 """Writing steps out as the shards of new segments."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ from diskreplay.batch import Array
 from diskreplay.errors import StorageError
 from diskreplay.schema.field import varies
 from diskreplay.schema.schema import Schema
-from diskreplay.storage import ragged
+from diskreplay.storage import labels, ragged
 from diskreplay.storage.arrays import ArraySpec, field_path, plan_array
-from diskreplay.storage.catalog import Catalog, Segment
-from diskreplay.storage.objects import Objects
+from diskreplay.storage.catalog import MAX_SEGMENTS, Catalog, Segment
+from diskreplay.storage.labels import Label
+from diskreplay.storage.objects import Objects, Upload
 from diskreplay.storage.shard import Shard, encode_shard
 
 _ATTEMPTS = 8
@@ -33,6 +34,7 @@ class Plan(NamedTuple):
     sources: Array
     rows: Array
     ends_run: Array
+    label: Label | None = None
 
 
 class SegmentWriter:
@@ -48,7 +50,9 @@ class SegmentWriter:
             for _ in range(_ATTEMPTS):
                 created: list[str] = []
                 try:
-                    return self._write(schema, columns, plan, created)
+                    segment = self._begin(plan)
+                    self._objects.create_all(self._uploads(schema, columns, plan, segment), created)
+                    return segment
                 except BaseException as error:
                     with suppress(StorageError):
                         self._objects.delete(created)
@@ -57,26 +61,30 @@ class SegmentWriter:
                         raise
         raise StorageError(f"new shards of {self._objects.url} keep finding their names taken")
 
-    def _write(
-        self, schema: Schema, columns: Mapping[str, Array], plan: Plan, created: list[str]
-    ) -> Segment:
-        number = self._take("", 1)
-        count = int(plan.rows[-1]) + 1 + int(plan.ends_run[-1])
-        shards: dict[str, list[Shard]] = {}
+    def _begin(self, plan: Plan) -> Segment:
+        if self._catalog.next_shard.get("", 0) >= MAX_SEGMENTS:
+            raise StorageError(f"{self._objects.url} has used all {MAX_SEGMENTS} segment numbers")
+        ids, rows = plan.ids, int(plan.rows[-1]) + 1 + int(plan.ends_run[-1])
+        return Segment(self._take("", 1), rows, len(ids), int(ids.min()), int(ids.max()), {})
+
+    def _uploads(
+        self, schema: Schema, columns: Mapping[str, Array], plan: Plan, segment: Segment
+    ) -> Iterator[Upload]:
+        """The segment's objects, encoded as they are asked for, and listed in `segment`."""
         for name in schema.stored:
             field, path = schema.fields[name], field_path(name)
-            rows, compression = _rows_of(schema, name, columns, plan, count), field.compression
+            rows = _rows_of(schema, name, columns, plan, segment.rows)
             if varies(field):
                 values, lengths = ragged.pack(field, rows)
-                spec = self._spec(f"{path}/values", values, compression, None)
+                spec = self._spec(f"{path}/values", values, field.compression, None)
                 first = self._take(spec.path, -(-len(values) // spec.shard_rows))
-                shards[spec.path] = self._create(spec, first, values, created)
+                yield from _shards(spec, first, values, segment)
                 ends = first * spec.shard_rows + np.cumsum(lengths)
                 path, rows = f"{path}/offsets", np.stack([ends - lengths, ends], axis=1)
-            spec = self._spec(path, rows, compression, self._catalog.segment_rows)
-            shards[path] = self._create(spec, number, rows, created)
-        ids = plan.ids
-        return Segment(number, count, len(ids), int(ids.min()), int(ids.max()), shards)
+            spec = self._spec(path, rows, field.compression, self._catalog.segment_rows)
+            yield from _shards(spec, segment.number, rows, segment)
+        assert plan.label is not None
+        yield label_upload(self._catalog, segment, plan.label)
 
     def _take(self, counter: str, count: int) -> int:
         first = self._catalog.next_shard.get(counter, 0)
@@ -88,15 +96,20 @@ class SegmentWriter:
             self._catalog.specs[path] = plan_array(path, rows, codec, size)
         return self._catalog.specs[path]
 
-    def _create(self, spec: ArraySpec, first: int, rows: Array, created: list[str]) -> list[Shard]:
-        shards = []
-        starts = range(0, len(rows) if spec.row_bytes else 0, spec.shard_rows)
-        for number, start in enumerate(starts, first):
-            parts, size, digest = encode_shard(spec, rows[start : start + spec.shard_rows])
-            self._objects.create(spec.key(number), parts)
-            created.append(spec.key(number))
-            shards.append(Shard(number, size, digest))
-        return shards
+
+def label_upload(catalog: Catalog, segment: Segment, label: Label) -> Upload:
+    about = label.about | {"layout": catalog.layout_to_json(), "segment": segment}
+    parts = labels.encode(segment.number, Label(label.steps, about))
+    return Upload(labels.label_key(segment.number), parts)
+
+
+def _shards(spec: ArraySpec, first: int, rows: Array, segment: Segment) -> Iterator[Upload]:
+    listed = segment.shards[spec.path] = []
+    starts = range(0, len(rows) if spec.row_bytes else 0, spec.shard_rows)
+    for number, start in enumerate(starts, first):
+        parts, size, digest = encode_shard(spec, rows[start : start + spec.shard_rows])
+        listed.append(Shard(number, size, digest))
+        yield Upload(spec.key(number), parts, digest)
 
 
 def _rows_of(

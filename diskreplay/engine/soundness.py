@@ -1,0 +1,79 @@
+"""Checks on what a commit says. Its checksums show only that it was written so.
+
+Each raises `ValueError`, or whatever JSON of the wrong form leads to.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from diskreplay.schema import nesting
+from diskreplay.schema.field import item_bytes, varies
+from diskreplay.schema.schema import Schema
+from diskreplay.storage.catalog import MAX_SEGMENTS, Catalog, bounded
+from diskreplay.storage.commit import Commit
+from diskreplay.storage.log import MAX_CHAIN
+
+_LARGEST = 2**63 - 1
+
+
+def checked_schema(stored: dict[str, Any], earlier: Schema | None) -> Schema:
+    """Along a chain, a schema only gains mutable fields."""
+    schema = Schema.from_json(stored)
+    if sorted(nesting.names_in(schema.outline)) != sorted(schema.fields):
+        raise ValueError("its fields and their nesting disagree")
+    kept = {name: schema.fields.get(name) for name in earlier.fields} if earlier else {}
+    if earlier and (kept != earlier.fields or schema.stored != earlier.stored):
+        raise ValueError("it changes the store's fields")
+    return schema
+
+
+def checked_draws(stored: dict[str, Any]) -> dict[str, Any]:
+    *marks, postponed = stored["pass"]
+    for number in [stored["calls"], stored["children"], *marks, *postponed]:
+        bounded("the state of the sampler", number, _LARGEST)
+    for name in ("seed", "generator"):
+        bounded("the state of the sampler", stored[name], 2**64 - 1)
+    if stored["connectors"] is not None:
+        checked_draws(stored["connectors"])
+    return stored
+
+
+def checked_tail(commit: Commit, schema: Schema, segment_rows: int) -> int:
+    """The slots in half of the tail. No memory is taken for shapes that no bytes bear out."""
+    half = bounded("the length of its tail", commit.header["tail_half"], segment_rows)
+    if commit.has("tail/slots"):
+        count = bounded("the steps in its tail", commit.sizes("tail/slots")[1] // 8, 2 * half)
+        for name in schema.stored:
+            field, size = schema.fields[name], commit.sizes(f"tail/values/{name}")[1]
+            if not varies(field) and size != count * item_bytes(field):
+                raise ValueError(f"its tail holds {size} bytes for {count} values of {field}")
+    return half
+
+
+def check_checkpoints(entries: Mapping[str, Any], newest: int) -> None:
+    for name, entry in entries.items():
+        what = f"a number in checkpoint {name!r:.40}"
+        base = bounded(what, entry["base"], bounded(what, entry["commit"], newest))
+        bounded(f"the chain of checkpoint {name!r:.40}", entry["commit"] - base, MAX_CHAIN)
+        bounded(what, entry["steps"], _LARGEST)
+        if "metadata" not in entry:
+            raise ValueError(f"checkpoint {name!r:.40} has no metadata")
+        for start, stop in entry["segments"]:
+            bounded(what, start, bounded(what, stop, MAX_SEGMENTS))
+
+
+def check_streams(names: Mapping[str, Any], count: int) -> None:
+    values = list(names.values())
+    is_whole = len(set(values)) == len(values) == count and {*map(type, values)} <= {int, str}
+    if not is_whole or not all(str(number) in names for number in range(count)):
+        raise ValueError("its streams and their names disagree")
+
+
+def check_segments(catalog: Catalog, live: Mapping[int, int]) -> None:
+    for number, segment in catalog.segments.items():
+        is_known = number < catalog.next_shard.get("", 0) and segment.rows <= catalog.segment_rows
+        if not is_known or segment.shards.keys() != catalog.specs.keys():
+            raise ValueError(f"segment {number} does not fit the store's layout")
+    for number, count in live.items():
+        if number not in catalog.segments or count > catalog.segments[number].steps:
+            raise ValueError(f"its index points to steps that segment {number} does not have")

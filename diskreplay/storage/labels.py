@@ -1,0 +1,54 @@
+"""A segment's label: which steps its rows held when it was written.
+
+No read needs one. They let `verify` test the index, and `repair` rebuild one that is lost.
+"""
+
+import json
+from typing import Any, NamedTuple
+
+from diskreplay.batch import Array
+from diskreplay.storage import commit
+from diskreplay.storage.commit import Blob, Commit
+from diskreplay.storage.objects import Bytes, MissingObject, Objects
+
+LABELS = "_log/labels"
+
+# The lines of `steps`. PREVIOUS is the id of the stream's step before, or -1 if that is gone.
+ID, ROW, EPISODE, STREAM, PREVIOUS, FLAGS, ENDED = LINES = range(7)
+
+
+class Label(NamedTuple):
+    """`steps` has a column for each step. `about` is JSON that says how to read the segment."""
+
+    steps: Array
+    about: dict[str, Any]
+
+
+def label_key(number: int) -> str:
+    return f"{LABELS}/{number:012d}"
+
+
+def encode(number: int, label: Label) -> list[Bytes]:
+    differences = label.steps.copy()
+    differences[:, 1:] -= label.steps[:, :-1]
+    blobs = {"about": Blob(json.dumps(label.about).encode()), "steps": Blob(differences)}
+    return commit.encode({"number": number, "base": number}, blobs).parts
+
+
+def read(objects: Objects, number: int) -> Label:
+    """A label, with every byte checked."""
+    name = f"{objects.url}/{label_key(number)}"
+    try:
+        (content,) = objects.load([label_key(number)])
+    except FileNotFoundError:
+        raise MissingObject(f"{name} is missing") from None
+    stored = Commit(name, content)
+    stored.verify()
+    try:
+        steps = stored.blob("steps").view("<i8").reshape(len(LINES), -1).cumsum(axis=1)
+        about = dict(json.loads(stored.blob("about").tobytes()))
+        if stored.header["number"] == about["segment"][0] == number:
+            return Label(steps, about)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        pass
+    raise stored.damaged(f"it is not the label of segment {number}")
