@@ -5,9 +5,12 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
+from urllib.parse import unquote
 
 from diskreplay.errors import Error, StorageError, UsageError, import_extra
+from diskreplay.storage.remote.address import Address, Secrets, shown_url
 
 _MARKER = "_log"
 
@@ -31,6 +34,7 @@ def find_stores(urls_or_glob: Any, storage_options: Options = None) -> list[str]
 
 
 def nothing_at(address: str) -> UsageError:
+    address = shown_url(address)
     if glob.has_magic(address):
         return UsageError(f"no diskreplay store matches {address}")
     return UsageError(f"there is no diskreplay store at {address}, nor directly under it")
@@ -48,7 +52,7 @@ def stores_at(address: str, options: Options, known: Collection[str] = ()) -> li
     """The stores that one address names now. Those in `known` cost no request of their own."""
     if address in known:
         return [address]
-    with _asking(address):
+    with _asking(address, options):
         place = _Remote(address, options) if "://" in address else _Local()
         if place.is_store(address):
             return [address]
@@ -76,16 +80,23 @@ class _Local:
 
 
 class _Remote:
+    """Whatever comes before the location in the address, such as a login, stays in the results."""
+
     def __init__(self, address: str, options: Options) -> None:
         from fsspec.core import url_to_fs
 
-        self._scheme = address.partition("://")[0]
-        if self._scheme in ("s3", "s3a"):
+        scheme, login, _, _ = Address.of(address)
+        self._start = f"{scheme}://{login}@" if login else f"{scheme}://"
+        settings: dict[str, Any] = {"use_listings_cache": False}
+        if scheme in ("s3", "s3a"):
             import_extra("s3fs", "s3")
+            key, _, secret = map(unquote, login.partition(":"))
+            settings |= {"key": key, "secret": secret} if login else {}
         try:
-            self._files = url_to_fs(address, **{"use_listings_cache": False, **(options or {})})[0]
+            self._files = url_to_fs(address, **{**settings, **(options or {})})[0]
         except (ImportError, ValueError, TypeError) as error:
-            raise UsageError(f"cannot open {self._scheme}:// addresses: {error}") from error
+            reason = Secrets(address, options or {}).hide(str(error))
+            raise UsageError(f"cannot open {shown_url(address)}: {reason}") from None
 
     def is_store(self, url: str) -> bool:
         return bool(self._list(f"{url}/{_MARKER}"))
@@ -96,23 +107,28 @@ class _Remote:
         return [f"{url}/{name}" for name in names if not name.startswith(".")]
 
     def matches(self, pattern: str) -> list[str]:
-        return [f"{self._scheme}://{path.strip('/')}" for path in self._files.glob(pattern)]
+        parent, _, name = pattern.rpartition("/")
+        if not glob.has_magic(parent) and "**" not in name:  # One listing is enough.
+            urls = self.children(parent)
+            return [url for url in urls if fnmatchcase(url.rpartition("/")[2], name)]
+        return [self._start + path.strip("/") for path in self._files.glob(shown_url(pattern))]
 
     def _list(self, url: str) -> list[dict[str, Any]]:
         try:
-            return self._files.ls(url, detail=True)
+            return self._files.ls(shown_url(url), detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return []
 
 
 @contextmanager
-def _asking(address: str) -> Iterator[None]:
+def _asking(address: str, options: Options) -> Iterator[None]:
     try:
         yield
     except Error:
         raise
     except Exception as error:  # Each back end has error types of its own.
-        raise StorageError(f"could not list {address}: {error}") from error
+        reason = Secrets(address, options or {}).hide(str(error) or type(error).__name__)
+        raise StorageError(f"could not list {shown_url(address)}: {reason}") from None
 
 
 def _absolute(address: Any) -> str:
@@ -121,6 +137,8 @@ def _absolute(address: Any) -> str:
     except TypeError:
         text = ""
     if not text or "\0" in text:
-        raise UsageError(f"a store's address is a path, a URL or a glob, not {address!r}")
+        raise UsageError(
+            f"a store's address is a path, a URL or a glob, not {shown_url(repr(address))}"
+        )
     text = text.removeprefix("file://").removeprefix("local://")
     return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
