@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli.terminal import StoreArgument, progress, say
+from diskreplay.cli.terminal import StoreArgument, counted, progress, say, shown
 from diskreplay.errors import Error, UsageError
 
 
@@ -22,7 +22,7 @@ def collect(
     env_id: Annotated[str, typer.Argument(metavar="ENV_ID", help="Any Gymnasium id.")],
     store: StoreArgument,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many steps to add.")],
-    envs: Annotated[int, typer.Option(min=1, metavar="N", help="Environments, each worker.")] = 1,
+    envs: Annotated[int, typer.Option(min=1, metavar="N", help="Environments that take turns.")] = 1,
     seed: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Make the run repeatable.")
     ] = None,
@@ -64,9 +64,9 @@ def collect(
                 _run(env_id, store, steps, workers, address, progress=report, **options)
         except BaseException:
             if done:
-                say(f"Stopped early. Added {done:,} steps of {env_id} to {store}")
+                say(f"Stopped early. Added {counted(done, 'step')} of {env_id} to {shown(store)}")
             raise
-    say(f"Added {steps:,} steps of {env_id} to {store}")
+    say(f"Added {counted(steps, 'step')} of {env_id} to {shown(store)}")
 
 
 def _run(

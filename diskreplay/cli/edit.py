@@ -43,7 +43,7 @@ def delete(
 
     confirm = partial(terminal.confirm, yes=yes)
     count = editing.delete(store, episode_ranges, step_ranges, everything, confirm)
-    say(f"Deleted {counted(count, 'step')} from {store}")
+    say(f"Deleted {counted(count, 'step')} from {terminal.shown(store)}")
 
 
 def compact(store: StoreArgument) -> None:
@@ -56,7 +56,7 @@ def compact(store: StoreArgument) -> None:
     before = overview.describe(store)
     editing.compact(store)
     sizes = [terminal.byte_count(each["bytes"]) for each in (before, overview.describe(store))]
-    say(f"Compacted {store} from {sizes[0]} to {sizes[1]}")
+    say(f"Compacted {terminal.shown(store)} from {sizes[0]} to {sizes[1]}")
     if before["checkpoints"]:
         say(f"It still has the steps of {counted(len(before['checkpoints']), 'checkpoint')}.")
 

@@ -71,6 +71,13 @@ def figure(value: Any) -> str:
     return f"{value:,.0f}" if isinstance(value, float) else f"{value:,}"
 
 
+def shown(url: str) -> str:
+    """A path or URL as the user gave it, less any credentials."""
+    from diskreplay.storage.backends import shown_url
+
+    return shown_url(url)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

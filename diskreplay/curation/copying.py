@@ -50,7 +50,7 @@ def _claimed(destination: Destination) -> Iterator[Objects]:
     objects.lock()
     try:
         if Log(objects).newest() is not None or not objects.is_empty(but=FOLDER):
-            raise UsageError(f"{destination.url} is no longer empty")
+            raise UsageError(f"{objects.url} is no longer empty")
         destination.is_claimed = True
         yield objects
     finally:

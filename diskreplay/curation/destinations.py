@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import permutations
 
 from diskreplay.errors import Error, UsageError
-from diskreplay.storage.backends import absolute_url, open_objects
+from diskreplay.storage.backends import absolute_url, open_objects, shown_url
 from diskreplay.storage.log import COMMITS, Log
 
 
@@ -26,8 +26,8 @@ class Destination:
         self._new_folders: list[str] = []
         objects = open_objects(self.url)
         if not objects.is_empty(but=""):
-            what = "a store" if Log(objects).numbers() else "not empty"
-            raise UsageError(f"{self.url} is {what}; name a new place, as nothing is overwritten")
+            what = "already a store" if Log(objects).numbers() else "not empty"
+            raise UsageError(f"{objects.url} is {what}; name a new place, as none is overwritten")
         if objects.is_local and not os.path.lexists(self.url):
             parent, name = os.path.split(self.url)
             self.workplace = f"{parent}/.{name[:100]}.partial-{uuid.uuid4().hex[:8]}"
@@ -86,7 +86,7 @@ def _sync(folder: str) -> None:
 
 def _real(url: str) -> str:
     url = absolute_url(url)
-    return url if "://" in url else os.path.realpath(url)
+    return shown_url(url) if "://" in url else os.path.realpath(url)
 
 
 def _require_apart(urls: list[str], sources: list[str]) -> None:

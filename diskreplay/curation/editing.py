@@ -97,9 +97,9 @@ def _planning(url: str) -> Source:
 
 def _writer(planned: Source, checkpoint: str | None = None) -> Buffer:
     """A question may wait long for its answer, which holds only for the store as it was."""
-    if _require_no_writer(planned.url) != planned.commit:
+    if _require_no_writer(planned.address) != planned.commit:
         raise UsageError(f"{planned.url} has changed meanwhile; nothing was done, so run it again")
-    return open_store(planned.url, flush_every=None, checkpoint=checkpoint)
+    return open_store(planned.address, flush_every=None, checkpoint=checkpoint)
 
 
 def _require_no_writer(url: str) -> str:

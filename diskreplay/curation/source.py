@@ -38,7 +38,7 @@ class Source:
 
     def __init__(self, url: str) -> None:
         self.buffer = open_store(url, "r", cache="64MB")
-        self.url = self.buffer.url
+        self.address, self.url = url, self.buffer.url  # Only the second is fit to show.
         self._state = self.buffer._run(lambda draws: draws.store.state)
         self.commit = self._state.digest
         self.schema: Schema | None = self._state.schema

@@ -34,6 +34,13 @@ def ragged_fields(space: Any, name: str) -> dict[str, Field]:
     return {}
 
 
+def array_shapes(space: Any, name: str) -> dict[str, tuple[int, ...]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = [array_shapes(part, f"{name}/{key}") for key, part in _parts(space).items()]
+        return {path: shape for part in parts for path, shape in part.items()}
+    return {name: space.shape} if isinstance(space, _ARRAYS) else {}
+
+
 def conform(space: Any, value: Any) -> Any:
     """A private copy of a member of `space`, in the space's dtypes."""
     if isinstance(space, _ARRAYS):

@@ -14,7 +14,7 @@ from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.engine.streams import checked_name, checked_names
-from diskreplay.errors import UsageError
+from diskreplay.errors import SchemaError, UsageError
 from diskreplay.integrations.gymnasium import spaces
 from diskreplay.integrations.gymnasium.spaces import conform, conform_batch, map_leaves
 
@@ -26,10 +26,26 @@ def open_for(store: Store, observation_space: Any, action_space: Any, **options:
     declared = spaces.ragged_fields(observation_space, "obs")
     declared |= spaces.ragged_fields(action_space, "action")
     if not isinstance(store, Buffer):
-        return open_store(store, schema=declared, **options)
+        shapes = spaces.array_shapes(observation_space, "obs")
+        shapes |= spaces.array_shapes(action_space, "action")
+        return _fitting(open_store(store, schema=declared, **options), shapes)
     if missing := {name: field for name, field in declared.items() if name not in store.schema}:
         raise UsageError(f"these spaces vary in size; open the store with schema={missing}")
     return store
+
+
+def _fitting(buffer: Buffer, shapes: dict[str, tuple[int, ...]]) -> Buffer:
+    """Refuses another environment's store now, before a reset has cut any of its episodes."""
+    fields = buffer.schema
+    for name, shape in shapes.items() if len(buffer) else ():
+        if name not in fields or fields[name].shape != shape:
+            message = (
+                f"{buffer.url} holds another kind of step: field {name!r} is "
+                f"{fields.get(name, 'missing')} there, and has shape {shape} in this environment"
+            )
+            buffer.close()
+            raise SchemaError(message)
+    return buffer
 
 
 class _Recording:
@@ -163,7 +179,8 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         self._streams = None if streams is None else self._names
         self._is_same_step = _autoreset_mode(env) == "SameStep"
         self._spaces = env.single_observation_space, env.single_action_space
-        self._recording = _Recording(store, env.spec, *self._spaces, metadata)
+        spec = env.spec or getattr(getattr(env.unwrapped, "envs", [None])[0], "spec", None)
+        self._recording = _Recording(store, spec, *self._spaces, metadata)
         self._obs: Any = None
         self._resetting = np.zeros(env.num_envs, bool)  # Whose next row is not a transition.
 

@@ -1,0 +1,95 @@
+"""`diskreplay copy`, `merge` and `split`: they make new stores, and change none."""
+
+import re
+from typing import Annotated, Any
+
+import typer
+
+from diskreplay.cli.terminal import StoreArgument, byte_count, counted, progress, say, shown
+
+NewStore = Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder or URL.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (copy, merge, split):
+        app.command()(command)
+
+
+def copy(store: StoreArgument, dest: NewStore) -> None:
+    """Copy a store exactly, also to or from a bucket.
+
+    The copy has the same ids, priorities, random state, checkpoints and connector state. Every
+    byte is checked on the way. Beside a writer, it is the store at one commit.
+    """
+    from diskreplay.curation import copying
+
+    with progress("copying shards") as report:
+        copying.copy(store, dest, report)
+    _report(dest)
+
+
+def merge(
+    stores: Annotated[
+        list[str], typer.Argument(metavar="STORE...", help="Stores, folders of stores, or globs.")
+    ],
+    dest: NewStore,
+) -> None:
+    """Put the episodes of several stores in a new one.
+
+    They must have the same fields. Endings, metadata and priorities are kept; ids are new.
+    """
+    from diskreplay.curation import regrouping
+    from diskreplay.multi import find_stores
+
+    with progress("merging") as report:
+        regrouping.merge(find_stores(stores), dest, report)
+    _report(dest)
+
+
+def split(
+    store: StoreArgument,
+    dests: Annotated[
+        list[str], typer.Argument(metavar="DEST...", help="A new place for each part.")
+    ],
+    fractions: Annotated[
+        str | None,
+        typer.Option(metavar="A/B", help="Shares of the episodes, as in 90/10. Default: equal."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Picks the episodes.")] = 0,
+) -> None:
+    """Deal a store's episodes out to new stores.
+
+    Each episode goes whole to one part, at random. Endings, metadata and priorities are kept;
+    ids are new.
+    """
+    shares = _shares(fractions, len(dests))
+
+    from diskreplay.curation import regrouping
+
+    with progress("splitting") as report:
+        regrouping.split(store, dests, shares, seed, report)
+    for dest in dests:
+        _report(dest)
+
+
+def _shares(fractions: str | None, parts: int) -> list[Any]:
+    from fractions import Fraction
+
+    if parts < 2:
+        raise typer.BadParameter("name at least two parts", param_hint="DEST...")
+    texts = ["1"] * parts if fractions is None else re.split(r"[/,:]", fractions)
+    are_numbers = all(re.fullmatch(r"[0-9]{0,12}\.?[0-9]{1,12}", text) for text in texts)
+    if len(texts) != parts or not are_numbers or not all(map(Fraction, texts)):
+        raise typer.BadParameter(
+            f"{parts} parts need {parts} positive shares, as in 90/10, not {fractions!r}",
+            param_hint="--fractions",
+        )
+    return list(map(Fraction, texts))
+
+
+def _report(url: str) -> None:
+    from diskreplay.curation.overview import describe
+
+    made = describe(url)
+    counts = f"{counted(made['episodes'], 'episode')}, {counted(made['steps'], 'step')}"
+    say(f"Wrote {shown(url)}: {counts}, {byte_count(made['bytes'])}")
