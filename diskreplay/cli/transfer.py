@@ -1,95 +1,140 @@
-"""`diskreplay copy`, `merge` and `split`: they make new stores, and change none."""
+"""`import` and `export`."""
 
-import re
+import signal
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli.terminal import StoreArgument, byte_count, counted, progress, say
+from diskreplay.cli.terminal import JsonFlag, StoreArgument, print_json, progress, say
 
-NewStore = Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder or URL.")]
+_EXPORTED = ("minari", "hdf5", "zarr", "lerobot", "parquet", "npz")
+_IMPORTED = (*_EXPORTED, "robomimic", "rlds", "rllib", "dreamer")
+
+Exclude = Annotated[
+    list[str] | None, typer.Option(metavar="FIELD", help="Leave a field out. May be repeated.")
+]
+Derive = Annotated[
+    bool,
+    typer.Option(
+        "--derive-next-obs",
+        help="Where there are no final observations: drop the last step of each episode that did "
+        "not terminate, and repeat the observation at a terminal step.",
+    ),
+]
 
 
 def register(app: typer.Typer) -> None:
-    for command in (copy, merge, split):
-        app.command()(command)
+    app.command("import")(import_command)
+    app.command("export")(export_command)
 
 
-def copy(store: StoreArgument, dest: NewStore) -> None:
-    """Copy a store exactly, also to or from a bucket.
-
-    The copy has the same ids, priorities, random state, checkpoints and connector state. Every
-    byte is checked on the way. Beside a writer, it is the store at one commit.
-    """
-    from diskreplay.curation import copying
-
-    with progress("copying shards") as report:
-        copying.copy(store, dest, report)
-    _report(dest)
-
-
-def merge(
-    stores: Annotated[
-        list[str], typer.Argument(metavar="STORE...", help="Stores, folders of stores, or globs.")
-    ],
-    dest: NewStore,
-) -> None:
-    """Put the episodes of several stores in a new one.
-
-    They must have the same fields. Endings, metadata and priorities are kept; ids are new.
-    """
-    from diskreplay.curation import regrouping
-    from diskreplay.multi import find_stores
-
-    with progress("merging") as report:
-        regrouping.merge(find_stores(stores), dest, report)
-    _report(dest)
-
-
-def split(
+def import_command(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A dataset's file or folder.")],
     store: StoreArgument,
-    dests: Annotated[
-        list[str], typer.Argument(metavar="DEST...", help="A new place for each part.")
-    ],
-    fractions: Annotated[
-        str | None,
-        typer.Option(metavar="A/B", help="Shares of the episodes, as in 90/10. Default: equal."),
+    format: Annotated[
+        str | None, typer.Option(metavar="F", help=f"{', '.join(_IMPORTED)}. Detected if omitted.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Picks the episodes.")] = 0,
+    exclude: Exclude = None,
+    complete_only: Annotated[
+        bool, typer.Option("--complete-only", help="Skip the episodes that lack some data.")
+    ] = False,
+    derive_next_obs: Derive = False,
+    episode_length: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Flat tables: the time limit, if none is marked."),
+    ] = None,
+    ends_at: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Flat tables: what ends an episode. May be repeated."),
+    ] = None,
+    last_row: Annotated[
+        str | None,
+        typer.Option(metavar="step|observation", help="RLDS: what a record's last row is."),
+    ] = None,
+    evict: Annotated[
+        bool, typer.Option("--evict", help="Go past an existing store's capacity.")
+    ] = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Deal a store's episodes out to new stores.
+    """Add a dataset's episodes to a store: all of them, or none."""
+    from diskreplay.formats import import_dataset, registry
 
-    Each episode goes whole to one part, at random. Endings, metadata and priorities are kept;
-    ids are new.
-    """
-    shares = _shares(fractions, len(dests))
-
-    from diskreplay.curation import regrouping
-
-    with progress("splitting") as report:
-        regrouping.split(store, dests, shares, seed, report)
-    for dest in dests:
-        _report(dest)
-
-
-def _shares(fractions: str | None, parts: int) -> list[Any]:
-    from fractions import Fraction
-
-    if parts < 2:
-        raise typer.BadParameter("name at least two parts", param_hint="DEST...")
-    texts = ["1"] * parts if fractions is None else re.split(r"[/,:]", fractions)
-    are_numbers = all(re.fullmatch(r"[0-9]{0,12}\.?[0-9]{1,12}", text) for text in texts)
-    if len(texts) != parts or not are_numbers or not all(map(Fraction, texts)):
-        raise typer.BadParameter(
-            f"{parts} parts need {parts} positive shares, as in 90/10, not {fractions!r}",
-            param_hint="--fractions",
+    _check_format(format, registry.READERS)
+    if last_row not in (None, "step", "observation"):
+        raise typer.BadParameter("it must be step or observation", param_hint="--last-row")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up.
+    with progress("Importing episodes") as advance:
+        report = import_dataset(
+            source,
+            store,
+            format,
+            exclude=exclude or (),
+            complete_only=complete_only,
+            derive_next_obs=derive_next_obs,
+            episode_length=episode_length,
+            ends_at=ends_at or (),
+            last_row=last_row,
+            evict=evict,
+            progress=advance,
         )
-    return list(map(Fraction, texts))
+    _show(report, "Imported", f"from {report.format} into {store}", as_json)
 
 
-def _report(url: str) -> None:
-    from diskreplay.curation.overview import describe
+def export_command(
+    store: StoreArgument,
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="The file or folder to create.")],
+    format: Annotated[str, typer.Option(metavar="F", help=f"{', '.join(_EXPORTED)}.")],
+    exclude: Exclude = None,
+    derive_next_obs: Derive = False,
+    fps: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="LeRobot: the frame rate.")
+    ] = None,
+    video: Annotated[
+        bool, typer.Option("--video", help="LeRobot: lossy video in place of exact images.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a store's episodes as a dataset, and say what it cannot hold."""
+    from diskreplay.formats import export_dataset, registry
 
-    made = describe(url)
-    counts = f"{counted(made['episodes'], 'episode')}, {counted(made['steps'], 'step')}"
-    say(f"Wrote {url}: {counts}, {byte_count(made['bytes'])}")
+    _check_format(format, registry.WRITERS)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with progress("Exporting episodes") as advance:
+        report = export_dataset(
+            store,
+            dest,
+            format,
+            exclude=exclude or (),
+            derive_next_obs=derive_next_obs,
+            fps=fps,
+            video=video,
+            progress=advance,
+        )
+    _show(report, "Exported", f"as {report.format} to {dest}", as_json)
+
+
+def _check_format(format: str | None, known: dict[str, Any]) -> None:
+    from diskreplay.formats.registry import format_name
+
+    try:
+        if format is not None:
+            format_name(format, known)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--format") from None
+
+
+def _show(report: Any, verb: str, where: str, as_json: bool) -> None:
+    if as_json:
+        print_json(asdict(report))
+        return
+    episodes = f"{report.episodes:,} episode{'s' * (report.episodes != 1)}"
+    say(f"{verb} {episodes}, {report.steps:,} step{'s' * (report.steps != 1)}, {where}")
+    say(f"fields: {', '.join(report.fields)}")
+    if report.dropped_steps or report.repeated_observations:
+        say(
+            f"next_obs derived; last steps dropped: {report.dropped_steps:,}; "
+            f"terminal observations repeated: {report.repeated_observations:,}"
+        )
+    for note in report.notes:
+        say(f"note: {note}")

@@ -1,0 +1,122 @@
+"""HDF5 files. Links to other files, and parts that were never written, are refused."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.errors import UsageError, import_extra
+from diskreplay.formats import limits
+from diskreplay.formats.containers.text import plain, text_column
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_CHUNK_BYTES = 2**18
+
+
+def h5py() -> Any:
+    return import_extra("h5py", "formats")
+
+
+def is_hdf5(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(8) == _SIGNATURE or path.suffix in (".h5", ".hdf5")
+
+
+def child(group: Any, key: str) -> Any:
+    if not isinstance(group.get(key, getlink=True), h5py().HardLink):
+        raise UsageError(f"{key!r} in {group.name!r} is missing, or is a link to somewhere else")
+    return group[key]
+
+
+def datasets(group: Any) -> dict[str, Any]:
+    """Every dataset under a group, by path."""
+    found: dict[str, Any] = {}
+    pending, seen = [("", group)], 0
+    while pending:
+        prefix, parent = pending.pop(0)
+        limits.check_depth(f"the group {prefix!r}", prefix.count("/"))
+        if (seen := seen + len(parent)) > limits.MAX_ENTRIES:
+            raise UsageError(f"{group.name!r} has more than {limits.MAX_ENTRIES} entries")
+        for key in parent:
+            node = child(parent, key)
+            if isinstance(node, h5py().Group):
+                pending.append((f"{prefix}{key}/", node))
+            elif isinstance(node, h5py().Dataset) and node.shape is not None:
+                found[prefix + key] = node
+    return found
+
+
+def attributes(node: Any) -> dict[str, Any]:
+    return {key: plain(value) for key, value in node.attrs.items()}
+
+
+class Column:
+    """A dataset, read by rows."""
+
+    def __init__(self, name: str, dataset: Any) -> None:
+        self._name, self._dataset, self._is_checked = name, dataset, False
+        self.shape: tuple[int, ...] = dataset.shape
+        self.item_bytes: int = dataset.dtype.itemsize
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        dataset, stop = self._dataset, self.shape[0] if stop is None else stop
+        limits.check_array(self._name, (stop - start, *self.shape[1:]), self.item_bytes)
+        self._check()
+        values = dataset[start:stop]
+        is_text = h5py().check_string_dtype(dataset.dtype) and values.ndim == 1
+        return text_column(values) if is_text else values
+
+    def value(self) -> Any:
+        """All of it, as metadata."""
+        self._check()
+        return plain(self.read() if self.shape else self._dataset[()])
+
+    def _check(self) -> None:
+        dataset, way = self._dataset, f"pass --exclude {self._name} to import without it"
+        if self._is_checked:
+            return
+        if dataset.is_virtual or dataset.external:
+            raise UsageError(f"{dataset.name!r} keeps its data in other files; {way}")
+        if dataset.chunks:
+            limits.check_record(
+                f"a chunk of {dataset.name!r}", math.prod(dataset.chunks) * self.item_bytes
+            )
+            grid = (-(-n // size) for n, size in zip(self.shape, dataset.chunks, strict=True))
+            is_whole = dataset.id.get_num_chunks() >= math.prod(grid)
+        else:
+            is_whole = dataset.id.get_storage_size() > 0 or not dataset.size
+        if not is_whole:
+            raise UsageError(f"parts of {dataset.name!r} were never written; {way}")
+        self._is_checked = True
+
+
+def append(group: Any, name: str, values: Array) -> None:
+    """Add rows to a dataset, which the first rows create."""
+    if name not in group:
+        row_bytes = max(values.dtype.itemsize * math.prod(values.shape[1:]), 1)
+        chunks = (max(min(_CHUNK_BYTES // row_bytes, 4096), 1), *values.shape[1:])
+        empty, endless = (0, *values.shape[1:]), (None, *values.shape[1:])
+        group.create_dataset(
+            name, empty, _dtype(name, values), maxshape=endless, chunks=chunks, compression="gzip"
+        )
+    dataset = group[name]
+    _dtype(name, values)
+    dataset.resize(len(dataset) + len(values), axis=0)
+    dataset[-len(values) :] = values
+
+
+def put(group: Any, name: str, values: Array) -> None:
+    compression = "gzip" if values.nbytes > _CHUNK_BYTES else None
+    group.create_dataset(name, data=values, dtype=_dtype(name, values), compression=compression)
+
+
+def _dtype(name: str, values: Array) -> np.dtype[Any]:
+    if values.dtype != object:
+        return values.dtype
+    if any("\0" in text for text in values):
+        raise UsageError(f"HDF5 cannot hold the NUL characters in {name!r}; see --exclude")
+    return h5py().string_dtype()

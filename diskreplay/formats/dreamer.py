@@ -1,0 +1,122 @@
+"""DreamerV3's replay folder: npz chunks, each a piece of one worker's stream."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from diskreplay.errors import UsageError
+from diskreplay.formats.containers import npy
+from diskreplay.formats.containers.text import files_in
+from diskreplay.formats.job import Job
+from diskreplay.formats.recording import (
+    Columns,
+    Recording,
+    as_flags,
+    chosen,
+    ending_flags,
+    split_observations,
+)
+
+_NAME = re.compile(r"\d{8}T\d{6}[^-]*-([^-]+)-([^-]+)-(\d+)\.npz")
+_FLAGS = ("is_first", "is_last", "is_terminal")
+_AGENT_STATE = ("dyn/", "enc/", "dec/")
+
+
+class _Chunk(NamedTuple):
+    path: Path
+    successor: str
+    length: int
+
+
+def matches(path: Path) -> bool:
+    return bool(_chunks(path))
+
+
+def read(path: Path, job: Job) -> Iterator[Recording]:
+    chunks = _chunks(path)
+    if not chunks:
+        raise UsageError("it has no files named like TIME-ID-SUCCESSOR-LENGTH.npz")
+    followers = {chunk.successor for chunk in chunks.values()}
+    for head in [name for name in chunks if name not in followers]:
+        for label, pieces in _episode_pieces(_chain(head, chunks), job):
+            rows = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+            job.count("episodes whose start is not in the files", not rows["is_first"][0])
+            yield Recording(label, _steps(rows, job))
+    if chunks:
+        raise UsageError(f"the chunks from {next(iter(chunks.values())).path.name} form a loop")
+
+
+def _chunks(path: Path) -> dict[str, _Chunk]:
+    """By id. A chunk that was saved more than once counts at its longest."""
+    chunks: dict[str, _Chunk] = {}
+    for file in files_in(path, "*.npz") if path.is_dir() else [path]:
+        if found := _NAME.fullmatch(file.name):
+            chunk = _Chunk(file, found[2], int(found[3]))
+            if found[1] not in chunks or chunk.length >= chunks[found[1]].length:
+                chunks[found[1]] = chunk
+    return chunks
+
+
+def _chain(name: str, chunks: dict[str, _Chunk]) -> Iterator[_Chunk]:
+    while chunk := chunks.pop(name, None):
+        yield chunk
+        name = chunk.successor
+
+
+def _episode_pieces(chain: Iterator[_Chunk], job: Job) -> Iterator[tuple[str, list[Columns]]]:
+    pieces: list[Columns] = []
+    label = ""
+    for chunk in chain:
+        rows = _load(chunk, job)
+        starts = np.flatnonzero(rows["is_first"][1:] | rows["is_last"][:-1]) + 1 if rows else []
+        for start, stop in pairwise([0, *starts, chunk.length]):
+            if pieces and (not rows or rows["is_first"][start] or pieces[-1]["is_last"][-1]):
+                yield label, pieces
+                pieces = []
+            if rows:
+                label = label if pieces else f"{chunk.path.name}, row {start}"
+                pieces.append({key: values[start:stop] for key, values in rows.items()})
+    if pieces:
+        yield label, pieces
+
+
+def _load(chunk: _Chunk, job: Job) -> Columns:
+    """Nothing, for a damaged chunk that is to be skipped."""
+    try:
+        with zipfile.ZipFile(chunk.path) as archive:
+            stored = npy.columns(archive)
+            keys = [key for key in stored if key in _FLAGS or _field(key, job)]
+            rows = {key: stored[key].read()[: chunk.length] for key in keys}
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        rows = {}
+    if any(key not in rows for key in _FLAGS) or {len(v) for v in rows.values()} != {chunk.length}:
+        job.incomplete(f"{chunk.path.name} is damaged, or lacks some of its {chunk.length} rows")
+        return {}
+    return rows | {key: as_flags(key, rows[key]) for key in _FLAGS} if chunk.length else {}
+
+
+def _field(key: str, job: Job) -> str | None:
+    if key in (*_FLAGS, "stepid") or key.startswith("log/"):
+        return None
+    is_observed = key != "reward" and not key.startswith(("action", *_AGENT_STATE))
+    return job.choose(key, f"obs/{key}" if is_observed else key)
+
+
+def _steps(rows: Columns, job: Job) -> Columns:
+    """A row's reward came with its observation, so it belongs to the action of the row before."""
+    columns: Columns = {}
+    for key, values in rows.items():
+        name = _field(key, job)
+        if name and name.startswith("obs/"):
+            columns |= split_observations(name, values)
+        elif name:
+            columns[name] = values[1:] if name == "reward" else values[:-1]
+    is_terminal, length = rows["is_terminal"][-1], len(rows["is_last"]) - 1
+    flags = ending_flags(length, is_terminal, rows["is_last"][-1] and not is_terminal)
+    return columns | chosen(flags, job)

@@ -1,0 +1,166 @@
+"""From any reader's episodes into a store."""
+
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay import checks
+from diskreplay.buffer import Buffer
+from diskreplay.errors import SchemaError, UsageError
+from diskreplay.formats import destination, registry
+from diskreplay.formats.job import Job, Progress, Report, names
+from diskreplay.formats.recording import FLAGS, Recording, as_flags, nested, runs, with_next_obs
+from diskreplay.schema.field import Field, varies
+
+_STREAM = "import"
+_TABLES = ("hdf5", "npz", "parquet", "zarr")
+
+
+def import_dataset(
+    source: str | os.PathLike[str],
+    store: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    exclude: Iterable[str] | str = (),
+    complete_only: bool = False,
+    derive_next_obs: bool = False,
+    episode_length: int | None = None,
+    ends_at: Iterable[str] | str = (),
+    last_row: str | None = None,
+    evict: bool = False,
+    progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Add a dataset's episodes to a store, new or not. On any failure, none is added.
+
+    Args:
+        source: a local file or folder, or a folder with one dataset somewhere under it.
+        store: a path or an fsspec URL.
+        format: detected if None.
+        exclude: fields to leave out, by their name in the source or in the store.
+        complete_only: skip the episodes that lack some data, in place of refusing.
+        derive_next_obs: for a source without final observations. Drops the last step of each
+            episode that did not terminate, and repeats the observation at a terminal step.
+        episode_length: in a flat table, the time limit at which episodes are truncated.
+        ends_at: in a flat table, the columns that are true where an episode ends.
+        last_row: in RLDS, whether a record's last row is a "step" or only an "observation".
+        evict: allow the import to go past the capacity of an existing store.
+        progress: called with the episodes done and their total, which may be None.
+        storage_options: passed to fsspec.
+    """
+    job = Job(
+        names("exclude", exclude),
+        derive_next_obs,
+        progress,
+        complete_only,
+        None if episode_length is None else checks.whole("episode_length", episode_length),
+        names("ends_at", ends_at),
+        checks.one_of("last_row", last_row, ("step", "observation", None)),
+    )
+    format = None if format is None else registry.format_name(format, registry.READERS)
+    path, format = registry.locate(registry.local_path(source), format)
+    _require_options_apply(format, job)
+    with closing(_episodes(path, format, job)) as episodes:
+        if (first := next(episodes, None)) is None:
+            notes = "".join(f"; {note}" for note in job.notes()[:4])
+            raise UsageError(f"{path} holds no episode to import as {format}{notes}")
+        fields = list(first.columns)
+        declared = {name: field for name, field in job.declared.items() if name in fields}
+        episodes_left, first = chain([first], episodes), None
+        with destination.transaction(store, declared, storage_options) as buffer:
+            _add_all(episodes_left, buffer, evict, job)
+    return job.report(format, fields)
+
+
+def _require_options_apply(format: str, job: Job) -> None:
+    if (job.episode_length or job.ends_at) and format not in _TABLES:
+        raise UsageError(
+            f"--episode-length and --ends-at are for flat tables, and this is {format}"
+        )
+    if job.last_row and format != "rlds":
+        raise UsageError(f"--last-row is for RLDS, and this is {format}")
+
+
+def _episodes(path: Path, format: str, job: Job) -> Generator[Recording, None, None]:
+    reader = registry.READERS[format].read(path, job)
+    with registry.blamed_on(path, format), closing(reader):
+        for episode in reader:
+            job.require_exclusions_matched()
+            job.advance()
+            if len(episode):
+                yield from _tidied(episode, job)
+            else:
+                job.count("episodes without a step, left out")
+
+
+def _tidied(episode: Recording, job: Job) -> Iterator[Recording]:
+    _conform(episode, job.declared)
+    for name in FLAGS:
+        if name in episode.columns:
+            flags = episode.columns[name] = as_flags(name, episode.columns[name])
+            job.count(f"{name} flags before an episode's last step, cleared", flags[:-1].sum())
+            flags[:-1] = False
+    for number, part in enumerate(runs(episode)):
+        job.count("cuts made where next_obs is not the following obs", number > 0)
+        if job.derive_next_obs:
+            part = with_next_obs(part, job)
+        elif part.under("obs") and not part.under("next_obs"):
+            job.note("there are no final observations, so no next_obs; see --derive-next-obs")
+        if len(part):
+            yield part
+
+
+def _conform(episode: Recording, declared: Mapping[str, Field]) -> None:
+    """Undo what formats do to shapes and types."""
+    columns, length = episode.columns, len(episode)
+    for name, column in columns.items():
+        if name in declared and not varies(declared[name]):
+            columns[name] = column.reshape(length, *declared[name].shape)
+        elif name == "reward" and column.shape[1:] == (1,):
+            columns[name] = column[:, 0]
+    for name in episode.under("obs"):
+        after = columns.get(f"next_{name}", columns[name])
+        if after.dtype != columns[name].dtype:
+            wider = np.promote_types(after.dtype, columns[name].dtype)
+            columns[name], columns[f"next_{name}"] = (
+                columns[name].astype(wider),
+                after.astype(wider),
+            )
+
+
+def _add_all(episodes: Iterable[Recording], buffer: Buffer, evict: bool, job: Job) -> None:
+    room = None if buffer.capacity is None else buffer.capacity - len(buffer)
+    fields: Mapping[str, Field] = {}
+    metadata = {}
+    for episode in episodes:
+        job.episodes, job.steps = job.episodes + 1, job.steps + len(episode)
+        if room is not None and job.steps > room and not evict:
+            raise UsageError(
+                f"the store has room for only {room:,} more steps; resize it, or pass --evict to "
+                "let it evict steps"
+            )
+        try:
+            buffer.add_episode(nested(episode.columns), stream=_STREAM, metadata=episode.metadata)
+        except SchemaError as error:
+            raise SchemaError(
+                f"{episode.name} does not fit the store: {error}; --exclude leaves a field out"
+            ) from None
+        fields, metadata = fields or buffer.schema, episode.metadata
+        _note_rounding(episode, fields, job)
+    if room is not None:
+        job.count("steps past the store's capacity, so evicted", max(job.steps - room, 0))
+    if job.dropped_steps or job.repeated_observations:
+        buffer.end_episode(_STREAM, metadata=metadata | {"derived_totals": job.derived_counts()})
+
+
+def _note_rounding(episode: Recording, fields: Mapping[str, Field], job: Job) -> None:
+    for name, column in episode.columns.items():
+        dtype = fields[name].dtype
+        is_cast = column.dtype.kind in "iuf" and dtype.kind == "f" and column.dtype != dtype
+        if is_cast and not np.array_equal(column.astype(dtype), column, equal_nan=True):
+            job.note(f"{name!r} is rounded from {column.dtype} to the store's {dtype}")

@@ -1,0 +1,33 @@
+"""How much a dataset may ask for. Sizes are checked before anything is allocated."""
+
+import math
+from collections.abc import Sequence
+
+from diskreplay.errors import UsageError
+
+MAX_ARRAY_BYTES = 8 * 2**30
+MAX_RECORD_BYTES = 2 * 2**30
+MAX_JSON_BYTES = 256 * 2**20
+MAX_JSON_DEPTH = 64
+MAX_DEPTH = 16
+MAX_ENTRIES = 4096
+
+
+def check_array(name: str, shape: Sequence[int], item_bytes: int) -> None:
+    size = math.prod(map(int, shape)) * item_bytes
+    if size > MAX_ARRAY_BYTES:
+        raise UsageError(
+            f"{name!r} would take {size / 2**30:,.1f} GiB at once, over the limit of "
+            f"{MAX_ARRAY_BYTES // 2**30} GiB for one field of one episode; "
+            f"pass --exclude {name} to leave it out"
+        )
+
+
+def check_record(what: str, size: int) -> None:
+    if size > MAX_RECORD_BYTES:
+        raise UsageError(f"{what} is over the limit of {MAX_RECORD_BYTES // 2**30} GiB")
+
+
+def check_depth(what: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise UsageError(f"{what} is nested more than {MAX_DEPTH} deep")

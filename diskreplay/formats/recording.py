@@ -1,0 +1,144 @@
+"""The episode that every reader yields and every writer takes, and the repairs made to it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.errors import UsageError
+from diskreplay.formats import limits
+from diskreplay.formats.job import Job
+from diskreplay.index.digests import digest_rows
+from diskreplay.schema.nesting import is_under
+
+FLAGS = ("terminated", "truncated")
+Columns = dict[str, Array]
+
+
+@dataclass
+class Recording:
+    """One episode.
+
+    Attributes:
+        name: what its source calls it, for messages.
+        columns: by flat field name, time first. Text and ragged values are arrays of objects.
+    """
+
+    name: str
+    columns: Columns
+    metadata: Any = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def under(self, prefix: str) -> list[str]:
+        return [name for name in self.columns if is_under(name, prefix)]
+
+    def part(self, start: int, stop: int) -> "Recording":
+        columns = {name: column[start:stop] for name, column in self.columns.items()}
+        return Recording(self.name, columns, self.metadata)
+
+    def ends_with(self, flag: str) -> bool:
+        return flag in self.columns and bool(self.columns[flag][-1])
+
+    def fact(self, key: str) -> Any:
+        """An entry of the metadata, which need not be a mapping."""
+        return self.metadata.get(key) if isinstance(self.metadata, dict) else None
+
+    def add_facts(self, **facts: Any) -> None:
+        known = self.metadata if isinstance(self.metadata, dict) else {"metadata": self.metadata}
+        self.metadata = known | facts
+
+
+def ending_flags(length: int, terminated: Any, truncated: Any) -> Columns:
+    last = np.arange(length) == length - 1
+    return {"terminated": last & bool(terminated), "truncated": last & bool(truncated)}
+
+
+def chosen(columns: Columns, job: Job) -> Columns:
+    """Of columns that a reader has made itself, those that are not excluded."""
+    return {name: column for name, column in columns.items() if job.choose(name, name)}
+
+
+def split_observations(name: str, rows: Array) -> Columns:
+    """`obs` and `next_obs` from T + 1 observations."""
+    return {name: rows[:-1], f"next_{name}": rows[1:]}
+
+
+def as_flags(name: str, column: Array) -> Array:
+    if column.size != len(column) or column.dtype.kind not in "biuf" or (column != column).any():
+        raise UsageError(f"{name!r} must hold one true or false value a step")
+    return column.reshape(len(column)) != 0
+
+
+def runs(episode: Recording, breaks: Iterable[int] = ()) -> Iterator[Recording]:
+    """The episode in unbroken parts: also cut where `next_obs` is not the following `obs`."""
+    cuts, length = set(breaks), len(episode)
+    observed = [name for name in episode.under("obs") if f"next_{name}" in episode.columns]
+    if observed and length > 1:
+        seen = digest_rows([episode.columns[name][1:] for name in observed], length - 1)
+        due = digest_rows([episode.columns[f"next_{name}"][:-1] for name in observed], length - 1)
+        cuts.update((np.flatnonzero(seen != due) + 1).tolist())
+    for start, stop in pairwise([0, *sorted(cuts), length]):
+        yield episode.part(start, stop)
+
+
+def with_next_obs(episode: Recording, job: Job) -> Recording:
+    """Derive `next_obs`. A terminal step repeats its observation, as no target reads it.
+
+    Any other last step has no known successor, so it is dropped and the one before ends the
+    episode. The result may be empty.
+    """
+    observed = episode.under("obs")
+    if episode.under("next_obs"):
+        job.note("next_obs was already there, so it was not derived")
+        return episode
+    if not observed:
+        raise UsageError("next_obs cannot be derived: there is no field 'obs'")
+    source = episode.columns
+    if episode.ends_with("terminated"):
+        job.repeated_observations += 1
+        result = episode.part(0, len(episode))
+        after = {name: np.concatenate([source[name][1:], source[name][-1:]]) for name in observed}
+        result.add_facts(derived_next_obs="repeated_observation")
+    else:
+        job.dropped_steps += 1
+        result = episode.part(0, len(episode) - 1)
+        after = {name: source[name][1:] for name in observed}
+        if "truncated" in source:
+            result.columns["truncated"] = source["truncated"][1:]
+        result.add_facts(derived_next_obs="dropped_last_step")
+    result.columns.update({f"next_{name}": column for name, column in after.items()})
+    return result
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Nest by the slashes in names. Parts named 0 to n - 1 become a tuple."""
+    groups: dict[str, dict[str, Any]] = {}
+    for name, value in flat.items():
+        limits.check_depth(repr(name[:80]), name.count("/"))
+        first, _, rest = name.partition("/")
+        groups.setdefault(first, {})[rest] = value
+    result: dict[str, Any] = {}
+    for key, group in groups.items():
+        if "" in group and len(group) > 1:
+            raise UsageError(f"{key!r} is both a value and a group; leave one out with --exclude")
+        result[key] = group[""] if "" in group else _tuple_if_numbered(nested(group))
+    return result
+
+
+def flattened(node: Any, name: str) -> dict[str, Any]:
+    """The leaves of nested dicts and tuples, by path."""
+    limits.check_depth(repr(name[:80]), name.count("/"))
+    if not isinstance(node, dict | tuple):
+        return {name: node}
+    children = node.items() if isinstance(node, dict) else enumerate(node)
+    return {k: v for key, child in children for k, v in flattened(child, f"{name}/{key}").items()}
+
+
+def _tuple_if_numbered(group: dict[str, Any]) -> Any:
+    keys = [str(index) for index in range(len(group))]
+    return tuple(group[key] for key in keys) if set(keys) == group.keys() else group

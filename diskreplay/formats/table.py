@@ -1,0 +1,224 @@
+"""Reading the formats that keep all episodes in one array a field."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.errors import UsageError
+from diskreplay.formats import boundaries
+from diskreplay.formats.containers.text import parse_json
+from diskreplay.formats.job import Job
+from diskreplay.formats.recording import FLAGS, Columns, Recording, as_flags
+from diskreplay.schema.nesting import is_under
+
+_SPELLINGS = {
+    "obs": ("observations", "observation"),
+    "next_obs": ("next_observations", "next_observation", "new_obs"),
+    "action": ("actions", "acts"),
+    "reward": ("rewards", "rews"),
+    "terminated": (
+        "terminals",
+        "terminations",
+        "terminateds",
+        "terminal",
+        "is_terminal",
+        "dones",
+        "done",
+    ),
+    "truncated": ("timeouts", "truncations", "truncateds", "timeout"),
+    "info": ("infos",),
+}
+_BLOCK_BYTES = 2**22
+_MAX_FACT_VALUES = 4096
+
+
+class Column(Protocol):
+    shape: tuple[int, ...]
+    item_bytes: int
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        """Some rows."""
+
+
+def usual_names(columns: Collection[str]) -> dict[str, str]:
+    """Our name for each column. Of two spellings of one thing, the likelier one gets it."""
+    tops = {name.partition("/")[0] for name in columns}
+    renames = {}
+    for usual, spellings in _SPELLINGS.items():
+        if found := next((name for name in (usual, *spellings) if name in tops), None):
+            renames[found] = usual
+    parts = {name: name.partition("/") for name in columns}
+    return {
+        name: renames.get(top, top) + slash + rest for name, (top, slash, rest) in parts.items()
+    }
+
+
+@dataclass
+class Table:
+    """A file's columns, and what else it says.
+
+    Attributes:
+        ends: the column that lists where episodes end, if there is one.
+        episode_metadata: a column of JSON text, with a row for each episode.
+        facts: about the whole dataset. They go to the first episode's metadata.
+        is_episode: whether rows with no boundary among them are one episode.
+        missing: for columns with holes, which rows are lost.
+    """
+
+    label: str
+    columns: Mapping[str, Column]
+    names: Mapping[str, str]
+    ends: Column | None = None
+    episode_metadata: Column | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    is_episode: bool = True
+    missing: Mapping[str, Array] = field(default_factory=dict)
+
+    def episodes(self, job: Job) -> Iterator[Recording]:
+        chosen = {c: name for c in self.columns if (name := job.choose(c, self.names[c]))}
+        if not job.declared and self.ends is None and not job.ends_at:
+            chosen.pop(boundaries.marker_among(self.columns), None)
+        rows = self._row_count(chosen)
+        chosen = self._per_step(chosen, rows, job)
+        sources = {name: column for column, name in chosen.items() if name in FLAGS}
+        flags = {name: as_flags(c, self.columns[c].read()) for name, c in sources.items()}
+        ends, whole = self._find_ends(rows, flags, sources, "next_obs" in _tops(chosen), job)
+        spans = np.stack([np.append(0, ends[:-1]), ends], axis=1) if len(ends) else np.zeros((0, 2))
+        job.total = job.total or len(ends)
+        readers = {n: _Blocks(self.columns[c]) for c, n in chosen.items() if n not in whole}
+        longer = [n for c, n in chosen.items() if self.columns[c].shape[0] > rows]
+        if longer and len(ends) > 1:
+            raise UsageError(f"{longer[0]!r} has a row too many for {len(ends):,} episodes")
+        texts = self.episode_metadata and _Blocks(self.episode_metadata)
+        for number in self._complete(spans, chosen, job):
+            start, stop = spans[number].tolist()
+            columns = {name: reader.read(start, stop) for name, reader in readers.items()}
+            columns |= {name: values[start:stop] for name, values in whole.items()}
+            columns |= {f"next_{name}": readers[name].read(1, stop + 1) for name in longer}
+            episode = Recording(f"{self.label}, episode {number}", columns)
+            if texts:
+                episode.metadata = parse_json(texts.read(number, number + 1)[0], "episode metadata")
+            if self.facts:
+                episode.add_facts(dataset=self.facts)
+                self.facts = {}
+            yield episode
+
+    def _row_count(self, chosen: Mapping[str, str]) -> int:
+        """That of the actions, or else of the field that is likeliest to have a row a step."""
+        sized = {
+            name: self.columns[c].shape[0] for c, name in chosen.items() if self.columns[c].shape
+        }
+        for top in ("action", "reward", "terminated", "obs"):
+            if counts := [count for name, count in sized.items() if is_under(name, top)]:
+                return counts[0]
+        return max(sized.values(), default=0)
+
+    def _per_step(self, chosen: Mapping[str, str], rows: int, job: Job) -> dict[str, str]:
+        """Sets aside what has no row a step. Of that, the small things are kept as facts."""
+        kept, has_next = {}, "next_obs" in _tops(chosen)
+        for column, name in chosen.items():
+            source: Any = self.columns[column]
+            has_final = is_under(name, "obs") and not has_next and source.shape[:1] == (rows + 1,)
+            is_fact = is_under(name, "metadata") and not job.declared
+            if not is_fact and (source.shape[:1] == (rows,) or has_final):
+                kept[column] = name
+            elif source.shape and (job.declared or name.partition("/")[0] in _SPELLINGS):
+                raise UsageError(
+                    f"{column!r} has {source.shape[0]:,} rows where {rows:,} are due; "
+                    f"pass --exclude {column} to import without it"
+                )
+            elif math.prod(source.shape) <= _MAX_FACT_VALUES:
+                self.facts[column] = source.value()
+                if source.shape and not is_fact:
+                    job.note(f"{column!r} does not have a row a step, so it is kept as metadata")
+            else:
+                job.note(f"{column!r} is left out: it does not have a row a step")
+        return kept
+
+    def _find_ends(
+        self, rows: int, flags: Columns, sources: dict[str, str], has_next: bool, job: Job
+    ) -> tuple[Array, Columns]:
+        """Where the episodes end, and the flag columns made to agree with that."""
+        if not rows:
+            return np.zeros(0, np.int64), {}
+        if self.ends is not None and not job.ends_at:
+            ends = boundaries.checked_ends(self.ends.read(), rows)
+            job.count("rows after the last episode left out", rows - ends.max(initial=0))
+            return ends, flags
+        stepwise = [name for name, column in self.columns.items() if column.shape[:1] == (rows,)]
+        last = boundaries.marked_ends(stepwise, lambda name: self.columns[name].read(), job)
+        if last is None:
+            named = [sources[name] for name in FLAGS if name in sources]
+            last = boundaries.flagged_ends(flags, rows, named, job)
+            if not (job.episode_length or has_next or "truncated" in flags):
+                self._doubt_time_limits(last, job)
+        elif "terminated" in flags and "truncated" not in flags and not job.declared:
+            flags["truncated"] = last & ~flags["terminated"]
+        if job.episode_length:
+            timed_out = boundaries.with_time_limit(last, job.episode_length)
+            flags.setdefault("terminated", np.zeros(rows, bool))
+            flags["truncated"] = flags.get("truncated", False) | (timed_out & ~last)
+            last = last | timed_out
+        last = np.append(last[:-1], True)
+        for name, column in sources.items():
+            if (flags[name] & ~last).any():
+                flags[f"source_{column}"] = flags[name]
+                job.note(f"{column!r} is also set inside episodes; source_{column} keeps it as is")
+        return np.flatnonzero(last) + 1, flags
+
+    def _doubt_time_limits(self, last: Array, job: Job) -> None:
+        way = "if episodes were cut at a time limit, pass --episode-length with it"
+        if last.any():
+            job.note(f"the source marks no time-outs; {way}")
+        elif self.is_episode:
+            job.note(f"nothing marks an episode's end, so a file is one episode; {way}")
+        else:
+            raise UsageError(
+                f"nothing marks an episode's end in the {len(last):,} rows; pass "
+                "--episode-length with the time limit, or --ends-at with a column that does"
+            )
+
+    def _complete(self, spans: Array, chosen: Mapping[str, str], job: Job) -> list[int]:
+        """The episodes that have all their rows, known before any is read."""
+        whole = np.ones(len(spans), bool)
+        for column in chosen:
+            if column in self.missing and len(spans):
+                lost = np.append(0, np.cumsum(self.missing[column]))
+                holed = lost[spans[:, 1]] > lost[spans[:, 0]]
+                if (holed & whole).any():
+                    problem = (
+                        f"{column!r} lacks chunks in {holed.sum():,} of {len(spans):,} episodes, "
+                        f"the first at row {np.argmax(self.missing[column]):,}"
+                    )
+                    job.incomplete(problem, column, int((holed & whole).sum()))
+                whole &= ~holed
+        return np.flatnonzero(whole).tolist()
+
+
+class _Blocks:
+    """Reads ahead, so that short episodes do not each decode the same chunk."""
+
+    def __init__(self, column: Column) -> None:
+        self._column, self._start = column, 0
+        self._rows: Array = np.zeros(0)
+        self._ahead = _BLOCK_BYTES // max(math.prod(column.shape[1:]) * column.item_bytes, 64)
+
+    def read(self, start: int, stop: int) -> Array:
+        end = self._start + len(self._rows)
+        if start < self._start or stop > end:
+            kept = self._rows[start - self._start :] if self._start <= start < end else None
+            until = min(max(stop, start + self._ahead), self._column.shape[0])
+            fresh = self._column.read(start if kept is None else end, until)
+            self._start, self._rows = (
+                start,
+                fresh if kept is None else np.concatenate([kept, fresh]),
+            )
+        return self._rows[start - self._start : stop - self._start]
+
+
+def _tops(chosen: Mapping[str, str]) -> set[str]:
+    return {name.partition("/")[0] for name in chosen.values()}
