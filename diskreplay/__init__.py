@@ -9,6 +9,7 @@ from diskreplay.errors import (
     LockedError,
     NotEnoughData,
     SchemaError,
+    StorageError,
     UsageError,
 )
 
@@ -36,6 +37,7 @@ __all__ = [
     "Prioritized",
     "Reservoir",
     "SchemaError",
+    "StorageError",
     "Uniform",
     "UsageError",
     "mix",
