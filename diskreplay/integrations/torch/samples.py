@@ -1,0 +1,87 @@
+"""Batches that pass through a `DataLoader`, whose collation expects a list of samples."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from diskreplay.batch import Batch
+
+ATTRIBUTES = ("ids", "episode_ids", "weights", "discounts", "mask", "lengths", "valid")
+
+
+class Sample(Batch):
+    """One row of a batch. The default collation turns a list of them into a `Batch`."""
+
+    @property
+    def size(self) -> int:
+        return 1
+
+
+class Rows(Sequence[Any]):
+    """A batch that was read at once. It is taken apart only for a custom `collate_fn`."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def __len__(self) -> int:
+        return self.batch.size
+
+    def __getitem__(self, row: Any) -> Any:
+        rows = range(len(self))[row]
+        if isinstance(rows, range):
+            return [self[each] for each in rows]
+        return combined(Sample, lambda values: values[0][rows], [self.batch])
+
+
+def combined(kind: type[Batch], combine: Callable[[list[Any]], Any], batches: list[Batch]) -> Batch:
+    """A batch of `combine` applied to each field's and attribute's values in all of `batches`."""
+
+    def walk(nodes: list[Any]) -> Any:
+        first = nodes[0]
+        if isinstance(first, Mapping):
+            return {key: walk([node[key] for node in nodes]) for key in first}
+        if isinstance(first, tuple):
+            return tuple(walk(list(parts)) for parts in zip(*nodes, strict=True))
+        return None if first is None else combine(nodes)
+
+    result = kind(walk(batches))
+    for name in ATTRIBUTES:
+        setattr(result, name, walk([getattr(batch, name) for batch in batches]))
+    return result
+
+
+def _collate(samples: Sequence[Sample], **_: Any) -> Batch:
+    if isinstance(samples, Rows):
+        return samples.batch
+    ragged = samples[0].lengths
+    padded = [_with_fields(sample, _padded(samples, sample, ragged)) for sample in samples]
+    return combined(Batch, _stack, padded)
+
+
+def _padded(samples: Sequence[Sample], sample: Sample, ragged: Any) -> dict[str, Any]:
+    """A sample's ragged fields, grown with zeros to the longest among `samples`."""
+    grown = {}
+    for name in ragged:
+        value = sample[name]
+        shape = np.max([each[name].shape for each in samples], axis=0)
+        grown[name] = value.new_zeros(shape.tolist())
+        grown[name][tuple(map(slice, value.shape))] = value
+    return grown
+
+
+def _with_fields(sample: Sample, fields: dict[str, Any]) -> Batch:
+    if not fields:
+        return sample
+    result = combined(Sample, lambda values: values[0], [sample])
+    result.update(fields)
+    return result
+
+
+def _stack(values: list[Any]) -> Any:
+    return torch.stack(values) if torch.is_tensor(values[0]) else np.array(values, object)
+
+
+default_collate_fn_map[Sample] = _collate

@@ -1,0 +1,196 @@
+"""The storage, writer and sampler of a TorchRL replay buffer. Their indices are the store's ids.
+
+The store keeps all the state, so only the storage has anything to save.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.data.replay_buffers import Sampler, Storage, Writer
+
+import diskreplay as dr
+from diskreplay import checks
+from diskreplay.batch import Array
+from diskreplay.integrations import _saves
+from diskreplay.integrations.torchrl import fields
+
+_SAVE_FILE = "diskreplay.json"
+
+
+class StoreStorage(Storage):
+    def __init__(
+        self, path: str | os.PathLike[str], options: dict[str, Any], keep_saves: int | None
+    ) -> None:
+        self._options, self._keep_saves = options, keep_saves
+        self._is_reader = options.get("mode") == "r"
+        self.drawn: tuple[Any, dr.Batch] | None = None
+        self._open(path, options.pop("checkpoint", None))
+        super().__init__(self.store.capacity or np.iinfo(np.int64).max)
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def __iter__(self) -> Any:
+        return (self.get(step_id) for step_id in self.store.ids().tolist())
+
+    def get(self, index: Any) -> Any:
+        """Steps by id. A slice counts among the live steps, oldest first."""
+        drawn, self.drawn = self.drawn, None
+        if drawn is not None and drawn[0] is index:
+            return fields.to_tensordict(drawn[1])
+        ids = self.store.ids()[index] if isinstance(index, slice) else self._ids(index)
+        try:
+            batch = self.store.get(ids.ravel())
+        except KeyError as error:
+            raise IndexError(error.args[0]) from None
+        data = fields.to_tensordict(batch).set("index", torch.from_numpy(batch.ids))
+        return data.reshape(ids.shape) if ids.ndim else data[0]
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        raise dr.UsageError("stored steps cannot be assigned to; use add or extend")
+
+    def contains(self, item: Any) -> Any:
+        found = np.isin(checks.id_array("index", item), self.store.ids())
+        return torch.from_numpy(found) if found.ndim else bool(found)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._is_reader:
+            self._checkpoint = _saves.save(self.store, "torchrl", self._keep_saves)
+        name = self._checkpoint or ""
+        return {"url": self.store.url, "checkpoint": name, "write_count": self.write_count}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        name, url = state_dict["checkpoint"], self.store.url
+        if not name:  # A reader of the newest commit saved it.
+            return
+        if name not in self.store.checkpoints and name != self._checkpoint:
+            raise dr.UsageError(
+                f"this replay buffer was saved as checkpoint {name!r} of the store at "
+                f"{state_dict['url']}, and the store at {url} has no such checkpoint. If the "
+                "store has moved, give its new path to DiskReplayBuffer before loading"
+            )
+        self.store.close()
+        # The checkpoint has its own settings and generators.
+        for option in ("capacity", "seed", *(() if self._is_reader else ("mode",))):
+            self._options.pop(option, None)
+        self._open(url, name)
+        self.write_count = int(state_dict["write_count"])
+        self.max_size = self.store.capacity or np.iinfo(np.int64).max
+
+    def dumps(self, path: Any) -> None:
+        Path(path).mkdir(parents=True, exist_ok=True)
+        (Path(path) / _SAVE_FILE).write_text(json.dumps(self.state_dict()))
+
+    def loads(self, path: Any) -> None:
+        if not (file := Path(path) / _SAVE_FILE).exists():
+            raise dr.UsageError(f"{path} was not saved by a DiskReplayBuffer")
+        self.load_state_dict(json.loads(file.read_text()))
+
+    def _empty(self) -> None:
+        self.store.clear()
+
+    def _open(self, path: Any, checkpoint: str | None) -> None:
+        self.store = dr.open(path, checkpoint=checkpoint, **self._options)
+        self._checkpoint = checkpoint if self._is_reader else None
+        self.write_count: int = self.store.stats()["added"]
+
+    def _ids(self, index: Any) -> Array:
+        ids = checks.id_array("index", index)
+        return self.store.ids()[ids] if ids.ndim == 0 and ids < 0 else ids
+
+
+class _Stateless:
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The storage restores everything."""
+
+    def dumps(self, path: Any) -> None:
+        """The storage saves everything."""
+
+    def loads(self, path: Any) -> None:
+        """The storage restores everything."""
+
+
+class StoreWriter(_Stateless, Writer):
+    def __init__(self, priority_key: Any) -> None:
+        Writer.__init__(self)
+        self._priority_key = priority_key
+
+    @property
+    def _write_count(self) -> int:
+        return self._storage.write_count
+
+    def add(self, data: Any) -> Any:
+        """One step, or one step of each environment."""
+        if data.ndim:
+            return self._write(data.unsqueeze(1))[:, 0]
+        return int(self._write(data.unsqueeze(0).unsqueeze(0)))
+
+    def extend(self, data: Any) -> torch.Tensor:
+        if data.ndim == 2:
+            return self._write(data)
+        return self._write(data.unsqueeze(0))[0]
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        if empty_write_count:
+            self._storage.write_count = 0
+
+    def _write(self, data: TensorDictBase) -> torch.Tensor:
+        """Add `[envs, time]` steps, in as few calls as their shape allows."""
+        store, (envs, steps) = self._storage.store, data.shape
+        skipped = {("index",), ("priority_weight",), fields.as_key(self._priority_key)}
+        columns = fields.to_columns(data, skipped)
+        given = data.get(self._priority_key, None)
+        priorities = None if given is None else one_each(given, data.shape)
+        ids = np.empty((envs, steps), np.int64)
+        for turn in range(min(envs, steps)):
+            rows: Any = turn if envs <= steps else (slice(None), turn)
+            part = fields.nest(columns, rows)
+            priority = None if priorities is None else priorities[rows]
+            if envs <= steps:
+                ids[rows] = store.extend(part, stream=turn, priority=priority)
+            else:
+                ids[rows] = store.add_batch(part, priority=priority, autoreset="disabled")
+        self._storage.write_count += ids.size
+        return torch.from_numpy(ids)
+
+
+class StoreSampler(_Stateless, Sampler):
+    """A draw and its read are one call to the store, so the storage is handed the result."""
+
+    def __init__(self, sequence_length: int | None) -> None:
+        self._length = sequence_length
+
+    def sample(self, storage: Any, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        store, length = storage.store, self._length
+        batch = store.sample_sequences(batch_size, length) if length else store.sample(batch_size)
+        index = torch.from_numpy(batch.ids)
+        storage.drawn = index, batch
+        is_weighted = isinstance(store.sampler, dr.Prioritized)
+        return index, {"priority_weight": torch.from_numpy(batch.weights)} if is_weighted else {}
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        ids = checks.id_array("index", index)
+        storage.store.update_priorities(ids.ravel(), one_each(priority, ids.shape).ravel())
+
+    def _empty(self) -> None:
+        """The storage clears everything."""
+
+
+def one_each(priority: Any, shape: tuple[int, ...]) -> Array:
+    """A priority for each step: the highest of several, or one spread over a sequence or batch."""
+    values, shape = checks.priority_array(priority), tuple(shape)
+    if values.size == 1:
+        return np.full(shape, values.item())
+    shared = min(values.ndim, len(shape))
+    if values.shape[:shared] != shape[:shared]:
+        raise dr.UsageError(f"priorities of shape {values.shape} do not fit steps of shape {shape}")
+    values = values.max(axis=tuple(range(shared, values.ndim)), initial=0)
+    return np.broadcast_to(values.reshape(values.shape + (1,) * (len(shape) - shared)), shape)

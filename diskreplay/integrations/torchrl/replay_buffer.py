@@ -1,0 +1,115 @@
+"""The class that TorchRL's trainers and collectors take as `replay_buffer`."""
+
+import inspect
+import os
+from typing import Any, Self
+
+from tensordict import TensorDictBase
+from torchrl.data import TensorDictReplayBuffer
+
+import diskreplay as dr
+from diskreplay import checks
+from diskreplay.integrations._saves import checked_keep_saves
+from diskreplay.integrations.torchrl.parts import StoreSampler, StoreStorage, StoreWriter
+
+_TORCHRL_OPTIONS = ("batch_size", "transform", "pin_memory", "prefetch")
+
+
+class DiskReplayBuffer(TensorDictReplayBuffer):
+    """A `TensorDictReplayBuffer` in the store at `path`. Its indices are the store's ids.
+
+    `state_dict` and `dumps` name a new checkpoint of the store, and loading them rewinds to it.
+
+    Args:
+        priority_key: where `update_tensordict_priority` and `extend` find priorities.
+        sequence_length: sample `[batch_size, sequence_length]` runs, each inside one episode.
+        keep_saves: keep only this many of the newest saves loadable. None keeps all.
+        options: TorchRL's `batch_size`, `transform`, `pin_memory` and `prefetch`, and any
+            argument of `dr.open`, such as `capacity` and `sampler=dr.Prioritized()`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        priority_key: Any = "td_error",
+        sequence_length: int | None = None,
+        keep_saves: int | None = None,
+        **options: Any,
+    ) -> None:
+        theirs = {name: options.pop(name) for name in _TORCHRL_OPTIONS if name in options}
+        if unknown := sorted(options.keys() - list(inspect.signature(dr.open).parameters)[1:]):
+            raise dr.UsageError(
+                f"DiskReplayBuffer does not support {', '.join(unknown)}; it takes "
+                f"{', '.join(_TORCHRL_OPTIONS)} and the arguments of dr.open"
+            )
+        if sequence_length is not None:
+            sequence_length = checks.whole("sequence_length", sequence_length)
+        storage = StoreStorage(path, options, checked_keep_saves(keep_saves))
+        try:
+            super().__init__(
+                storage=storage,
+                sampler=StoreSampler(sequence_length),
+                writer=StoreWriter(priority_key),
+                collate_fn=_as_it_is,
+                priority_key=priority_key,
+                **theirs,
+            )
+        except BaseException:
+            storage.store.close()
+            raise
+
+    @property
+    def store(self) -> dr.Buffer:
+        """The open store. Loading a saved state replaces it."""
+        return self._storage.store
+
+    def add(self, data: TensorDictBase) -> Any:
+        """Add one step, or `[envs]` steps, one of each environment."""
+        data = self._transform.inv(_checked(data, "add", "[] or [envs]", (0, 1)))
+        index = self._add(data)
+        self._set_index_in_td(data, index)
+        return index
+
+    def extend(self, tensordicts: TensorDictBase, *, update_priority: bool | None = None) -> Any:
+        """Add `[time]` steps of one environment, or `[envs, time]` steps of several."""
+        data = self._transform.inv(
+            _checked(tensordicts, "extend", "[time] or [envs, time]", (1, 2))
+        )
+        index = self._extend(data.exclude(self.priority_key) if update_priority is False else data)
+        self._set_index_in_td(data, index)
+        return index
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        with self._replay_lock:
+            self._sampler.update_priority(index, priority, storage=self._storage)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        priority = data.get(self.priority_key, None)
+        if priority is not None and isinstance(self.store.sampler, dr.Prioritized):
+            self.update_priority(data["index"], priority)
+
+    def share(self, shared: bool = True) -> Self:
+        if shared:
+            raise dr.UsageError(
+                "shared=True is not supported, as a store has one writer; leave replay_buffer "
+                "out of a multi-process collector, and extend the buffer with what it yields"
+            )
+        return super().share(False)
+
+    def close(self) -> None:
+        """Commit and release the store."""
+        self.shutdown()
+        self.store.close()
+
+
+def _checked(data: Any, call: str, shapes: str, dims: tuple[int, ...]) -> TensorDictBase:
+    if not isinstance(data, TensorDictBase):
+        raise dr.UsageError(f"{call} takes a TensorDict, not {type(data).__name__}")
+    if data.ndim not in dims:
+        raise dr.UsageError(f"{call} takes a batch size of {shapes}, not {list(data.shape)}")
+    return data
+
+
+def _as_it_is(data: Any) -> Any:
+    return data

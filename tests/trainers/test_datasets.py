@@ -1,0 +1,211 @@
+"""The PyTorch datasets, through a real `DataLoader`."""
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from tests.support import episode, need
+
+torch = need("torch")
+
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset  # noqa: E402
+
+from diskreplay.integrations.torch import IterableReplayDataset, ReplayDataset  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+
+EPISODES = [range(10), range(100, 103), range(200, 220)]
+VALUES = [value for each in EPISODES for value in each]
+
+
+@pytest.fixture
+def buf(path):
+    """A writer that has not flushed. Its first and last episodes arrived interleaved."""
+    with dr.open(path, seed=0, flush_every=None) as buf:
+        buf.extend(episode(0, 4, "open"), stream="a")
+        buf.extend(episode(200, 7, "open"), stream="b")
+        buf.extend(episode(4, 6), stream="a")
+        buf.extend(episode(100, 3), stream="a")
+        buf.extend(episode(207, 13, "open"), stream="b")
+        yield buf
+
+
+def actions(loader):
+    return [row for batch in loader for row in batch["action"].tolist()]
+
+
+def test_an_epoch_has_each_step_once_even_with_workers(buf):
+    loader = DataLoader(ReplayDataset(buf), batch_size=8, shuffle=True, num_workers=2)
+    batches = list(loader)
+    assert sorted(actions(batches)) == VALUES
+    for batch in batches:
+        assert isinstance(batch, dr.Batch)
+        assert torch.equal(batch["next_obs"][:, 0], batch["action"] + 1.0)
+        assert buf.get(batch.ids)["action"].tolist() == batch["action"].tolist()
+
+
+def test_a_batch_is_one_read(buf, monkeypatch):
+    dataset, sizes, get = ReplayDataset(buf), [], buf.get
+    monkeypatch.setattr(buf, "get", lambda ids: sizes.append(len(ids)) or get(ids))
+    list(DataLoader(Subset(dataset, range(30)), batch_size=16))
+    assert sizes == [16, 14]
+
+
+def test_distributed_ranks_share_out_an_epoch(buf):
+    dataset = ReplayDataset(buf)
+    shares = [DataLoader(dataset, 4, sampler=DistributedSampler(dataset, 3, r)) for r in range(3)]
+    assert sorted(value for share in shares for value in actions(share)) == VALUES
+
+
+def test_action_chunks_repeat_an_episodes_edge_and_say_so(buf):
+    (batch,) = DataLoader(ReplayDataset(buf, offsets={"action": range(4)}), batch_size=99)
+    got = zip(batch["action"].tolist(), batch.valid["action"].tolist(), strict=True)
+    assert sorted(got) == [
+        ([min(v + k, each[-1]) for k in range(4)], [v + k in each for k in range(4)])
+        for each in EPISODES
+        for v in each
+    ]
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_sequences_stay_inside_episodes_and_clear_of_deleted_steps(buf, pad):
+    ids = buf.ids()
+    buf.delete(ids[buf.get(ids)["action"] == 210])
+    (batch,) = DataLoader(ReplayDataset(buf, length=5, pad=pad), batch_size=99)
+    assert sorted(batch["action"].tolist()) == [
+        [v + k if v + k in each else 0 for k in range(5)]
+        for each in EPISODES
+        for v in each
+        if (pad or v + 4 in each) and not v <= 210 <= v + 4
+    ]
+    assert torch.equal(batch.mask, batch["obs"].any(-1) | (batch.ids == 0))
+    assert torch.equal(batch.mask, batch.episode_ids >= 0)
+    assert buf.get(batch.ids[batch.mask])["action"].tolist() == batch["action"][batch.mask].tolist()
+
+
+def test_steps_whose_stack_lost_a_frame_are_left_out(path):
+    with dr.open(path, capacity=10) as buf:
+        buf.extend(episode(0, 15))
+    assert actions(DataLoader(ReplayDataset(path, stack=3), 4)) == list(range(7, 15))
+
+
+def test_items_collate_one_by_one_as_they_do_together(path):
+    with dr.open(path, schema={"tokens": dr.Field((None,), "int64")}) as buf:
+        for size in (1, 3, 2):
+            buf.add(tokens=np.arange(size) + 1, text="x" * size, obs={"pair": (size, -size)})
+    dataset = ReplayDataset(path)
+    singly = ConcatDataset([Subset(dataset, [row]) for row in range(3)])
+    for source in (dataset, singly):
+        (batch,) = DataLoader(source, batch_size=3)
+        assert batch["tokens"].tolist() == [[1, 0, 0], [1, 2, 3], [1, 2, 0]]
+        assert batch.lengths["tokens"].tolist() == [1, 3, 2]
+        assert batch["text"].tolist() == ["x", "xxx", "xx"]
+        assert batch["obs"]["pair"][1].tolist() == [-1, -3, -2]
+    (texts,) = DataLoader(dataset, 3, collate_fn=lambda items: [item["text"] for item in items])
+    assert texts == ["x", "xxx", "xx"]
+    assert [item["text"] for item in DataLoader(dataset, batch_size=None)] == texts
+
+
+def test_a_step_that_has_gone_is_explained(buf):
+    dataset = ReplayDataset(buf)
+    buf.delete(dataset.ids[:1])
+    with pytest.raises(dr.UsageError, match="checkpoint"):
+        dataset[0]
+
+
+def epochs(source, seed, **options):
+    """The first batch of each of two workers, in each of two epochs."""
+    torch.manual_seed(seed)
+    loader = DataLoader(IterableReplayDataset(source, 16, batches=2), batch_size=None, **options)
+    return [tuple(batch["action"].tolist()) for _ in range(2) for batch in loader]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
+def test_workers_and_epochs_draw_differently_and_a_seed_repeats_them(buf, options):
+    draws = epochs(buf, 0, **options)
+    assert len(set(draws)) == 4
+    assert epochs(buf, 0, **options) == draws
+    assert not set(epochs(buf, 1, **options)) & set(draws)
+
+
+def test_a_spawned_worker_draws_what_a_forked_one_does(buf):
+    options = {"num_workers": 1, "persistent_workers": True}
+    view = buf.view(last=20)
+    spawned = epochs(view, 0, multiprocessing_context="spawn", **options)
+    assert spawned == epochs(view, 0, multiprocessing_context="fork", **options)
+
+
+def draw_as_rank(rank, path, results):
+    store = torch.distributed.FileStore(f"{path}.group", 2)
+    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    results.put(epochs(path, 0))
+    torch.distributed.destroy_process_group()
+
+
+def test_ranks_with_one_seed_draw_differently(buf, path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    buf.flush()
+    context = torch.multiprocessing.get_context("fork")
+    results = context.Queue()
+    ranks = [context.Process(target=draw_as_rank, args=(r, path, results)) for r in range(2)]
+    for rank in ranks:
+        rank.start()
+    draws = results.get(timeout=120) + results.get(timeout=120)
+    for rank in ranks:
+        rank.join()
+    assert len(set(draws)) == 8
+
+
+def test_workers_share_out_the_batches_of_an_epoch(buf):
+    dataset = IterableReplayDataset(buf, 3, batches=5, length=4)
+    loader = DataLoader(dataset, batch_size=None, num_workers=2)
+    sequences = np.array(actions(loader))
+    assert len(loader) == 5
+    assert sequences.shape == (15, 4)
+    assert (np.diff(sequences) == 1).all()
+
+
+def test_a_worker_follows_the_writers_steps_and_priorities(path):
+    with dr.open(path, sampler=dr.Prioritized(alpha=1, eps=0)) as buf:
+        old = buf.extend(episode(0, 5))
+        dataset = IterableReplayDataset(buf, 32, refresh_every=1)
+        batches = iter(DataLoader(dataset, batch_size=None, num_workers=1))
+        assert next(batches)["action"].max() < 5
+        buf.extend(episode(50, 1))
+        buf.update_priorities(old, np.zeros(5))
+        buf.flush()
+        *_, last = (next(batches) for _ in range(5))
+        assert set(last["action"].tolist()) == {50}
+
+
+def test_several_stores_are_read_as_one(tmp_path):
+    for number in range(2):
+        with dr.open(tmp_path / f"part-{number}") as buf:
+            buf.extend(episode(100 * number, 4))
+    many = dr.open_many(str(tmp_path / "part-*"))
+    pairs = actions(DataLoader(ReplayDataset(many, length=3), 3, num_workers=1))
+    assert sorted(pairs) == [[0, 1, 2], [1, 2, 3], [100, 101, 102], [101, 102, 103]]
+    mixed = dr.mix([dr.open(tmp_path / f"part-{n}", "r") for n in range(2)], [0.25, 0.75])
+    for source in (many, mixed):
+        draws = epochs(source, 0, num_workers=2)
+        assert len(set(draws)) == 4
+        assert epochs(source, 0, num_workers=2) == draws
+    assert {sum(value >= 100 for value in draw) for draw in draws} == {12}
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda buf: ReplayDataset(buf, length=2, across_episodes=True), "across_episodes"),
+        (lambda buf: ReplayDataset(buf, length=2, stack=2), "stack"),
+        (lambda buf: ReplayDataset(buf, fields=["absent"]), "absent"),
+        (lambda buf: ReplayDataset([1, 2]), "list"),
+        (lambda buf: IterableReplayDataset(buf, 4, shuffle=True), "shuffle"),
+        (lambda buf: IterableReplayDataset(buf, 0), "batch_size"),
+    ],
+)
+def test_bad_options_are_refused_before_any_worker_starts(buf, make, named):
+    with pytest.raises(dr.UsageError, match=named):
+        make(buf)
