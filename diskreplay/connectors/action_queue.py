@@ -25,7 +25,9 @@ class ActionQueue(Configurable):
             raise UsageError(f"policy must be callable, not {policy!r}")
         self.policy = policy
         self.n_action_steps = checks.whole("n_action_steps", n_action_steps)
-        self.reset()
+        self._plans: Any = None
+        self._played: Array = np.zeros(0, np.int64)  # How much of its plan each has used.
+        self._obs_size: int | None = None
 
     def __call__(self, obs: Any) -> Any:
         """The next `[B, ...]` actions."""
@@ -45,9 +47,7 @@ class ActionQueue(Configurable):
     def reset(self, mask: Any = None) -> None:
         """Drop the plans of the environments where `mask` is true, or of all."""
         if mask is None:
-            self._plans: Any = None
-            self._played: Array = np.zeros(0, np.int64)
-            self._obs_size: int | None = None
+            self._plans, self._played, self._obs_size = None, np.zeros(0, np.int64), None
             return
         mask = checks.numbers("mask", mask, "b", "booleans")
         if self._plans is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.batch import Array, Batch
+from diskreplay.batch import Array, Batch, Episode
 from diskreplay.connectors import observations, trees
 from diskreplay.connectors.config import Configurable, register
 from diskreplay.errors import UsageError
@@ -109,7 +109,7 @@ class HindsightGoals(Configurable):
         places, ends = timeline.locate(batch.ids[real], batch.episode_ids[real])
         # Steps of one draw and one episode form a run, which gets one goal.
         draws = np.nonzero(real)[0] if real.ndim > 1 else np.arange(len(places))
-        draws = np.zeros_like(draws) if hasattr(batch, "ended") else draws
+        draws = np.zeros_like(draws) if isinstance(batch, Episode) else draws
         _, first, runs = np.unique(draws * (ends.max(initial=0) + 1) + ends, True, True)
         latest = np.zeros(len(first), np.int64)
         np.maximum.at(latest, runs, places)

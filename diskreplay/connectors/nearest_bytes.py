@@ -69,8 +69,7 @@ def _total(builder: Any, sums: Any) -> Any:
     return builder.zext(builder.call(reduce, [sums]), _I64)
 
 
-@intrinsic
-def _dot_products(context: Any, lefts: Any, rights: Any, count: Any) -> Any:
+def _type_dot_products(context: Any, lefts: Any, rights: Any, count: Any) -> Any:
     """Of each left with each right: tuples of the addresses of `count` vectors of bytes."""
     result = types.UniTuple(types.int64, len(lefts) * len(rights))
 
@@ -91,6 +90,9 @@ def _dot_products(context: Any, lefts: Any, rights: Any, count: Any) -> Any:
         return context.make_tuple(builder, result, totals)
 
     return result(lefts, rights, types.int64), build
+
+
+_dot_products: Any = intrinsic(_type_dot_products)
 
 
 @kernel

@@ -125,7 +125,8 @@ def _parts(zeros: Any, action: Any, path: str) -> dict[str, Any]:
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, Sequence) or getattr(value, "ndim", 0) else None
+    has_length = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+    return len(value) if has_length else None
 
 
 def _cast(path: str, value: Any, zero: Array) -> Array:

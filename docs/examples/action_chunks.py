@@ -16,6 +16,7 @@ import diskreplay as dr
 from diskreplay.integrations.torch import Policy
 
 HORIZON, ENVS = 8, 8
+SCALE = torch.tensor([1.0, 3.0, 30.0, 5.0])  # Brings each observed value to about 1.
 
 
 class ChunkPolicy(Policy):
@@ -26,12 +27,12 @@ class ChunkPolicy(Policy):
         self.optimizer = torch.optim.Adam(self.parameters(), lr=3e-3)
 
     def select_action(self, obs):
-        return (self.net(10 * obs) > 0).long()
+        return (self.net(SCALE * obs) > 0).long()
 
     def update(self, buffer, step):
         batch = buffer.sample(256, offsets={"action": range(HORIZON)}).to_torch()
         real = batch.valid["action"]  # False where a chunk runs past its episode's end.
-        logits, actions = self.net(10 * batch["obs"])[real], batch["action"][real].float()
+        logits, actions = self.net(SCALE * batch["obs"])[real], batch["action"][real].float()
         loss = nn.functional.binary_cross_entropy_with_logits(logits, actions)
         self.optimizer.zero_grad()
         loss.backward()
@@ -40,9 +41,9 @@ class ChunkPolicy(Policy):
 
 
 def demonstrate(buf, steps):
-    """A linear controller recovers from random starts, in short episodes."""
-    envs = gym.make_vec("CartPole-v1", ENVS, "sync", max_episode_steps=50)
-    obs, _ = envs.reset(seed=0, options={"low": -0.1, "high": 0.1})
+    """The teacher is a linear controller."""
+    envs = gym.make_vec("CartPole-v1", ENVS, "sync", max_episode_steps=200)
+    obs, _ = envs.reset(seed=0)
     for _ in range(steps // ENVS):
         action = (obs @ [0.1, 0.3, 3.0, 1.0] > 0).astype(np.int64)
         next_obs, _, terminated, truncated, _ = envs.step(action)
@@ -51,10 +52,10 @@ def demonstrate(buf, steps):
         obs = next_obs
 
 
-def play(policy, episodes):
+def play(policy):
     envs = gym.make_vec("CartPole-v1", ENVS, "sync", vector_kwargs={"autoreset_mode": "SameStep"})
     (obs, _), totals, returns = envs.reset(seed=1), np.zeros(ENVS), []
-    while len(returns) < episodes:
+    for _ in range(500):
         obs, reward, terminated, truncated, _ = envs.step(policy(torch.from_numpy(obs)).numpy())
         totals, done = totals + reward, terminated | truncated
         returns += totals[done].tolist()
@@ -71,7 +72,7 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     policy, deployed = ChunkPolicy(), ChunkPolicy()
-    print(f"mean return before: {play(deployed, ENVS):.1f}")
+    print(f"mean return before: {play(deployed):.1f}")
     with tempfile.TemporaryDirectory() as folder:
         with dr.open(Path(folder, "demos"), sampler=dr.Epochs(), seed=0) as buf:
             demonstrate(buf, args.steps)
@@ -79,7 +80,7 @@ def main():
                 policy.update(buf, step)
         policy.save(Path(folder, "policy.pt"))
         deployed.load(Path(folder, "policy.pt"))
-    print(f"mean return after: {play(deployed, ENVS):.1f}")
+    print(f"mean return after: {play(deployed):.1f}")
 
 
 if __name__ == "__main__":
