@@ -22,7 +22,9 @@ def collect(
     env_id: Annotated[str, typer.Argument(metavar="ENV_ID", help="Any Gymnasium id.")],
     store: StoreArgument,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many steps to add.")],
-    envs: Annotated[int, typer.Option(min=1, metavar="N", help="Environments that take turns.")] = 1,
+    envs: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Environments that take turns.")
+    ] = 1,
     seed: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Make the run repeatable.")
     ] = None,

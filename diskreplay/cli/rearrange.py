@@ -23,7 +23,7 @@ def copy(store: StoreArgument, dest: NewStore) -> None:
     """
     from diskreplay.curation import copying
 
-    with progress("copying shards") as report:
+    with progress("copying") as report:
         copying.copy(store, dest, report)
     _report(dest)
 

@@ -17,11 +17,14 @@ from diskreplay.errors import StorageError, UsageError
 from diskreplay.storage.arrays import ArraySpec
 from diskreplay.storage.backends import open_objects
 from diskreplay.storage.commit import Commit
+from diskreplay.storage.labels import label_key
 from diskreplay.storage.log import FOLDER, Log, commit_key
 from diskreplay.storage.objects import MissingObject, Objects
 from diskreplay.storage.shard import Shard, verify_shard
 
 Progress = Callable[[int, int], None]
+# What an object must be: a shard, or the label or commit of this number.
+_Part = tuple[ArraySpec, Shard] | int
 
 _AT_ONCE = 4
 _MAX_ROUNDS = 100
@@ -30,11 +33,16 @@ _MAX_ROUNDS = 100
 class _Contents(NamedTuple):
     state: State
     commits: dict[int, Array]
-    shards: dict[str, tuple[ArraySpec, Shard]]
+    parts: dict[str, _Part]
+
+
+class _Copied(NamedTuple):
+    part: _Part
+    size: int
 
 
 def copy(source: str, target: str, progress: Progress) -> None:
-    """Every byte is checked against its checksum on the way. Progress counts shards."""
+    """Every byte is checked against its checksum on the way. Progress counts objects."""
     origin = open_objects(source)
     newest_commit(origin)
     with new_stores([target], [source]) as (destination,):
@@ -58,19 +66,21 @@ def _claimed(destination: Destination) -> Iterator[Objects]:
 
 
 def _transfer(origin: Objects, target: Objects, progress: Progress) -> State:
-    """A writer may remove shards before we reach them. Each round copies only what is new."""
-    copied: dict[str, Shard] = {}
+    """A writer may remove objects before we reach them. Each round copies only what is new."""
+    copied: dict[str, _Copied] = {}
     for _ in range(_MAX_ROUNDS):
         contents = at_newest(Log(origin), lambda number: _contents(origin, number))
-        listed = {key: shard for key, (_, shard) in contents.shards.items()}
-        target.delete([key for key, shard in copied.items() if listed.get(key) != shard])
-        copied = {key: shard for key, shard in copied.items() if listed.get(key) == shard}
-        _copy_shards(origin, target, contents, copied, progress)
-        if len(copied) == len(listed):
+        stale = [key for key, each in copied.items() if contents.parts.get(key) != each.part]
+        target.delete(stale)
+        for key in stale:
+            del copied[key]
+        _copy_parts(origin, target, contents.parts, copied, progress)
+        if not (missing := contents.parts.keys() - copied.keys()):
+            _require_arrived(target, copied)
             _commit(target, contents)
             return contents.state
         if Log(origin).newest() == contents.state.number:
-            raise MissingObject(f"{origin.url}/{min(listed.keys() - copied.keys())} is missing")
+            raise MissingObject(f"{origin.url}/{min(missing)} is missing")
     raise UsageError(f"the writer of {origin.url} replaces its steps faster than they are copied")
 
 
@@ -85,45 +95,60 @@ def _contents(origin: Objects, number: int) -> _Contents:
             commits[each] = next(loaded)
         except FileNotFoundError:
             raise MissingObject(f"{name} is missing") from None
-        commit = Commit(name, commits[each])
-        if commit.header["number"] != each:
-            raise commit.damaged(f"it holds commit {commit.header['number']}")
-        commit.verify()
-    segments = [state.catalog.segments[each] for each in sorted(state.catalog.segments)]
-    pairs = [pair for segment in segments for pair in state.catalog.shards_of(segment)]
-    return _Contents(state, commits, {pair[0].key(pair[1].number): pair for pair in pairs})
+        _verify(name, each, commits[each])
+    parts: dict[str, _Part] = {}
+    for each, segment in sorted(state.catalog.segments.items()):  # The oldest are evicted first.
+        for spec, shard in state.catalog.shards_of(segment):
+            parts[spec.key(shard.number)] = spec, shard
+        parts[label_key(each)] = each
+    return _Contents(state, commits, parts)
 
 
-def _copy_shards(
-    origin: Objects, target: Objects, contents: _Contents, copied: dict[str, Shard], show: Progress
+def _verify(name: str, part: _Part, content: Array) -> None:
+    if isinstance(part, tuple):
+        verify_shard(name, *part, content)
+        return
+    commit = Commit(name, content)
+    if commit.header["number"] != part:
+        raise commit.damaged(f"it holds number {commit.header['number']}")
+    commit.verify()
+
+
+def _copy_parts(
+    origin: Objects,
+    target: Objects,
+    parts: dict[str, _Part],
+    copied: dict[str, _Copied],
+    progress: Progress,
 ) -> None:
-    def copy_one(key: str) -> bool:
+    def copy_one(key: str) -> None:
         try:
             (content,) = origin.load([key])
         except FileNotFoundError:
-            return False
-        verify_shard(f"{origin.url}/{key}", *contents.shards[key], content)
+            return
+        _verify(f"{origin.url}/{key}", parts[key], content)
         target.create(key, [content])
-        return True
+        copied[key] = _Copied(parts[key], len(content))
 
-    wanted = [key for key in contents.shards if key not in copied]
     pool = ThreadPoolExecutor(_AT_ONCE)
     try:
-        for key, is_copied in zip(wanted, pool.map(copy_one, wanted), strict=True):
-            if is_copied:
-                copied[key] = contents.shards[key][1]
-            show(len(copied), len(contents.shards))
+        for _ in pool.map(copy_one, [key for key in parts if key not in copied]):
+            progress(len(copied), len(parts))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _commit(target: Objects, contents: _Contents) -> None:
-    sizes, state, log = target.list(), contents.state, Log(target)
-    for key, (_, shard) in contents.shards.items():
-        if sizes.get(key) != shard.size:
+def _require_arrived(target: Objects, copied: dict[str, _Copied]) -> None:
+    sizes = target.list()
+    for key, each in copied.items():
+        if sizes.get(key) != each.size:
             raise StorageError(f"{target.url}/{key} did not arrive whole")
-    # Newest first: a copy that is killed halfway must not pass for the store at an older commit.
-    log.publish(state.number, [contents.commits[state.number]])
+
+
+def _commit(target: Objects, contents: _Contents) -> None:
+    """Newest first: a copy that is killed halfway must not pass for an older state of the store."""
+    state = contents.state
+    Log(target).publish(state.number, [contents.commits[state.number]])
     for number in sorted(contents.commits, reverse=True)[1:]:
         target.create(commit_key(number), [contents.commits[number]])
     if not len(state.tail_positions()):

@@ -68,7 +68,7 @@ def _created(destination: Destination, model: Source) -> Iterator[Buffer]:
         try:
             yield buffer
         except BaseException:
-            buffer.clear()  # Closing commits, and the part written must not pass for the whole.
+            buffer._abandon()  # Closing would commit, and a part must not pass for the whole.
             raise
 
 
