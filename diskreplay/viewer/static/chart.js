@@ -18,6 +18,7 @@ export class Chart {
   #note = make("span", "muted");
   #data = null;
   #total = 0;
+  #isSet = false;
   #chosen = null;
 
   constructor(element, name, line, choose) {
@@ -30,8 +31,8 @@ export class Chart {
     area.onclick = (event) => this.#total && choose(this.#data.id[this.#pointAt(event)]);
   }
 
-  show(data, total) {
-    [this.#data, this.#total] = [data, total];
+  show(data, total, isSet) {
+    [this.#data, this.#total, this.#isSet] = [data, total, isSet];
     const { start, low, mean, high } = data;
     const paint = () => {
       if (this.#isGrouped) this.#graph.band(start, low, high, this.line, 0.2);
@@ -60,7 +61,8 @@ export class Chart {
     if (!this.#data) return;
     const kind = this.#isGrouped ? ": mean and range" : "";
     const episodes = this.#total === 1 ? "episode" : "episodes";
-    this.#note.textContent = `${count(this.#total)} ended ${episodes}${kind}`;
+    const order = this.#isSet ? ", store after store" : "";
+    this.#note.textContent = `${count(this.#total)} ended ${episodes}${order}${kind}`;
     this.#graph.point(this.#data.start[this.#data.id.indexOf(this.#chosen)] ?? null);
   }
 

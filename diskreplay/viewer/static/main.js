@@ -53,7 +53,9 @@ async function update(summary) {
   const [data] = await Promise.all([ask("charts"), table.update(summary)]);
   showTotals(summary);
   charts.return.element.hidden = !summary.has_returns;
-  for (const [name, chart] of Object.entries(charts)) chart.show(data[name], data.count);
+  for (const [name, chart] of Object.entries(charts)) {
+    chart.show(data[name], data.count, summary.has_stores);
+  }
   const newest = table.rows.find((row) => row.ended !== "open") ?? table.rows[0];
   if (player.id !== null) player.follow();
   else if (newest) choose(newest.id);

@@ -4,7 +4,7 @@ import { ask, byId, count, make } from "./common.js";
 
 const PAGE = 50;
 const NAMES = {
-  id: "Id", return: "Return", length: "Length", ended: "Ended", stream: "Stream", store: "Store",
+  id: "Id", return: "Return", length: "Length", ended: "Ended", store: "Store", stream: "Stream",
 };
 
 export class Table {
