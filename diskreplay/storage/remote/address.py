@@ -6,8 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote
 
-# A password pasted as it is may hold slashes. A colon and digits alone are a port.
+# A password pasted as it is may hold slashes. Where hosts have ports, digits alone are one.
 _LOGIN = re.compile(r"[^/@]*:(?![0-9]+/)[^@]*@(?:[^/]*@)?|[^/]*@")
+_BUCKET_LOGIN = re.compile(r"[^/@]*:[^@]*@(?:[^/]*@)?|[^/]*@")
+_AZURE_LOGIN = re.compile(r"[^/@]*:[^@]*@")  # Its addresses start with container@account.
+_LOGINS = {"s3": _BUCKET_LOGIN, "s3a": _BUCKET_LOGIN, "abfs": _AZURE_LOGIN, "abfss": _AZURE_LOGIN}
 _LOGIN_IN_TEXT = re.compile(r"(?<=://)[^/\s]*@")
 _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|sig|cookie|connection", re.I)
 _SECRET_VARIABLES = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
@@ -26,7 +29,7 @@ class Address(NamedTuple):
     @classmethod
     def of(cls, url: str) -> "Address":
         scheme, _, rest = url.partition("://")
-        match = None if scheme in ("abfs", "abfss") else _LOGIN.match(rest)  # container@account
+        match = _LOGINS.get(scheme, _LOGIN).match(rest)
         login = match[0] if match else ""
         location, _, query = rest.removeprefix(login).partition("?")
         return cls(scheme, login.removesuffix("@"), location.rstrip("/"), query)

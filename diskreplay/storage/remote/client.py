@@ -1,13 +1,10 @@
 """Requests that outlast passing faults, and whose errors name the object and no credential."""
 
-import os
-import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from diskreplay.errors import Error, StorageError, UsageError
-from diskreplay.storage.remote import loop
 from diskreplay.storage.remote.address import Address, Secrets, shown_url
 from diskreplay.storage.remote.driver import Body, Driver, Failure, Guard, Piece, ranges, retrying
 from diskreplay.storage.remote.generic import GenericDriver
@@ -32,8 +29,6 @@ class Client:
         self._driver = self._connect(url, options)
         self.creates_atomically = self._driver.creates_atomically
         self._doubted: set[str] = set()  # Keys that we may have created without hearing so.
-        loop.connections().add(self._driver)
-        weakref.finalize(self, _disconnect, self._driver, os.getpid())
 
     async def get(self, key: str, start: int, stop: int) -> Piece:
         if stop <= start:
@@ -134,13 +129,3 @@ class Client:
         except Exception as error:
             reason = self._secrets.hide(str(error) or type(error).__name__)
         raise UsageError(f"cannot open {self.url}: {reason}")
-
-
-def _disconnect(driver: Driver, pid: int) -> None:
-    async def close() -> None:
-        with suppress(Exception):
-            await driver.close()
-        loop.connections().discard(driver)
-
-    if pid == os.getpid():
-        loop.start(close())

@@ -77,9 +77,6 @@ class Driver(Protocol):
     async def list(self, folder: str, after: str, page: str | None) -> Page:
         """Some of the objects under a folder. Keys up to `after` may be left out."""
 
-    async def close(self) -> None:
-        """Drop the connections."""
-
 
 class Body:
     """An object's bytes, left in the parts that they came in."""

@@ -10,6 +10,7 @@ from typing import Any
 import fsspec
 
 from diskreplay.storage.remote import loop
+from diskreplay.storage.remote.connection import Connection
 from diskreplay.storage.remote.driver import ATTEMPTS, Body, Failure, Guard, Page, Piece
 
 # Elsewhere, fsspec creates by looking and then writing, so two writers could both succeed.
@@ -21,6 +22,7 @@ class GenericDriver:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         fresh = {"skip_instance_cache": True, "use_listings_cache": False}
         self._files, root = fsspec.url_to_fs(url, **{**options, **fresh})
+        self._connection = Connection(self._files)
         self._root = root.rstrip("/") + "/" if root else ""
         kinds = {kind.__name__ for kind in type(self._files).__mro__}
         self.creates_atomically = bool(kinds & _ATOMIC)
@@ -64,9 +66,6 @@ class GenericDriver:
         prefix = self._root + (folder and folder + "/")
         paths = [path for path in found if path.startswith(prefix) and not path.endswith("/")]
         return Page({p.removeprefix(self._root): found[p].get("size") or 0 for p in paths}, None)
-
-    async def close(self) -> None:
-        """fsspec's file systems close when they are freed."""
 
     async def _call(self, call: Callable[[str], Any], key: str) -> Any:
         def in_turn() -> Any:

@@ -53,7 +53,7 @@ class _Process:
     def __init__(self) -> None:
         self.starting = threading.Lock()
         self.loop: asyncio.AbstractEventLoop | None = None
-        self.connections: set[Any] = set()
+        self.file_systems: dict[int, Any] = {}
 
 
 _process = _Process()
@@ -69,9 +69,9 @@ def _after_fork_in_child() -> None:
 os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
-def connections() -> set[Any]:
+def file_systems() -> dict[int, Any]:
     """Holds this process's open file systems, so that a forked child never frees them."""
-    return _process.connections
+    return _process.file_systems
 
 
 def start(job: Job[Result]) -> Future[Result]:

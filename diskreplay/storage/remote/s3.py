@@ -6,15 +6,18 @@ a bulk delete refused, and whether a request was sent twice. So we make the S3 c
 
 import asyncio
 import errno
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.storage.remote import driver, loop
 from diskreplay.storage.remote.address import Address
+from diskreplay.storage.remote.connection import Connection
 from diskreplay.storage.remote.driver import Body, Failure, Guard, Page, Piece
 
 PART_BYTES = 16 * 2**20
@@ -36,7 +39,6 @@ class S3Driver:
     creates_atomically = True
 
     def __init__(self, address: Address, options: Mapping[str, Any]) -> None:
-        s3fs = import_extra("s3fs", "s3")
         self._bucket, _, root = address.location.partition("/")
         if not self._bucket or address.query or {"", ".", ".."} & {*(root or "-").split("/")}:
             raise UsageError(
@@ -50,8 +52,8 @@ class S3Driver:
         key, _, secret = map(unquote, address.login.partition(":"))
         login = {"key": key, "secret": secret} if address.login else {}
         ours = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
-        self._files = s3fs.S3FileSystem(**{**login, **options, **ours})
-        self._files.retries = 1
+        self._connection = Connection.shared(_file_system, {**login, **options, **ours})
+        self._files = self._connection.files
 
     async def get(self, key: str, start: int, stop: int) -> Piece:
         try:
@@ -90,10 +92,6 @@ class S3Driver:
         entries = [entry for entry in reply.get("Contents", []) if not entry["Key"].endswith("/")]
         sizes = {entry["Key"].removeprefix(self._root): entry["Size"] for entry in entries}
         return Page(sizes, reply["NextContinuationToken"] if reply.get("IsTruncated") else None)
-
-    async def close(self) -> None:
-        if session := getattr(self._files, "_s3creator", None):
-            await session.__aexit__(None, None, None)
 
     async def _put_in_parts(
         self, key: str, body: Body, condition: dict[str, str], guard: Guard
@@ -148,6 +146,25 @@ class S3Driver:
         if status == 412:
             return FileExistsError(errno.EEXIST, "the object exists", key)
         return _PastTheEnd("no such range") if status == 416 else _refusal(status, about)
+
+
+def _file_system(**options: Any) -> Any:
+    files = import_extra("s3fs", "s3").S3FileSystem(**options)
+    files.retries = 1
+    if files.session is None:
+        from aiobotocore.session import AioSession
+
+        files.session = AioSession(**files.kwargs)
+        files.session.register_component("data_loader", _descriptions())
+    return files
+
+
+@cache
+def _descriptions() -> Any:
+    """Parsing botocore's description of S3 is most of the cost of connecting, so do it once."""
+    from botocore.loaders import create_loader
+
+    return create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
 def _attempts(retries: Mapping[str, Any]) -> int:
