@@ -35,6 +35,9 @@ class Fleet:
         copy_seed: 0 in the set that was opened, and tells its copies apart.
     """
 
+    stores: dict[int, Store]
+    _buffers: dict[str, buffer.Buffer]
+
     def __init__(
         self,
         addresses: list[str],
@@ -116,8 +119,7 @@ class Fleet:
 
     def _start(self) -> None:
         self.lock = threading.RLock()
-        self.stores: dict[int, Store] = {}
-        self._buffers: dict[str, buffer.Buffer] = {}
+        self.stores, self._buffers = {}, {}
         self._due, self._calls = -float("inf"), 0
         _fleets.add(self)
 
@@ -141,7 +143,13 @@ class Fleet:
         member = self._buffers[url]
         store = _store_of(member)
         uid, next_id = store.state.uid, store.state.index.next_id
-        if member.refresh():
+        try:
+            has_changed = member.refresh()
+        finally:
+            if store.closed:  # Damage has shut it. It must not read as empty, so it opens anew.
+                del self._buffers[url]
+                self._due, self.version = -float("inf"), self.version + 1
+        if has_changed:
             self.version += 1
             _prioritize(store, next_id if store.state.uid == uid else 0, highest)
 

@@ -113,7 +113,7 @@ class Many(Joined):
         last = None if last is None else checks.whole("last", last)
         seed = None if seed is None else checks.seed(seed)
 
-        def make(draws: PooledDraws) -> Self:
+        def make(draws: PooledDraws) -> Any:
             ids = None if episodes is None else checked_episodes(draws, episodes)
             is_narrower = last is not None or ids is not None
             subset = Subset(last, ids, self._subset) if is_narrower else self._subset

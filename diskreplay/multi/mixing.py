@@ -87,7 +87,7 @@ class Mix(Joined):
         last = None if last is None else checks.whole("last", last)
         seed = None if seed is None else checks.seed(seed)
 
-        def make(draws: _MixedDraws) -> Self:
+        def make(draws: _MixedDraws) -> Any:
             shares = self._shares
             chosen: list[Any] = [None] * len(shares)
             if episodes is not None:

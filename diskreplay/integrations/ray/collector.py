@@ -1,0 +1,115 @@
+"""What runs in each actor: one writer, and the environments that feed it."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from diskreplay.buffer import Buffer
+from diskreplay.errors import Error, LockedError, UsageError
+from diskreplay.storage.backends import shown_url
+
+_LOCK_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Job:
+    """`import_path` is the driver's, so that a policy's module is found as it is there."""
+
+    env_id: str
+    url: str = field(repr=False)
+    envs: int
+    seed: int | None
+    policy: Any
+    capacity: int | None
+    storage_options: dict[str, Any] = field(repr=False)
+    import_path: tuple[str, ...]
+
+
+class Collector:
+    """Counts are of the steps that the store was ever given, so they carry over a restart.
+
+    `commit` and `stop` are called on a second thread, while `run` is under way.
+    """
+
+    _buffer: Buffer
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._added = 0
+        self._stopping = threading.Event()
+        self._closing = threading.Lock()
+        self._is_open = False
+        sys.path += [folder for folder in job.import_path if folder not in sys.path]
+
+    def open(self, patience: float) -> int:
+        """Become the writer, waiting this many seconds for a dead one's lease to run out."""
+        from diskreplay.integrations.gymnasium import collecting, make_env, wrappers
+
+        job, deadline = self._job, time.monotonic() + patience
+        with self._explaining():  # A wrong name must fail before any store is made.
+            if job.policy is not None:
+                collecting.load_policy(job.policy)
+            with make_env(job.env_id) as env:
+                spaces = env.observation_space, env.action_space
+        options: dict[str, Any] = {"capacity": job.capacity, "seed": job.seed, "flush_every": None}
+        options["storage_options"] = job.storage_options
+        while not self._is_open:
+            try:
+                self._buffer, self._is_open = wrappers.open_for(job.url, *spaces, **options), True
+            except LockedError:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(_LOCK_POLL_SECONDS)
+        self._added = self._buffer.stats()["added"]
+        return self._added
+
+    def run(self, goal: int) -> int:
+        """Collect up to this count, or until stopped, and close the store. Returns the count."""
+        from diskreplay.integrations.gymnasium import collect
+
+        job, start = self._job, self._added
+
+        def note(done: int, total: int) -> None:
+            self._added = start + done
+
+        try:
+            if start < goal:
+                settings = goal - start, job.envs, job.seed, job.policy
+                stop = self._stopping.is_set
+                with self._explaining():
+                    collect(job.env_id, self._buffer, *settings, progress=note, stop=stop)
+        finally:
+            with self._closing:
+                self._buffer.close()
+                self._is_open = False
+        return self._added
+
+    def commit(self) -> int:
+        """Returns a count that is durable."""
+        with self._closing:
+            added = self._added
+            if self._is_open:
+                self._buffer.flush()
+            return added
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """An environment or a policy may raise anything, even what the driver cannot import."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise UsageError(
+                f"the collector of {shown_url(self._job.url)} failed at {place.filename}, line "
+                f"{place.lineno}, with {type(error).__name__}: {error}"
+            ) from error
