@@ -56,7 +56,7 @@ def test_curiosity_covers_more_of_mountain_car(run):
 
 def test_cloned_action_chunks_balance_the_pole(run, learners):
     output = run("action_chunks.py", "--steps", 4000, "--updates", 400)
-    assert figure(output, "before") < 50 and figure(output, "after") > 150
+    assert figure(output, "before") < 50 and figure(output, "after") > 300
 
 
 def test_the_recurrent_agent_learns_to_recall_the_cue(run, learners):
