@@ -23,7 +23,7 @@ from diskreplay.storage.shard import encode_shard
 
 INDEX = "_index"
 # Written last, and removed first: while it exists, it describes the derived shards.
-_MANIFEST = f"{INDEX}/zarr.json"
+MANIFEST = f"{INDEX}/zarr.json"
 _LIVE_METADATA = f"{INDEX}/live/zarr.json"
 _CHUNK_BYTES = 2**16
 
@@ -51,7 +51,7 @@ def write(objects: Objects, state: State) -> None:
 def documents(state: State) -> dict[str, bytes]:
     """Every `zarr.json`, by key."""
     metadata = _metadata(state)
-    metadata[_MANIFEST]["attributes"] = _manifest(state)
+    metadata[MANIFEST]["attributes"] = _manifest(state)
     return {key: json.dumps(document, indent=1).encode() for key, document in metadata.items()}
 
 
@@ -62,7 +62,7 @@ def _rewrite(objects: Objects, state: State) -> None:
         old["live"] = {}
     mark_stale(objects)
     _remove_arrays(objects, old.get("mutable"), [*specs.values(), *stored_specs(state)])
-    objects.delete([_MANIFEST])
+    objects.delete([MANIFEST])
     for name, spec in specs.items():
         present = shard_keys(objects, spec.path)
         objects.delete(present - {spec.key(number) for number in state.live_segments()})
@@ -70,7 +70,7 @@ def _rewrite(objects: Objects, state: State) -> None:
         written = old["live"] if same_values else {}
         objects.replace_all(_changed_shards(state, name, spec, written, present))
     texts = documents(state)
-    last = {key: texts.pop(key) for key in (_LIVE_METADATA, _MANIFEST)}
+    last = {key: texts.pop(key) for key in (_LIVE_METADATA, MANIFEST)}
     objects.replace_all(Upload(key, [text]) for key, text in texts.items())
     for key, text in last.items():
         objects.replace(key, [text])
@@ -129,7 +129,7 @@ def _manifest(state: State) -> dict[str, Any]:
 
 def _read_manifest(objects: Objects) -> dict[str, Any]:
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
-        return dict(json.loads(objects.read(_MANIFEST, 2**26))["attributes"])
+        return dict(json.loads(objects.read(MANIFEST, 2**26))["attributes"])
     return {}
 
 

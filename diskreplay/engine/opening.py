@@ -19,7 +19,6 @@ from diskreplay.sampling.drawer import Drawer
 from diskreplay.storage.backends import open_objects
 from diskreplay.storage.log import COMMITS, FOLDER, Log, Note
 from diskreplay.storage.objects import Objects
-from diskreplay.storage.tail import Tail
 
 
 @dataclass(frozen=True)
@@ -131,10 +130,8 @@ def _rewound(log: Log, head: State, name: str) -> State:
     state.use_segment_rows(head.catalog.segment_rows)
     leaving = retention.checkpoint_entry(head, head.number, head.base, {"rewound_to": name})
     state.checkpoints[retention.BEFORE_REWIND] = leaving
-    if state.schema is None and head.schema is not None:  # The arrays on disk keep their types.
-        state.schema, state.tail = head.schema, Tail(head.schema, 0)
-        for mutable in head.schema.mutable:
-            state.index.add_mutable(mutable, head.schema.fields[mutable])
+    if state.schema is None and head.schema is not None:
+        state.adopt_schema(head.schema)
     state.index.counters[r.NEXT_ID], state.ids_open = head.index.next_id, head.ids_open
     state.number, state.digest, state.lineage = head.number, head.digest, head.number + 1
     return state

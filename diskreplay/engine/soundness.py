@@ -9,7 +9,7 @@ from typing import Any
 from diskreplay.schema import nesting
 from diskreplay.schema.field import item_bytes, varies
 from diskreplay.schema.schema import Schema
-from diskreplay.storage.catalog import MAX_SEGMENTS, Catalog, bounded
+from diskreplay.storage.catalog import MAX_SEGMENTS, Catalog, Segment, bounded
 from diskreplay.storage.commit import Commit
 from diskreplay.storage.log import MAX_CHAIN
 
@@ -69,11 +69,15 @@ def check_streams(names: Mapping[str, Any], count: int) -> None:
         raise ValueError("its streams and their names disagree")
 
 
+def check_segment(catalog: Catalog, segment: Segment) -> None:
+    fits = segment.number < catalog.next_shard.get("", 0) and segment.rows <= catalog.segment_rows
+    if not fits or segment.shards.keys() != catalog.specs.keys():
+        raise ValueError(f"segment {segment.number} does not fit the store's layout")
+
+
 def check_segments(catalog: Catalog, live: Mapping[int, int]) -> None:
-    for number, segment in catalog.segments.items():
-        is_known = number < catalog.next_shard.get("", 0) and segment.rows <= catalog.segment_rows
-        if not is_known or segment.shards.keys() != catalog.specs.keys():
-            raise ValueError(f"segment {number} does not fit the store's layout")
+    for segment in catalog.segments.values():
+        check_segment(catalog, segment)
     for number, count in live.items():
         if number not in catalog.segments or count > catalog.segments[number].steps:
             raise ValueError(f"its index points to steps that segment {number} does not have")

@@ -149,7 +149,7 @@ class State:
             with blaming(commit):
                 self.drawer = Drawer.from_json(soundness.checked_draws(commit.header["draws"]))
                 self.config = Config.from_json(commit.header["config"])
-                self._check(thoroughly=is_fresh)
+                self.check(thoroughly=is_fresh)
 
     def label(self, ids: Array, rows: Array) -> Label:
         """What a segment that holds these live steps at these rows says about itself."""
@@ -176,7 +176,14 @@ class State:
         self.catalog.segment_rows = rows
         self.index.segment_shift = max(rows.bit_length() - 1, 0)
 
-    def _check(self, thoroughly: bool) -> None:
+    def adopt_schema(self, schema: Schema) -> None:
+        """Give an empty state the fields of a later one: the arrays on disk keep their types."""
+        self.schema, self.tail = schema, Tail(schema, 0)
+        for name in schema.mutable:
+            self.index.add_mutable(name, schema.fields[name])
+
+    def check(self, thoroughly: bool) -> None:
+        """Raise `ValueError` unless the parts agree. `thoroughly` takes a pass over the steps."""
         soundness.check_checkpoints(self.checkpoints, self.number)
         soundness.check_streams(self.stream_names, self.index.streams.count)
         if not thoroughly:

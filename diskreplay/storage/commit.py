@@ -81,7 +81,7 @@ class Commit:
     """A commit being read. `content` must hold at least the header."""
 
     def __init__(self, name: str, content: Array, path: str | None = None) -> None:
-        self.name = name
+        self.name, self.size = name, len(content)
         self._content = content
         self._path = path
         self._body = header_end(name, content)

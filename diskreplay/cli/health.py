@@ -1,0 +1,133 @@
+"""`diskreplay verify` and `repair`."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from diskreplay.cli import terminal
+from diskreplay.cli.terminal import JsonFlag, StoreArgument, YesFlag, byte_count, counted, say
+from diskreplay.errors import UsageError
+
+
+def register(app: typer.Typer) -> None:
+    for command in (verify, repair):
+        app.command()(command)
+
+
+def verify(
+    stores: Annotated[
+        list[str],
+        typer.Argument(metavar="STORE...", help="Stores, folders of stores, or globs."),
+    ],
+    as_json: JsonFlag = False,
+) -> None:
+    """Check every checksum, and the index against the data.
+
+    Names each damaged object and the episodes that it holds, and then exits with 1. Changes
+    nothing, and a writer may be at work.
+    """
+    from diskreplay import health
+    from diskreplay.multi import find_stores
+
+    reports = []
+    for url in find_stores(stores):
+        with terminal.progress(f"Verifying {terminal.shown(url)}") as show:
+            reports.append(health.verify(url, progress=_in_megabytes(show)))
+        if not as_json:
+            _say(_findings(reports[-1]))
+            _say(_costs(reports[-1], "`diskreplay repair` would keep", "would be lost"))
+    is_ok = all(report.ok for report in reports)
+    if as_json:
+        terminal.print_json({"ok": is_ok, "stores": [_as_json(report) for report in reports]})
+    if not is_ok:
+        raise typer.Exit(1)
+
+
+def repair(store: StoreArgument, yes: YesFlag = False, as_json: JsonFlag = False) -> None:
+    """Save all that is intact in a damaged store.
+
+    Says what is lost, and changes nothing until you agree. Steps keep their ids.
+    """
+    from diskreplay import health
+
+    agreed = False
+
+    def confirm(report: Any) -> bool:
+        nonlocal agreed
+        bar.close()
+        if not (yes or as_json):
+            _say([*_findings(report), *_costs(report, "A repair would keep", "would be lost")])
+        agreed = yes or (not as_json and sys.stdin.isatty() and typer.confirm("Go on?", err=True))
+        return agreed
+
+    with ExitStack() as bar:
+        show = bar.enter_context(terminal.progress(f"Verifying {terminal.shown(store)}"))
+        report = health.repair(store, confirm=confirm, progress=_in_megabytes(show))
+    if as_json:
+        terminal.print_json(_as_json(report) | {"repaired": agreed})
+    elif report.ok or yes:
+        _say([*_findings(report), *_costs(report, "Repaired. Kept", "lost")])
+    elif agreed:
+        say("Repaired.")
+    if not (report.ok or agreed):
+        raise UsageError("nothing was changed; pass --yes to go on")
+
+
+def _findings(report: Any) -> list[str]:
+    if report.ok:
+        checked = f"{counted(report.objects, 'object')} ({byte_count(report.bytes)}) checked"
+        return [f"{report.store}: OK, {counted(report.steps, 'step')}, {checked}"]
+    lines = [f"{report.store}: {counted(len(report.faults), 'fault')}"]
+    for fault in report.faults:
+        lines.append(f"  {fault.object} {fault.problem}")
+        if fault.episodes:
+            lines.append(f"    holds {_episodes(fault.episodes)}")
+    return lines
+
+
+def _costs(report: Any, kept: str, lost: str) -> list[str]:
+    if report.ok:
+        return []
+    lines = [f"{kept} {counted(report.steps, 'step')}; {report.lost.steps:,} {lost}."]
+    lines += _loss(report.lost, "  ")
+    for name, loss in report.checkpoints.items():
+        if loss.steps:
+            lines.append(f"In checkpoint {name!r}, {counted(loss.steps, 'step')} {lost}.")
+            lines += _loss(loss, "  ")
+    return lines + report.notes
+
+
+def _loss(loss: Any, indent: str) -> list[str]:
+    lines = [f"{indent}ids {_ranges(loss.ids)}"] if loss.ids else []
+    return lines + ([f"{indent}in {_episodes(loss.episodes)}"] if loss.episodes else [])
+
+
+def _episodes(ids: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for each in sorted(ids):
+        if runs and runs[-1][1] == each - 1:
+            runs[-1][1] = each
+        else:
+            runs.append([each, each])
+    return f"episode{'s' * (runs != [runs[0][:1] * 2])} {_ranges(runs)}"
+
+
+def _ranges(runs: list[list[int]]) -> str:
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def _say(lines: list[str]) -> None:
+    for line in lines:
+        say(line)
+
+
+def _as_json(report: Any) -> dict[str, Any]:
+    return {"ok": report.ok, **asdict(report)}
+
+
+def _in_megabytes(show: Any) -> Any:
+    return lambda done, total: show(-(-done // 10**6), -(-total // 10**6))

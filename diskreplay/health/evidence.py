@@ -1,0 +1,171 @@
+"""What the readable parts of a damaged chain say, step by step.
+
+A delta names records by position, which means nothing once a commit before it is lost. But it holds
+those records whole, ids included, so each intact part is still evidence.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.engine.state import NONSENSE
+from diskreplay.errors import CorruptionError
+from diskreplay.index import records as r
+from diskreplay.index.table import Table
+from diskreplay.storage.commit import Commit
+from diskreplay.storage.ledger import Ledger
+from diskreplay.storage.tail import TAIL
+
+UNKNOWN = -2
+
+# `previous` is the id of the stream's step before: -1 if that is gone, or UNKNOWN.
+SIGHTING = np.dtype(
+    [("id", "<i8"), ("episode", "<i8"), ("row", "<i8"), ("previous", "<i8"), ("flags", "u1")]
+)
+UNREADABLE = CorruptionError, *NONSENSE
+
+_STEPS = Table("steps", r.STEP, None)
+_EPISODES = Table("episodes", r.EPISODE, None)
+
+
+class Evidence:
+    """Each list is in order of time, so the last word on an id counts.
+
+    Attributes:
+        values: for each other table with a record a step, ids and their values.
+        tails: commits that hold steps' values, with those steps' ids.
+        complete_below: a step with a lower id that was never sighted is not live.
+        is_complete: no word on any step has been lost.
+    """
+
+    def __init__(self, tables: Mapping[str, Table]) -> None:
+        self.sightings = [np.zeros(0, SIGHTING)]
+        self.episodes = [np.zeros(0, r.EPISODE)]
+        self.values: dict[str, list[tuple[Array, Array]]] = {name: [] for name in tables}
+        self.ledgers = {
+            name: Ledger() for name in ("segments", "connectors", "episodes", "streams")
+        }
+        self.tails: list[tuple[Commit, Array]] = []
+        self.complete_below = 0
+        self.is_complete = True
+        self._tables = tables
+        self._ids: Array | None = np.zeros(0, np.int64)  # By position, with -1 where unknown.
+
+    def add(self, commit: Commit | None) -> None:
+        """Take in the chain's next commit, or note that its header is lost."""
+        if commit is None:
+            self._ids, self.is_complete = None, False
+            return
+        try:
+            self._add_steps(commit)
+        except UNREADABLE:
+            self._ids, self.is_complete = None, False
+        for part in ("changed", "added"):
+            with suppress(*UNREADABLE):
+                self.episodes.append(_records(_EPISODES, commit, part))
+        for name in self._tables if self._ids is not None else ():
+            self.values[name] += self._values(self._tables[name], commit)
+        for name, ledger in self.ledgers.items():
+            follow_ledger(ledger, name, commit)
+
+    def _add_steps(self, commit: Commit) -> None:
+        count = commit.header["index"]["tables"]["steps"]
+        start = count - (_count(_STEPS, commit, "added") if commit.has("steps/added") else 0)
+        if not 0 <= start <= count <= commit.header["index"]["counters"]["added"] + 2**24:
+            raise ValueError("its counts disagree")
+        ids = np.concatenate([self._older_ids(commit, start), np.full(count - start, -1)])
+        changed, added = self._part(commit, "changed"), self._part(commit, "added")
+        if len(changed):
+            with suppress(*UNREADABLE):
+                ids[_STEPS.changed_by(commit)] = changed["id"]
+        ids[count - len(added) :] = added["id"]
+        self.sightings += [_sighted(changed, ids), _sighted(added, ids)]
+        self._ids = ids
+        if commit.has("tail/slots"):
+            in_tail = (added["flags"] & r.LIVE != 0) & (added["row"] >= TAIL)
+            self.tails.append((commit, added["id"][in_tail]))
+        if self.is_complete:
+            self.complete_below = int(commit.header["index"]["counters"]["next_id"])
+
+    def _older_ids(self, commit: Commit, count: int) -> Array:
+        """The ids at the positions that a commit inherits. Those that it squeezes out are dead."""
+        with suppress(*UNREADABLE):
+            ids = self._ids
+            if ids is not None and commit.has("steps/kept"):
+                kept = np.unpackbits(commit.blob("steps/kept"), count=len(ids)).view(bool)
+                dead = np.zeros(np.count_nonzero(ids[~kept] >= 0), SIGHTING)
+                dead["id"], dead["previous"] = ids[~kept & (ids >= 0)], UNKNOWN
+                self.sightings.append(dead)
+                ids = ids[kept]
+            if ids is not None and len(ids) == count:
+                return ids
+        self.is_complete = False
+        return np.full(count, -1, np.int64)
+
+    def _part(self, commit: Commit, part: str) -> Array:
+        try:
+            return _records(_STEPS, commit, part)
+        except UNREADABLE:
+            self.is_complete = False
+            return np.zeros(0, r.STEP)
+
+    def _values(self, table: Table, commit: Commit) -> Iterator[tuple[Array, Array]]:
+        assert self._ids is not None
+        with suppress(*UNREADABLE):
+            changed = _records(table, commit, "changed")
+            yield self._ids[table.changed_by(commit).reshape(len(changed))], changed
+        with suppress(*UNREADABLE):
+            added = _records(table, commit, "added")
+            yield self._ids[len(self._ids) - len(added) :].reshape(len(added)), added
+
+
+def follow_ledger(ledger: Ledger, name: str, commit: Commit) -> None:
+    with suppress(*UNREADABLE):
+        part = f"ledger/{name}"
+        entries: dict[str, Any] = (
+            json.loads(commit.blob(part).tobytes()) if commit.has(part) else {}
+        )
+        if commit.is_snapshot:
+            ledger.clear()
+        ledger.apply(entries)
+
+
+def last_of_each(ids: Array) -> Array:
+    """Where each distinct id occurs last, in order of id."""
+    order = ids.argsort(kind="stable")
+    return order[np.append(np.diff(ids[order]) != 0, True)[: len(ids)]]
+
+
+def look_up(known: Array, wanted: Array) -> tuple[Array, Array]:
+    """Which of the wanted ids are known, and where each of those occurs last."""
+    last = last_of_each(known)
+    at = np.searchsorted(known[last], wanted)
+    found = np.append(known[last], -1)[at] == wanted
+    found &= at < len(last)
+    return found, last[at[found]]
+
+
+def _count(table: Table, commit: Commit, part: str) -> int:
+    return commit.sizes(f"{table.name}/{part}")[1] // max(table.record_bytes, 1)
+
+
+def _records(table: Table, commit: Commit, part: str) -> Array:
+    if not commit.has(f"{table.name}/{part}"):
+        return table.data[:0]
+    return table.records_in(commit, part, _count(table, commit, part))
+
+
+def _sighted(steps: Array, ids: Array) -> Array:
+    sightings = np.zeros(len(steps), SIGHTING)
+    for name in ("id", "episode", "row", "flags"):
+        sightings[name] = steps[name]
+    is_live = steps["flags"] & r.LIVE != 0
+    has_none = (steps["before"] < 0) | (steps["flags"] & r.GAP_BEFORE != 0)
+    previous = ids[np.where(is_live & ~has_none, steps["before"], 0)]
+    sightings["previous"] = np.where(has_none, -1, np.where(previous < 0, UNKNOWN, previous))
+    sightings["previous"][~is_live] = UNKNOWN
+    return sightings

@@ -1,0 +1,76 @@
+"""The derived files of a closed store: checking them, and learning from them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.engine import derived
+from diskreplay.engine.state import NONSENSE, State
+from diskreplay.health import salvage
+from diskreplay.health.reports import Fault, Report
+from diskreplay.storage.arrays import ArraySpec
+from diskreplay.storage.objects import Objects
+
+_DISAGREES = "is damaged: it disagrees with the newest commit"
+
+
+def check(objects: Objects, state: State, report: Report) -> Iterator[Fault]:
+    documents = derived.documents(state)
+    for key, content in zip(documents, salvage.load_each(objects, [*documents]), strict=True):
+        _count(report, content)
+        if content is None or content.tobytes() != documents[key]:
+            yield Fault(key, salvage.MISSING if content is None else _DISAGREES)
+    for name, spec in derived.derived_specs(state).items():
+        numbers = list(state.live_segments()) if spec.row_bytes else []
+        keys = [spec.key(number) for number in numbers]
+        for key in sorted(derived.shard_keys(objects, spec.path) - set(keys)):
+            yield Fault(key, _DISAGREES)
+        for number, content in zip(numbers, salvage.load_each(objects, keys), strict=True):
+            _count(report, content)
+            expected = derived.derived_rows(state, name, state.catalog.segments[number])
+            problem, rows = _read(spec, number, content)
+            if problem or rows[: len(expected)].tobytes() != expected.tobytes():
+                yield Fault(spec.key(number), problem or _DISAGREES)
+
+
+def read_live_steps(objects: Objects, state: State) -> dict[str, Array] | None:
+    """The live steps' ids, as "/id", and mutable fields. None unless all of that is intact.
+
+    `state` need only have the schema, the layout and the mutable tables.
+    """
+    with suppress(FileNotFoundError, *NONSENSE):
+        manifest = json.loads(objects.read(derived.MANIFEST, 2**26))["attributes"]
+        specs = {name: s for name, s in derived.derived_specs(state).items() if s.row_bytes}
+        found = [_live_rows(objects, specs, int(n), live) for n, live in manifest["live"].items()]
+        empty = {name: np.zeros((0, *spec.shape), spec.dtype) for name, spec in specs.items()}
+        return {name: np.concatenate([each[name] for each in [empty, *found]]) for name in specs}
+    return None
+
+
+def _live_rows(
+    objects: Objects, specs: dict[str, ArraySpec], number: int, count: int
+) -> dict[str, Array]:
+    keys, columns = [spec.key(number) for spec in specs.values()], {}
+    for name, content in zip(specs, salvage.load_each(objects, keys), strict=True):
+        problem, columns[name] = _read(specs[name], number, content)
+        if problem:
+            raise ValueError(problem)
+    live = np.flatnonzero(columns["/live"])
+    if len(live) != count:
+        raise ValueError("the manifest disagrees")
+    return {name: rows[live] for name, rows in columns.items()}
+
+
+def _read(spec: ArraySpec, number: int, content: Array | None) -> tuple[str | None, Array]:
+    listed = salvage.own_listing(spec, number, np.zeros(0) if content is None else content)
+    problem, _, rows = salvage.decode(spec, listed, content, keep=True)
+    assert rows is not None
+    return problem, rows
+
+
+def _count(report: Report, content: Array | None) -> None:
+    report.objects += 1
+    report.bytes += 0 if content is None else len(content)

@@ -1,0 +1,173 @@
+"""Making a damaged store whole again, with all that is intact.
+
+Nothing is deleted until the repaired state is committed, so a repair that is killed can be rerun.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay.engine import derived, retention
+from diskreplay.engine.committer import CLOSED_RESERVE
+from diskreplay.engine.faults import Faults
+from diskreplay.engine.sealer import Sealer
+from diskreplay.engine.state import State
+from diskreplay.engine.store import Store
+from diskreplay.errors import LockedError
+from diskreplay.health import salvage
+from diskreplay.health.evidence import last_of_each
+from diskreplay.health.reports import Report
+from diskreplay.health.surveying import Progress, Survey
+from diskreplay.storage import commit, labels
+from diskreplay.storage.backends import open_objects
+from diskreplay.storage.catalog import Segment
+from diskreplay.storage.labels import Label
+from diskreplay.storage.ledger import Ledger
+from diskreplay.storage.log import Log, commit_key
+from diskreplay.storage.objects import Bytes, Objects
+from diskreplay.storage.segments import Plan, SegmentWriter, label_upload
+from diskreplay.storage.tail import TAIL, Tail
+
+
+def repair(
+    url: Any,
+    *,
+    confirm: Callable[[Report], bool],
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Verify a store and, if it has faults and `confirm(report)` is true, repair it.
+
+    Until then nothing is changed. The report says what was wrong and what is lost.
+    """
+    objects = open_objects(url, storage_options)
+    if writer := objects.writer():
+        raise LockedError(f"{objects.url} has a writer ({writer}); close it before a repair")
+    before = Log(objects).numbers()
+    survey = Survey(objects, progress)
+    if survey.report.ok or not confirm(survey.report):
+        return survey.report
+    objects.lock()
+    try:
+        if Log(objects).numbers() != before:
+            raise LockedError(f"{objects.url} was written to meanwhile; run the repair again")
+        _mend(survey)
+    finally:
+        objects.unlock()
+    return survey.report
+
+
+def _mend(survey: Survey) -> None:
+    objects, head = survey.objects, survey.state
+    mended = {name: survey.mended_checkpoint(name) for name in survey.report.checkpoints}
+    checkpoints = {name: state for name, state in mended.items() if state is not None}
+    states = [head, *checkpoints.values()]
+    retention.pass_over_orphans(objects, head)
+    for state in states:
+        _share_catalog(head, state)
+        _seal_tail(objects, state)
+    for number in sorted(survey.usable):
+        _copy_survivors(objects, head.catalog.segments[number], states)
+    _commit(objects, head, checkpoints, survey.report.commit + 1)
+    for number in survey.unlabelled & head.catalog.segments.keys():
+        _relabel(objects, head, head.catalog.segments[number])
+    _clean_up(objects, head)
+
+
+def _share_catalog(head: State, state: State) -> None:
+    """A checkpoint's catalog is the head's, as in a rewind."""
+    if state is not head:
+        state.catalog, state.checkpoints = head.catalog, Ledger()
+        state.use_segment_rows(head.catalog.segment_rows)
+        if state.schema is None and head.schema is not None:
+            state.adopt_schema(head.schema)
+
+
+def _seal_tail(objects: Objects, state: State) -> None:
+    if state.schema is None or state.tail is None:
+        return
+    positions = state.index.live_positions()
+    positions = positions[state.index.steps.data["row"][positions] >= TAIL]
+    sealer = Sealer(Store(objects, state, 0, writable=True), Faults())
+    plans = sealer.plan(positions, state.index.steps.data["row"][positions] - TAIL)
+    sealer.install(sealer.write(state.tail.columns, plans))
+    state.tail, state.unsealed_from = Tail(state.schema, 0), state.index.next_id
+
+
+def _copy_survivors(objects: Objects, segment: Segment, states: list[State]) -> None:
+    """Write a damaged segment again. Steps keep their places in it, so one copy serves all."""
+    catalog, schema = states[0].catalog, states[0].schema
+    label = _label_of(segment, states)
+    if label is None or schema is None:
+        return
+    contents = salvage.read_segment(objects, catalog, schema, segment, schema.stored)
+    ids, rows = label.steps[labels.ID], label.steps[labels.ROW]
+    if not contents.usable[rows].all():
+        raise LockedError(f"{objects.url} has changed since it was checked; run the repair again")
+    ends_run = (np.diff(rows, append=-1) != 1) & bool(schema.successors)
+    plan = Plan(ids, rows, rows, ends_run, label)
+    copy = SegmentWriter(objects, catalog).write(schema, contents.columns, plan)
+    catalog.add(copy)
+    for state in states:
+        steps = state.index.describe(state.segment_positions(segment))
+        state.index.relocate(copy.number, steps.ids, steps.refs // 2 % catalog.segment_rows)
+
+
+def _label_of(segment: Segment, states: list[State]) -> Label | None:
+    """A label for the steps of a segment that are live in any of the states."""
+    found = []
+    for state in reversed(states):
+        steps = state.index.describe(state.segment_positions(segment))
+        if len(steps.ids):
+            found.append(state.label(steps.ids, steps.refs // 2 % state.catalog.segment_rows))
+    if not found:
+        return None
+    lines = np.concatenate([label.steps for label in found], axis=1)
+    streams = {number: name for label in found for number, name in label.about["streams"].items()}
+    return Label(lines[:, last_of_each(lines[labels.ROW])], found[-1].about | {"streams": streams})
+
+
+def _relabel(objects: Objects, head: State, segment: Segment) -> None:
+    label, log = _label_of(segment, [head]), Log(objects)
+    for entry in head.checkpoints.values():
+        if label is None and any(a <= segment.number < b for a, b in entry["segments"]):
+            label = _label_of(segment, [State.load(log, entry["commit"], objects.scratch, True)])
+    if label is not None:
+        key, parts, _ = label_upload(head.catalog, segment, label)
+        objects.replace(key, parts)
+
+
+def _commit(objects: Objects, head: State, checkpoints: dict[str, State], number: int) -> None:
+    """The checkpoints' commits get numbers below one of the head's, so none is ever the newest."""
+    log = Log(objects)
+    head.lineage = number
+    if checkpoints:
+        log.publish(number + len(checkpoints), _snapshot(head, number + len(checkpoints)))
+        for name in sorted(checkpoints, key=lambda name: head.checkpoints[name]["commit"]):
+            objects.create(commit_key(number), _snapshot(checkpoints[name], number))
+            old = head.checkpoints[name]
+            new = retention.checkpoint_entry(checkpoints[name], number, number, old["metadata"])
+            head.checkpoints[name] = new | {"time": old.get("time", new["time"])}
+            number += 1
+        number += 1
+    for unneeded in retention.unneeded_segments(head):
+        head.catalog.remove(unneeded)
+    log.publish(number, _snapshot(head, number))
+
+
+def _snapshot(state: State, number: int) -> list[Bytes]:
+    """A snapshot, once it is known to load."""
+    state.number = number - 1
+    parts = commit.encode(*state.capture(True, 0)).parts
+    state.number = state.base = number
+    state.check(thoroughly=True)
+    return parts
+
+
+def _clean_up(objects: Objects, head: State) -> None:
+    log, chains = Log(objects), retention.pinned_chains(head)
+    retention.sweep_orphans(objects, head)
+    log.delete(n for n in log.numbers() if n < head.base and not any(n in c for c in chains))
+    objects.keep_reserve(CLOSED_RESERVE)
+    derived.write(objects, head)

@@ -1,0 +1,233 @@
+"""Reading all that is intact in a segment, chunk by chunk."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import zstandard
+
+from diskreplay.batch import Array
+from diskreplay.errors import CorruptionError
+from diskreplay.schema.field import varies
+from diskreplay.schema.schema import Schema
+from diskreplay.storage import ragged, shard
+from diskreplay.storage.arrays import ArraySpec, field_path
+from diskreplay.storage.catalog import Catalog, Segment
+from diskreplay.storage.objects import Objects
+from diskreplay.storage.shard import CRC_BYTES, Shard
+
+MISSING = "is missing"
+
+_DIGEST_BYTES = 32
+
+
+class Decoded(NamedTuple):
+    """A shard's problem, if any, its intact chunks, and its rows, with zeros for the others."""
+
+    problem: str | None
+    intact: Array
+    rows: Array | None
+
+
+class Contents(NamedTuple):
+    """A segment as it is on disk.
+
+    Attributes:
+        problems: by the key of each damaged shard.
+        usable: the rows at which a step has all of its values.
+        columns: the fields that were asked for, with a value for each row.
+    """
+
+    problems: dict[str, str]
+    usable: Array
+    columns: dict[str, Array]
+
+
+def load_each(objects: Objects, keys: Sequence[str]) -> Iterator[Array | None]:
+    """Each object's bytes, or None where it is missing."""
+    done = 0
+    while done < len(keys):
+        try:
+            for content in objects.load(keys[done:]):
+                done += 1
+                yield content
+        except FileNotFoundError:
+            done += 1
+            yield None
+
+
+def problem_in(error: CorruptionError) -> str:
+    """An error's message without the object's name."""
+    text = str(error)
+    _, found, why = text.partition(" is damaged: ")
+    return f"is damaged: {why}" if found else MISSING if text.endswith(MISSING) else text
+
+
+def read_segment(
+    objects: Objects, catalog: Catalog, schema: Schema, segment: Segment, wanted: Collection[str]
+) -> Contents:
+    listed = list(catalog.shards_of(segment))
+    keys = [spec.key(each.number) for spec, each in listed]
+    kept = {field_path(name) + part for name in wanted for part in ("", "/values")}
+    kept |= {f"{field_path(name)}/offsets" for name in schema.stored}
+    shards = {
+        key: decode(spec, each, content, keep=spec.path in kept)
+        for key, (spec, each), content in zip(keys, listed, load_each(objects, keys), strict=True)
+    }
+    usable, columns = np.ones(segment.rows, bool), {}
+    for name in schema.stored:
+        read = _read_ragged if varies(schema.fields[name]) else _read_fixed
+        intact, column = read(catalog, schema, segment, shards, name, name in wanted)
+        usable &= intact
+        if name in schema.successors:
+            usable &= np.append(intact[1:], False)
+        if column is not None:
+            columns[name] = column
+            if name in schema.successors:
+                columns[schema.successors[name]] = np.roll(column, -1, axis=0)
+    problems = {key: each.problem for key, each in shards.items() if each.problem}
+    return Contents(problems, usable, columns)
+
+
+def decode(spec: ArraySpec, listed: Shard, content: Array | None, keep: bool) -> Decoded:
+    intact = np.zeros(spec.chunks_per_shard, bool)
+    content, problem = (np.zeros(0, np.uint8), MISSING) if content is None else (content, None)
+    try:
+        shard.verify_shard("", spec, listed, content)
+        spans = shard.read_index("", spec, listed, content).tolist()
+    except CorruptionError as error:
+        problem, spans = problem or problem_in(error), _surviving_spans(spec, listed, content)
+    chunks = {}
+    for number, (start, size) in enumerate(spans):
+        try:
+            plain = shard.decode_chunk("", spec, number, content[start : start + size])
+        except CorruptionError as error:
+            problem = problem or problem_in(error)
+            continue
+        intact[number] = True
+        if keep:
+            chunks[number] = plain
+    return Decoded(problem, intact, _rows(spec, chunks, len(spans)) if keep else None)
+
+
+def own_listing(spec: ArraySpec, number: int, content: Array) -> Shard:
+    """What a shard says of itself, for one that no commit lists."""
+    start = shard.body_start(spec)
+    return Shard(number, len(content), bytes(content[start - _DIGEST_BYTES : start]).hex())
+
+
+def _surviving_spans(spec: ArraySpec, listed: Shard, content: Array) -> list[list[int]]:
+    """Where a damaged shard's chunks should be. Each still has to pass its own checksum."""
+    with suppress(CorruptionError):
+        return shard.read_index("", spec, listed, content).tolist()
+    start, own = shard.body_start(spec), own_listing(spec, listed.number, content)
+    if hashlib.sha256(content[start:].data).hexdigest() != listed.digest:
+        with suppress(CorruptionError):
+            shard.read_index("", spec, own, content)
+            return []  # Another shard has taken its place: good chunks, but not ours.
+    spans: list[list[int]] = []
+    while start < len(content) and len(spans) < spec.chunks_per_shard:
+        size = _chunk_size(spec, content[start:]) or _indexed_size(content, len(spans), start)
+        if not size:
+            break
+        spans.append([start, size])
+        start += size
+    return spans
+
+
+def _chunk_size(spec: ArraySpec, rest: Array) -> int:
+    """The size of the chunk that `rest` starts with, from the chunk alone. 0 if it is damaged."""
+    size = spec.chunk_bytes
+    if spec.codec is None:
+        return size + CRC_BYTES
+    try:
+        if spec.codec == "blosc":
+            size = int.from_bytes(rest[12:16].tobytes(), "little")
+        else:
+            size = _zstd_frame_size(rest)
+        shard.decode_chunk("", spec, 0, rest[: size + CRC_BYTES])
+    except (CorruptionError, zstandard.ZstdError):
+        return 0
+    return size + CRC_BYTES
+
+
+def _zstd_frame_size(rest: Array) -> int:
+    """A frame is a header, then blocks. Each starts with 24 bits: last, kind (2), and size."""
+    end, is_last = zstandard.frame_header_size(rest[:18].tobytes()), False
+    while not is_last and end < len(rest):
+        block = int.from_bytes(rest[end : end + 3].tobytes(), "little")
+        if not block:
+            break
+        is_last, is_one_repeated_byte = bool(block & 1), block >> 1 & 3 == 1
+        end += 3 + (1 if is_one_repeated_byte else block >> 3)
+    return end
+
+
+def _indexed_size(content: Array, number: int, start: int) -> int:
+    """A chunk's size by a damaged index, if that agrees on where the chunk and the next begin."""
+    entries = content[16 * number :][:24].tobytes().ljust(24, b"\0")
+    offset, size, following = np.frombuffer(entries, "<i8").tolist()
+    return size if offset == start and size > 0 and following == start + size else 0
+
+
+def _rows(spec: ArraySpec, chunks: dict[int, Array], count: int) -> Array:
+    plain = np.zeros((count, spec.chunk_bytes), np.uint8)
+    for number, chunk in chunks.items():
+        plain[number] = chunk
+    return np.ndarray((count * spec.chunk_rows, *spec.shape), spec.dtype, plain)
+
+
+def fitted(spec: ArraySpec, decoded: Decoded | None, rows: int) -> tuple[Array, Array | None]:
+    """Which of the first `rows` rows are intact, and those rows. Empty values have no shard."""
+    if decoded is None:
+        return np.full(rows, not spec.row_bytes), np.zeros((rows, *spec.shape), spec.dtype)
+    intact, values = decoded.intact.repeat(spec.chunk_rows)[:rows], decoded.rows
+    if values is not None and len(values) < rows:
+        values = np.concatenate([values, np.zeros((rows - len(values), *spec.shape), spec.dtype)])
+    return intact, None if values is None else values[:rows]
+
+
+def _read_fixed(
+    catalog: Catalog,
+    schema: Schema,
+    segment: Segment,
+    shards: dict[str, Decoded],
+    name: str,
+    keep: bool,
+) -> tuple[Array, Array | None]:
+    spec = catalog.specs[field_path(name)]
+    intact, values = fitted(spec, shards.get(spec.key(segment.number)), segment.rows)
+    return intact, values if keep else None
+
+
+def _read_ragged(
+    catalog: Catalog,
+    schema: Schema,
+    segment: Segment,
+    shards: dict[str, Decoded],
+    name: str,
+    keep: bool,
+) -> tuple[Array, Array | None]:
+    offsets, spec = (catalog.specs[f"{field_path(name)}/{part}"] for part in ("offsets", "values"))
+    intact, bounds = fitted(offsets, shards.get(offsets.key(segment.number)), segment.rows)
+    assert bounds is not None
+    numbers = [each.number for each in segment.shards[spec.path]]
+    pieces = [shards[spec.key(number)] for number in numbers]
+    starts, stops = (bounds - (numbers[0] * spec.shard_rows if numbers else 0)).T
+    intact &= stops >= starts
+    if spec.row_bytes:
+        is_lost = ~np.concatenate([*(piece.intact for piece in pieces), [False]])
+        lost_before = np.concatenate([[0], np.cumsum(is_lost)])
+        edges = np.clip([starts // spec.chunk_rows, -(-stops // spec.chunk_rows)], 0, len(is_lost))
+        is_whole = (starts >= 0) & (starts < (len(is_lost) - 1) * spec.chunk_rows)
+        intact &= (stops == starts) | (is_whole & (lost_before[edges[0]] == lost_before[edges[1]]))
+    if not keep:
+        return intact, None
+    lengths = np.where(intact, stops - starts, 0)
+    filled = [fitted(spec, piece, spec.shard_rows)[1] for piece in pieces]
+    flat = b"".join(rows.tobytes() for rows in filled if rows is not None)
+    spans = (np.stack([starts, starts + lengths], axis=1) * spec.row_bytes).tolist()
+    packed = np.frombuffer(b"".join(flat[start:stop] for start, stop in spans), np.uint8)
+    return intact, ragged.unpack(schema.fields[name], packed, lengths)

@@ -1,0 +1,1 @@
+"""Kills a busy writer again and again, and checks the store after each kill."""
