@@ -78,11 +78,9 @@ def _writer(
 def _remove(objects: Any) -> None:
     """Take away a store that this import made in an empty folder or prefix."""
     with suppress(OSError, Error):
-        keys = objects.list()
-        objects.delete(keys)
-        if objects.is_local:
-            for folder in {key.partition("/")[0] for key in keys if "/" in key}:
-                shutil.rmtree(objects.path(folder))
+        objects.delete([key for key in objects.list() if not key.startswith("lost+found/")])
+        for name in set(os.listdir(objects.url)) - {"lost+found"} if objects.is_local else ():
+            shutil.rmtree(objects.path(name))
 
 
 def _require_free(path: Path) -> None:

@@ -18,7 +18,9 @@ from diskreplay.formats.recording import FLAGS, Recording, as_flags, nested, run
 from diskreplay.schema.field import Field, varies
 
 _STREAM = "import"
-_TABLES = ("hdf5", "npz", "parquet", "zarr")
+_TABLES = ("hdf5", "npz", "parquet")
+# In these, a field may turn up only in a later episode.
+_UNEVEN = ("minari", "robomimic", "rllib", "npz")
 
 
 def import_dataset(
@@ -90,12 +92,15 @@ def _episodes(path: Path, format: str, job: Job) -> Generator[Recording, None, N
     reader = registry.READERS[format].read(path, job)
     with registry.blamed_on(path, format), closing(reader):
         for episode in reader:
-            job.require_exclusions_matched()
+            if format not in _UNEVEN:
+                job.require_exclusions_matched()
             job.advance()
             if len(episode):
                 yield from _tidied(episode, job)
             else:
                 job.count("episodes without a step, left out")
+    if job.done:
+        job.require_exclusions_matched()
 
 
 def _tidied(episode: Recording, job: Job) -> Iterator[Recording]:

@@ -10,6 +10,7 @@ MAX_RECORD_BYTES = 2 * 2**30
 MAX_JSON_BYTES = 256 * 2**20
 MAX_JSON_DEPTH = 64
 MAX_DEPTH = 16
+MAX_ROWS = 10**9
 MAX_ENTRIES = 4096
 
 
@@ -26,6 +27,11 @@ def check_array(name: str, shape: Sequence[int], item_bytes: int) -> None:
 def check_record(what: str, size: int) -> None:
     if size > MAX_RECORD_BYTES:
         raise UsageError(f"{what} is over the limit of {MAX_RECORD_BYTES // 2**30} GiB")
+
+
+def check_rows(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise UsageError(f"{rows:,} rows are over the limit of {MAX_ROWS:,} for one table")
 
 
 def check_depth(what: str, depth: int) -> None:

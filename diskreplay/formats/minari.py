@@ -104,7 +104,11 @@ def _from_arrow(folder: Path, job: Job) -> Iterator[_Stored]:
         }
         own = episode / "metadata.json"
         attributes = read_json(own) if own.exists() else {}
-        yield _Stored(f"episode {episode.name}", columns, attributes)
+        due = attributes.get("total_steps", len(table) - 1) + 1
+        if len(table) == due:
+            yield _Stored(f"episode {episode.name}", columns, attributes)
+        else:
+            job.incomplete(f"episode {episode.name} has {len(table)} rows where {due} are due")
 
 
 def _table(path: Path) -> Any:

@@ -53,7 +53,7 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
         for leaf in arrow.leaves(part.name, arrow.pa().nulls(0, part.type))
     }
     episodes = Table(path.name, columns, usual_names(columns)).episodes(job)
-    metadata = _episode_metadata(files) if manifest and not job.ends_at else iter(())
+    metadata = _episode_metadata(files) if manifest else iter(())
     for episode in episodes:
         episode.metadata = next(metadata, episode.metadata)
         yield episode

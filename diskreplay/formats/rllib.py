@@ -82,6 +82,7 @@ def _json_pieces(path: Path, job: Job) -> Iterator[Piece]:
         for policy, batch in batches.items():
             is_step = kind is None and not isinstance(batch.get("rewards"), list)
             batch = {key: [value] if is_step else value for key, value in batch.items()}
+            batch.pop("type", None)
             with _located(where):
                 yield from _pieces(batch, {} if policy is None else {"policy": policy}, job)
 
@@ -126,8 +127,7 @@ def _pieces(batch: dict[str, Any], identity: dict[str, Any], job: Job) -> Iterat
 def _flags(columns: Columns, infos: list[Any], count: int, job: Job) -> Columns:
     """Old data has only `dones`. Gym's time limit then shows in the infos, if at all."""
     flags = {name: as_flags(name, columns.get(name, np.zeros(count))) for name in FLAGS}
-    if any(infos):
-        job.note("'infos' is left out: its keys can change from step to step")
+    _note_infos(infos, job)
     if "truncated" not in columns:
         job.note(
             "there is no truncateds column, so an ending counts as terminated "
@@ -138,6 +138,11 @@ def _flags(columns: Columns, infos: list[Any], count: int, job: Job) -> Columns:
             flags["truncated"] = flags["terminated"] & np.array(marks, bool)
             flags["terminated"] = flags["terminated"] & ~flags["truncated"]
     return flags
+
+
+def _note_infos(infos: Any, job: Job) -> None:
+    if job.choose("infos", "info") and any(infos or ()):
+        job.note("'infos' is left out: its keys can change from step to step")
 
 
 def _listed(values: Any) -> list[Any]:
@@ -199,8 +204,7 @@ def _packed_episode(state: dict[str, Any], job: Job) -> Iterator[Piece]:
                 return
             columns |= split_observations(name, rows) if top == "obs" else {name: rows}
     infos = state.get("infos")
-    if any(infos["data"] if isinstance(infos, dict) else infos or ()):
-        job.note("'infos' is left out: its keys can change from step to step")
+    _note_infos(infos["data"] if isinstance(infos, dict) else infos, job)
     key = (("eps_id", state["id_"]), *((name, state.get(name)) for name in _IDENTITY[2:]))
     yield key, columns | ending_flags(length, state["is_terminated"], state["is_truncated"])
 

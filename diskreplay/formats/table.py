@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.formats import boundaries
+from diskreplay.formats import boundaries, limits
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import FLAGS, Columns, Recording, as_flags
@@ -82,7 +82,7 @@ class Table:
         chosen = {c: name for c in self.columns if (name := job.choose(c, self.names[c]))}
         if not job.declared and self.ends is None and not job.ends_at:
             chosen.pop(boundaries.marker_among(self.columns), None)
-        rows = self._row_count(chosen)
+        limits.check_rows(rows := self._row_count(chosen))
         chosen = self._per_step(chosen, rows, job)
         sources = {name: column for column, name in chosen.items() if name in FLAGS}
         flags = {name: as_flags(c, self.columns[c].read()) for name, c in sources.items()}
@@ -145,7 +145,9 @@ class Table:
         """Where the episodes end, and the flag columns made to agree with that."""
         if not rows:
             return np.zeros(0, np.int64), {}
-        if self.ends is not None and not job.ends_at:
+        if (self.ends or job.declared) and (job.ends_at or job.episode_length):
+            raise UsageError("it lists its episodes; leave out --ends-at and --episode-length")
+        if self.ends is not None:
             ends = boundaries.checked_ends(self.ends.read(), rows)
             job.count("rows after the last episode left out", rows - ends.max(initial=0))
             return ends, flags

@@ -61,6 +61,8 @@ def _frames(name: str, video: Any, start: float, count: int, fps: float) -> Arra
     limits.check_array(name, (count, stream.height, stream.width), 3)
     frames, filled = np.empty((count, stream.height, stream.width, 3), np.uint8), 0
     first = stream.start_time or 0
+    # Making a converter costs more than using it, and a frame would make its own.
+    converter = import_extra("av.video.reformatter", "formats").VideoReformatter()
     if start:
         video.seek(first + int(start / stream.time_base), stream=stream)
     for frame in video.decode(stream):
@@ -68,7 +70,8 @@ def _frames(name: str, video: Any, start: float, count: int, fps: float) -> Arra
         if row > filled or (row == filled and frame.is_corrupt):
             return None
         if row == filled:
-            frames[row], filled = frame.to_ndarray(format="rgb24"), filled + 1
+            frames[row] = converter.reformat(frame, format="rgb24").to_ndarray()
+            filled += 1
         if filled == count:
             return frames
     return None

@@ -111,7 +111,7 @@ class Column:
         if not self.shape:
             return np.zeros(0, bool)
         array, keys = self.array, self._files.keys
-        limits.check_array(self._name, self.shape[:1], 8)
+        limits.check_rows(self.shape[0])
         if math.prod(array.cdata_shape) > _MAX_CHUNKS:
             raise UsageError(f"{self._name!r} has more than {_MAX_CHUNKS:,} chunks")
         lost = np.zeros(array.cdata_shape[0], bool)
