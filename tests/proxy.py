@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -34,13 +34,15 @@ class Fault:
     times: float
     skip: int
     after: bool
+    once_each: bool
+    just_hit: set = field(default_factory=set)
     hits: int = 0
     reached: threading.Event = field(default_factory=threading.Event)
     released: threading.Event = field(default_factory=threading.Event)
 
 
 class Proxy(ThreadingHTTPServer):
-    """Use it in a `with` block. `requests` lists what came; `sent` counts the replies' bytes."""
+    """Use it in a `with` block. It lists `requests`, and counts the bytes `received` and `sent`."""
 
     request_queue_size = 256
 
@@ -51,7 +53,7 @@ class Proxy(ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.options = options_for(self.endpoint)
         self.requests = []
-        self.sent = self.under_way = 0
+        self.sent = self.received = self.under_way = 0
         self.turn = threading.Lock()
         self._faults = []
 
@@ -64,10 +66,13 @@ class Proxy(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def inject(self, action, method=None, path="", *, times=1, skip=0, after=False):
+    def inject(
+        self, action, method=None, path="", *, times=1, skip=0, after=False, once_each=False
+    ):
         """Break `times` requests (or math.inf) whose path matches a pattern, after `skip` of them.
 
-        With `after`, the server carries the request out first. `action` is one of:
+        With `after`, the server carries the request out first. With `once_each`, a request passes
+        when it is made again. `action` is one of these, or a list of them to take in turn:
             a status such as 503: answer with that error.
             "drop": close the connection.
             "hang": never answer.
@@ -75,7 +80,7 @@ class Proxy(ThreadingHTTPServer):
             "cut": send half of the reply's body.
             "unconditional": leave out If-None-Match.
         """
-        self._faults.append(fault := Fault(action, method, path, times, skip, after))
+        self._faults.append(fault := Fault(action, method, path, times, skip, after, once_each))
         return fault
 
     def heal(self):
@@ -89,17 +94,20 @@ class Proxy(ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         """Clients hang up, and are killed, on purpose."""
 
-    def admit(self, method, path):
+    def admit(self, method, path, size):
         """Note a request, and return the fault that it is due."""
         with self.turn:
             self.under_way += 1
+            self.received += size
             self.requests.append(request := Request(method, unquote(path), self.under_way))
             for fault in self._faults:
                 if fault.hits < fault.times and _matches(request, fault.method, fault.path):
                     fault.skip -= 1
-                    if fault.skip < 0:
+                    fault.just_hit ^= {(method, path)}
+                    if fault.skip < 0 and ((method, path) in fault.just_hit or not fault.once_each):
                         fault.hits += 1
-                        return fault
+                        turns = fault.action if isinstance(fault.action, list) else [fault.action]
+                        return replace(fault, action=turns[(fault.hits - 1) % len(turns)])
         return None
 
 
@@ -117,7 +125,7 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body) < size:  # The client died while sending.
             self.close_connection = True
             return
-        fault = self.server.admit(self.command, self.path)
+        fault = self.server.admit(self.command, self.path, size)
         try:
             time.sleep(self.server.latency)
             reply = self._broken(fault, body) if fault else self._forward(body)

@@ -39,7 +39,6 @@ class BucketObjects:
         cache = DiskCache(f"{self.scratch}/blocks", limit) if self.scratch and limit else None
         self._spans = SpanReader(self._client, cache)
         self._lease: Lease | None = None
-        self._last_created = ""
 
     def path(self, key: str) -> str:
         raise UsageError(f"{self.url} is not on a local disk")
@@ -70,9 +69,7 @@ class BucketObjects:
         return loop.run(look())
 
     def create(self, key: str, parts: Sequence[Bytes]) -> None:
-        """The last create may be repeated, as a commit is when the check that follows it fails."""
-        loop.run(self._client.create(key, Body(parts), self._guard, key == self._last_created))
-        self._last_created = key
+        loop.run(self._client.create(key, Body(parts), self._guard))
 
     def create_all(self, uploads: Iterable[Upload], created: builtins.list[str]) -> None:
         async def create(key: str, tag: str, body: Body) -> None:

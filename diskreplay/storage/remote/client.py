@@ -53,16 +53,15 @@ class Client:
     async def list(self, folder: str, after: str = "") -> dict[str, int]:
         return {key: size async for page in self.pages(folder, after) for key, size in page.items()}
 
-    async def create(self, key: str, body: Body, guard: Guard, again: bool = False) -> str:
+    async def create(self, key: str, body: Body, guard: Guard) -> str:
         """Returns the version. `FileExistsError` only if the object is someone else's.
 
         An attempt that seemed to fail may have been carried out, and then it is what the next one
-        runs into. That holds across calls, so a caller may try the same bytes once more. `again`
-        says that an earlier call succeeded.
+        runs into. That holds across calls, so a caller may try the same bytes once more.
         """
 
         async def attempt() -> str:
-            may_be_ours = again or key in self._doubted or self._driver.hides_attempts
+            may_be_ours = key in self._doubted or self._driver.hides_attempts
             self._doubted.add(key)
             try:
                 version = await self._driver.put(key, body, True, guard)
