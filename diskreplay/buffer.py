@@ -294,7 +294,9 @@ class Buffer(StoreReadable):
                 request, links = self._require_ticket()
                 self._attach(handle := Handle(request, request.seed or 1))
                 for link in links:
-                    handle.store.chain.attach(link, self._connector_reader())
+                    handle.store.chain.attach(
+                        link, handle.store.state.connectors, self._connector_reader()
+                    )
         assert self._handle is not None
         return self._handle
 

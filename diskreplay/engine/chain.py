@@ -21,6 +21,7 @@ class Chain:
         self.links: list[Link] = []
         self.on_add: list[Link] = []
         self.on_sample: list[Link] = []
+        self._followed: dict[str, Any] = {}  # The stored state that each connector last had.
         self.observers: list[Callable[[Episode], Any]] = []
 
     def use(self, connector: Any, on: str, name: str | None, stored: Ledger, reader: Any) -> None:
@@ -37,9 +38,10 @@ class Chain:
             _restore(link, stored[link.name])
         elif _has_state(link):
             _state_of(link)  # Refuse now what would fail every commit.
-        self.attach(link, reader)
+        self.attach(link, stored, reader)
 
-    def attach(self, link: Link, reader: Any) -> None:
+    def attach(self, link: Link, stored: Ledger, reader: Any) -> None:
+        self._followed[link.name] = stored.get(link.name)
         if hasattr(link.connector, "bind"):
             link.connector.bind(reader)
         self.links.append(link)
@@ -47,6 +49,13 @@ class Chain:
         observe = getattr(link.connector, "observe", None)
         if observe and observe not in self.observers:
             self.observers.append(observe)
+
+    def follow(self, stored: Ledger) -> None:
+        """In a reader, take up the states that the writer has changed."""
+        for link in filter(_has_state, self.links):
+            if link.name in stored and stored[link.name] != self._followed[link.name]:
+                _restore(link, stored[link.name])
+                self._followed[link.name] = stored[link.name]
 
     def save(self, stored: Ledger) -> bool:
         """Bring the stored states up to date. True if any differed."""

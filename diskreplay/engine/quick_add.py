@@ -41,7 +41,7 @@ class QuickCopier:
                 value: Any = step.get(name)
                 kind = type(value)
                 if (
-                    (value.dtype is dtype and value.shape == shape)
+                    (value.dtype == dtype and value.shape == shape)
                     if kind is np.ndarray
                     else (kind in exact or (kind in ranged and lo <= value <= hi))
                 ):

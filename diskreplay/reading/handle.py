@@ -21,6 +21,7 @@ class Handle:
         self.request = request
         self.copy_seed = copy_seed
         self.writer: Writer | None = None
+        self._has_news = False  # Since the last `refresh`.
         self._follower: Follower | None = None
         if request.mode == "r":
             self.store, self._follower = open_reader(request)
@@ -39,13 +40,22 @@ class Handle:
                     return read(draws)
                 except BaseException as error:
                     drawer.rewind(mark)
-                    if not (isinstance(error, MissingObject) and self.refresh()):
+                    if not (isinstance(error, MissingObject) and self._catch_up()):
                         raise
 
     def refresh(self) -> bool:
         with self.store.lock:
-            self.store.settle()
-            return self._follower is not None and self._follower.refresh()
+            self._catch_up()
+            has_news, self._has_news = self._has_news, False
+            return has_news
+
+    def _catch_up(self) -> bool:
+        self.store.settle()
+        if self._follower is None or not self._follower.refresh():
+            return False
+        self._has_news = True
+        self.store.chain.follow(self.store.state.connectors)
+        return True
 
     def require_writer(self) -> Writer:
         if self.writer is None:

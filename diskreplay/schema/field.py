@@ -103,4 +103,4 @@ def _checked_dtype(dtype: Any) -> np.dtype[Any]:
         return TEXT
     if dtype is None or result is None or result.kind not in "biufc" or result.char in "gG":
         raise SchemaError(f"dtype {dtype!r} cannot be stored; use booleans, numbers or str")
-    return result.newbyteorder("=")
+    return np.dtype(result.name)
