@@ -12,6 +12,8 @@ from diskreplay.index.random import scramble
 from diskreplay.storage.native import kernel, load8, load64
 from diskreplay.storage.ragged import value_bytes
 
+_SALT_STEP = np.uint64(0x9E3779B97F4A7C15)
+
 
 def digest_rows(columns: list[Array], count: int) -> Array:
     """One digest for each of `count` rows, over all the columns."""
@@ -26,24 +28,14 @@ def digest_rows(columns: list[Array], count: int) -> Array:
 
 @kernel
 def _absorb(rows: Array, digests: Array) -> None:
+    """A sum of each word scrambled with its own salt, so that no step waits for the last."""
     size = len(rows) // max(len(digests), 1)
     for row in range(len(digests)):
-        at = np.int64(rows.ctypes.data) + row * size
-        end, digest = at + size, digests[row]
-        if size >= 32:  # Four lanes, as each step of one must wait for the last.
-            a, b, c, d = digest, digest + np.uint64(1), digest + np.uint64(2), ~digest
-            while at + 32 <= end:
-                a, b = _mix(a, load64(at)), _mix(b, load64(at + 8))
-                c, d = _mix(c, load64(at + 16)), _mix(d, load64(at + 24))
-                at += 32
-            digest = _mix(_mix(_mix(scramble(a), b), c), d)
-        while at + 8 <= end:
-            digest, at = _mix(digest, load64(at)), at + 8
-        while at < end:
-            digest, at = _mix(digest, load8(at)), at + 1
-        digests[row] = digest
-
-
-@kernel
-def _mix(digest: np.uint64, word: int) -> np.uint64:
-    return scramble((digest ^ np.uint64(word)) + np.uint64(0x9E3779B97F4A7C15))
+        start, salt = np.int64(rows.ctypes.data) + row * size, scramble(digests[row])
+        total, rest = np.uint64(0), 0
+        for offset in range(0, size - 7, 8):
+            salt += _SALT_STEP
+            total += scramble(np.uint64(load64(start + offset)) ^ salt)
+        for offset in range(size & ~7, size):
+            rest = rest << 8 | load8(start + offset)
+        digests[row] = total + scramble(np.uint64(rest) ^ (salt + _SALT_STEP))

@@ -1,5 +1,7 @@
 """Ordering steps into runs: consecutive steps of one episode, in consecutive rows."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from diskreplay.batch import Array
@@ -8,37 +10,57 @@ from diskreplay.index.records import GAP_AFTER, LAST
 from diskreplay.storage.native import kernel
 from diskreplay.storage.segments import Plan
 
+_PLACED = -2
+
 
 def successors_among(index: Index, positions: Array) -> Array:
     """For each of some sorted positions, which of them is its episode's next step, or -1."""
-    steps = index.steps.data
-    after = steps["after"][positions]
-    found = np.minimum(np.searchsorted(positions, after), len(positions) - 1)
-    unbroken = steps["flags"][positions] & (LAST | GAP_AFTER) == 0
-    return np.where(unbroken & (positions[found] == after), found, -1)
+    successors = np.empty(len(positions), np.int64)
+    _find_successors(index.steps.data, positions, successors)
+    return successors
 
 
 def plan_segments(
     index: Index, positions: Array, sources: Array, segment_rows: int, extra_rows: bool
 ) -> list[Plan]:
     """Lay out the steps at sorted positions. With `extra_rows`, each run ends with one."""
-    steps = index.describe(positions)
-    order = steps.episodes.argsort(kind="stable")
-    ends = successors_among(index, positions)[order] != np.append(order[1:], -2)
-    ends &= extra_rows
-    rows = np.empty(len(order), np.int64)
-    _assign_rows(ends, segment_rows, extra_rows, rows)
-    parts = np.split(np.arange(len(order)), np.flatnonzero(rows == 0)[1:])
-    return [Plan(steps.ids[order[p]], sources[order[p]], rows[p], ends[p]) for p in parts if len(p)]
+    order, rows = np.empty((2, len(positions)), np.int64)
+    ends = np.empty(len(positions), bool)
+    _lay_out(successors_among(index, positions), segment_rows, extra_rows, order, rows, ends)
+    columns = index.describe(positions).ids[order], sources[order], rows, ends
+    edges = [*np.flatnonzero(rows == 0).tolist(), len(rows)]
+    return [Plan(*(column[a:b] for column in columns)) for a, b in pairwise(edges)]
 
 
 @kernel
-def _assign_rows(ends: Array, segment_rows: int, extra_rows: bool, rows: Array) -> None:
+def _find_successors(steps: Array, positions: Array, successors: Array) -> None:
+    for i in range(len(positions)):
+        step = steps[positions[i]]
+        successors[i] = -1
+        if step.after < 0 or step.flags & (LAST | GAP_AFTER):
+            continue
+        # Where no position in between is missing, the upper bound is the answer.
+        lo, hi = i, min(i + step.after - positions[i], len(positions) - 1)
+        while positions[hi] > step.after and hi - lo > 1:
+            middle = (lo + hi) >> 1
+            lo, hi = (middle, hi) if positions[middle] < step.after else (lo, middle)
+        if positions[hi] == step.after:
+            successors[i] = hi
+
+
+@kernel
+def _lay_out(
+    successors: Array, segment_rows: int, extra_rows: bool, order: Array, rows: Array, ends: Array
+) -> None:
     """A run that reaches the end of a segment ends there, and goes on from row 0 of the next."""
-    row = 0
-    for i in range(len(ends)):
-        if row + extra_rows >= segment_rows:
-            row = 0
-        rows[i] = row
-        ends[i] |= extra_rows and row + 2 == segment_rows
-        row += 1 + ends[i]
+    filled = row = 0
+    for first in range(len(successors)):
+        step = first
+        while step >= 0 and successors[step] != _PLACED:
+            following, successors[step] = successors[step], _PLACED
+            if row + extra_rows >= segment_rows:
+                row = 0
+            order[filled], rows[filled] = step, row
+            ends[filled] = extra_rows and (following < 0 or row + 2 == segment_rows)
+            row += 1 + ends[filled]
+            filled, step = filled + 1, following

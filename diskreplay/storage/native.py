@@ -24,9 +24,15 @@ _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use, cache the result on disk, and run without the GIL.
 
-    Kernels allocate nothing, which lets Numba leave out reference counting.
+    Kernels allocate nothing, which lets Numba leave out reference counting. They are inlined into
+    one another, as a call would pass each array as seven words.
     """
-    options: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
+    options: dict[str, Any] = {
+        "nogil": True,
+        "_nrt": False,
+        "forceinline": True,
+        "error_model": "numpy",
+    }
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # No folder is writable, so each process compiles for itself.
