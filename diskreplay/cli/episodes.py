@@ -34,7 +34,8 @@ def episodes(
         typer.Option(min=0, metavar="N", help="At most N; 0 is all. Default: 20 in a table."),
     ] = None,
     ended: Annotated[
-        list[Ending] | None, typer.Option(help="Only with this ending. Repeatable.")
+        list[Ending] | None,
+        typer.Option(metavar="HOW", help="Only terminated, truncated, cut or open. Repeatable."),
     ] = None,
     stream: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only of this stream. Repeatable.")

@@ -18,7 +18,7 @@ def register(app: typer.Typer) -> None:
 def info(
     stores: Annotated[
         list[str],
-        typer.Argument(metavar="STORE...", help="Stores, folders of stores, or globs."),
+        typer.Argument(metavar="STORE", help="Stores, folders of stores, or globs."),
     ],
     as_json: JsonFlag = False,
 ) -> None:

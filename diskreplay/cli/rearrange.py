@@ -30,7 +30,7 @@ def copy(store: StoreArgument, dest: NewStore) -> None:
 
 def merge(
     stores: Annotated[
-        list[str], typer.Argument(metavar="STORE...", help="Stores, folders of stores, or globs.")
+        list[str], typer.Argument(metavar="STORE", help="Stores, folders of stores, or globs.")
     ],
     dest: NewStore,
 ) -> None:
@@ -48,9 +48,7 @@ def merge(
 
 def split(
     store: StoreArgument,
-    dests: Annotated[
-        list[str], typer.Argument(metavar="DEST...", help="A new place for each part.")
-    ],
+    dests: Annotated[list[str], typer.Argument(metavar="DEST", help="A new place for each part.")],
     fractions: Annotated[
         str | None,
         typer.Option(metavar="A/B", help="Shares of the episodes, as in 90/10. Default: equal."),
@@ -76,7 +74,7 @@ def _shares(fractions: str | None, parts: int) -> list[Any]:
     from fractions import Fraction
 
     if parts < 2:
-        raise typer.BadParameter("name at least two parts", param_hint="DEST...")
+        raise typer.BadParameter("name at least two parts", param_hint="DEST")
     texts = ["1"] * parts if fractions is None else re.split(r"[/,:]", fractions)
     are_numbers = all(re.fullmatch(r"[0-9]{0,12}\.?[0-9]{1,12}", text) for text in texts)
     if len(texts) != parts or not are_numbers or not all(map(Fraction, texts)):

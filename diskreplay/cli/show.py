@@ -10,7 +10,7 @@ from diskreplay.cli.terminal import FieldsOption, JsonFlag, StoreArgument, figur
 _NEWEST = 10
 _TABLE_ROWS = 20
 # The most numbers of one value to spell out, and of characters: in a table, and for a lone step.
-_IN_A_TABLE = 4, 40
+_IN_A_TABLE = 8, 40
 _ALONE = 64, 2000
 
 

@@ -157,6 +157,9 @@ def test_atari_is_single_grey_frames_as_the_usual_preprocessing_gives(path, env_
     collect(env_id, path, 100, seed=3)
     steps = everything(path)
     assert (steps["obs"].shape, steps["obs"].dtype) == ((100, 84, 84), np.uint8)
+    with dr.open(path, "r") as buffer:
+        spec = gym.envs.registration.EnvSpec.from_json(buffer.episodes[0].metadata["env_spec"])
+    np.testing.assert_array_equal(gym.make(spec).reset(seed=3)[0], steps["obs"][0])
     env = gym.wrappers.AtariPreprocessing(gym.make(env_id, frameskip=1))
     frames = [env.reset(seed=3)[0], *(env.step(action)[0] for action in steps["action"])]
     np.testing.assert_array_equal(steps["obs"], frames[:-1])

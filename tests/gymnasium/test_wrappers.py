@@ -185,6 +185,16 @@ def test_metadata_has_the_id_the_seed_and_spaces_that_minari_reads(path):
     assert deserialize(found["action_space"]) == NESTED_ACTION
 
 
+def test_a_long_run_of_short_episodes_repeats_the_spaces_only_now_and_then(path):
+    with Record(Counting(lengths=[4]), path, metadata={"v": 3}) as env:
+        for _ in range(800):
+            env.reset(), [env.step(0) for _ in range(4)]
+        found = env.buffer.episodes.table()["metadata"]
+    described = [number for number, each in enumerate(found) if "action_space" in each]
+    assert described == [*range(256), 505, 755]
+    assert {each["v"] for each in found} == {3}
+
+
 def test_closing_works_after_the_buffer_has_closed(path):
     with dr.open(path) as buffer:
         env = start(Record(Counting(), buffer))

@@ -14,7 +14,7 @@ from diskreplay.schema.field import Field
 # A space is kept with every episode, so one with bounds for each pixel is left out.
 MAX_JSON_CHARACTERS = 2048
 
-_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_ARRAYS: Any = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def ragged_fields(space: Any, name: str) -> dict[str, Field]:

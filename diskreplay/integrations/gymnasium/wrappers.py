@@ -20,6 +20,11 @@ from diskreplay.integrations.gymnasium.spaces import conform, conform_batch, map
 
 Store = Buffer | str | os.PathLike[str]
 
+# The spaces and the spec take more memory than a short episode's whole index. So after this many
+# episodes they go with only one in this many steps, which any sizeable part of a store still has.
+DESCRIBED_EPISODES = 256
+DESCRIBED_EVERY = 1000
+
 
 def open_for(store: Store, observation_space: Any, action_space: Any, **options: Any) -> Buffer:
     """The given buffer, or the store at a URL with the spaces' ragged fields declared."""
@@ -52,17 +57,20 @@ class _Recording:
     """What both wrappers keep: the buffer, and the episodes that they have begun in it."""
 
     def __init__(
-        self, store: Store, spec: Any, observation_space: Any, action_space: Any, metadata: Any
+        self, store: Store, origin: Any, observation_space: Any, action_space: Any, metadata: Any
     ) -> None:
         if not isinstance(metadata, Mapping | None):
             raise UsageError(f"metadata must be a mapping, not {metadata!r}")
         about = {
-            "env_id": spec and spec.id,
+            **origin,
             "observation_space": spaces.space_json(observation_space),
             "action_space": spaces.space_json(action_space),
         }
         self._metadata = {key: value for key, value in about.items() if value is not None}
-        self._metadata |= checks.json_value("metadata", dict(metadata or {}))
+        given = checks.json_value("metadata", dict(metadata or {}))
+        self._brief = ({"env_id": origin["env_id"]} if origin else {}) | given
+        self._metadata |= given
+        self._episodes = self.undescribed_steps = 0
         self._seeds: dict[int | str, int] = {}
         self.begun: set[int | str] = set()
         self.buffer = open_for(store, observation_space, action_space)
@@ -77,7 +85,7 @@ class _Recording:
     def finish(self, stream: int | str) -> None:
         seed, metadata = self._seeds.pop(stream, None), None
         if stream in self.begun:
-            metadata = self._metadata if seed is None else {"seed": seed, **self._metadata}
+            metadata = ({} if seed is None else {"seed": seed}) | self._next_metadata()
         self.buffer.end_episode(stream, metadata=metadata)
         self.begun.discard(stream)
 
@@ -90,11 +98,18 @@ class _Recording:
             if self._owns_buffer:
                 self.buffer.close()
 
+    def _next_metadata(self) -> dict[str, Any]:
+        self._episodes += 1
+        if self._episodes > DESCRIBED_EPISODES and self.undescribed_steps < DESCRIBED_EVERY:
+            return self._brief
+        self.undescribed_steps = 0
+        return self._metadata
+
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Stores `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated` at each step.
 
-    A `reset` or `close` before an episode's end cuts it. Each episode's metadata has the
+    A `reset` or `close` before an episode's end cuts it. Episodes' metadata has the
     environment's id and spaces, and the seed if `reset` was given one.
 
     Args:
@@ -116,7 +131,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._stream = checked_name(stream)
         self._spaces = env.observation_space, env.action_space
-        self._recording = _Recording(store, env.spec, *self._spaces, metadata)
+        self._recording = _Recording(store, _origin(env), *self._spaces, metadata)
         self._obs: Any = None
 
     @property
@@ -124,7 +139,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._recording.buffer
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> Any:  # type: ignore[override]
         """That of the environment alone, so that making it again does not record again."""
         return self.env.spec
 
@@ -146,6 +161,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         step["terminated"], step["truncated"] = bool(terminated), bool(truncated)
         self.buffer.add(step, stream=self._stream)
         self._recording.begun.add(self._stream)
+        self._recording.undescribed_steps += 1
         if self._obs is None:
             self._recording.finish(self._stream)
         return result
@@ -179,8 +195,7 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         self._streams = None if streams is None else self._names
         self._is_same_step = _autoreset_mode(env) == "SameStep"
         self._spaces = env.single_observation_space, env.single_action_space
-        spec = env.spec or getattr(getattr(env.unwrapped, "envs", [None])[0], "spec", None)
-        self._recording = _Recording(store, spec, *self._spaces, metadata)
+        self._recording = _Recording(store, _vector_origin(env), *self._spaces, metadata)
         self._obs: Any = None
         self._resetting = np.zeros(env.num_envs, bool)  # Whose next row is not a transition.
 
@@ -218,6 +233,7 @@ class RecordVector(gymnasium.vector.VectorWrapper):
             steps["next_obs"] = self._with_final_obs(info, ended)
         self.buffer.add_batch(steps, streams=self._streams, mask=real, autoreset="disabled")
         self._recording.begun.update(self._names[row] for row in np.flatnonzero(real).tolist())
+        self._recording.undescribed_steps += int(real.sum())
         for row in np.flatnonzero(ended).tolist():
             self._recording.finish(self._names[row])
         return result
@@ -236,6 +252,22 @@ class RecordVector(gymnasium.vector.VectorWrapper):
             final = conform(self._spaces[0], _final_obs(info, row))
             map_leaves(lambda rows, value, at=row: _put(rows, at, value), next_obs, final)
         return next_obs
+
+
+def _origin(env: Any) -> dict[str, str]:
+    """The id, and the JSON from which Gymnasium or Minari makes the same environment again."""
+    if (spec := env.spec) is None:
+        return {}
+    with suppress(TypeError, ValueError):  # Its settings may hold functions or arrays.
+        if len(text := spec.to_json()) <= spaces.MAX_JSON_CHARACTERS:
+            return {"env_id": spec.id, "env_spec": text}
+    return {"env_id": spec.id}
+
+
+def _vector_origin(env: Any) -> dict[str, str]:
+    """No `env_spec`: a single environment's would leave out the vector wrappers."""
+    spec = env.spec or getattr(getattr(env.unwrapped, "envs", [None])[0], "spec", None)
+    return {"env_id": spec.id} if spec else {}
 
 
 def _autoreset_mode(env: Any) -> str:
