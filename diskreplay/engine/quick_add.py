@@ -7,9 +7,10 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import SchemaError
-from diskreplay.schema.field import varies
+from diskreplay.schema.field import is_ragged, is_text
 from diskreplay.schema.nesting import flatten
 from diskreplay.schema.schema import Schema
+from diskreplay.storage.ragged import blank_value
 
 _NO_RANGE = (1, 0)
 
@@ -20,16 +21,20 @@ class QuickCopier:
     def __init__(self, schema: Schema, columns: Mapping[str, Array]) -> None:
         self._schema = schema
         self._fields = []
+        self._ragged = [columns[name] for name in schema.ragged]
+        self._blanks = [blank_value(schema.fields[name]) for name in schema.ragged]
         for name, field in schema.fields.items():
             exact, ranged, bounds = (), (), _NO_RANGE
             if not field.shape:
                 exact, ranged, bounds = _scalar_rules(name, field.dtype)
-            entry = name, columns[name], field.dtype, field.shape, exact, ranged, *bounds
+            # Only an empty ragged value is plain: others count against the tail's budget.
+            shape = (0, *field.shape[1:]) if is_ragged(field) else field.shape
+            entry = name, columns[name], field.dtype, shape, exact, ranged, *bounds
             self._fields.append(entry)
 
     @staticmethod
     def suits(schema: Schema) -> bool:
-        return not any(map(varies, schema.fields.values()))
+        return not any(map(is_text, schema.fields.values()))
 
     def copy(self, step: Mapping[str, Any], slot: int) -> bool:
         """False if the step needs the general path, which also words any refusal."""
@@ -51,13 +56,16 @@ class QuickCopier:
                         return False
                     column[slot] = 0
                     continue
-                elif isinstance(value, tuple | Mapping):
+                elif isinstance(value, tuple | Mapping) or column.dtype == object:
                     return False
                 else:
                     column[slot] = self._schema.cast_field(name, [value])[0]
                 found += 1
         except SchemaError:
             return False
+        if self._ragged:  # Hold no array of the caller's.
+            for column, blank in zip(self._ragged, self._blanks, strict=True):
+                column[slot] = blank
         return found == len(step)
 
 

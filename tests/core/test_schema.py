@@ -130,6 +130,14 @@ def test_ragged_and_text_fields_round_trip(path):
         ]
 
 
+def test_a_ragged_field_that_is_mostly_empty_round_trips(path):
+    lengths = [3 * (t % 9 == 8) for t in range(60)]
+    with dr.open(path, schema={"rare": dr.Field((None, 2), "int8")}) as buf:
+        ids = [buf.add(rare=np.ones((length, 2), "int8")) for length in lengths]
+    batch = dr.open(path, "r").get(ids)
+    assert batch.lengths["rare"].tolist() == batch["rare"][..., 0].sum(axis=1).tolist() == lengths
+
+
 def test_an_undeclared_ragged_field_says_how_to_declare_it(path):
     with dr.open(path) as buf:
         with pytest.raises(dr.SchemaError, match=r"'edges'.*ragged"):
