@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support import ROOT, missing, stay_on_loopback
@@ -34,6 +34,19 @@ def isolated(test):
         return None
 
     return outer
+
+
+@contextmanager
+def cluster():
+    """A local Ray, inside an isolated test. Gives its address."""
+    import ray
+
+    _require_only_loopback()
+    started = ray.init(address="local", num_cpus=2, include_dashboard=False, resources={"TPU": 0})
+    try:
+        yield started.address_info["gcs_address"]
+    finally:
+        ray.shutdown()
 
 
 def run(command):

@@ -13,12 +13,13 @@ import pytest
 import diskreplay as dr
 from diskreplay.multi import find_stores
 from tests import s3
-from tests.ray.isolation import isolated
-from tests.support import cli, episode, need
+from tests.ray.isolation import cluster, isolated
+from tests.support import cli, episode, need, python
 
 need("ray")
 
 from diskreplay.integrations.ray import collect, read_stores
+from diskreplay.integrations.ray.collector import Collector, Job
 from tests.ray.worlds import ENV
 
 pytestmark = pytest.mark.timeout(900)
@@ -95,12 +96,9 @@ def test_a_collector_is_killed_under_a_learner_and_no_step_is_lost_or_doubled(
 
 @isolated
 def test_the_command_collects_on_a_cluster_and_ray_data_reads_it(tmp_path):
-    import ray
-
-    cluster = ray.init(address="local", num_cpus=2, include_dashboard=False, resources={"TPU": 0})
-    try:
+    with cluster() as address:
         run = tmp_path / "run"
-        flags = "--workers", 2, "--envs", 2, "--seed", 0, "--address", cluster["gcs_address"]
+        flags = "--workers", 2, "--envs", 2, "--seed", 0, "--address", address
         result = cli("collect", "CartPole-v1", run, "--steps", 301, *flags)
         assert result.returncode == 0 and "Added 301 steps" in result.stdout, result.stderr
         assert collect("CartPole-v1", run, 100, workers=2, seed=0) == 100
@@ -110,8 +108,6 @@ def test_the_command_collects_on_a_cluster_and_ray_data_reads_it(tmp_path):
         check_rows(run, many)
         check_ragged_and_evicted_rows(tmp_path / "ragged")
         check_failures(tmp_path)
-    finally:
-        ray.shutdown()
 
 
 def check_rows(run, many):
@@ -166,6 +162,31 @@ def test_a_prefix_that_cannot_hold_the_stores_is_refused(path, no_cluster):
     for prefix, why in ((path, "is a store"), ("memory://run", "dies with its actor")):
         with pytest.raises(dr.UsageError, match=why):
             collect(ENV, prefix, 10, workers=2)
+
+
+def test_a_restarted_collector_waits_for_the_last_writer_to_let_go(path):
+    job = Job("CartPole-v1", str(path), 1, 0, None, None, {}, ())
+    first, second = Collector(job), Collector(job)
+    assert first.open(patience=0) == 0
+    with pytest.raises(dr.LockedError):
+        second.open(patience=0)
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(second.open, patience=120)
+        assert first.run(goal=30) == opening.result() == 30
+    assert second.run(goal=50) == len(dr.open(path, "r")) == 50
+
+
+@pytest.mark.parametrize("extra", ["ray", "rllib"])
+def test_a_missing_extra_names_its_install_command(extra):
+    code = f"""
+import sys, diskreplay as dr
+sys.modules["ray"] = None
+try:
+    import diskreplay.integrations.{extra}
+except dr.UsageError as error:
+    print(error)
+"""
+    assert f"pip install 'diskreplay[{extra}]'" in python(code)
 
 
 def test_ray_data_refuses_stores_whose_schemas_differ(tmp_path, no_cluster):

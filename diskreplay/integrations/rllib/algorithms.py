@@ -1,0 +1,91 @@
+"""Giving an algorithm a replay buffer on disk, and a place for it in its checkpoints."""
+
+import os
+from functools import cache
+from typing import Any, TypeVar
+
+from ray.rllib.algorithms.dqn import DQN
+
+from diskreplay.errors import UsageError
+from diskreplay.integrations.rllib.replay_buffer import DiskEpisodeReplayBuffer
+from diskreplay.storage.backends import absolute_url
+
+Config = TypeVar("Config", bound=Any)
+
+_COMPONENT = "diskreplay"
+_STOCK = ("EpisodeReplayBuffer", "PrioritizedEpisodeReplayBuffer")
+
+
+def on_disk(config: Config, path: str | os.PathLike[str], **options: Any) -> Config:
+    """A copy of a DQN or SAC config whose replay buffer is the store at `path`.
+
+    The algorithm that it builds saves and restores the buffer with its checkpoints. `capacity`,
+    `alpha` and `beta` come from the config. `options` are those of `DiskEpisodeReplayBuffer`.
+    """
+    algorithm = getattr(config, "algo_class", None)
+    if not (isinstance(algorithm, type) and issubclass(algorithm, DQN)):
+        name = getattr(algorithm, "__name__", type(config).__name__)
+        raise UsageError(f"on_disk takes the config of DQN, SAC or a subclass, not of {name}")
+    config = config.copy(copy_frozen=False)
+    given = {"path": absolute_url(path), **options}
+    config.replay_buffer_config = {"seed": config.seed, **config.replay_buffer_config, **given}
+    _buffer_for(config)  # Refuse now what would fail at the build.
+    config.algo_class = algorithm if issubclass(algorithm, OnDisk) else _on_disk(algorithm)
+    return config
+
+
+class OnDisk:
+    """Goes before an algorithm among a class's bases. Checkpoints name this class.
+
+    The config keeps the stock buffer's `type`, since SAC accepts no other.
+    """
+
+    local_replay_buffer: DiskEpisodeReplayBuffer
+
+    def get_state(
+        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
+    ) -> Any:
+        algorithm: Any = super()
+        state = algorithm.get_state(components, not_components=not_components, **kwargs)
+        if algorithm._check_component(_COMPONENT, components, not_components):
+            state[_COMPONENT] = self.local_replay_buffer.get_state()
+        return state
+
+    def set_state(self, state: Any) -> None:
+        algorithm: Any = super()
+        algorithm.set_state(state)
+        if _COMPONENT in state:
+            self.local_replay_buffer.set_state(state[_COMPONENT])
+
+    def cleanup(self) -> None:
+        algorithm: Any = super()
+        try:
+            algorithm.cleanup()
+        finally:
+            self.local_replay_buffer.close()
+
+    def _create_local_replay_buffer_if_necessary(self, config: Any) -> DiskEpisodeReplayBuffer:
+        return _buffer_for(config)
+
+
+@cache
+def _on_disk(algorithm: type) -> type:
+    return type(algorithm.__name__, (OnDisk, algorithm), {"__module__": __name__})
+
+
+def _buffer_for(config: Any) -> DiskEpisodeReplayBuffer:
+    if not config.enable_env_runner_and_connector_v2:
+        raise UsageError("on_disk needs enable_env_runner_and_connector_v2=True")
+    if config.is_multi_agent or config.is_offline:
+        option = "multi_agent" if config.is_multi_agent else "offline_data"
+        raise UsageError(f"on_disk cannot be used with {option}: it records one agent, online")
+    options = dict(config.replay_buffer_config)
+    kind = options.pop("type", None)
+    kind = str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+    if kind not in (*_STOCK, DiskEpisodeReplayBuffer.__name__):
+        raise UsageError(f"on_disk replaces a buffer of type {' or '.join(_STOCK)}, not {kind}")
+    if kind == "PrioritizedEpisodeReplayBuffer":
+        options.setdefault("alpha", 1.0)  # The stock default.
+    if "path" not in options:
+        raise UsageError("replay_buffer_config has lost its path; call on_disk after training()")
+    return DiskEpisodeReplayBuffer(**options)
