@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from tests.s3 import moto_server
 from tests.support import fingerprint, need, python
 
 need("stable_baselines3")
@@ -19,6 +20,8 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize  # noqa
 from diskreplay.integrations.sb3 import DiskReplayBuffer  # noqa: E402
 from tests.trainers.snippets import run, snippet  # noqa: E402
 from tests.trainers.twins import Noise, Twins, rows, vector  # noqa: E402
+
+__all__ = ["moto_server"]
 
 VECTOR = Box(-5, 5, (3,))
 
@@ -51,7 +54,7 @@ def saved(tmp_path, path):
     model.save_replay_buffer(tmp_path / "replay")
     model.learn(6, reset_num_timesteps=False)
     model.replay_buffer.close()
-    return tmp_path / "model", tmp_path / "replay"
+    return tmp_path / "model", tmp_path / "replay.pkl"
 
 
 @pytest.mark.parametrize(
@@ -144,16 +147,23 @@ def test_a_loaded_buffer_has_evicted_steps_back_and_repeats_its_draws(path):
     twins.play(5).check(may_miss=3)
 
 
-def test_the_pickle_holds_no_credential(path):
-    secret = {"storage_options": {"secret": "open-sesame"}}
-    twins = Twins(noise(), path, ours=secret).play(3)
-    assert b"open-sesame" not in pickle.dumps(twins.ours)
+def test_on_a_bucket_the_pickle_holds_no_credential_and_the_models_are_used(moto_server):
+    options = moto_server.options | {"key": "testing", "secret": "open-sesame"}
+    url, ours = moto_server.new_url(), {"storage_options": options}
+    twins = Twins(noise(), url, ours=ours).play(9)
+    data = pickle.dumps(twins.ours)
+    twins.ours.close()
+    assert b"open-sesame" not in data
+    twins.ours = Twins(noise(), url, ours=ours).ours
+    twins.ours = pickle.loads(data)
+    twins.play(3).check()
+    twins.ours.close()
 
 
 def test_a_moved_store_is_explained_and_can_be_pointed_at(saved, path, tmp_path):
     path.rename(tmp_path / "moved")
-    with pytest.raises(dr.UsageError, match=r"moved.*replay_buffer_kwargs"):
-        SAC.load(saved[0], noise()).load_replay_buffer(saved[1])
+    with saved[1].open("rb") as file, pytest.raises(dr.UsageError, match=r"moved.*_kwargs"):
+        SAC.load(saved[0], noise()).load_replay_buffer(file)
     assert not path.exists()
     model = SAC.load(saved[0], noise(), replay_buffer_kwargs={"path": tmp_path / "moved"})
     model.load_replay_buffer(saved[1])
@@ -174,7 +184,7 @@ def test_another_store_at_the_saved_path_is_not_mistaken_for_it(saved, path):
     other = make(path).learn(24)
     pickle.dumps(other.replay_buffer)
     with pytest.raises(dr.UsageError, match="checkpoint"):
-        other.load_replay_buffer(saved[1])
+        pickle.loads(saved[1].read_bytes())
 
 
 def test_keep_saves_drops_only_the_oldest_saves(path):
@@ -195,6 +205,13 @@ def test_two_models_never_write_one_store_in_turns(path):
     with pytest.raises(dr.UsageError, match="capacity"):
         Twins(noise(), path, 7).play(1)
     assert second.play(1).ours.size() == 5
+
+
+def test_saving_an_idle_model_leaves_the_store_with_the_one_that_trains(path):
+    training, idle = Twins(noise(), path).play(2), Twins(noise(), path)
+    save = pickle.dumps(idle.ours)
+    assert training.play(1).ours.size() == 3
+    assert pickle.loads(save).size() == 2
 
 
 def test_reset_empties_the_store_and_adding_goes_on(path):

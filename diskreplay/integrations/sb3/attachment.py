@@ -40,16 +40,14 @@ class Attachment:
         a copy that the user chose to its original, and supplies the credentials that no save holds.
         """
         places = [(each.url, each.options) for _, each in sorted(_attachments.items())[::-1]]
-        reasons = {}
+        reasons: dict[str, Exception] = {}
         for place, its_options in [*places, (url, options)]:
             found = cls(place, its_options, checkpoint)
             try:
                 found.reader()
-            except dr.CorruptionError as error:
-                if place == url:
-                    raise
-                reasons[place] = error
             except dr.Error as error:
+                if place == url and isinstance(error, dr.CorruptionError):
+                    raise
                 reasons[place] = error
             else:
                 return found
@@ -64,7 +62,8 @@ class Attachment:
         """The open store, which may be the writer."""
         if self.store is None:
             self._require_undisplaced()
-            options = self.options | ({"seed": None} if self.checkpoint else {})
+            # With no seed, a checkpoint's own generator goes on.
+            options: dict[str, Any] = self.options | ({"seed": None} if self.checkpoint else {})
             self.store = dr.open(self.url, "r", checkpoint=self.checkpoint, **options)
         return self.store
 
@@ -72,7 +71,7 @@ class Attachment:
         """Open the store to write, taking it over from any other model in this process."""
         self._require_undisplaced()
         self.close()
-        rivals = [a for a in _attachments.values() if a.is_writing and a.url == self.url]
+        rivals = self._writers()
         for rival in rivals:
             rival.close()
         self.store = dr.open(
@@ -87,13 +86,19 @@ class Attachment:
         """The name of a checkpoint that holds the present steps."""
         if self.checkpoint is not None:
             return self.checkpoint
-        store = self.reader() if self.is_writing else self.writer(capacity)
+        self._require_undisplaced()
+        # Copying a model that only plays must not take the store from one that trains.
+        writers = self._writers()
+        store = writers[0].reader() if writers else self.writer(capacity)
         return _saves.save(store, "sb3", keep_saves)
 
     def close(self) -> None:
         store, self.store, self.is_writing = self.store, None, False
         if store is not None:
             store.close()
+
+    def _writers(self) -> list["Attachment"]:
+        return [each for each in _attachments.values() if each.is_writing and each.url == self.url]
 
     def _require_undisplaced(self) -> None:
         if self._is_displaced:

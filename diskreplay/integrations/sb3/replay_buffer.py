@@ -36,6 +36,8 @@ class DiskReplayBuffer(ReplayBuffer):
         cache, cache_dir, flush_every, storage_options: as for `dr.open`.
     """
 
+    _recorder: Recorder | None
+
     def __init__(
         self,
         buffer_size: int,
@@ -78,9 +80,7 @@ class DiskReplayBuffer(ReplayBuffer):
         }
         self._attach(Attachment(path, options))
 
-    def add(  # type: ignore[override]
-        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any
-    ) -> None:
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         count, layout = len(infos), self._layout
         before, after = layout.parts("obs", obs, count), layout.parts("next_obs", next_obs, count)
         ended = shaped("done", done, (count,), bool)
@@ -156,7 +156,7 @@ class DiskReplayBuffer(ReplayBuffer):
 
     def _attach(self, attachment: Attachment) -> None:
         self._attachment = attachment
-        self._recorder: Recorder | None = None
+        self._recorder = None
         self._fitted: dr.Buffer | None = None
 
     def _readable(self) -> dr.Buffer | None:

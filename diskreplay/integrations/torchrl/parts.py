@@ -23,6 +23,9 @@ _SAVE_FILE = "diskreplay.json"
 
 
 class StoreStorage(Storage):
+    write_count: int
+    _checkpoint: str | None
+
     def __init__(
         self, path: str | os.PathLike[str], options: dict[str, Any], keep_saves: int | None
     ) -> None:
@@ -97,7 +100,7 @@ class StoreStorage(Storage):
     def _open(self, path: Any, checkpoint: str | None) -> None:
         self.store = dr.open(path, checkpoint=checkpoint, **self._options)
         self._checkpoint = checkpoint if self._is_reader else None
-        self.write_count: int = self.store.stats()["added"]
+        self.write_count = self.store.stats()["added"]
 
     def _ids(self, index: Any) -> Array:
         ids = checks.id_array("index", index)
