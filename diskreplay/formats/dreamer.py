@@ -74,8 +74,8 @@ def _episode_pieces(chain: Iterator[_Chunk], job: Job) -> Iterator[tuple[str, li
     label = ""
     for chunk in chain:
         rows = _load(chunk, job)
-        starts = np.flatnonzero(rows["is_first"][1:] | rows["is_last"][:-1]) + 1 if rows else []
-        for start, stop in pairwise([0, *starts, chunk.length]):
+        is_start = rows["is_first"][1:] | rows["is_last"][:-1] if rows else np.zeros(0)
+        for start, stop in pairwise([0, *(np.flatnonzero(is_start) + 1), chunk.length]):
             if pieces and (not rows or rows["is_first"][start] or pieces[-1]["is_last"][-1]):
                 yield label, pieces
                 pieces = []

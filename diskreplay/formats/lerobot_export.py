@@ -25,6 +25,8 @@ _ADDED = dict.fromkeys(lerobot.INDEXES, Field((), np.int64)) | {"timestamp": Fie
 
 
 def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job: Job) -> list[str]:
+    if job.derive_next_obs:
+        raise UsageError("LeRobot has no place for next_obs; leave out --derive-next-obs")
     if any(is_under(name, "next_obs") for name in fields):
         job.note("next_obs is left out, and so each final observation: LeRobot has no place for it")
     fields = {name: field for name, field in fields.items() if not is_under(name, "next_obs")}
@@ -49,22 +51,23 @@ def _key(name: str, field: Field) -> str:
     return keys.get(name) or layout.respelled(name, {"obs": "observation"}).replace("/", ".")
 
 
+def _keys(fields: layout.Fields) -> dict[str, str]:
+    """Each field's feature. A store's task and timestamp take the place of the ones we add."""
+    standard = {}
+    if "task" in fields and is_text(fields["task"]):
+        standard["task"] = "task_index"
+    if (clock := fields.get("timestamp")) and not clock.shape and clock.dtype.kind == "f":
+        standard["timestamp"] = "timestamp"
+    others, reserved = [n for n in fields if n not in standard], (*_ADDED, "next.done", "task")
+    return standard | layout.columns_for(others, lambda name: _key(name, fields[name]), reserved)
+
+
 class _Writer:
     def __init__(self, root: Path, fields: layout.Fields, first: Recording, job: Job) -> None:
         self._root, self._job, self._own = root, job, fields
         self._fps, self._robot = _fps(first, job), first.fact("robot_type")
         self._source = first.fact("dataset")
-        special = {n: "task_index" for n, f in fields.items() if n == "task" and is_text(f)}
-        special |= {
-            n: n
-            for n, f in fields.items()
-            if n == "timestamp" and not f.shape and f.dtype.kind == "f"
-        }
-        self._keys = special | layout.columns_for(
-            [name for name in fields if name not in special],
-            lambda name: _key(name, fields[name]),
-            (*_ADDED, "next.done", "task"),
-        )
+        self._keys = _keys(fields)
         self._fields = _ADDED | {
             key: fields[n] for n, key in self._keys.items() if key != "task_index"
         }
@@ -150,7 +153,7 @@ class _Writer:
         own = {key: episode.columns[name] for name, key in self._keys.items()}
         tasks = list(own.pop("task_index", [str(episode.fact("env_id") or "")] * len(episode)))
         numbers = [self._tasks.setdefault(task, len(self._tasks)) for task in tasks]
-        columns = {
+        columns: Columns = {
             "timestamp": (frames / self._fps).astype(np.float32),
             "frame_index": frames,
             "episode_index": np.full_like(frames, self._episodes),
@@ -191,7 +194,7 @@ class _Writer:
         return {f"videos/{key}/{name}": value for name, value in (self._place() | times).items()}
 
     def _measure(self, columns: Columns) -> dict[str, Any]:
-        row = {}
+        row: dict[str, Any] = {}
         for key, values in columns.items():
             if values.dtype != object:
                 moments = _Moments(values, _is_image(self._fields[key]))

@@ -122,7 +122,7 @@ def _rows(episode: Recording, columns: Mapping[str, str], job: Job) -> dict[str,
 
 
 def _attributes(episode: Recording, number: int) -> dict[str, Any]:
-    attributes = {"id": number, "total_steps": len(episode)}
+    attributes: dict[str, Any] = {"id": number, "total_steps": len(episode)}
     attributes |= {layout.MANIFEST: json.dumps(episode.metadata)}
     if isinstance(seed := episode.fact("seed"), int) and 0 <= seed < 2**64:
         attributes["seed"] = seed

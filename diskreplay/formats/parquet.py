@@ -90,6 +90,8 @@ class _Column:
 
     # A row's size is unknown, and batches already read ahead.
     item_bytes = 2**30
+    _start: int
+    _rows: Array
 
     def __init__(self, files: list[Path], top: str, leaf: str, rows: int, ragged: bool) -> None:
         self._files, self._top, self._leaf, self._ragged = files, top, leaf, ragged
@@ -116,4 +118,4 @@ class _Column:
 
     def _rewind(self) -> None:
         self._batches, self._start = arrow.batches(self._files, [self._top]), 0
-        self._rows: Array = np.zeros(0)
+        self._rows = np.zeros(0)

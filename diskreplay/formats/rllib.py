@@ -28,7 +28,7 @@ from diskreplay.formats.recording import (
 from diskreplay.formats.table import usual_names
 from diskreplay.schema.schema import common_length
 
-_PATTERNS = ("*.json", "*.jsonl", "*.parquet")
+_PATTERNS = ("*.json", "*.jsonl", "*.JSON", "*.JSONL", "*.parquet")
 _IDENTITY = ("eps_id", "agent_index", "agent_id", "module_id")
 # Each agent's part of each episode is an episode here.
 Key = tuple[tuple[str, Any], ...]
@@ -45,7 +45,7 @@ def matches(path: Path) -> bool:
             schema = file.schema_arrow
         is_ours = layout.MANIFEST.encode() in (schema.metadata or {})
         return not is_ours and ({"eps_id", "obs"} <= set(schema.names) or _is_packed(schema))
-    if files[0].suffix not in (".json", ".jsonl"):
+    if files[0].suffix.lower() not in (".json", ".jsonl"):
         return False
     with open_text(files[0]) as text:
         start = text.read(2**22)
@@ -111,7 +111,8 @@ def _pieces(batch: dict[str, Any], identity: dict[str, Any], job: Job) -> Iterat
         raise UsageError(f"there is no column {missing[0]!r}")
     labels = {name: _listed(batch.pop(name)) for name in _IDENTITY if name in batch}
     infos = _listed(batch.pop("infos", []))
-    names, columns = usual_names(batch), {}
+    names = usual_names(batch)
+    columns: Columns = {}
     for key, values in batch.items():
         if names[key] in FLAGS or job.choose(key, names[key]):
             columns |= _arrays(names[key], values)
@@ -185,9 +186,9 @@ def _stacked(name: str, rows: list[Any]) -> Array:
 
 def _packed_episode(state: dict[str, Any], job: Job) -> Iterator[Piece]:
     """The state of a `SingleAgentEpisode`, which may be one chunk of an episode."""
-    length, columns = state["t"] - state["t_started"], {}
-    if not length:
+    if not (length := state["t"] - state["t_started"]):
         return
+    columns: Columns = {}
     buffers = {"obs": state["observations"], "action": state["actions"], "reward": state["rewards"]}
     for top, buffer in (buffers | (state.get("extra_model_outputs") or {})).items():
         if not job.choose(top, top):

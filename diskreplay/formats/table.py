@@ -38,7 +38,10 @@ _MAX_FACT_VALUES = 4096
 
 class Column(Protocol):
     shape: tuple[int, ...]
-    item_bytes: int
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of one value."""
 
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         """Some rows."""
@@ -84,20 +87,18 @@ class Table:
             chosen.pop(boundaries.marker_among(self.columns), None)
         limits.check_rows(rows := self._row_count(chosen))
         chosen = self._per_step(chosen, rows, job)
-        sources = {name: column for column, name in chosen.items() if name in FLAGS}
-        flags = {name: as_flags(c, self.columns[c].read()) for name, c in sources.items()}
-        ends, whole = self._find_ends(rows, flags, sources, "next_obs" in _tops(chosen), job)
-        spans = np.stack([np.append(0, ends[:-1]), ends], axis=1) if len(ends) else np.zeros((0, 2))
+        ends, flags = self._find_ends(rows, chosen, job)
         job.total = job.total or len(ends)
-        readers = {n: _Blocks(self.columns[c]) for c, n in chosen.items() if n not in whole}
         longer = [n for c, n in chosen.items() if self.columns[c].shape[0] > rows]
         if longer and len(ends) > 1:
             raise UsageError(f"{longer[0]!r} has a row too many for {len(ends):,} episodes")
+        readers = {n: _Blocks(self.columns[c]) for c, n in chosen.items() if n not in flags}
         texts = self.episode_metadata and _Blocks(self.episode_metadata)
-        for number in self._complete(spans, chosen, job):
-            start, stop = spans[number].tolist()
+        starts = np.append(0, ends)[:-1]
+        for number in self._complete(starts, ends, chosen, job):
+            start, stop = int(starts[number]), int(ends[number])
             columns = {name: reader.read(start, stop) for name, reader in readers.items()}
-            columns |= {name: values[start:stop] for name, values in whole.items()}
+            columns |= {name: values[start:stop] for name, values in flags.items()}
             columns |= {f"next_{name}": readers[name].read(1, stop + 1) for name in longer}
             episode = Recording(f"{self.label}, episode {number}", columns)
             if texts:
@@ -139,14 +140,18 @@ class Table:
                 job.note(f"{column!r} is left out: it does not have a row a step")
         return kept
 
-    def _find_ends(
-        self, rows: int, flags: Columns, sources: dict[str, str], has_next: bool, job: Job
-    ) -> tuple[Array, Columns]:
+    def _find_ends(self, rows: int, chosen: Mapping[str, str], job: Job) -> tuple[Array, Columns]:
         """Where the episodes end, and the flag columns made to agree with that."""
-        if not rows:
-            return np.zeros(0, np.int64), {}
         if (self.ends or job.declared) and (job.ends_at or job.episode_length):
             raise UsageError("it lists its episodes; leave out --ends-at and --episode-length")
+        if not rows:
+            return np.zeros(0, np.int64), {}
+        sources = {
+            name: column for flag in FLAGS for column, name in chosen.items() if name == flag
+        }
+        flags = {name: as_flags(c, self.columns[c].read()) for name, c in sources.items()}
+        if sources.get("terminated") in ("done", "dones") and "truncated" in flags:
+            flags["terminated"] = flags["terminated"] & ~flags["truncated"]  # Done is either.
         if self.ends is not None:
             ends = boundaries.checked_ends(self.ends.read(), rows)
             job.count("rows after the last episode left out", rows - ends.max(initial=0))
@@ -154,23 +159,12 @@ class Table:
         stepwise = [name for name, column in self.columns.items() if column.shape[:1] == (rows,)]
         last = boundaries.marked_ends(stepwise, lambda name: self.columns[name].read(), job)
         if last is None:
-            named = [sources[name] for name in FLAGS if name in sources]
-            last = boundaries.flagged_ends(flags, rows, named, job)
-            if not (job.episode_length or has_next or "truncated" in flags):
+            last = boundaries.flagged_ends(flags, rows, list(sources.values()), job)
+            if not (job.episode_length or "next_obs" in _tops(chosen) or "truncated" in flags):
                 self._doubt_time_limits(last, job)
         elif "terminated" in flags and "truncated" not in flags and not job.declared:
             flags["truncated"] = last & ~flags["terminated"]
-        if job.episode_length:
-            timed_out = boundaries.with_time_limit(last, job.episode_length)
-            flags.setdefault("terminated", np.zeros(rows, bool))
-            flags["truncated"] = flags.get("truncated", False) | (timed_out & ~last)
-            last = last | timed_out
-        last = np.append(last[:-1], True)
-        for name, column in sources.items():
-            if (flags[name] & ~last).any():
-                flags[f"source_{column}"] = flags[name]
-                job.note(f"{column!r} is also set inside episodes; source_{column} keeps it as is")
-        return np.flatnonzero(last) + 1, flags
+        return _settled(last, flags, sources, job), flags
 
     def _doubt_time_limits(self, last: Array, job: Job) -> None:
         way = "if episodes were cut at a time limit, pass --episode-length with it"
@@ -184,16 +178,18 @@ class Table:
                 "--episode-length with the time limit, or --ends-at with a column that does"
             )
 
-    def _complete(self, spans: Array, chosen: Mapping[str, str], job: Job) -> list[int]:
+    def _complete(
+        self, starts: Array, ends: Array, chosen: Mapping[str, str], job: Job
+    ) -> list[int]:
         """The episodes that have all their rows, known before any is read."""
-        whole = np.ones(len(spans), bool)
+        whole = np.ones(len(ends), bool)
         for column in chosen:
-            if column in self.missing and len(spans):
+            if column in self.missing and len(ends):
                 lost = np.append(0, np.cumsum(self.missing[column]))
-                holed = lost[spans[:, 1]] > lost[spans[:, 0]]
+                holed = lost[ends] > lost[starts]
                 if (holed & whole).any():
                     problem = (
-                        f"{column!r} lacks chunks in {holed.sum():,} of {len(spans):,} episodes, "
+                        f"{column!r} lacks chunks in {holed.sum():,} of {len(ends):,} episodes, "
                         f"the first at row {np.argmax(self.missing[column]):,}"
                     )
                     job.incomplete(problem, column, int((holed & whole).sum()))
@@ -224,3 +220,18 @@ class _Blocks:
 
 def _tops(chosen: Mapping[str, str]) -> set[str]:
     return {name.partition("/")[0] for name in chosen.values()}
+
+
+def _settled(last: Array, flags: Columns, sources: Mapping[str, str], job: Job) -> Array:
+    """The ends, with any time limit. `flags` gains it too, and a copy of any that disagrees."""
+    if job.episode_length:
+        timed_out = boundaries.with_time_limit(last, job.episode_length)
+        flags.setdefault("terminated", np.zeros(len(last), bool))
+        flags["truncated"] = flags.get("truncated", False) | (timed_out & ~last)
+        last = last | timed_out
+    last = np.append(last[:-1], True)
+    for name, column in sources.items():
+        if (flags[name] & ~last).any():
+            flags[f"source_{column}"] = flags[name]
+            job.note(f"{column!r} is also set inside episodes; source_{column} keeps it as is")
+    return np.flatnonzero(last) + 1

@@ -170,7 +170,7 @@ def test_parquet_episodes_are_joined_without_their_lookback(tmp_path, path, fina
     ids=["bom", "utf-16", "crlf", "cr", "blank lines", "indented"],
 )
 def test_text_reads_the_same_however_it_was_saved(tmp_path, path, saved):
-    source = write(tmp_path / "a.json", batch(1, 0, 2, "terminateds"), batch(2, 5, 6))
+    source = write(tmp_path / "A.JSON", batch(1, 0, 2, "terminateds"), batch(2, 5, 6))
     source.write_bytes(saved(source.read_text()))
     assert actions(imported(source, path)[1]) == [[0, 1], [5]]
 

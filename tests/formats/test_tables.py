@@ -82,6 +82,12 @@ def test_rewards_and_flags_may_be_columns_of_one(write, path):
     assert sizes(episodes) == [4, 3, 3]
 
 
+def test_a_done_that_is_a_time_out_is_not_a_termination(write, path):
+    columns = flat_columns(terminals=(3, 6, 9))
+    columns["dones"] = columns.pop("terminals")
+    assert endings(imported(write(columns), path)[1]) == ["terminated", "truncated", "truncated"]
+
+
 def test_a_time_limit_counts_from_each_episodes_start(write, path):
     columns = flat_columns(12, terminals=(1, 5))
     del columns["timeouts"]
