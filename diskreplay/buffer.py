@@ -228,18 +228,22 @@ class Buffer(StoreReadable):
 
     @property
     def capacity(self) -> int | None:
+        """The most live steps, or None."""
         return self._config().capacity
 
     @property
     def eviction(self) -> Eviction:
+        """What is kept."""
         return self._config().eviction
 
     @property
     def sampler(self) -> Sampler:
+        """What is drawn."""
         return self._config().sampler
 
     @property
     def max_uses(self) -> int | None:
+        """The draws after which a step is removed, or None."""
         return self._config().max_uses
 
     def stats(self) -> dict[str, Any]:

@@ -42,6 +42,7 @@ class Episodes:
         return episode
 
     def ids(self) -> Array:
+        """The episodes' ids, oldest first."""
         return self._run(lambda draws: _records(draws)["id"].copy())
 
     def table(self) -> dict[str, Array]:
