@@ -1,6 +1,7 @@
 """Choosing the back end for a path or URL."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from diskreplay.storage.objects import Objects
 from diskreplay.storage.remote.address import shown_url
 
 __all__ = ["absolute_url", "open_objects", "shown_url"]
+
+_MANGLED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|https?|memory):/")
 
 
 def absolute_url(url: Any) -> str:
@@ -21,7 +24,16 @@ def absolute_url(url: Any) -> str:
     if not text or "\0" in text:
         raise UsageError(f"a store's address is a path or a URL, not {shown_url(repr(url))}")
     text = text.removeprefix("file://").removeprefix("local://")
-    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+    if "://" in text:
+        scheme, _, rest = text.partition("://")
+        return f"{scheme}://{rest.rstrip('/')}"
+    if mangled := _MANGLED_URL.match(text):
+        scheme = mangled[1]
+        raise UsageError(
+            f"an address that starts with {scheme}:/ lacks a slash, which pathlib drops; give "
+            f"{scheme}://... as text, or ./{scheme}:/... for a local folder"
+        )
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def open_objects(

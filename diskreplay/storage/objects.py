@@ -73,7 +73,10 @@ class Objects(Protocol):
         """Whether the root holds nothing outside the folder `but`."""
 
     def create(self, key: str, parts: Sequence[Bytes]) -> None:
-        """Write a new object durably, whole or not at all. `FileExistsError` if it exists."""
+        """Write a new object durably, whole or not at all. `FileExistsError` if it exists.
+
+        A bucket cannot tell who wrote an object with these very bytes, and counts it as written.
+        """
 
     def create_all(self, uploads: Iterable[Upload], created: builtins.list[str]) -> None:
         """`create` each, in any order. Those made are added to `created`, even if one fails."""

@@ -1,6 +1,7 @@
 import math
 from contextlib import suppress
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -134,6 +135,20 @@ def test_a_reader_never_gets_the_rows_of_a_store_made_in_place_of_its_own(each_b
     fill(each_bucket, start=1000)
     with pytest.raises(dr.CorruptionError, match="not the shard that was committed"):
         reader.get(first.ids, fields=["action"])
+
+
+def test_a_reader_in_memory_notices_a_store_made_in_place_of_its_own(path):
+    def make(start):
+        with dr.open(f"memory://{path}") as buffer:
+            buffer.extend(episode(start, 40))
+
+    make(0)
+    reader = dr.open(f"memory://{path}", "r")
+    assert actions(reader) == list(range(40))
+    fsspec.filesystem("memory").rm(str(path), recursive=True)
+    make(1000)
+    with pytest.raises(dr.CorruptionError, match="not the shard that was committed"):
+        reader.get(reader.ids(), fields=["action"])
 
 
 @pytest.mark.parametrize("action", ["unconditional", 501])

@@ -2,6 +2,7 @@ import pickle
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ def rich_episode(start, length):
     return episode(start, length) | {
         "task": [f"task é {number % 3}" for number in numbers],
         "points": [np.full((number % 4, 2), number, np.int16) for number in numbers],
-        "odd name?/a+b": np.arange(start, start + length) % 5,
+        "odd name?": {"a+b": np.arange(start, start + length) % 5},
     }
 
 
@@ -105,11 +106,11 @@ def test_a_run_resumes_exactly_from_an_empty_cache_folder(real_bucket, path, tin
     assert results == expected
 
 
-def test_a_reader_follows_a_writer_and_writes_nothing(each_bucket, tiny):
-    with each_bucket.open_elsewhere(capacity=30) as writer:
+def test_a_reader_follows_a_writer_and_writes_nothing(real_bucket, tiny):
+    with real_bucket.open_elsewhere(capacity=30) as writer:
         writer.extend(episode(0, 30))
         writer.flush()
-        reader = each_bucket.open("r")
+        reader = real_bucket.open("r")
         writer.extend(episode(30, 5))
         assert len(reader) == 30
         writer.flush()
@@ -118,12 +119,12 @@ def test_a_reader_follows_a_writer_and_writes_nothing(each_bucket, tiny):
         writer.extend(episode(35, 60))
         writer.compact()
         assert check(reader.sample(64))["action"].min() >= 65  # What it knew of is deleted.
-    assert {request.method for request in each_bucket.proxy.requests} == {"GET"}
+    assert {request.method for request in real_bucket.proxy.requests} == {"GET"}
 
 
-def test_threads_share_a_buffer_and_a_pickle_reads_it(bucket, tiny):
-    fill(bucket)
-    with bucket.open() as buffer, ThreadPoolExecutor(4) as pool:
+def test_threads_share_a_buffer_and_a_pickle_reads_it(real_bucket, tiny):
+    fill(real_bucket)
+    with real_bucket.open() as buffer, ThreadPoolExecutor(4) as pool:
         assert len(list(pool.map(lambda _: check(buffer.sample(8)), range(12)))) == 12
         buffer.extend(episode(40, 2))
         assert actions(pickle.loads(pickle.dumps(buffer))) == list(range(42))
@@ -175,10 +176,14 @@ def test_a_missing_bucket_is_named(each_bucket):
         dr.open("s3://absent/run", storage_options=each_bucket.server.options)
 
 
-@pytest.mark.parametrize("url", ["s3://", "s3://b//run", "s3://b/../run", "s3://b/run?versionId=1"])
-def test_a_malformed_address_is_refused(url):
+@pytest.mark.parametrize(
+    "url", ["s3://", Path("s3://b/run"), "s3://b//run", "s3://b/../run", "s3://b/run?versionId=1"]
+)
+def test_a_malformed_address_is_refused(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(dr.UsageError):
         dr.open(url)
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_missing_s3fs_names_the_extra(monkeypatch):

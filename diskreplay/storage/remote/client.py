@@ -28,7 +28,6 @@ class Client:
         self._secrets = Secrets(url, options)
         self._driver = self._connect(url, options)
         self.creates_atomically = self._driver.creates_atomically
-        self._doubted: set[str] = set()  # Keys that we may have created without hearing so.
 
     async def get(self, key: str, start: int, stop: int) -> Piece:
         if stop <= start:
@@ -54,25 +53,20 @@ class Client:
         return {key: size async for page in self.pages(folder, after) for key, size in page.items()}
 
     async def create(self, key: str, body: Body, guard: Guard) -> str:
-        """Returns the version. `FileExistsError` only if the object is someone else's.
+        """Returns the version. `FileExistsError` only if the object has other bytes.
 
-        An attempt that seemed to fail may have been carried out, and then it is what the next one
-        runs into. That holds across calls, so a caller may try the same bytes once more.
+        A request that seemed to fail may have been carried out, and then it is what the next one
+        runs into. Even a first attempt may be a repeat: aiohttp resends on a broken connection.
+        Commits and lease terms hold the time, so no two writers make the same bytes.
         """
 
         async def attempt() -> str:
-            may_be_ours = key in self._doubted or self._driver.hides_attempts
-            self._doubted.add(key)
             try:
-                version = await self._driver.put(key, body, True, guard)
+                return await self._driver.put(key, body, True, guard)
             except FileExistsError:
-                found = await self._version_holding(key, body) if may_be_ours else None
-                if found is None:
-                    self._doubted.discard(key)
+                if (version := await self._version_holding(key, body)) is None:
                     raise
-                version = found
-            self._doubted.discard(key)
-            return version
+                return version
 
         return await self._request("write", key, attempt)
 

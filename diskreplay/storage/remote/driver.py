@@ -54,12 +54,10 @@ class Driver(Protocol):
 
     Attributes:
         attempts: how often a request is worth making.
-        hides_attempts: whether the library below repeats requests without telling.
         creates_atomically: whether of two racing creates, only one can succeed.
     """
 
     attempts: int
-    hides_attempts: bool
     creates_atomically: bool
 
     async def get(self, key: str, start: int, stop: int) -> Piece:

@@ -16,6 +16,7 @@ from diskreplay.storage.remote.driver import ATTEMPTS, Body, Failure, Guard, Pag
 # Elsewhere, fsspec creates by looking and then writing, so two writers could both succeed.
 _ATOMIC = {"GCSFileSystem", "MemoryFileSystem"}
 _DELETES_AT_ONCE = 8
+_VERSION_FIELDS = "size", "generation", "etag", "ETag", "mtime", "created"
 
 
 class GenericDriver:
@@ -26,22 +27,20 @@ class GenericDriver:
         self._root = root.rstrip("/") + "/" if root else ""
         kinds = {kind.__name__ for kind in type(self._files).__mro__}
         self.creates_atomically = bool(kinds & _ATOMIC)
-        self.hides_attempts = "GCSFileSystem" in kinds
-        self.attempts = 2 if self.hides_attempts else ATTEMPTS
+        self.attempts = 2 if "GCSFileSystem" in kinds else ATTEMPTS  # gcsfs makes its own.
         self._is_in_memory = "MemoryFileSystem" in kinds
         # Few blocking file systems are safe in threads.
         self._turn = nullcontext() if self._files.async_impl else threading.Lock()
 
     async def get(self, key: str, start: int, stop: int) -> Piece:
-        def read(path: str) -> bytes:
-            try:
-                return self._files.cat_file(path, start=start, end=stop)
-            except Exception:
-                if self._files.size(path) <= start:  # Servers refuse a range past the end.
-                    return b""
-                raise
+        def read(path: str) -> Piece:
+            size, version = self._describe(path)
+            if size is not None and size <= start:  # Servers refuse a range past the end.
+                return Piece(b"", size, version)
+            content = self._files.cat_file(path, start=start, end=stop)
+            return Piece(content, size, version)
 
-        return Piece(await self._call(read, key))
+        return await self._call(read, key)
 
     async def size(self, key: str) -> int:
         return await self._call(self._files.size, key)
@@ -50,6 +49,8 @@ class GenericDriver:
         content, mode = body.cut(0, body.size), "create" if only_new else "overwrite"
         await guard()
         await self._call(lambda path: self._files.pipe_file(path, content, mode=mode), key)
+        with suppress(Failure, FileNotFoundError):  # The write stands. Only caching it needs this.
+            return (await self._call(self._describe, key))[1]
         return ""
 
     async def delete(self, keys: Sequence[str]) -> None:
@@ -66,6 +67,11 @@ class GenericDriver:
         prefix = self._root + (folder and folder + "/")
         paths = [path for path in found if path.startswith(prefix) and not path.endswith("/")]
         return Page({p.removeprefix(self._root): found[p].get("size") or 0 for p in paths}, None)
+
+    def _describe(self, path: str) -> tuple[int | None, str]:
+        """An object's size and version."""
+        about = self._files.info(path)
+        return about.get("size"), repr([about.get(name) for name in _VERSION_FIELDS])
 
     async def _call(self, call: Callable[[str], Any], key: str) -> Any:
         def in_turn() -> Any:

@@ -1,7 +1,7 @@
 """S3 and servers like it, through s3fs's connection.
 
-Its file methods hide what matters here: status codes, entity tags, the server's clock, keys that
-a bulk delete refused, and whether a request was sent twice. So we make the S3 calls ourselves.
+Its file methods hide what matters here: status codes, entity tags, the server's clock, and keys
+that a bulk delete refused. So we make the S3 calls ourselves.
 """
 
 import asyncio
@@ -35,7 +35,6 @@ class _PastTheEnd(Failure):
 
 
 class S3Driver:
-    hides_attempts = False
     creates_atomically = True
 
     def __init__(self, address: Address, options: Mapping[str, Any]) -> None:
