@@ -80,7 +80,8 @@ class Body:
     """An object's bytes, left in the parts that they came in."""
 
     def __init__(self, parts: Sequence[Bytes]) -> None:
-        self._parts = [view.cast("B") for view in map(memoryview, parts) if view.nbytes]
+        views = (memoryview(part) for part in parts)
+        self._parts = [view.cast("B") for view in views if view.nbytes]
         self.size = sum(map(len, self._parts))
 
     def cut(self, start: int, stop: int) -> bytes:
