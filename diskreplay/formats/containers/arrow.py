@@ -110,7 +110,7 @@ class Appender:
     def add(self, columns: dict[str, Any]) -> None:
         self._waiting.append(table := pa().table(columns, metadata=self._metadata))
         self._waiting_bytes += table.nbytes
-        if self._waiting_bytes > _BATCH_BYTES or len(self._waiting) >= 4096:
+        if self._waiting_bytes > _BATCH_BYTES or len(self._waiting) >= 512:
             self._write()
 
     def close(self) -> None:
