@@ -18,7 +18,7 @@ from diskreplay.storage.arrays import ArraySpec
 from diskreplay.storage.backends import open_objects
 from diskreplay.storage.commit import Commit
 from diskreplay.storage.labels import label_key
-from diskreplay.storage.log import FOLDER, Log, commit_key
+from diskreplay.storage.log import FOLDER, HEAD, Log, Note, commit_key
 from diskreplay.storage.objects import MissingObject, Objects
 from diskreplay.storage.shard import Shard, verify_shard
 
@@ -146,11 +146,12 @@ def _require_arrived(target: Objects, copied: dict[str, _Copied]) -> None:
 
 
 def _commit(target: Objects, contents: _Contents) -> None:
-    """Newest first: a copy that is killed halfway must not pass for an older state of the store."""
+    """The note goes first, so that a copy killed halfway cannot pass for an older state."""
     state = contents.state
-    Log(target).publish(state.number, [contents.commits[state.number]])
-    for number in sorted(contents.commits, reverse=True)[1:]:
+    target.replace(HEAD, [Note(state.number, is_closed=False).encode()])
+    for number in sorted(contents.commits)[:-1]:
         target.create(commit_key(number), [contents.commits[number]])
+    Log(target).publish(state.number, [contents.commits[state.number]])
     if not len(state.tail_positions()):
         derived.write(target, state)
     target.keep_reserve(CLOSED_RESERVE)

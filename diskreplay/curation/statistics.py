@@ -1,4 +1,4 @@
-"""Ranges of fields and histograms of episodes, in one pass of bounded memory."""
+"""Ranges of fields and histograms of episodes, reading a block of steps at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from diskreplay.index import records as r
 from diskreplay.schema.field import Field, is_ragged, is_text
 
 _PIECE = 2**16  # Values widened to float64 at once, which stay in the CPU's cache.
-_WIDE_SPREAD = 1000
+_LONG_TAIL = 20  # From this ratio of the maximum to the median, even bins would show one bar.
 
 
 class Summary:
@@ -66,9 +66,9 @@ def statistics(
     source: Source, fields: Sequence[str] | None, bins: int, progress: Callable[[int, int], None]
 ) -> dict[str, Any]:
     """Text counts by its length, and complex numbers by their magnitude."""
-    names, steps, records = source.fields(fields), source.steps(), source.episodes
+    names, records = source.fields(fields), source.episodes
     returns = with_returns(source, records)[1] if has_returns(source) else None
-    summaries = {name: Summary() for name in names}
+    steps, summaries = source.steps(), {name: Summary() for name in names}
     for rows, columns in source.scan(steps.ids, names):
         assert source.schema is not None
         for name, summary in summaries.items():
@@ -101,15 +101,16 @@ def _distribution(values: Array, bins: int) -> dict[str, Any]:
     values = values[np.isfinite(values)]
     if not len(values):
         return report | {"median": None, "edges": [], "counts": []}
-    edges = _edges(values, report["min"], report["max"], bins)
+    median = float(np.median(values))
+    edges = _edges(values, report["min"], median, report["max"], bins)
     counts = np.histogram(values, edges)[0].tolist()
-    return report | {"median": float(np.median(values)), "edges": edges.tolist(), "counts": counts}
+    return report | {"median": median, "edges": edges.tolist(), "counts": counts}
 
 
-def _edges(values: Array, least: Any, most: Any, bins: int) -> Array:
+def _edges(values: Array, least: Any, median: float, most: Any, bins: int) -> Array:
     if least == most:
         return np.array([least, most])
-    if least > 0 and most > _WIDE_SPREAD * least and values.dtype.kind == "f":
+    if least > 0 and most > _LONG_TAIL * median and values.dtype.kind == "f":
         return np.geomspace(least, most, bins + 1)
     if max(-least, most) < 2**53 and (values == np.round(values)).all():
         # Each bin must span as many whole numbers as the next, or the bars would mislead.

@@ -143,6 +143,29 @@ def test_damage_is_named_and_leaves_no_destination(run, store, command, fault, p
     assert sorted(store.parent.rglob("*")) == before
 
 
+def test_a_copy_does_not_open_until_its_last_commit_is_there(run, busy, monkeypatch):
+    target, create, opened = busy.with_name("empty"), LocalObjects.create, []
+
+    def look_then_create(objects, key, parts):
+        if key.startswith("_log/commits/"):
+            try:
+                opened.append(len(dr.open(target, "r")))
+            except dr.CorruptionError:
+                opened.append(None)
+        create(objects, key, parts)
+
+    target.mkdir()
+    monkeypatch.setattr(LocalObjects, "create", look_then_create)
+    assert run("copy", busy, target).status == 0
+    assert len(opened) > 1 and set(opened) == {None}
+
+
+def test_a_copy_and_the_parts_of_a_split_verify(run, busy):
+    copy, *parts = (busy.with_name(name) for name in ("copy", "a", "b"))
+    assert run("copy", busy, copy).status == run("split", busy, *parts).status == 0
+    assert run("verify", copy, *parts).status == 0
+
+
 def test_a_damaged_checkpoint_is_not_copied(run, busy):
     oldest = min(busy.glob("_log/commits/*"))
     oldest.write_bytes(oldest.read_bytes() + b"\0")

@@ -207,6 +207,14 @@ def test_histograms_count_each_value_in_its_bin(run, store):
     ]
 
 
+def test_a_long_tail_gets_logarithmic_bins(run, path):
+    with dr.open(path) as buffer:
+        buffer.extend({"x": range(6)}, priority=[0.01, 0.02, 0.5, 0.6, 3, 100])
+    priorities = run("stats", path, "--bins", 4, "--json").json["priorities"]
+    assert priorities["edges"] == pytest.approx([0.01, 0.1, 1, 10, 100])
+    assert priorities["counts"] == [2, 2, 1, 1]
+
+
 def test_stored_text_cannot_drive_the_terminal(run, path):
     text = "\x1b[2J[bold]\u202e\n"
     with dr.open(path) as buffer:
