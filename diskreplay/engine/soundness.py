@@ -6,12 +6,17 @@ Each raises `ValueError`, or whatever JSON of the wrong form leads to.
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from diskreplay.index.index import Index
+from diskreplay.index.records import LIVE, STEP
 from diskreplay.schema import nesting
 from diskreplay.schema.field import item_bytes, varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import MAX_SEGMENTS, Catalog, Segment, bounded
 from diskreplay.storage.commit import Commit
 from diskreplay.storage.log import MAX_CHAIN
+from diskreplay.storage.tail import TAIL
 
 _LARGEST = 2**63 - 1
 
@@ -48,6 +53,17 @@ def checked_tail(commit: Commit, schema: Schema, segment_rows: int) -> int:
             if not varies(field) and size != count * item_bytes(field):
                 raise ValueError(f"its tail holds {size} bytes for {count} values of {field}")
     return half
+
+
+def check_slots(commit: Commit, index: Index) -> None:
+    """A commit holds the values of exactly those steps that it adds to the tail."""
+    count = commit.sizes("steps/added")[1] // STEP.itemsize if commit.has("steps/added") else 0
+    added = index.steps.data[index.steps.count - count : index.steps.count]
+    in_tail = np.flatnonzero(added["row"] >= TAIL)
+    expected = added["row"][in_tail[added["flags"][in_tail] & LIVE != 0]] - TAIL
+    slots = commit.blob("tail/slots").view(np.int64) if commit.has("tail/slots") else expected[:0]
+    if not np.array_equal(slots, expected):
+        raise ValueError("its index is not consistent with its tail")
 
 
 def check_checkpoints(entries: Mapping[str, Any], newest: int) -> None:

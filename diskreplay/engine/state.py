@@ -223,6 +223,7 @@ class State:
         if self.schema is None:
             return
         half = soundness.checked_tail(commit, self.schema, self.catalog.segment_rows)
+        soundness.check_slots(commit, self.index)
         if self.tail is None or self.tail.half != half:
             self.tail = Tail(self.schema, half if commit.has("tail/slots") else 0)
         self.tail.follow(self.schema)

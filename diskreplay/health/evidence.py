@@ -53,21 +53,23 @@ class Evidence:
         self.complete_below = 0
         self.is_complete = True
         self._tables = tables
-        self._ids: Array | None = np.zeros(0, np.int64)  # By position, with -1 where unknown.
+        self._ids = np.zeros(0, np.int64)  # By position, with -1 where unknown.
+        self._squeezed = 0  # How many records had been squeezed out when `_ids` held.
+        self._is_in_step = True  # Whether `_ids` holds for the commit before the next.
 
     def add(self, commit: Commit | None) -> None:
         """Take in the chain's next commit, or note that its header is lost."""
         if commit is None:
-            self._ids, self.is_complete = None, False
+            self._is_in_step = self.is_complete = False
             return
         try:
             self._add_steps(commit)
         except UNREADABLE:
-            self._ids, self.is_complete = None, False
+            self._is_in_step = self.is_complete = False
         for part in ("changed", "added"):
             with suppress(*UNREADABLE):
                 self.episodes.append(_records(_EPISODES, commit, part))
-        for name in self._tables if self._ids is not None else ():
+        for name in self._tables if self._is_in_step else ():
             self.values[name] += self._values(self._tables[name], commit)
         for name, ledger in self.ledgers.items():
             follow_ledger(ledger, name, commit)
@@ -84,7 +86,7 @@ class Evidence:
                 ids[_STEPS.changed_by(commit)] = changed["id"]
         ids[count - len(added) :] = added["id"]
         self.sightings += [_sighted(changed, ids), _sighted(added, ids)]
-        self._ids = ids
+        self._ids, self._squeezed, self._is_in_step = ids, _squeezed(commit), True
         if commit.has("tail/slots"):
             in_tail = (added["flags"] & r.LIVE != 0) & (added["row"] >= TAIL)
             self.tails.append((commit, added["id"][in_tail]))
@@ -95,16 +97,17 @@ class Evidence:
         """The ids at the positions that a commit inherits. Those that it squeezes out are dead."""
         with suppress(*UNREADABLE):
             ids = self._ids
-            if ids is not None and commit.has("steps/kept"):
+            if self._is_in_step and commit.has("steps/kept"):
                 kept = np.unpackbits(commit.blob("steps/kept"), count=len(ids)).view(bool)
                 dead = np.zeros(np.count_nonzero(ids[~kept] >= 0), SIGHTING)
                 dead["id"], dead["previous"] = ids[~kept & (ids >= 0)], UNKNOWN
                 self.sightings.append(dead)
                 ids = ids[kept]
-            if ids is not None and len(ids) == count:
+            if self._is_in_step and len(ids) == count:
                 return ids
         self.is_complete = False
-        return np.full(count, -1, np.int64)
+        ids = self._ids[:count] if _squeezed(commit) == self._squeezed else self._ids[:0]
+        return np.concatenate([ids, np.full(count - len(ids), -1)])
 
     def _part(self, commit: Commit, part: str) -> Array:
         try:
@@ -114,7 +117,6 @@ class Evidence:
             return np.zeros(0, r.STEP)
 
     def _values(self, table: Table, commit: Commit) -> Iterator[tuple[Array, Array]]:
-        assert self._ids is not None
         with suppress(*UNREADABLE):
             changed = _records(table, commit, "changed")
             yield self._ids[table.changed_by(commit).reshape(len(changed))], changed
@@ -147,6 +149,12 @@ def look_up(known: Array, wanted: Array) -> tuple[Array, Array]:
     found = np.append(known[last], -1)[at] == wanted
     found &= at < len(last)
     return found, last[at[found]]
+
+
+def _squeezed(commit: Commit) -> int:
+    """While this stays the same, so do positions."""
+    counters = commit.header["index"]["counters"]
+    return counters["added"] - counters["end"]
 
 
 def _count(table: Table, commit: Commit, part: str) -> int:

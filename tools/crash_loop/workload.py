@@ -122,7 +122,7 @@ class Journal:
 class Workload:
     """Keeps the expected state in plain lists. Only a reservoir's choices come from the buffer."""
 
-    def __init__(self, url, journal, report, seed, **options):
+    def __init__(self, url, journal, report, seed, /, **options):
         self._url, self._report, self._options = url, report, options
         self._state, self._tick = deepcopy(journal.allowed[0]), journal.next_tick
         self._random = random.Random(seed)
