@@ -62,6 +62,7 @@ class Index:
         self.generator = new_generator(seed)
         self.version = self.layout = self.segment_shift = 0
         self._removed = np.zeros(_NOTED_REMOVALS, np.int64)
+        self._key_bounds = np.zeros(0, np.int64)
 
     def __len__(self) -> int:
         return int(self.counters[r.LIVE_STEPS])
@@ -84,9 +85,12 @@ class Index:
 
     def tables_for_kernels(self) -> tuple[Array, ...]:
         steps, episodes, streams, segments = self.steps, self.episodes, self.streams, self.segments
+        if len(self._key_bounds) * linking.KEY_BLOCK <= len(episodes.data):
+            self._key_bounds = np.full(len(episodes.data) // linking.KEY_BLOCK + 1, r.NO_THRESHOLD)
         return (
             *(steps.data, steps.dirty, episodes.data, episodes.dirty, streams.data, streams.dirty),
             *(segments.data, segments.dirty, self.uses.data, self.counters, self._removed),
+            self._key_bounds,
         )
 
     def find(self, ids: Array) -> Array:
@@ -213,6 +217,7 @@ class Index:
         dropped = records["id"][~keep]
         if len(dropped):
             self.episodes.keep(keep)
+            self._key_bounds[:] = r.NO_THRESHOLD
             self.counters[r.EPISODES] = self.episodes.count
             self.version += 1
         return dropped

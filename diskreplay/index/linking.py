@@ -19,6 +19,9 @@ BEGINS = 4
 CUTS_PREVIOUS = 8
 BEGINS_ON_FINAL_OBS = 16
 
+# The episode reservoir keeps an upper bound on the live keys in each block of this many records.
+KEY_BLOCK = 256
+
 
 @kernel
 def find_boundaries(streams: Array, owners: Array, obs: Array, after: Array, events: Array) -> None:
@@ -40,7 +43,7 @@ def find_boundaries(streams: Array, owners: Array, obs: Array, after: Array, eve
 
 @kernel
 def cut_episode(tables: Any, owner: int) -> None:
-    steps, step_marks, episodes, episode_marks, streams, _, _, _, _, counters, _ = tables
+    steps, step_marks, episodes, episode_marks, streams, _, _, _, _, counters = tables[:10]
     stream = streams[owner]
     record = find(episodes, counters[r.EPISODES], stream.episode)
     episodes[record].ended = r.CUT
@@ -53,7 +56,7 @@ def cut_episode(tables: Any, owner: int) -> None:
 @kernel
 def _unlink(tables: Any, at: int, shift: int) -> None:
     steps, step_marks, episodes, episode_marks, streams, stream_marks = tables[:6]
-    segments, segment_marks, _, counters, removed = tables[6:]
+    segments, segment_marks, _, counters, removed = tables[6:11]
     step = steps[at]
     step.flags &= ~r.LIVE
     step_marks[at] = 1
@@ -111,14 +114,26 @@ def remove(tables: Any, positions: Array, shift: int, by_hand: bool) -> int:
 
 
 @kernel
+def _largest_key(episodes: Array, count: int, bounds: Array) -> int:
+    """Search the block with the highest bound, lowering it, until a bound proves exact."""
+    while True:
+        block = 0
+        for other in range((count + KEY_BLOCK - 1) // KEY_BLOCK):
+            block = other if bounds[other] > bounds[block] else block
+        largest, key = 0, -1
+        for record in range(block * KEY_BLOCK, min((block + 1) * KEY_BLOCK, count)):
+            if episodes[record].live and episodes[record].key > key:
+                largest, key = record, episodes[record].key
+        if key == bounds[block]:
+            return largest
+        bounds[block] = key
+
+
+@kernel
 def _evict_episode(tables: Any, shift: int) -> None:
     """Evict the episode with the largest key, and turn away larger keys from now on."""
-    _, _, episodes, _, streams, stream_marks, _, _, _, counters, _ = tables
-    largest = -1
-    for record in range(counters[r.EPISODES]):
-        if episodes[record].live and (largest < 0 or episodes[record].key > episodes[largest].key):
-            largest = record
-    episode = episodes[largest]
+    _, _, episodes, _, streams, stream_marks, _, _, _, counters = tables[:10]
+    episode = episodes[_largest_key(episodes, counters[r.EPISODES], tables[11])]
     while episode.live:
         _evict(tables, episode.first, shift)
     # An episode too long to fit by itself must not shut out all that follow it.
@@ -144,7 +159,7 @@ def evict_down_to(tables: Any, generator: Array, rule: int, capacity: int, shift
 
 @kernel
 def _begin_episode(tables: Any, generator: Array, rule: int, owner: int) -> None:
-    _, _, episodes, _, streams, _, _, _, _, counters, _ = tables
+    _, _, episodes, _, streams, _, _, _, _, counters = tables[:10]
     episode = episodes[counters[r.EPISODES]]
     episode.id = counters[r.NEXT_EPISODE]
     episode.key = next_below(generator, 2**53) if rule == r.EPISODE_RESERVOIR else 0
@@ -157,7 +172,7 @@ def _begin_episode(tables: Any, generator: Array, rule: int, owner: int) -> None
 
 @kernel
 def _link(tables: Any, record: int, row: int, event: int) -> None:
-    steps, step_marks, episodes, _, streams, _, _, _, uses, counters, _ = tables
+    steps, step_marks, episodes, _, streams, _, _, _, uses, counters = tables[:10]
     at, episode = counters[r.END], episodes[record]
     step, stream = steps[at], streams[episode.stream]
     step.id, step.row, step.episode = counters[r.NEXT_ID], row, episode.id
@@ -173,6 +188,7 @@ def _link(tables: Any, record: int, row: int, event: int) -> None:
     stream.last, stream.gap = at, 0
     if episode.live == 0:
         episode.first = at
+        tables[11][record // KEY_BLOCK] = max(tables[11][record // KEY_BLOCK], episode.key)
         counters[r.LIVE_EPISODES] += 1
     episode.live += 1
     for counter in (r.END, r.NEXT_ID, r.LIVE_STEPS, r.ADDED):
@@ -192,7 +208,9 @@ def place(
     ids: Array,
 ) -> int:
     """Offer steps that lie in the tail from `slot` on. Stops at the limit; returns how many."""
-    steps, step_marks, episodes, episode_marks, streams, stream_marks, _, _, _, counters, _ = tables
+    steps, step_marks, episodes, episode_marks, streams, stream_marks, _, _, _, counters = tables[
+        :10
+    ]
     for i in range(len(events)):
         if counters[r.END] == counters[r.LIMIT]:
             return i
@@ -227,7 +245,7 @@ def place(
 @kernel
 def relocate(tables: Any, positions: Array, rows: Array, shift: int) -> None:
     """Point steps at their rows in a new segment."""
-    steps, step_marks, _, _, _, _, segments, segment_marks, _, _, _ = tables
+    steps, step_marks, _, _, _, _, segments, segment_marks = tables[:8]
     for i in range(len(positions)):
         if positions[i] >= 0:
             step = steps[positions[i]]

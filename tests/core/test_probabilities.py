@@ -124,6 +124,17 @@ def test_the_episode_reservoir_keeps_whole_episodes_whatever_their_age(path):
     assert not fits(np.bincount(leaning.argsort()[:, :3].ravel()), np.ones(12))  # Newer keys win.
 
 
+def test_a_reservoir_of_many_episodes_stays_full_and_even_in_age(path):
+    with dr.open(path, capacity=6000, eviction=dr.Reservoir("episode"), seed=0) as buf:
+        for start in range(0, 120_000, 10_000):
+            steps = np.arange(start, start + 10_000)
+            buf.extend({"step": steps, "terminated": steps % 2})
+            buf.flush()
+        kept = buf.get(buf.ids())["step"]
+    assert len(kept) == 6000
+    assert fits(np.bincount(kept[::2] // 10_000), np.ones(12))
+
+
 def test_epochs_visit_each_step_once_a_pass_and_new_steps_wait(path, tiny):
     with dr.open(path, sampler=dr.Epochs(), seed=0) as buf:
         buf.extend({"x": np.arange(50)})
