@@ -22,7 +22,7 @@ def update_priorities(store: Store, ids: Any, values: Any) -> int:
     ids = checks.id_array("ids", ids)
     values = checks.priority_array(values, ids)
     if values.shape != ids.shape:
-        values = _spread("priorities", values, ids.shape)
+        values = spread("priorities", values, ids.shape)
     store.changed |= ids.size > 0
     return store.state.index.priorities.update(ids.flatten(), values.flatten())
 
@@ -194,7 +194,7 @@ def _write(store: Store, name: str, positions: Any, values: Array) -> None:
         store.changed = True
 
 
-def _spread(name: str, values: Array, shape: tuple[int, ...]) -> Array:
+def spread(name: str, values: Array, shape: tuple[int, ...]) -> Array:
     """Values of shape [], [n] or [n, 1] over ids of shape [n, ...]."""
     if values.ndim > len(shape) and values.shape[-1] == 1:
         values = values[..., 0]

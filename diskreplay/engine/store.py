@@ -85,6 +85,9 @@ class Store:
     def episode_metadata(self, episode_id: int) -> Any:
         return deepcopy(self.state.episode_metadata.get(str(episode_id), {}))
 
+    def replace_cache(self, budget: int) -> None:
+        self.cache, self._rows_serve = HotCache(budget), ()
+
     def release_unlisted(self) -> None:
         if self._rows:
             self._rows.release_unlisted()

@@ -19,7 +19,6 @@ from diskreplay.multi.parts import MAX_STORES, Numbering, each, require_same_fie
 from diskreplay.policies import Sampler
 from diskreplay.reading.copies import Origin
 from diskreplay.storage.backends import open_objects, shown_url
-from diskreplay.storage.hot_cache import HotCache
 from diskreplay.storage.log import Log
 
 # Catching up unasked takes at most about this share of the time.
@@ -197,7 +196,8 @@ class Fleet:
         share = self._cache_bytes >> max(len(self.stores) - 1, 0).bit_length()
         for store in self.stores.values():
             if store.cache.budget != share:
-                store.cache, store.cache_bytes, store._rows_serve = HotCache(share), share, ()
+                store.cache_bytes = share
+                store.replace_cache(share)
 
 
 def _store_of(member: buffer.Buffer) -> Store:

@@ -178,7 +178,7 @@ class Joined(Readable):
         ids = checks.id_array("ids", ids)
         values = checks.priority_array(values, ids)
         if values.shape != ids.shape:
-            values = editing._spread("priorities", values, ids.shape)
+            values = editing.spread("priorities", values, ids.shape)
         flat = values.ravel()
 
         def update(draws: JoinedDraws) -> int:
@@ -231,7 +231,7 @@ class JoinedEpisodes(one_store.Episodes):
                 yield episode
 
     def __contains__(self, episode_id: object) -> bool:
-        return bool(self._ask(episode_id, lambda part, own: one_store._record(part, own) >= 0))
+        return bool(self._ask(episode_id, lambda part, own: one_store.record_of(part, own) >= 0))
 
     def get(self, episode_id: int, *, fields: Any = None) -> Episode:
         if (episode := self._read(episode_id, fields, is_scan=False)) is None:
@@ -264,7 +264,7 @@ class JoinedEpisodes(one_store.Episodes):
         return self._run(ask)
 
     def _read(self, episode_id: Any, fields: Any, is_scan: bool) -> Episode | None:
-        read = partial(one_store._read, fields=fields, is_scan=is_scan)
+        read = partial(one_store.read_by_id, fields=fields, is_scan=is_scan)
         episode = self._ask(episode_id, read)
         if episode is None:
             return None

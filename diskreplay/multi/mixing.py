@@ -220,13 +220,13 @@ def _undelivered(draws: Draws) -> Any:
 
     def postpone(drawn: Any, positions: Array) -> Callable[[], Any]:
         if not draws.store.state.config.max_uses:
-            return partial(draws._deliver, drawn, positions)
+            return partial(draws.deliver, drawn, positions)
         # Delivering another source of the same store may remove steps, and move the rest.
         ids = draws.store.state.index.describe(positions).ids
-        return lambda: draws._deliver(drawn, draws.store.state.index.find(ids))
+        return lambda: draws.deliver(drawn, draws.store.state.index.find(ids))
 
     twin: Any = copy(draws)
-    twin._deliver = postpone
+    twin.deliver = postpone
     return twin
 
 

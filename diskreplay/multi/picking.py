@@ -20,7 +20,7 @@ from diskreplay.sampling.drawer import Drawer
 from diskreplay.sampling.groups import Groups
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.reach import Reach, whole
-from diskreplay.sampling.samplers import _by_rejection, _from_pool
+from diskreplay.sampling.samplers import by_rejection, from_pool
 from diskreplay.sampling.scope import Scope
 
 
@@ -102,9 +102,9 @@ def _draw_uniform(picker: SetPicker, generator: Array) -> None:
         return scope.lo + offsets if scope.members is None else scope.members[offsets]
 
     spans = {number: span(scope) for number, scope in picker.scopes.items() if scope.size}
-    if not _by_rejection(picker, _proposer(generator, spans, locate)):
+    if not by_rejection(picker, _proposer(generator, spans, locate)):
         pool = picker.eligible()
-        _from_pool(picker, generator, pool, np.ones(len(pool)))
+        from_pool(picker, generator, pool, np.ones(len(pool)))
 
 
 def _draw_prioritized(
@@ -127,12 +127,12 @@ def _draw_prioritized(
         return result
 
     totals = {n: tree.total for n, tree in trees.items() if tree.total and picker.scopes[n].size}
-    if not totals or not _by_rejection(picker, _proposer(generator, totals, locate)):
+    if not totals or not by_rejection(picker, _proposer(generator, totals, locate)):
         eligible = picker.eligible()
         pool = eligible[masses(eligible) > 0]
         if len(eligible) and not len(pool):
             raise NotEnoughData("every eligible step has priority 0; raise some, or the eps")
-        _from_pool(picker, generator, pool, masses(pool))
+        from_pool(picker, generator, pool, masses(pool))
     return masses(picker.picked), min(tree.least for tree in trees.values())
 
 
@@ -171,15 +171,15 @@ class _SetShuffler(epochs.Shuffler):
 
     def _list(self, picker: Any, state: Any) -> None:
         stretches = picker.scope.size // epochs.STRETCH + 1
-        stop = min(state.done + epochs._RANKS // stretches, epochs._RANKS)
+        stop = min(state.done + epochs.RANKS // stretches, epochs.RANKS)
         found = [np.empty((2, 0), np.int64)]
         for number, index in picker.indexes.items():
             scope, ceiling = picker.scopes[number], state.ceiling.get(number, 0)
             hi = min(scope.hi, index.position_from(ceiling))
             # Stores share their own ids, so each ranks them by a key of its own.
             window = index.steps.data, scope.lo, hi, state.key ^ (number << SHIFT), state.done, stop
-            ranked = np.empty((2, epochs._collect(*window, found[0])), np.int64)
-            epochs._collect(*window, ranked)
+            ranked = np.empty((2, epochs.collect_ranks(*window, found[0])), np.int64)
+            epochs.collect_ranks(*window, ranked)
             ranked = ranked[:, scope.holds(index.find(ranked[1]))]
             ranked[1] = tagged(number, ranked[1])
             found.append(ranked)
@@ -195,10 +195,10 @@ class SetGroups(Groups):
         super().__init__()
         codes = []
         for groups in stores.values():
-            values = list(groups._numbers)
-            own = groups._codes[groups._members[groups._edges[:-1]]].tolist()
+            values = list(groups.numbers)
+            own = groups.codes[groups.members[groups.edges[:-1]]].tolist()
             shared = [self._numbers.setdefault(values[at], len(self._numbers)) for at in own]
-            codes.append(np.repeat(np.array(shared, np.int64), np.diff(groups._edges)))
-        places = joined(tagged(number, groups._members) for number, groups in stores.items())
+            codes.append(np.repeat(np.array(shared, np.int64), np.diff(groups.edges)))
+        places = joined(tagged(number, groups.members) for number, groups in stores.items())
         self._members = places[joined(codes).argsort(kind="stable")]
         self._edges = np.append(0, np.cumsum(np.bincount(joined(codes))))

@@ -46,7 +46,7 @@ class PooledDraws(JoinedDraws):
     def _sample(self, n: int, options: tuple[Any, ...], replace: bool, beta: Any) -> Batch:
         window = next(iter(self.filled.values()))._window(options)
         pieces, weights = self._draw(n, window.reach, replace, beta)
-        return self.gather(pieces, lambda part, rows, at: part._cut(window, at, weights[rows]))
+        return self.gather(pieces, lambda part, rows, at: part.cut(window, at, weights[rows]))
 
     def _sample_sequences(
         self, n: int, length: Any, pad: bool, across: bool, beta: Any, fields: Any
@@ -60,7 +60,7 @@ class PooledDraws(JoinedDraws):
         def read(part: Draws, rows: Array, starts: Array) -> Batch:
             index = part.store.state.index
             positions = links.walk(index, starts, reach)
-            batch = part._read(names, positions, weights[rows])
+            batch = part.read(names, positions, weights[rows])
             if across and "is_first" not in batch:
                 batch["is_first"] = index.describe(positions).flags & r.FIRST != 0
             return batch
@@ -83,7 +83,7 @@ class PooledDraws(JoinedDraws):
         flat = np.where(is_real, places.ravel(), places[0, 0])
 
         def read(part: Draws, rows: Array, positions: Array) -> Batch:
-            return part._read(names, np.where(is_real[rows], positions, -1), rows)
+            return part.read(names, np.where(is_real[rows], positions, -1), rows)
 
         batch = fold(self.gather(list(split(flat)), read), places.shape)
         batch.weights = np.ones(n, np.float32)
@@ -104,7 +104,7 @@ class PooledDraws(JoinedDraws):
             number, rows, ranks = piece
             part = self.parts[number]
             for row, record in zip(rows.tolist(), records[number][ranks], strict=True):
-                episode = part.store.read_episode(record, part._is_hot())
+                episode = part.store.read_episode(record, part.is_hot())
                 episode.weights = np.ones(episode.size, np.float32)
                 episodes[row] = relabel(episode, partial(tagged, number))
 
@@ -122,7 +122,7 @@ class PooledDraws(JoinedDraws):
 
     def _allow(self, reach: Reach) -> None:
         for part in self.parts.values() if reach.back or reach.ahead else ():
-            part._allow(reach)
+            part.allow(reach)
 
     def _deliver(self, drawn: Any) -> Any:
         batches = drawn if isinstance(drawn, list) else [drawn]
@@ -136,6 +136,6 @@ class PooledDraws(JoinedDraws):
 def _groups_of(by: str, part: Draws) -> Groups:
     store, state = part.store, part.store.state
     validity = state.index, state.index.layout, state.edits if by in store.schema.mutable else 0
-    groups: Groups = part._memo(("groups", by), validity, Groups)
+    groups: Groups = part.memo(("groups", by), validity, Groups)
     groups.update(state.index, part.scope, lambda at: store.read_columns([by], at)[by])
     return groups

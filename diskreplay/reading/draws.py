@@ -49,12 +49,12 @@ class Draws:
         index, subset = self.store.state.index, self.subset
         if subset is None:
             return everything(index)
-        return self._memo("scope", (index, index.version), lambda: subset.resolve(index))
+        return self.memo("scope", (index, index.version), lambda: subset.resolve(index))
 
     def episode_records(self, whole: bool = False) -> Array:
         index = self.store.state.index
         validity = index, index.version
-        return self._memo(
+        return self.memo(
             ("episodes", whole), validity, lambda: episodes_in(index, self.scope, whole)
         )
 
@@ -63,9 +63,9 @@ class Draws:
         return index.steps.data["id"][self.scope.positions(index)]
 
     def sample(self, n: Any, options: tuple[Any, ...], replace: bool, beta: Any) -> Batch:
-        window = self._window(options)
+        window = self.window(options)
         positions, weights = self._draw(n, window.reach, replace, beta)
-        return self._deliver(self._cut(window, positions, weights), positions)
+        return self.deliver(self.cut(window, positions, weights), positions)
 
     def get(self, ids: Any, options: tuple[Any, ...]) -> Batch:
         ids, index = np.atleast_1d(checks.id_array("ids", ids)), self.store.state.index
@@ -74,25 +74,25 @@ class Draws:
         positions = index.find(ids)
         if not (found := self.scope.holds(positions)).all():
             raise KeyError(f"there is no step with id {ids[~found][0]}")
-        window = self._window(options)
+        window = self.window(options)
         if not (whole := links.whole(index, positions, window.reach)).all():
             raise KeyError(f"the window of step {ids[~whole][0]} has lost a step")
-        return self._cut(window, positions, np.ones(len(ids), np.float32))
+        return self.cut(window, positions, np.ones(len(ids), np.float32))
 
     def sample_sequences(
         self, n: Any, length: Any, pad: bool, across: bool, beta: Any, fields: Any
     ) -> Batch:
         reach = Reach(0, checked_length("length", length) - 1, not pad, bool(across))
-        self._allow(reach)
+        self.allow(reach)
         if across and self.subset and self.subset.names_episodes:
             raise UsageError("across_episodes would leave a view of chosen episodes")
         index, names = self.store.state.index, self.store.schema.select(fields)
         starts, weights = self._draw(n, reach, True, beta)
         positions = links.walk(index, starts, reach)
-        batch = self._read(names, positions, weights)
+        batch = self.read(names, positions, weights)
         if across and "is_first" not in batch:
             batch["is_first"] = index.describe(positions).flags & r.FIRST != 0
-        return self._deliver(batch, positions)
+        return self.deliver(batch, positions)
 
     def sample_groups(
         self, n: Any, by: Any, size: Any, pad: bool, replace: bool, fields: Any
@@ -103,36 +103,36 @@ class Draws:
         if schema.select([by]) != [by]:
             raise UsageError(f"groups need a single field, and {by!r} has parts")
         validity = state.index, state.index.layout, state.edits if by in schema.mutable else 0
-        groups: Groups = self._memo(("groups", by), validity, Groups)
+        groups: Groups = self.memo(("groups", by), validity, Groups)
         groups.update(state.index, self.scope, lambda at: self.store.read_columns([by], at)[by])
         positions = groups.draw(self.drawer.generator, n, size, pad, replace)
-        return self._deliver(self._read(names, positions, np.ones(n, np.float32)), positions)
+        return self.deliver(self.read(names, positions, np.ones(n, np.float32)), positions)
 
     def sample_episodes(self, n: Any) -> list[Episode]:
         n, index = checks.whole("n", n), self.store.state.index
-        self._allow(Reach(ahead=1))
+        self.allow(Reach(ahead=1))
         records = self.episode_records(whole=True)
         if not len(records):
             lost = "; every episode has lost a step" if self.scope.size else ""
             raise NotEnoughData(f"there are no whole episodes to draw{lost}")
         records = records[choose(self.drawer.generator, len(records), n, replace=True)]
-        episodes = [self.store.read_episode(record, self._is_hot()) for record in records]
+        episodes = [self.store.read_episode(record, self.is_hot()) for record in records]
         for episode in episodes:
             episode.weights = np.ones(episode.size, np.float32)
-        return self._deliver(episodes, index.episode_positions(records))
+        return self.deliver(episodes, index.episode_positions(records))
 
-    def _window(self, options: tuple[Any, ...]) -> Window:
+    def window(self, options: tuple[Any, ...]) -> Window:
         """Checking the options costs as much as a small draw, so the usual ones are remembered."""
         schema = self.store.schema
         if _SIMPLE.issuperset(map(type, options)):
             key = schema, options, tuple(map(type, options))
-            window = self._memo("window", key, lambda: Window(schema, *options))
+            window = self.memo("window", key, lambda: Window(schema, *options))
         else:
             window = Window(schema, *options)
-        self._allow(window.reach)
+        self.allow(window.reach)
         return window
 
-    def _allow(self, reach: Reach) -> None:
+    def allow(self, reach: Reach) -> None:
         if (reach.back or reach.ahead) and self.store.state.keeping.rule == r.STEP_RESERVOIR:
             raise UsageError(
                 "Reservoir(unit='step') keeps scattered steps, so it has no windows, sequences or "
@@ -148,23 +148,23 @@ class Draws:
         )
         return picker.picked, self.drawer.draw(picker, state.config.sampler or Uniform(), beta)
 
-    def _cut(self, window: Window, positions: Array, weights: Array) -> Batch:
+    def cut(self, window: Window, positions: Array, weights: Array) -> Batch:
         steps, picks, discounts, valid = window.cut(self.store.state.index, positions)
-        columns = self.store.read(picks, self._is_hot())
+        columns = self.store.read(picks, self.is_hot())
         window.finish(columns)
         batch = with_steps(as_batch(Batch, self.store.schema, columns), steps)
         batch.weights, batch.discounts, batch.valid = weights, discounts, valid
         batch.n_step, batch.gamma = window.n_step, window.gamma
         return batch
 
-    def _read(self, names: list[str], positions: Array, weights: Array) -> Batch:
+    def read(self, names: list[str], positions: Array, weights: Array) -> Batch:
         schema, steps = self.store.schema, self.store.state.index.describe(positions)
-        columns = self.store.read(picks_of(schema, names, steps), self._is_hot())
+        columns = self.store.read(picks_of(schema, names, steps), self.is_hot())
         batch = with_steps(as_batch(Batch, schema, columns), steps)
         batch.weights = weights
         return batch
 
-    def _deliver(self, drawn: Any, positions: Array) -> Any:
+    def deliver(self, drawn: Any, positions: Array) -> Any:
         """Run the connectors. Only when they succeed does the draw count."""
         store, index = self.store, self.store.state.index
         if self.for_connector:
@@ -191,7 +191,7 @@ class Draws:
     def _counts_uses(self) -> bool:
         return self.store.writable and not self.for_connector
 
-    def _is_hot(self) -> bool:
+    def is_hot(self) -> bool:
         """A view is worth caching when it fits, and its chunks cost something to get."""
         if self.for_connector or self.subset is None:
             return self.for_connector
@@ -200,7 +200,7 @@ class Draws:
         is_costly = not store.objects.is_local or any(spec.codec for spec in list(specs))
         return is_costly and size <= store.cache.budget * 3 // 4
 
-    def _memo(self, name: Any, validity: Any, make: Any) -> Any:
+    def memo(self, name: Any, validity: Any, make: Any) -> Any:
         if name not in self._memos or self._memos[name][0] != validity:
             self._memos[name] = validity, make()
         return self._memos[name][1]

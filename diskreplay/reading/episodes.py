@@ -24,19 +24,21 @@ class Episodes:
 
     def __iter__(self) -> Iterator[Episode]:
         for episode_id in self.ids().tolist():
-            episode = self._run(lambda draws, at=episode_id: _read(draws, at, None, is_scan=True))  # type: ignore[misc]
+            episode = self._run(
+                lambda draws, at=episode_id: read_by_id(draws, at, None, is_scan=True)
+            )  # type: ignore[misc]
             if episode is not None:  # It was evicted meanwhile.
                 yield episode
 
     def __contains__(self, episode_id: object) -> bool:
-        return self._run(lambda draws: _record(draws, episode_id) >= 0)
+        return self._run(lambda draws: record_of(draws, episode_id) >= 0)
 
     def __getitem__(self, episode_id: int) -> Episode:
         return self.get(episode_id)
 
     def get(self, episode_id: int, *, fields: Any = None) -> Episode:
         """An episode, with all of its fields or only some. `KeyError` if it is gone."""
-        episode = self._run(lambda draws: _read(draws, episode_id, fields, is_scan=False))
+        episode = self._run(lambda draws: read_by_id(draws, episode_id, fields, is_scan=False))
         if episode is None:
             raise KeyError(f"there is no episode {episode_id!r}")
         return episode
@@ -54,16 +56,16 @@ def _records(draws: Draws) -> Array:
     return draws.store.state.index.episodes.data[draws.episode_records()]
 
 
-def _record(draws: Draws, episode_id: object) -> int:
+def record_of(draws: Draws, episode_id: object) -> int:
     if not isinstance(episode_id, Integral) or not 0 <= int(episode_id) < 2**63:
         return -1
     (record,) = draws.store.state.index.find_episodes(np.array([int(episode_id)]))
     return record if draws.subset is None or record in draws.episode_records() else -1
 
 
-def _read(draws: Draws, episode_id: object, fields: Any, is_scan: bool) -> Episode | None:
+def read_by_id(draws: Draws, episode_id: object, fields: Any, is_scan: bool) -> Episode | None:
     """Looking an episode up goes through the hot cache. A scan of the whole store does not."""
-    record = _record(draws, episode_id)
+    record = record_of(draws, episode_id)
     hot = draws.for_connector or draws.subset is not None or not is_scan
     return None if record < 0 else draws.store.read_episode(record, hot, fields)
 

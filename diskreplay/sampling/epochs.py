@@ -14,7 +14,7 @@ from diskreplay.storage.native import kernel
 # A pass is listed about this many steps at a time, which bounds its memory.
 STRETCH = 2**20
 
-_RANKS = 2**63 - 1
+RANKS = 2**63 - 1
 
 
 class Pass(NamedTuple):
@@ -29,7 +29,7 @@ class Pass(NamedTuple):
 
     key: int = 0
     ceiling: int = 0
-    done: int = _RANKS
+    done: int = RANKS
     postponed: tuple[int, ...] = ()
 
 
@@ -47,7 +47,7 @@ class Shuffler:
         postponed += waiting[seen:].tolist()
         passes = 0
         while picker.missing:
-            if state.done == _RANKS:
+            if state.done == RANKS:
                 passes += 1
                 if passes == 2:  # A whole pass has not filled the batch. Can any number?
                     picker.require(picker.eligible())
@@ -76,23 +76,25 @@ class Shuffler:
 
     def _list(self, picker: Picker, state: Pass) -> None:
         index: Index = picker.index
-        stop = min(state.done + _RANKS // (picker.scope.size // STRETCH + 1), _RANKS)
+        stop = min(state.done + RANKS // (picker.scope.size // STRETCH + 1), RANKS)
         lo, hi = picker.scope.lo, min(picker.scope.hi, index.position_from(state.ceiling))
         window = index.steps.data, lo, hi, state.key, state.done, stop
-        found = np.empty((2, _collect(*window, np.empty((2, 0), np.int64))), np.int64)
-        _collect(*window, found)
+        found = np.empty((2, collect_ranks(*window, np.empty((2, 0), np.int64))), np.int64)
+        collect_ranks(*window, found)
         found = found[:, picker.scope.holds(index.find(found[1]))]
         self._ranks, self._ids = found[:, found[0].argsort(kind="stable")]
         self._key, self._start, self._stop = state.key, state.done, stop
 
 
 @kernel
-def _collect(steps: Array, lo: int, hi: int, key: int, start: int, stop: int, out: Array) -> int:
+def collect_ranks(
+    steps: Array, lo: int, hi: int, key: int, start: int, stop: int, out: Array
+) -> int:
     """Count the live steps with ranks in a range, and fill `out`, if it has room, with them."""
     count = 0
     for at in range(lo, hi):
         mixed = scramble(scramble(np.uint64(steps[at].id)) ^ np.uint64(key))
-        rank = np.minimum(np.int64(mixed >> np.uint64(1)), _RANKS - 1)
+        rank = np.minimum(np.int64(mixed >> np.uint64(1)), RANKS - 1)
         if start <= rank < stop and steps[at].flags & LIVE:
             if out.shape[1]:
                 out[0, count], out[1, count] = rank, steps[at].id

@@ -22,28 +22,28 @@ class Groups:
     """
 
     def __init__(self) -> None:
-        self._numbers: dict[bytes, int] = {}
-        self._codes = np.zeros(0, np.int32)  # Each position's group.
+        self.numbers: dict[bytes, int] = {}
+        self.codes = np.zeros(0, np.int32)  # Each position's group.
         self._version = -1
-        self._members = self._edges = np.zeros(0, np.int64)
+        self.members = self.edges = np.zeros(0, np.int64)
 
     def update(self, index: Index, scope: Scope, read: Callable[[Array], Array]) -> None:
         """Catch up with the index. `read` gives the field's values at some positions."""
         if self._version == index.version:
             return
         positions = scope.positions(index)
-        codes = np.pad(self._codes, (0, index.steps.count - len(self._codes)), constant_values=-1)
+        codes = np.pad(self.codes, (0, index.steps.count - len(self.codes)), constant_values=-1)
         fresh = positions[codes[positions] < 0]
         in_blocks(len(fresh), 256, lambda at: codes.put(fresh[at], self._encode(read(fresh[at]))))
-        self._codes, self._members = codes, np.empty(len(positions), np.int64)
-        ranks = np.full(len(self._numbers), -1, np.int64)
-        edges = np.zeros(len(self._numbers) + 2, np.int64)
-        count = _sort_by_group(positions, codes, ranks, edges, self._members)
-        self._edges, self._version = edges[: count + 1], index.version
+        self.codes, self.members = codes, np.empty(len(positions), np.int64)
+        ranks = np.full(len(self.numbers), -1, np.int64)
+        edges = np.zeros(len(self.numbers) + 2, np.int64)
+        count = _sort_by_group(positions, codes, ranks, edges, self.members)
+        self.edges, self._version = edges[: count + 1], index.version
 
     def draw(self, generator: Array, n: int, size: int | None, pad: bool, replace: bool) -> Array:
         """Positions of shape [n, width], with -1 on padding."""
-        starts, sizes = self._edges[:-1], np.diff(self._edges)
+        starts, sizes = self.edges[:-1], np.diff(self.edges)
         if size and not pad:
             starts, sizes = starts[sizes >= size], sizes[sizes >= size]
         if len(sizes) < (1 if replace else n):
@@ -55,7 +55,7 @@ class Groups:
             spare = np.maximum(sizes - size, 0)
             starts = starts + (fractions(generator, n) * (spare + 1)).astype(np.int64)
         places = np.arange(size or sizes.max())
-        members = self._members.take(starts[:, None] + places, mode="clip")
+        members = self.members.take(starts[:, None] + places, mode="clip")
         return np.where(places < sizes[:, None], members, -1)
 
     def _encode(self, values: Array) -> Array:
@@ -64,7 +64,7 @@ class Groups:
             values = values + 0  # So that -0.0 and 0.0 are one group.
         if values.dtype != object and values.ndim == 1:
             values, inverse = np.unique(values, return_inverse=True)
-        codes = [self._numbers.setdefault(value_bytes(v), len(self._numbers)) for v in values]
+        codes = [self.numbers.setdefault(value_bytes(v), len(self.numbers)) for v in values]
         return np.array(codes, np.int32)[inverse]
 
 

@@ -23,9 +23,9 @@ def draw_uniform(picker: Picker, generator: Array) -> None:
             return integers(generator, lo, hi, count)
         return members[integers(generator, 0, size, count)]
 
-    if not _by_rejection(picker, propose):
+    if not by_rejection(picker, propose):
         pool = picker.eligible()
-        _from_pool(picker, generator, pool, np.ones(len(pool)))
+        from_pool(picker, generator, pool, np.ones(len(pool)))
 
 
 def draw_prioritized(picker: Picker, generator: Array, tree: PriorityTree) -> None:
@@ -35,12 +35,12 @@ def draw_prioritized(picker: Picker, generator: Array, tree: PriorityTree) -> No
             return candidates
         return np.where(picker.scope.holds(candidates), candidates, -1)
 
-    if tree.total == 0 or not _by_rejection(picker, propose):
+    if tree.total == 0 or not by_rejection(picker, propose):
         eligible = picker.eligible()
         pool = eligible[tree.leaves[eligible] > 0]
         if len(eligible) and not len(pool):
             raise NotEnoughData("every eligible step has priority 0; raise some, or the eps")
-        _from_pool(picker, generator, pool, tree.leaves[pool])
+        from_pool(picker, generator, pool, tree.leaves[pool])
 
 
 def importance_weights(tree: PriorityTree, positions: Array, beta: float, by_batch: bool) -> Array:
@@ -55,7 +55,7 @@ def choose(generator: Array, available: int, count: int, replace: bool) -> Array
     return fractions(generator, available).argsort(kind="stable")[:count]
 
 
-def _by_rejection(picker: Picker, propose: Callable[[int], Array]) -> bool:
+def by_rejection(picker: Picker, propose: Callable[[int], Array]) -> bool:
     """Try until that has cost about as much as listing the eligible steps would."""
     count, tried = len(picker.picked), 0
     budget = 8 * count + picker.scope.size // 16
@@ -67,7 +67,7 @@ def _by_rejection(picker: Picker, propose: Callable[[int], Array]) -> bool:
         count = min(2 * picker.missing * tried // (picker.filled + 1) + 8, budget)
 
 
-def _from_pool(picker: Picker, generator: Array, pool: Array, masses: Array) -> None:
+def from_pool(picker: Picker, generator: Array, pool: Array, masses: Array) -> None:
     picker.require(pool)
     while picker.missing:
         left = np.flatnonzero(picker.turns_left(pool) > 0)
