@@ -197,8 +197,8 @@ class SetGroups(Groups):
         for groups in stores.values():
             values = list(groups.numbers)
             own = groups.codes[groups.members[groups.edges[:-1]]].tolist()
-            shared = [self._numbers.setdefault(values[at], len(self._numbers)) for at in own]
+            shared = [self.numbers.setdefault(values[at], len(self.numbers)) for at in own]
             codes.append(np.repeat(np.array(shared, np.int64), np.diff(groups.edges)))
         places = joined(tagged(number, groups.members) for number, groups in stores.items())
-        self._members = places[joined(codes).argsort(kind="stable")]
-        self._edges = np.append(0, np.cumsum(np.bincount(joined(codes))))
+        self.members = places[joined(codes).argsort(kind="stable")]
+        self.edges = np.append(0, np.cumsum(np.bincount(joined(codes))))

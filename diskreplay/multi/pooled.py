@@ -44,7 +44,7 @@ class PooledDraws(JoinedDraws):
         return partial(self._deliver, getattr(self, f"_{call}")(checks.whole("n", n), *arguments))
 
     def _sample(self, n: int, options: tuple[Any, ...], replace: bool, beta: Any) -> Batch:
-        window = next(iter(self.filled.values()))._window(options)
+        window = next(iter(self.filled.values())).window(options)
         pieces, weights = self._draw(n, window.reach, replace, beta)
         return self.gather(pieces, lambda part, rows, at: part.cut(window, at, weights[rows]))
 

@@ -1,6 +1,7 @@
 """The `episodes` of a buffer or a view."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -24,10 +25,8 @@ class Episodes:
 
     def __iter__(self) -> Iterator[Episode]:
         for episode_id in self.ids().tolist():
-            episode = self._run(
-                lambda draws, at=episode_id: read_by_id(draws, at, None, is_scan=True)
-            )  # type: ignore[misc]
-            if episode is not None:  # It was evicted meanwhile.
+            read = partial(read_by_id, episode_id=episode_id, fields=None, is_scan=True)
+            if (episode := self._run(read)) is not None:  # It may have been evicted meanwhile.
                 yield episode
 
     def __contains__(self, episode_id: object) -> bool:
