@@ -150,7 +150,7 @@ def test_a_stopped_process_that_wakes_after_a_takeover_changes_nothing(real_buck
     ("method", "path"),
     [("PUT", "_log/commits/"), ("PUT", "/obs/c"), ("PUT", "_log/head"), ("POST", "delete")],
 )
-def test_a_writer_cut_off_in_a_request_harms_nothing_when_it_lands(
+def test_a_writer_cut_off_in_a_request_harms_no_step_when_it_lands(
     real_bucket, short_lease, tiny, method, path
 ):
     bucket, proxy = real_bucket, real_bucket.proxy
@@ -179,9 +179,12 @@ def test_a_writer_cut_off_in_a_request_harms_nothing_when_it_lands(
         with pytest.raises(dr.LockedError, match="taken over"):
             going.result()
     after = bucket.objects()
-    assert {key for key in before if after.get(key) != before[key]} <= {"_log/head"}
+    # A request on its way cannot be recalled. Neither of these objects holds a step.
+    in_flight = {"_log/head": {"_log/head"}, "delete": {"_index/live/zarr.json"}}.get(path, set())
+    assert {key for key in before if after.get(key) != before[key]} <= in_flight
     with bucket.open_elsewhere(cache_dir=bucket.cache_dir / "cold") as buffer:
         assert actions(buffer) == list(range(500, 520))
+    assert "_index/live/zarr.json" in bucket.objects()
 
 
 @pytest.mark.parametrize("seconds", ["0", "soon", "nan", "1e9"])
