@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from diskreplay.batch import Array
 from diskreplay.engine.retention import known_checkpoint
-from diskreplay.engine.state import State
+from diskreplay.engine.state import State, blaming
 from diskreplay.engine.store import Store
 from diskreplay.index import records as r
+from diskreplay.index.index import Index
 from diskreplay.policies import Sampler
 from diskreplay.storage.commit import Commit
 from diskreplay.storage.hot_cache import HotCache
@@ -67,19 +67,22 @@ class Follower:
 
     def _catch_up(self, newest: Commit) -> None:
         store, before = self._store, self._store.state
-        ids, priorities = _own_priorities(before)
-        own = before.drawer, before.index.priorities.highest, before.index.counters[r.SAMPLED]
+        drawer, sampled = before.drawer, before.index.counters[r.SAMPLED]
+        # Deltas leave the reader's priorities alone unless the writer has some too.
+        with blaming(newest):
+            own = (
+                _OwnPriorities(before) if "priorities" in newest.header["index"]["tables"] else None
+            )
         if not self._apply_deltas(newest.header["base"], newest.header["number"]):
-            store.state = load(store.objects)
+            own, store.state = own or _OwnPriorities(before), load(store.objects)
             if store.state.uid != before.uid:
-                store.cache, ids, priorities = HotCache(store.cache.budget), ids[:0], priorities[:0]
+                store.cache, own = HotCache(store.cache.budget), None
         state = store.state
-        state.drawer, highest, sampled = own
+        state.drawer = drawer
         state.index.counters[r.SAMPLED] = max(sampled, state.index.counters[r.SAMPLED])
         state.config = replace(state.config, sampler=self._sampler or state.config.sampler)
-        if len(ids):
-            state.index.priorities.update(ids, priorities)
-            state.index.priorities.highest = max(highest, state.index.priorities.highest)
+        if own:
+            own.restore(state.index)
         store.release_unlisted()
 
     def _apply_deltas(self, base: int, newest: int) -> bool:
@@ -103,7 +106,21 @@ class Follower:
         return True
 
 
-def _own_priorities(state: State) -> tuple[Array, Array]:
-    table = state.index.priorities.table
-    positions = np.flatnonzero(table.dirty[: table.count]) if table else np.zeros(0, np.int64)
-    return state.index.describe(positions).ids, state.index.priorities.read(positions)
+class _OwnPriorities:
+    """Those that a reader has set, by id."""
+
+    def __init__(self, state: State) -> None:
+        index, table = state.index, state.index.priorities.table
+        positions = np.flatnonzero(table.dirty[: table.count]) if table else np.zeros(0, np.int64)
+        self._ids, self._values = index.describe(positions).ids, index.priorities.read(positions)
+        self._highest, self._next_id = index.priorities.highest, index.next_id
+        self._sets_all = table is not None and not index.priorities.is_stored
+
+    def restore(self, index: Index) -> None:
+        priorities = index.priorities
+        if self._sets_all and self._highest != 1 and not priorities.is_stored:
+            new = index.describe(index.live_positions(index.position_from(self._next_id))).ids
+            priorities.update(new, np.full(len(new), self._highest))
+        if len(self._ids):
+            priorities.update(self._ids, self._values)
+            priorities.highest = max(self._highest, priorities.highest)

@@ -202,14 +202,12 @@ class Survey:
         self.report.objects += 1
         if self._log.note() is None:
             (content,) = salvage.load_each(self.objects, [HEAD])
-            if content is not None and content.any():
+            was_closed = self._is_loaded and derived.is_current(self.objects, self.state)
+            if (was_closed if content is None else content.any()) and self._log.note() is None:
                 problem = "is damaged: it fails its checksum"
-            elif self._is_loaded and derived.is_current(self.objects, self.state):
-                problem = salvage.MISSING if content is None else "is damaged: it is blank"
-            else:
-                return
-            if self._log.note() is None:
-                self.report.faults.append(Fault(HEAD, problem))
+                self.report.faults.append(
+                    Fault(HEAD, salvage.MISSING if content is None else problem)
+                )
 
     # Segments
 

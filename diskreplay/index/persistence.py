@@ -9,7 +9,7 @@ from diskreplay.batch import Array
 from diskreplay.index import records as r
 from diskreplay.index.index import SLACK, Index
 from diskreplay.index.lookup import find
-from diskreplay.index.table import Table
+from diskreplay.index.table import CHANGED, Table
 from diskreplay.schema.field import Field
 from diskreplay.storage.catalog import MAX_SEGMENTS, bounded
 from diskreplay.storage.commit import Blob, Commit
@@ -31,7 +31,7 @@ def apply(index: Index, commit: Commit, mutable: Mapping[str, Field], share: boo
     header = commit.header["index"]
     counts: dict[str, int] = header["tables"]
     start, room, layout = index.steps.count, len(index.steps.data), index.layout
-    _open_tables(index, counts, mutable)
+    own = _open_tables(index, counts, mutable)
     for name, count in counts.items():
         most = MAX_SEGMENTS if name == "segments" else r.MAX_POSITIONS
         bounded(f"the length of table {name!r}", count, most)
@@ -48,7 +48,8 @@ def apply(index: Index, commit: Commit, mutable: Mapping[str, Field], share: boo
             changed.append(at)
     index.counters[:] = [header["counters"][name] for name in r.COUNTERS]
     index.generator[0] = header["generator"]
-    index.priorities.highest = float(header["highest_priority"])
+    if own is None:
+        index.priorities.highest = float(header["highest_priority"])
     index.version += 1
     _check_counts(index)
     if commit.is_snapshot:  # Its links are left to `check_links`.
@@ -57,8 +58,10 @@ def apply(index: Index, commit: Commit, mutable: Mapping[str, Field], share: boo
             raise ValueError("it holds a priority that is negative or not finite")
         index.priorities.drop_tree()
         return
-    changed.append(np.arange(start if kept_steps is None else kept_steps.sum(), index.steps.count))
-    touched = np.concatenate(changed)
+    start = start if kept_steps is None else int(kept_steps.sum())
+    if own is not None:
+        _extend_own_priorities(index, own, kept_steps, start)
+    touched = np.concatenate([*changed, np.arange(start, index.steps.count)])
     _check_changes(index, touched)
     if (len(index.steps.data), index.layout) != (room, layout):
         index.priorities.drop_tree()
@@ -116,17 +119,36 @@ def _are_priorities(values: Array) -> bool:
     return bool(values.min(initial=0) >= 0 and values.max(initial=0) < np.inf)
 
 
-def _open_tables(index: Index, counts: dict[str, int], mutable: Mapping[str, Field]) -> None:
-    """Start the tables that this commit is the first to have, empty: it holds all their records."""
-    priorities = index.priorities
-    if not priorities.is_stored:  # A reader's own table, if any, is rebuilt when next needed.
-        priorities.is_stored = "priorities" in counts
-        fresh = Table("priorities", np.float64, index.scratch)
-        priorities.table = fresh if priorities.is_stored else None
+def _open_tables(
+    index: Index, counts: dict[str, int], mutable: Mapping[str, Field]
+) -> Table | None:
+    """Start the tables that this commit is the first to have, empty: it holds all their records.
+
+    While the writer stores no priorities, a reader's own are set aside, and returned.
+    """
+    priorities, own = index.priorities, None
+    if not priorities.is_stored and "priorities" in counts:
+        priorities.is_stored, priorities.table = (
+            True,
+            Table("priorities", np.float64, index.scratch),
+        )
         priorities.drop_tree()
+    elif not priorities.is_stored:
+        own, priorities.table = priorities.table, None
     for name, field in mutable.items():
         if name not in index.mutable:
             index.mutable[name] = Table(f"fields/{name}", field.dtype, index.scratch, field.shape)
+    return own
+
+
+def _extend_own_priorities(index: Index, own: Table, kept: Array | None, start: int) -> None:
+    """New steps get the highest priority that the reader has seen, as if it had set that."""
+    if kept is not None:
+        own.keep(kept)
+    own.reserve(index.steps.count)
+    own.count, index.priorities.table = index.steps.count, own
+    own.data[start : own.count] = index.priorities.highest
+    own.dirty[start : own.count] = CHANGED * (index.priorities.highest != 1)
 
 
 def _check_counts(index: Index) -> None:

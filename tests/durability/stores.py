@@ -113,11 +113,12 @@ def in_child(work):
 
 
 def die_at_change(count):
-    """Have this process killed just before its `count`th change to a folder from now."""
+    """Have this process killed just before its `count`th change to a store from now."""
 
     def hook(event, arguments):
         nonlocal count
-        if event in ("os.link", "os.rename", "os.remove", "os.mkdir"):
+        is_tidying = event == "os.remove" and "/tmp-" in str(arguments[0])
+        if event in ("os.link", "os.rename", "os.remove") and not is_tidying:
             count -= 1
             if count == 0:
                 os.kill(os.getpid(), signal.SIGKILL)

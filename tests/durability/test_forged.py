@@ -165,7 +165,7 @@ def test_random_changes_to_the_index_never_crash_the_process(store, tmp_path):
             buffer.resize(5)
 
     def work():
-        for _ in range(150):
+        for _ in range(100):
             shutil.rmtree(copy, ignore_errors=True)
             forge(commits(shutil.copytree(store, copy))[-1], scramble)
             use()

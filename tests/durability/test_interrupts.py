@@ -71,6 +71,7 @@ def assert_is_sound(path):
     return ticks
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # A file just opened
 def test_ctrl_c_anywhere_leaves_a_buffer_that_closes_with_all_that_it_holds(tmp_path):
     with opened(tmp_path / "warm-up") as buffer:
         train(buffer)

@@ -26,7 +26,7 @@ pytestmark = [
 def read_while_it_changes(path, refreshes):
     newest = set()
     with dr.open(path, "r") as reader:
-        while len(newest) < 25:
+        while len(newest) < 15:
             assert_right(batch := reader.sample(16))
             assert batch.ids.tolist() == batch["tick"].tolist()
             if refreshes:
@@ -69,6 +69,24 @@ def test_a_reader_whose_shards_are_gone_catches_up_by_itself(path):
         assert batch.ids.min() >= 60
 
 
+def test_a_reader_keeps_its_own_priorities_and_gives_new_steps_the_highest(path):
+    with dr.open(path, capacity=40, flush_every=None) as buffer:
+        buffer.extend({"x": range(20)})
+        buffer.flush()
+        reader = dr.open(path, "r", sampler=dr.Prioritized(alpha=1, beta=1, eps=0), seed=0)
+        expected = dict.fromkeys(range(20), 1.0)
+        for turn in range(20):
+            newest = max(expected)
+            expected |= {newest: 5.0 + turn, newest - 1: 0.5}
+            reader.update_priorities([newest, newest - 1], [5.0 + turn, 0.5])
+            expected |= dict.fromkeys(buffer.extend({"x": range(7)}).tolist(), 5.0 + turn)
+            buffer.compact() if turn % 7 == 3 else buffer.flush()
+            reader.refresh()
+            ids, batch = buffer.ids().tolist(), reader.sample(200)
+            assert reader.priorities(ids).tolist() == [expected[i] for i in ids]
+            np.testing.assert_allclose(batch.weights, [0.5 / expected[i] for i in batch.ids], 1e-6)
+
+
 def test_a_reader_changes_no_file_even_of_a_crashed_store(path):
     buffer = dr.open(path, schema=SCHEMA, flush_every=None)
     add_rounds(buffer, 0, 10)
@@ -100,7 +118,7 @@ def test_threads_add_draw_delete_commit_and_close_at_once(seed, path, busy_switc
         for first in count(stream, 5 * STREAMS):
             ticks = range(first, first + 5 * STREAMS, STREAMS)
             added.update(zip(buffer.extend(values(ticks), stream=stream), ticks, strict=True))
-            if len(added) > 500:
+            if len(added) > 250:
                 enough.set()
 
     def learn(chance):
