@@ -29,7 +29,6 @@ class ChunkReader:
 
     def read(self, chunks: Sequence[Chunk], keep: bool) -> Iterator[tuple[int, Array]]:
         """Each chunk's place in `chunks` and its bytes, in any order. `keep` caches them."""
-        self._cache.begin_read()
         missing, size = [], 0
         for place, chunk in enumerate(chunks):
             cached = self._cache.get(_cache_key(chunk)) if keep or self._cache.size else None
@@ -115,7 +114,7 @@ class ChunkReader:
 def _cache_key(chunk: Chunk) -> Key:
     spec, number = chunk
     home, number = divmod(number, spec.chunks_per_shard)
-    return home, number * spec.chunk_rows, spec.path
+    return home, (number + 1) * spec.chunk_rows, spec.path
 
 
 def _held_bytes(index: Array) -> int:

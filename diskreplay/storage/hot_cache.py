@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 from diskreplay.batch import Array
 
-# The chunk's shard, its first row in the shard, and the array's path. Later keys hold newer steps.
+# The chunk's shard, the row where it ends in the shard, and the array's path. Later keys hold newer steps.
 Key = tuple[int, int, str]
 
 _ENTRY_OVERHEAD = 256
@@ -33,11 +33,10 @@ class HotCache:
         self._reads = 0
         self._signature: object = None
 
-    def begin_read(self, signature: object = None) -> None:
+    def begin_read(self, signature: object) -> None:
         """`signature` tells a read that repeats the one before it, which is reuse."""
-        if signature is not None:
-            self._reads += _REUSE_DISTANCE if signature == self._signature else 1
-            self._signature = signature
+        self._reads += _REUSE_DISTANCE if signature == self._signature else 1
+        self._signature = signature
 
     def get(self, key: Key) -> Array | None:
         chunk = self._chunks.get(key)
