@@ -178,7 +178,7 @@ class Survey:
         for name in sorted((names or {}).keys() - state.checkpoints.keys()):
             self._note(f"Checkpoint {name!r} is lost.")
         if names is None:
-            self._note("Any checkpoint that the newest commit made is lost.")
+            self._note("Any checkpoint that only the damaged commits listed is lost.")
         return state
 
     def _now(self) -> State:

@@ -53,8 +53,8 @@ def apply(index: Index, commit: Commit, mutable: Mapping[str, Field], share: boo
     index.version += 1
     _check_counts(index)
     if commit.is_snapshot:  # Its links are left to `check_links`.
-        table = index.priorities.table
-        if table and not _are_priorities(table.data[: table.count]):
+        stored = index.priorities.table
+        if stored and not _are_priorities(stored.data[: stored.count]):
             raise ValueError("it holds a priority that is negative or not finite")
         index.priorities.drop_tree()
         return
