@@ -16,6 +16,7 @@ from diskreplay.storage.chunks import Chunk, ChunkReader
 from diskreplay.storage.hot_cache import HotCache
 from diskreplay.storage.mapped import MappedArray, MappedReader, Want
 from diskreplay.storage.objects import Objects
+from diskreplay.storage.outputs import empty_bytes
 from diskreplay.storage.tail import Tail
 
 
@@ -68,7 +69,7 @@ class RowReader:
                 result[name] = self._read_objects(name, chosen, hot)
                 continue
             home, shape, dtype, size = self._fixed[name]
-            out = np.empty(chosen.size * size, np.uint8)
+            out = empty_bytes(chosen.size * size)
             result[name] = np.ndarray(chosen.shape + shape, dtype, out)
             if len(out):
                 wants.setdefault(home, []).append((chosen.ravel(), out))

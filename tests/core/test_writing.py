@@ -190,3 +190,10 @@ def test_tensors_go_in_and_come_out(path):
     assert batch["obs"].tolist() == batch["half"].tolist() == [[1, 1], [2, 2], [3, 3]]
     assert all(map(torch.is_tensor, [batch["action"], batch.ids, batch.weights, batch.discounts]))
     assert batch["note"].tolist() == ["a"] * 3
+
+
+def test_a_slice_of_a_large_batch_is_not_overwritten_by_later_ones(path):
+    with dr.open(path, seed=0) as buf:
+        buf.extend({"obs": np.arange(200, dtype="u1").repeat(8000).reshape(200, -1)})
+        kept = [(batch.ids[3], batch["obs"][3, :5]) for batch in map(buf.sample, [64] * 20)]
+    assert all(part.tolist() == [step_id] * 5 for step_id, part in kept)
