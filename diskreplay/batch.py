@@ -76,7 +76,10 @@ class Batch(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         holder, key = self._locate(name) if name in self else (self._fields, name)
-        holder[key] = value
+        if isinstance(holder, tuple):
+            self[name.rpartition("/")[0]] = (*holder[:key], value, *holder[key + 1 :])
+        else:
+            holder[key] = value
 
     def __delitem__(self, name: str) -> None:
         holder, key = self._locate(name)

@@ -145,7 +145,7 @@ class Buffer(StoreReadable):
         """Cut the stream's open episode. With none open, its last one takes the metadata."""
         self._add(lambda adder: adder.end_episode(stream, metadata))
 
-    def update(self, ids: Any, /, **fields: Any) -> int:
+    def update(self, ids: Any, **fields: Any) -> int:
         """Set mutable fields. Ids that are gone are skipped; returns how many were not."""
         return self._edit(editing.update, ids, fields)
 

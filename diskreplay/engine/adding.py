@@ -154,6 +154,8 @@ class Adder:
 
     def _enter(self) -> None:
         self._store.settle()
+        if self._store.chain.is_running:
+            raise UsageError("a connector cannot add to the buffer in the middle of another add")
         self._faults.raise_latest()
 
     def _check(self, given: Given) -> Arrival:
@@ -161,7 +163,10 @@ class Adder:
 
     def _connect(self, arrival: Arrival) -> Arrival:
         links = self._store.chain.on_add
-        return arrivals.connect(self._store.state, links, arrival) if links else arrival
+        if not links:
+            return arrival
+        with self._store.chain.running():
+            return arrivals.connect(self._store.state, links, arrival)
 
     def _show_endings(self, arrival: Arrival, owners: Array) -> None:
         self._begin(arrival, only_if_resumed=True)

@@ -14,8 +14,8 @@ from diskreplay.errors import SchemaError, UsageError
 from diskreplay.index import records as r
 from diskreplay.index.digests import digest_rows
 from diskreplay.schema import nesting
-from diskreplay.schema.casting import column_length
-from diskreplay.schema.field import is_ragged
+from diskreplay.schema.casting import column_length, infer_field
+from diskreplay.schema.field import Field, is_ragged, is_text
 from diskreplay.schema.schema import Columns, Schema, common_length
 
 
@@ -77,9 +77,8 @@ def check(state: State, given: Given, before_connectors: bool = False) -> Arriva
     size, schema = common_length(given.columns), state.schema
     if schema is None or before_connectors:
         declared = state.config.declared
-        if before_connectors:  # They may reshape any field, but inference cannot find ragged ones.
-            known = schema.fields if schema else declared
-            declared = {n: f for n, f in known.items() if is_ragged(f) and n in given.columns}
+        if before_connectors:
+            declared = _lossless_fields(schema.fields if schema else declared, given.columns)
         schema = Schema.infer(nesting.outline_of(given.nested), given.columns, declared)
     return Arrival(schema, schema.cast(given.columns, size), size)
 
@@ -101,7 +100,9 @@ def with_final_obs(arrival: Arrival, final_obs: Any, rows: Array) -> Arrival:
     if not names:
         raise SchemaError("final_obs replaces field 'next_obs', which these steps do not have")
     columns = {**arrival.columns, **{name: arrival.columns[name].copy() for name in names}}
-    is_stacked = isinstance(final_obs, Mapping) or (isinstance(final_obs, tuple) and len(names) > 1)
+    is_stacked = isinstance(final_obs, Mapping) or (
+        isinstance(final_obs, tuple) and names != ["next_obs"]
+    )
     parts = nesting.flatten({"next_obs": final_obs}) if is_stacked else {"final_obs": final_obs}
     if common_length(parts) != arrival.size:
         raise UsageError(f"final_obs must have an entry for each of the {arrival.size} rows")
@@ -153,3 +154,18 @@ def ending_of(arrival: Arrival) -> int:
     """How a whole episode ends."""
     flags = (arrival.schema.terminated, r.TERMINATED), (arrival.schema.truncated, r.TRUNCATED)
     return next((ending for name, ending in flags if name and arrival.columns[name][-1]), r.CUT)
+
+
+def _lossless_fields(known: Mapping[str, Field], columns: Mapping[str, Any]) -> dict[str, Field]:
+    """Connectors may reshape any field, so they get steps as given, with nothing rounded."""
+    fields = {name: known[name] for name in columns if name in known and is_ragged(known[name])}
+    if "reward" in known and "reward" in columns.keys() - fields.keys():
+        fields["reward"] = Field(
+            infer_field("reward", columns["reward"]).shape, known["reward"].dtype
+        )
+    for name in columns.keys() - fields.keys():
+        if nesting.is_under(name, "obs") and f"next_{name}" in columns:
+            own, twin = (infer_field(each, columns[each]) for each in (name, f"next_{name}"))
+            if not (is_text(own) or is_text(twin)):
+                fields[name] = Field(own.shape, np.result_type(own.dtype, twin.dtype))
+    return fields

@@ -1,6 +1,7 @@
 """The connectors in use, and their state in the commits."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from diskreplay import checks
@@ -21,6 +22,7 @@ class Chain:
         self.links: list[Link] = []
         self.on_add: list[Link] = []
         self.on_sample: list[Link] = []
+        self.is_running = False  # Whether a writing call is waiting for a connector.
         self._followed: dict[str, Any] = {}  # The stored state that each connector last had.
         self.observers: list[Callable[[Episode], Any]] = []
 
@@ -49,6 +51,14 @@ class Chain:
         observe = getattr(link.connector, "observe", None)
         if observe and observe not in self.observers:
             self.observers.append(observe)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.is_running = True
+        try:
+            yield
+        finally:
+            self.is_running = False
 
     def follow(self, stored: Ledger) -> None:
         """In a reader, take up the states that the writer has changed."""

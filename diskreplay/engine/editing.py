@@ -13,8 +13,9 @@ from diskreplay.errors import SchemaError, UsageError
 from diskreplay.index import records as r
 from diskreplay.index.table import CHANGED, in_blocks
 from diskreplay.schema import nesting
-from diskreplay.schema.casting import cast_column, column_length, infer_field
+from diskreplay.schema.casting import cast_column, column_length
 from diskreplay.schema.field import Field, varies
+from diskreplay.schema.schema import usual_field
 from diskreplay.storage.maps import scratch_array
 
 
@@ -76,7 +77,7 @@ def annotate(store: Store, name: Any, function: Callable[[Episode], Any]) -> Non
                 f"episode {episode.id}"
             )
         if name not in schema.fields:
-            inferred = infer_field(name, values)
+            inferred = usual_field(name, values)
             schema = schema.with_field(name, Field(inferred.shape, inferred.dtype, mutable=True))
         field = schema.fields[name]
         if filled is None:

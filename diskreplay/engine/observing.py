@@ -73,5 +73,6 @@ def show_episode(
 
 
 def _show(store: Store, episode: Episode) -> None:
-    for observe in store.chain.observers:
-        observe(episode)
+    with store.chain.running():
+        for observe in store.chain.observers:
+            observe(episode)

@@ -25,9 +25,9 @@ def checked_names(streams: Any, count: int) -> Sequence[Name]:
     """The streams of an `add_batch`."""
     if streams is None:
         return range(count)
-    if isinstance(streams, str) or not hasattr(streams, "__len__") or len(streams) != count:
-        raise UsageError(f"streams must name one stream for each of the {count} rows")
     given = streams.tolist() if hasattr(streams, "tolist") else streams
+    if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != count:
+        raise UsageError(f"streams must name one stream for each of the {count} rows")
     names = [name if type(name) is int else checked_name(name) for name in given]
     if len(set(names)) != count:
         raise UsageError(f"streams names a stream twice: {names!r:.80}; use extend for one stream")

@@ -177,7 +177,6 @@ class Index:
         if stream["ended"] == r.OPEN:
             linking.cut_episode(self.tables_for_kernels(), owner)
             stream["ended"] = r.CUT
-        stream["awaits_reset"] = 0
         self.streams.dirty[owner] = CHANGED
         self.version += 1
 

@@ -110,7 +110,8 @@ class View(StoreReadable):
         handle: Handle = buffer._open()[0]
         if self._draws is None or self._draws.store is not handle.store:
             if self._drawer and handle.copy_seed != self._copy_seed:
-                self._drawer = Drawer(derive_seed(self._drawer.seed, handle.copy_seed))
+                seed = derive_seed(self._drawer.seed, handle.copy_seed)
+                self._drawer = self._drawer.reseeded(seed)
                 self._copy_seed = handle.copy_seed
             self._draws = Draws(handle.store, self._subset, self._drawer, for_connector)
         return handle, self._draws

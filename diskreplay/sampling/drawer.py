@@ -47,9 +47,13 @@ class Drawer:
         """An independent drawer, for a view. Taking one changes none of our draws."""
         self._children += seed is None
         labels = (self.seed, _CHILDREN, self._children) if seed is None else (seed,)
-        child = Drawer(derive_seed(*labels))
-        child.calls = self.calls
-        return child
+        return self.reseeded(derive_seed(*labels))
+
+    def reseeded(self, seed: int) -> "Drawer":
+        """A drawer with another random sequence, whose beta goes on from ours."""
+        drawer = Drawer(seed)
+        drawer.calls = self.calls
+        return drawer
 
     def for_connectors(self) -> "Drawer":
         """What connectors draw with. It is stored with us, so their draws resume exactly too."""
@@ -61,6 +65,7 @@ class Drawer:
 
     def rewind(self, mark: Mark) -> None:
         self.generator[0], self.calls, self._pass = mark
+        self._shuffler = Shuffler()  # It may have listed a pass that now never began.
 
     def draw(self, picker: Picker, sampler: Sampler, beta: float | None) -> Array:
         """Fill the picker's batch, and return its weights."""

@@ -50,7 +50,8 @@ def object_column(values: list[Any]) -> Array:
 
 
 def _holds_text(values: Any) -> bool:
-    return not hasattr(values, "detach") and isinstance(next(iter(values), None), str)
+    first = None if hasattr(values, "detach") else next(iter(values), None)
+    return isinstance(first[()] if isinstance(first, np.ndarray) else first, str)
 
 
 def _numeric(name: str, values: Any) -> Array:

@@ -46,7 +46,7 @@ class Schema:
         flags = _flag_names({**columns, **declared})
         fields = {}
         for name, values in columns.items():
-            fields[name] = _declared(name, declared) or _usual_field(name, values, flags)
+            fields[name] = _declared(name, declared) or usual_field(name, values, flags)
         for name in fields.keys() - declared.keys():
             if nesting.is_under(name, "next_obs") and name[5:] in fields:
                 fields[name] = fields[name[5:]]
@@ -96,7 +96,9 @@ class Schema:
         if names is None:
             return list(self.fields)
         chosen: dict[str, None] = {}
-        for prefix in names if isinstance(names, Iterable) and type(names) is not str else [names]:
+        for prefix in (
+            names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        ):
             found = self.under(prefix) if isinstance(prefix, str) else []
             if not found:
                 raise UsageError(f"there is no field {prefix!r} (the store has {self.listing()})")
@@ -169,7 +171,8 @@ def _declared(name: str, declared: Mapping[str, Field]) -> Field | None:
     return declared.get(f"next_{name}") if nesting.is_under(name, "obs") else None
 
 
-def _usual_field(name: str, values: Any, flags: tuple[str | None, ...]) -> Field:
+def usual_field(name: str, values: Any, flags: tuple[str | None, ...] = ()) -> Field:
+    """The field for an undeclared column."""
     field = infer_field(name, values)
     if name in flags:
         return Field(field.shape, bool)

@@ -240,3 +240,12 @@ def test_max_uses_delivers_each_step_exactly_that_often(path):
         assert np.bincount(drawn).tolist() == [3] * 20
         wanted = {"steps": 0, "evicted": 20, "sampled": 60, "uses_at_eviction": 3}
         assert wanted.items() <= buf.stats().items()
+
+
+def test_a_refused_draw_does_not_shorten_the_next_pass(path):
+    with dr.open(path, sampler=dr.Epochs(), seed=0) as buf:
+        buf.extend({"x": np.arange(3)})
+        with pytest.raises(dr.NotEnoughData):
+            buf.sample_sequences(2, 5)
+        buf.extend({"x": np.arange(3, 12)})
+        assert sorted(buf.sample(12)["x"]) == list(range(12))

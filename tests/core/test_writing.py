@@ -197,3 +197,37 @@ def test_a_slice_of_a_large_batch_is_not_overwritten_by_later_ones(path):
         buf.extend({"obs": np.arange(200, dtype="u1").repeat(8000).reshape(200, -1)})
         kept = [(batch.ids[3], batch["obs"][3, :5]) for batch in map(buf.sample, [64] * 20)]
     assert all(part.tolist() == [step_id] * 5 for step_id, part in kept)
+
+
+@pytest.mark.parametrize("metadata", [None, {"return": 2}])
+def test_ending_an_ended_episode_does_not_let_the_reset_row_in(path, metadata):
+    with dr.open(path) as buf:
+        for obs, after in [(0, 1), (1, 2), (2, 100), (100, 101)]:
+            row = {"obs": [obs], "next_obs": [after], "terminated": [after == 2]}
+            buf.add_batch(row, autoreset="next_step")
+            if after == 2:
+                buf.end_episode(metadata=metadata)
+        assert buf.get(buf.ids())["obs"].tolist() == [0, 1, 100]
+
+
+def test_final_observations_may_be_stacked_like_next_obs(path):
+    steps = {"obs": ([0, 5],), "next_obs": ([1, 100],), "terminated": [False, True]}
+    with dr.open(path) as buf:
+        batch = buf.get(buf.add_batch(steps, final_obs=(np.array([-1, 6]),)))
+    batch["next_obs/0"] = batch["next_obs/0"] * 2
+    assert batch["next_obs"][0].tolist() == [2, 12]
+
+
+def test_a_connector_on_add_rounds_nothing_that_would_be_kept(path):
+    with dr.open(path, schema=dict.fromkeys(["obs", "reward"], dr.Field((), "f8"))) as buf:
+        buf.use(lambda batch: batch, on="add")
+        ids = [buf.add(obs=obs, next_obs=0.1, reward=0.1) for obs in (np.float32(1), 0)]
+        assert buf.get(ids)["next_obs"].tolist() == buf.get(ids)["reward"].tolist() == [0.1, 0.1]
+
+
+def test_a_connector_cannot_add_in_the_middle_of_an_add(path):
+    with dr.open(path) as buf:
+        buf.use(lambda batch: buf.add(x=0) and batch, on="add")
+        with pytest.raises(dr.UsageError, match="in the middle of another add"):
+            buf.add(x=1)
+        assert len(buf) == 0
