@@ -174,7 +174,7 @@ class Committer:
             raise
         self._in_doubt, self._must_fold = set(), False
         is_snapshot = header["base"] == header["number"]
-        state.weight = (0 if is_snapshot else state.weight) + commit_weight(sizes)
+        state.weight = (0 if is_snapshot else state.weight) + commit_weight(sizes, is_snapshot)
         state.number, state.base, state.digest = header["number"], header["base"], digest
         self._on_disk.add(state.number)
         self._unconfirmed, self.durable_next_id = True, captured.next_id

@@ -217,7 +217,8 @@ class State:
         for mark in ("unsealed_from", "edits", "lineage"):
             setattr(self, mark, bounded(mark, header[mark], 2**63 - 1))
         self.digest = commit.digest
-        self.weight += commit_weight({name: commit.sizes(name) for name in header["blobs"]})
+        sizes = {name: commit.sizes(name) for name in header["blobs"]}
+        self.weight += commit_weight(sizes, is_snapshot)
 
     def _apply_tail(self, commit: Commit) -> None:
         if self.schema is None:
@@ -231,11 +232,13 @@ class State:
             self.tail.apply(commit)
 
 
-def commit_weight(sizes: dict[str, tuple[int, int]]) -> int:
-    """From each blob's stored and plain size. The index counts plain, as a snapshot has it."""
-    total = sum(
-        size[0 if name.startswith(("tail/", "ledger/")) else 1] for name, size in sizes.items()
-    )
+def commit_weight(sizes: dict[str, tuple[int, int]], is_snapshot: bool) -> int:
+    """From each blob's stored and plain size. A snapshot's index counts plain, as the next one
+    is foreseen so. A delta's counts at least a quarter of that, as loading must go through it."""
+    total = 0
+    for name, (stored, plain) in sizes.items():
+        is_index = not name.startswith(("tail/", "ledger/"))
+        total += max(stored, plain // (1 if is_snapshot else 4)) if is_index else stored
     return max(total, LEAST_COMMIT_WEIGHT)
 
 

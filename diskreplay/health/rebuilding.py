@@ -87,14 +87,14 @@ class _Rebuilder:
         self._raise_ids(known["id"])
         if state.keeping.rule == r.FIFO:  # What the lost commits evicted is no loss.
             index.fit(state.keeping)
-        nowhere = index.live_positions()
-        lost = index.describe(nowhere[index.steps.data["row"][nowhere] == _NOWHERE])
         unsighted = self._unsighted(known["id"], closed)
-        index.remove(lost.positions, by_hand=True)
+        steps = index.describe(index.live_positions())
+        index.remove(steps.positions[index.steps.data["row"][steps.positions] == _NOWHERE], True)
         index.fit(state.keeping)
-        self._explain(closed is not None)
-        episodes = np.append(lost.episodes, np.full(len(unsighted), -1))
-        return Rebuilt(state, np.append(lost.ids, unsighted), episodes, self._notes)
+        is_lost = index.find(steps.ids) < 0
+        self._explain(closed is not None, len(steps.ids) + len(unsighted))
+        episodes = np.append(steps.episodes[is_lost], np.full(len(unsighted), -1))
+        return Rebuilt(state, np.append(steps.ids[is_lost], unsighted), episodes, self._notes)
 
     def _empty_state(self) -> State:
         remains, header = self._remains, self._header
@@ -239,19 +239,29 @@ class _Rebuilder:
             return known[:0]
         if not floor:  # With no snapshot, a hole among sealed steps is most likely an eviction.
             floor = self._header.get("unsealed_from", self._next_id)
-        if state.keeping.rule == r.FIFO and self._next_id - floor < EPOCH:
-            floor = max(floor, self._next_id - state.keeping.capacity)
         edges = np.concatenate([[floor - 1], known[known >= floor], [self._next_id]])
         stops = edges[1:][np.diff(edges) > 1]
         starts = np.maximum(edges[:-1][np.diff(edges) > 1] + 1, stops // EPOCH * EPOCH)
         holes = [
             np.arange(a, b) for a, b in zip(starts, stops, strict=True) if b - a < _LONGEST_HOLE
         ]
-        return np.concatenate([known[:0], *holes])
+        unsighted = np.concatenate([known[:0], *holes])
+        if state.keeping.rule != r.FIFO:
+            return unsighted
+        live = state.index.describe(state.index.live_positions()).ids
+        return np.intersect1d(unsighted, np.union1d(live, unsighted)[-state.keeping.capacity :])
 
-    def _explain(self, is_exact: bool) -> None:
+    def _explain(self, is_exact: bool, accounted_for: int) -> None:
+        recorded = self._header["index"]["counters"]["live"] if self._is_current else 0
+        if recorded > accounted_for:
+            self._notes.append(
+                f"At least {recorded - accounted_for:,} more steps are lost, ids unknown."
+            )
         if not (is_exact or self._evidence.is_complete):
-            self._notes.append("Steps that the damaged commits removed may be back.")
+            self._notes.append(
+                "Steps that the damaged commits removed may be back, and in a full store may have "
+                "pushed others out."
+            )
         if not (is_exact or self._is_current):
             self._notes.append(
                 f"Any steps with ids from {self._next_id} on were only in the newest commits, "

@@ -3,7 +3,8 @@
 Nothing is deleted until the repaired state is committed, so a repair that is killed can be rerun.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ def _seal_tail(objects: Objects, state: State) -> None:
 def _copy_survivors(objects: Objects, segment: Segment, states: list[State]) -> None:
     """Write a damaged segment again. Steps keep their places in it, so one copy serves all."""
     catalog, schema = states[0].catalog, states[0].schema
-    label = _label_of(segment, states)
+    label = _label_of(segment, reversed(states))
     if label is None or schema is None:
         return
     contents = salvage.read_segment(objects, catalog, schema, segment, schema.stored)
@@ -114,10 +115,10 @@ def _copy_survivors(objects: Objects, segment: Segment, states: list[State]) -> 
         state.index.relocate(copy.number, steps.ids, steps.refs // 2 % catalog.segment_rows)
 
 
-def _label_of(segment: Segment, states: list[State]) -> Label | None:
-    """A label for the steps of a segment that are live in any of the states."""
+def _label_of(segment: Segment, states: Iterable[State]) -> Label | None:
+    """A label for the steps of a segment that are live in any of the states. The last counts."""
     found = []
-    for state in reversed(states):
+    for state in states:
         steps = state.index.describe(state.segment_positions(segment))
         if len(steps.ids):
             found.append(state.label(steps.ids, steps.refs // 2 % state.catalog.segment_rows))
@@ -129,11 +130,12 @@ def _label_of(segment: Segment, states: list[State]) -> Label | None:
 
 
 def _relabel(objects: Objects, head: State, segment: Segment) -> None:
-    label, log = _label_of(segment, [head]), Log(objects)
-    for entry in head.checkpoints.values():
-        if label is None and any(a <= segment.number < b for a, b in entry["segments"]):
-            label = _label_of(segment, [State.load(log, entry["commit"], objects.scratch, True)])
-    if label is not None:
+    pinning = (
+        State.load(Log(objects), entry["commit"], objects.scratch, share=True)
+        for entry in head.checkpoints.values()
+        if any(start <= segment.number < stop for start, stop in entry["segments"])
+    )
+    if (label := _label_of(segment, chain(pinning, [head]))) is not None:
         key, parts, _ = label_upload(head.catalog, segment, label)
         objects.replace(key, parts)
 

@@ -145,6 +145,30 @@ def test_both_sides_of_a_rewind_stay_apart_when_the_index_is_lost(path, tmp_path
         assert_windows_are_right(reader)
 
 
+def test_a_label_is_written_again_for_the_steps_of_checkpoints_too(path):
+    with dr.open(build(path)) as buffer:
+        buffer.checkpoint("all")
+        buffer.delete(range(100))
+    (path / "_log/labels/000000000000").unlink()
+    assert health.repair(path, confirm=bool).lost.steps == 0
+    dr.open(path, checkpoint="all").close()
+    assert health.verify(path).ok
+
+
+def test_steps_that_a_rebuilt_reservoir_has_no_room_for_are_reported(path, tmp_path, tiny):
+    options = {"capacity": 20, "eviction": dr.Reservoir(), "seed": 0, "flush_every": None}
+    with dr.open(tmp_path / "writing", schema=SCHEMA, **options) as buffer:
+        for first in range(0, 20, 2):
+            add_rounds(buffer, first, 2)
+            buffer.checkpoint(str(first))
+        buffer.compact()
+        live = set(buffer.ids().tolist())
+        crashed_copy(buffer, path)
+    shutil.rmtree(path / "_log/commits")
+    ranges = health.repair(path, confirm=bool).lost.ids
+    assert set() < live - ticks_in(path).keys() <= {i for a, b in ranges for i in range(a, b + 1)}
+
+
 def test_verify_finds_an_index_that_points_at_the_wrong_rows(path):
     with dr.open(build(path)) as buffer:
         buffer.compact()
