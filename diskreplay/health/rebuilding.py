@@ -9,7 +9,6 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.engine import soundness
 from diskreplay.engine.config import Config
-from diskreplay.engine.intake import EPOCH
 from diskreplay.engine.state import State
 from diskreplay.health import plain_zarr
 from diskreplay.health.evidence import (
@@ -23,6 +22,7 @@ from diskreplay.health.evidence import (
 from diskreplay.health.relinking import fill_index
 from diskreplay.health.remains import Remains
 from diskreplay.index import records as r
+from diskreplay.index.records import EPOCH
 from diskreplay.sampling.drawer import Drawer
 from diskreplay.storage import labels
 from diskreplay.storage.catalog import bounded
