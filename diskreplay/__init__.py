@@ -16,9 +16,11 @@ from diskreplay.errors import (
 if _TYPE_CHECKING:
     from diskreplay.batch import Batch, Episode
     from diskreplay.buffer import Buffer, open
-    from diskreplay.multi.many import open_many
-    from diskreplay.multi.mixing import mix
+    from diskreplay.multi.many import Many, open_many
+    from diskreplay.multi.mixing import Mix, mix
     from diskreplay.policies import Epochs, Fifo, Prioritized, Reservoir, Uniform
+    from diskreplay.reading.episodes import Episodes
+    from diskreplay.reading.view import View
     from diskreplay.schema.field import Field
 
 __version__ = "1.0.0"
@@ -28,11 +30,14 @@ __all__ = [
     "Buffer",
     "CorruptionError",
     "Episode",
+    "Episodes",
     "Epochs",
     "Error",
     "Field",
     "Fifo",
     "LockedError",
+    "Many",
+    "Mix",
     "NotEnoughData",
     "Prioritized",
     "Reservoir",
@@ -40,6 +45,7 @@ __all__ = [
     "StorageError",
     "Uniform",
     "UsageError",
+    "View",
     "mix",
     "open",
     "open_many",
@@ -50,12 +56,16 @@ _HOMES = {
     "Batch": "batch",
     "Buffer": "buffer",
     "Episode": "batch",
+    "Episodes": "reading.episodes",
     "Epochs": "policies",
     "Field": "schema.field",
     "Fifo": "policies",
+    "Many": "multi.many",
+    "Mix": "multi.mixing",
     "Prioritized": "policies",
     "Reservoir": "policies",
     "Uniform": "policies",
+    "View": "reading.view",
     "mix": "multi.mixing",
     "open": "buffer",
     "open_many": "multi.many",

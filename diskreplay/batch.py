@@ -54,7 +54,8 @@ class Batch(MutableMapping[str, Any]):
         """The length of the first dimension: draws in a batch, steps in an episode."""
         if self.ids is not None:
             return len(self.ids)
-        return next((len(leaf) for leaf in _leaves(self._fields)), 0)
+        leaves: list[Any] = list(filter(np.iterable, _leaves(self._fields)))
+        return len(leaves[0]) if leaves else 0
 
     def to_torch(self, device: Any = None) -> Self:
         """A batch whose fields and attributes are tensors on `device`. Text stays as it is."""
@@ -77,7 +78,9 @@ class Batch(MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         holder, key = self._locate(name) if name in self else (self._fields, name)
         if isinstance(holder, tuple):
-            self[name.rpartition("/")[0]] = (*holder[:key], value, *holder[key + 1 :])
+            self[name.rpartition("/")[0]] = tuple(
+                value if at == key else part for at, part in enumerate(holder)
+            )
         else:
             holder[key] = value
 

@@ -1,8 +1,6 @@
 """`open`, and the `Buffer` that it returns."""
 
 import os
-import threading
-import weakref
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any, Self, TypeVar
@@ -15,10 +13,9 @@ from diskreplay.engine.config import Config
 from diskreplay.engine.opening import Request
 from diskreplay.errors import UsageError
 from diskreplay.policies import Eviction, Sampler
-from diskreplay.reading.copies import Origin, Ticket
+from diskreplay.reading.copies import Copyable
 from diskreplay.reading.draws import Draws
 from diskreplay.reading.handle import Handle
-from diskreplay.reading.view import StoreReadable, View
 from diskreplay.storage.backends import absolute_url
 
 Result = TypeVar("Result")
@@ -66,28 +63,21 @@ def open(
         None if seed is None else checks.seed(seed),
         checks.byte_size("cache", cache),
         None if cache_dir is None else absolute_url(cache_dir),
-        None if flush_every is None else checks.number("flush_every", flush_every),
+        None if flush_every is None else checks.number("flush_every", flush_every, most=1e9),
         checkpoint,
-        dict(storage_options or {}),
+        checks.mapping("storage_options", storage_options),
     )
     buffer = Buffer()
     buffer._attach(Handle(request))
     return buffer
 
 
-class Buffer(StoreReadable):
+class Buffer(Copyable):
     """An open store. Get one from `open`.
 
     It is safe to share between threads. A pickled or forked copy is a reader at the last commit.
     One that is dropped, or still open at exit, is closed.
     """
-
-    def __init__(self, _ticket: Ticket | None = None) -> None:
-        self._handle: Handle | None = None
-        self._ticket = _ticket
-        self._opening = threading.Lock()
-        self._copies = 0
-        _buffers.add(self)
 
     def add(
         self,
@@ -250,13 +240,6 @@ class Buffer(StoreReadable):
         """Lifetime counts of steps, the store's size, and this buffer's use of its cache."""
         return self._run(lambda draws: summary.stats(draws.store))
 
-    def close(self) -> None:
-        """Commit, leave the store readable by plain zarr, and release it. Safe to repeat."""
-        if self._handle:
-            self._finalizer.detach()
-            self._handle.close()
-        self._ticket = None
-
     def __enter__(self) -> Self:
         return self
 
@@ -268,64 +251,11 @@ class Buffer(StoreReadable):
             return f"<diskreplay.Buffer, {'not yet opened' if self._ticket else 'closed'}>"
         return f"<diskreplay.Buffer {self.url!r}, {len(self)} steps>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._handle:
-            self._run(lambda draws: None)
-            self.flush()
-        self._copies += 1
-        return _load_copy, (self._next_ticket(), Origin.here())
-
     def _abandon(self) -> None:
         """Close without committing, so that the store stays at its last commit."""
         handle = self._open()[0]
         self._finalizer.detach()
         handle.require_writer().abandon()
-
-    def _open(self) -> tuple[Handle, Draws]:
-        handle = self._handle or self._open_copy()
-        return handle, handle.draws
-
-    def _owner(self) -> Self:
-        return self
-
-    def _attach(self, handle: Handle) -> None:
-        self._finalizer = weakref.finalize(self, handle.close_unreferenced)
-        self._handle = handle
-
-    def _open_copy(self) -> Handle:
-        with self._opening:
-            if self._handle is None:
-                request, links = self._require_ticket()
-                self._attach(handle := Handle(request, request.seed or 1))
-                for link in links:
-                    handle.store.chain.attach(
-                        link, handle.store.state.connectors, self._connector_reader()
-                    )
-        assert self._handle is not None
-        return self._handle
-
-    def _require_ticket(self) -> Ticket:
-        if self._ticket is None:
-            raise UsageError("this buffer is closed; dr.open gives an open one")
-        return self._ticket
-
-    def _next_ticket(self) -> Ticket:
-        ticket = Ticket.of(self._handle) if self._handle else self._require_ticket()
-        return ticket.varied(self._copies)
-
-    def _become_copy(self) -> None:
-        """In a forked child, the parent's threads, locks and maps must never be touched again."""
-        self._opening = threading.Lock()
-        is_open = not self._handle.store.closed if self._handle else self._ticket is not None
-        self._ticket = self._next_ticket() if is_open else None
-        if self._handle:
-            self._finalizer.detach()
-            self._handle.store.objects.abandon()
-            _abandoned.append(self._handle)
-            self._handle = None
-
-    def _connector_reader(self) -> View:
-        return View(weakref.ref(self), None, None, 0)
 
     def _config(self) -> Any:
         return self._run(lambda draws: draws.store.state.config)
@@ -359,22 +289,3 @@ def _merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
     if twice := fields.keys() & step.keys():
         raise UsageError(f"field {twice.pop()!r} is given both in the step and as a keyword")
     return {**step, **fields}
-
-
-def _load_copy(ticket: Ticket, origin: Origin) -> Buffer:
-    return Buffer(ticket.varied(origin.label()))
-
-
-def _before_fork() -> None:
-    for buffer in list(_buffers):
-        buffer._copies += 1
-
-
-def _after_fork_in_child() -> None:
-    for buffer in list(_buffers):
-        buffer._become_copy()
-
-
-_buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
-_abandoned: list[Handle] = []
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -17,15 +17,10 @@ _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
-    if type(value) is int and least <= value < 2**63:
-        return value
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) < 2**63
-    ):
+    found = value if type(value) is int else integer(value)
+    if found is None or not least <= found < 2**63:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(value)
+    return found
 
 
 def number(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
@@ -66,7 +61,7 @@ def as_array(value: Any) -> Array:
 def numbers(name: str, value: Any, kinds: str, what: str) -> Array:
     """An array whose dtype is of one of NumPy's `kinds`, from any collection."""
     if isinstance(value, Iterable) and not hasattr(value, "shape") and not isinstance(value, str):
-        value = list(value)
+        value = [as_array(each) if hasattr(each, "detach") else each for each in value]
     try:
         array = as_array(value)
     except (TypeError, ValueError) as error:
@@ -111,3 +106,35 @@ def seed(value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) < 2**128:
         raise UsageError(f"seed must be a whole number from 0 to 2**128 - 1, not {value!r}")
     return int(value)
+
+
+def spread(name: str, values: Array, shape: tuple[int, ...]) -> Array:
+    """Values of shape [], [n] or [n, 1] over ids of shape [n, ...]."""
+    if values.ndim > len(shape) and values.shape[-1] == 1:
+        values = values[..., 0]
+    padded = values.shape + (1,) * (len(shape) - values.ndim)
+    if values.ndim and padded != shape and padded != shape[:1] + (1,) * (len(shape) - 1):
+        raise UsageError(f"{name} of shape {values.shape} do not fit ids of shape {shape}")
+    return np.broadcast_to(values.reshape(padded), shape)
+
+
+def label(what: str, value: Any) -> int | str:
+    """The name of a stream, an environment or an agent."""
+    if isinstance(value, str):
+        return str(value)
+    if (number := integer(value)) is None:
+        raise UsageError(f"{what} must be a whole number or text, not {value!r}")
+    return number
+
+
+def integer(value: Any) -> int | None:
+    """The int in a Python or NumPy integer, or in an array or a tensor with no dimensions."""
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
+
+
+def mapping(name: str, value: Any) -> dict[str, Any]:
+    """A copy of an optional mapping. Its values may be secret, so none is quoted."""
+    if not isinstance(value, Mapping | None):
+        raise UsageError(f"{name} must be a mapping, not {type(value).__name__}")
+    return dict(value or {})

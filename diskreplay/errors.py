@@ -16,6 +16,13 @@ class SchemaError(UsageError):
     """A step does not fit the store's fields."""
 
 
+class NoSuchEpisode(UsageError, KeyError):
+    """An episode id is unknown, or its episode is gone."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class NotEnoughData(Error):
     """The store holds too little to make this draw."""
 

@@ -1,7 +1,6 @@
 """What a recurrent policy carries from one step to the next."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +39,7 @@ class StateBuffer:
         """A copy of `data` with `t`, `env_id`, `prev_action` and `state`. Each call is a step."""
         if not isinstance(data, Mapping):
             raise UsageError(f"data must be a mapping, such as {{'obs': obs}}, not {data!r:.80}")
-        env_id, agent_id = _checked_name("env_id", env_id), _checked_name("agent_id", agent_id)
+        env_id, agent_id = checks.label("env_id", env_id), checks.label("agent_id", agent_id)
         agent = self._agent(env_id, agent_id)
         result = Batch(data) if isinstance(data, Batch) else dict(data)
         action, state = trees.copied((agent.action, agent.state))
@@ -50,13 +49,13 @@ class StateBuffer:
 
     def record(self, action: Any, state: Any, env_id: Name, agent_id: Name = 0) -> None:
         """Keep copies of the policy's output for the agent's next step."""
-        env_id, agent_id = _checked_name("env_id", env_id), _checked_name("agent_id", agent_id)
+        env_id, agent_id = checks.label("env_id", env_id), checks.label("agent_id", agent_id)
         agent = _Agent(self._agent(env_id, agent_id).t, self._fit(action), trees.copied(state))
         self._envs.setdefault(env_id, {})[agent_id] = agent
 
     def reset(self, env_id: Name) -> None:
         """Forget all the agents of an environment, if there are any."""
-        self._envs.pop(_checked_name("env_id", env_id), None)
+        self._envs.pop(checks.label("env_id", env_id), None)
 
     def bind(self, reader: Any) -> None:
         raise UsageError("a StateBuffer goes between environments and a policy, not in use()")
@@ -89,12 +88,6 @@ class StateBuffer:
         return trees.map_leaves(
             lambda path, zero: _cast(path, given[path], zero), "action", self._zeros
         )
-
-
-def _checked_name(what: str, name: Any) -> Name:
-    if isinstance(name, bool) or not isinstance(name, Integral | str):
-        raise UsageError(f"{what} must be a whole number or text, not {name!r}")
-    return str(name) if isinstance(name, str) else int(name)
 
 
 def _zeros_of(space: Any) -> Any:

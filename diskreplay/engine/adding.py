@@ -14,9 +14,10 @@ from diskreplay.engine.faults import Faults
 from diskreplay.engine.intake import Intake
 from diskreplay.engine.quick_add import QuickCopier
 from diskreplay.engine.store import Store
-from diskreplay.engine.streams import Name, Streams, checked_name, checked_names
+from diskreplay.engine.streams import Name, Streams, checked_names
 from diskreplay.errors import UsageError
 from diskreplay.index import records as r
+from diskreplay.index.digests import digest_rows
 from diskreplay.index.table import CHANGED
 from diskreplay.schema.schema import common_length
 
@@ -60,7 +61,7 @@ class Adder:
 
     def extend(self, given: Given, stream: Any, priority: Any) -> Array:
         self._enter()
-        name, count = checked_name(stream), common_length(given.columns)
+        name, count = checks.label("a stream", stream), common_length(given.columns)
         priorities = arrivals.checked_priorities(priority, count)
         if count == 0:
             return _NO_IDS.copy()
@@ -82,7 +83,7 @@ class Adder:
         if count == 0:
             return _NO_IDS.copy()
         arrival, owners = self._check(given), self._streams.known(names)
-        resetting = self._awaiting_reset(owners) & offered if mode == "next_step" else None
+        resetting = self._awaiting_reset(arrival, owners) & offered if mode == "next_step" else None
         rows = np.flatnonzero(offered if resetting is None else offered & ~resetting)
         if final_obs is not None:
             arrival = arrivals.with_final_obs(arrival, final_obs, rows)
@@ -104,7 +105,7 @@ class Adder:
     def add_episode(self, given: Given, stream: Any, metadata: Any) -> int:
         self._enter()
         store, state = self._store, self._store.state
-        name, metadata = checked_name(stream), checks.json_value("metadata", metadata)
+        name, metadata = checks.label("a stream", stream), checks.json_value("metadata", metadata)
         count, (rule, capacity) = common_length(given.columns), state.keeping
         if count == 0:
             raise UsageError("an episode needs at least one step")
@@ -128,10 +129,13 @@ class Adder:
 
     def end_episode(self, stream: Any, metadata: Any) -> None:
         self._enter()
-        name, metadata = checked_name(stream), checks.json_value("metadata", metadata)
+        name, metadata = checks.label("a stream", stream), checks.json_value("metadata", metadata)
         if name in self._streams.numbers:
             observing.show_open_episode(self._store, self._streams.numbers[name], metadata)
             self._cut(self._streams.numbers[name], metadata)
+            stream = self._store.state.index.streams.data[self._streams.numbers[name]]
+            if stream["awaits_reset"] and (metadata is None or self._store.schema.successors):
+                stream["awaits_reset"] = r.IF_ON_FINAL_OBS  # It may have been reset by hand.
         elif metadata is not None:
             raise UsageError(f"stream {name!r} has no episode to take the metadata")
 
@@ -177,9 +181,16 @@ class Adder:
         if not self._intake.has_begun and (self._store.state.schema or not only_if_resumed):
             self._intake.begin(arrival.schema)
 
-    def _awaiting_reset(self, owners: Array) -> Array:
-        flags = self._store.state.index.streams.data["awaits_reset"]
-        return (flags[owners] > 0) & (owners >= 0) if len(flags) else np.zeros(len(owners), bool)
+    def _awaiting_reset(self, arrival: Arrival, owners: Array) -> Array:
+        streams = self._store.state.index.streams.data
+        if not len(streams):
+            return np.zeros(len(owners), bool)
+        awaits = np.where(owners >= 0, streams["awaits_reset"][owners], r.NO)
+        rows = np.flatnonzero(awaits == r.IF_ON_FINAL_OBS)
+        if len(rows) and arrival.schema.successors:
+            columns = [arrival.columns[name][rows] for name in arrival.schema.successors]
+            awaits[rows[digest_rows(columns, len(rows)) == streams["digest"][owners[rows]]]] = r.YES
+        return awaits == r.YES
 
     def _cut(self, owner: int, metadata: Any) -> None:
         state = self._store.state

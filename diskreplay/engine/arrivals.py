@@ -35,8 +35,7 @@ class Given(NamedTuple):
         columns = nesting.flatten(steps)
         for name, lengths in steps.lengths.items() if isinstance(steps, Batch) else ():
             if name in columns:
-                pairs = zip(columns[name], checks.as_array(lengths).tolist(), strict=True)
-                columns[name] = [value[:length] for value, length in pairs]
+                columns[name] = _unpadded(name, columns[name], checks.as_array(lengths))
         return cls(columns, steps)
 
     @classmethod
@@ -164,8 +163,20 @@ def _lossless_fields(known: Mapping[str, Field], columns: Mapping[str, Any]) -> 
             infer_field("reward", columns["reward"]).shape, known["reward"].dtype
         )
     for name in columns.keys() - fields.keys():
-        if nesting.is_under(name, "obs") and f"next_{name}" in columns:
+        if nesting.is_under(name, "obs") and name in known and f"next_{name}" in columns:
             own, twin = (infer_field(each, columns[each]) for each in (name, f"next_{name}"))
             if not (is_text(own) or is_text(twin)):
                 fields[name] = Field(own.shape, np.result_type(own.dtype, twin.dtype))
     return fields
+
+
+def _unpadded(name: str, column: Any, lengths: Array) -> Any:
+    """A list or an array of objects has no padding. Any other array must match its lengths."""
+    if isinstance(column, list) or (column := checks.as_array(column)).dtype == object:
+        return column
+    if lengths.ndim != 1 or column.shape[:2] != (len(lengths), lengths.max(initial=0)):
+        raise SchemaError(
+            f"field {name!r} no longer matches batch.lengths[{name!r}]; "
+            "set that too, or give a list of values"
+        )
+    return [value[:length] for value, length in zip(column, lengths.tolist(), strict=True)]

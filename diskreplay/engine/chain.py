@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from diskreplay import checks
 from diskreplay.batch import Batch, Episode
 from diskreplay.engine import plain_state
 from diskreplay.errors import UsageError
 from diskreplay.storage.ledger import Ledger
+
+_bound: WeakValueDictionary[int, Any] = WeakValueDictionary()  # Each connector's reader, by its id.
 
 
 class Link(NamedTuple):
@@ -23,6 +26,7 @@ class Chain:
         self.on_add: list[Link] = []
         self.on_sample: list[Link] = []
         self.is_running = False  # Whether a writing call is waiting for a connector.
+        self._readers: list[tuple[Any, Any]] = []
         self._followed: dict[str, Any] = {}  # The stored state that each connector last had.
         self.observers: list[Callable[[Episode], Any]] = []
 
@@ -45,15 +49,23 @@ class Chain:
     def attach(self, link: Link, stored: Ledger, reader: Any) -> None:
         self._followed[link.name] = stored.get(link.name)
         if hasattr(link.connector, "bind"):
-            link.connector.bind(reader)
+            _bind(link.connector, reader)
+            self._readers.append((link.connector, reader))
         self.links.append(link)
         (self.on_add if link.on == "add" else self.on_sample).append(link)
         observe = getattr(link.connector, "observe", None)
         if observe and observe not in self.observers:
             self.observers.append(observe)
 
+    def rebind(self) -> None:
+        """Take back any connector that another buffer has bound since."""
+        for connector, reader in self._readers:
+            if _bound.get(id(connector)) is not reader:
+                _bind(connector, reader)
+
     @contextmanager
     def running(self) -> Iterator[None]:
+        self.rebind()
         self.is_running = True
         try:
             yield
@@ -94,6 +106,11 @@ def _like(batch: Batch, fields: Mapping[str, Any]) -> Batch:
     if isinstance(fields, Batch):
         result.lengths = batch.lengths | fields.lengths
     return result
+
+
+def _bind(connector: Any, reader: Any) -> None:
+    connector.bind(reader)
+    _bound[id(connector)] = reader
 
 
 def _has_state(link: Link) -> bool:

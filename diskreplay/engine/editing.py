@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay import checks
 from diskreplay.batch import Array, Episode
 from diskreplay.engine.store import Store
-from diskreplay.errors import SchemaError, UsageError
+from diskreplay.errors import NoSuchEpisode, SchemaError, UsageError
 from diskreplay.index import records as r
 from diskreplay.index.table import CHANGED, in_blocks
 from diskreplay.schema import nesting
@@ -23,7 +23,7 @@ def update_priorities(store: Store, ids: Any, values: Any) -> int:
     ids = checks.id_array("ids", ids)
     values = checks.priority_array(values, ids)
     if values.shape != ids.shape:
-        values = spread("priorities", values, ids.shape)
+        values = checks.spread("priorities", values, ids.shape)
     store.changed |= ids.size > 0
     return store.state.index.priorities.update(ids.flatten(), values.flatten())
 
@@ -152,11 +152,6 @@ def remove_used_up(store: Store, positions: Array) -> None:
         _remove(store, positions[store.state.index.uses.data[positions] >= max_uses], False)
 
 
-class NoSuchEpisode(UsageError, KeyError):
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-
 def _remove(store: Store, positions: Array, by_hand: bool) -> int:
     with store.shield:
         count = store.state.index.remove(positions, by_hand)
@@ -193,13 +188,3 @@ def _write(store: Store, name: str, positions: Any, values: Array) -> None:
         table.data[positions], table.dirty[positions] = values, CHANGED
         store.state.edits += 1
         store.changed = True
-
-
-def spread(name: str, values: Array, shape: tuple[int, ...]) -> Array:
-    """Values of shape [], [n] or [n, 1] over ids of shape [n, ...]."""
-    if values.ndim > len(shape) and values.shape[-1] == 1:
-        values = values[..., 0]
-    padded = values.shape + (1,) * (len(shape) - values.ndim)
-    if values.ndim and padded != shape and padded != shape[:1] + (1,) * (len(shape) - 1):
-        raise UsageError(f"{name} of shape {values.shape} do not fit ids of shape {shape}")
-    return np.broadcast_to(values.reshape(padded), shape)

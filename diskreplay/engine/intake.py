@@ -20,9 +20,6 @@ from diskreplay.storage.arrays import plan_segment_rows
 from diskreplay.storage.ragged import value_size
 from diskreplay.storage.tail import Tail, step_bytes
 
-# An id is an epoch and a counter. A crash skips at least one whole epoch, and a commit is forced
-# long before that many ids are given out.
-EPOCH = 2**32
 LEAST_TAIL_BYTES = 2**20
 
 _MOST_PENDING = 1024
@@ -80,8 +77,10 @@ class Intake:
                 state.index.add_mutable(name, schema.fields[name])
         # An eighth of a segment is left for the rows that end runs.
         state.tail = Tail(schema, min(fits, max(state.catalog.segment_rows * 7 // 8, 1)))
-        if state.ids_open:
-            state.index.counters[r.NEXT_ID] = (state.index.next_id // EPOCH + 2) * EPOCH
+        epoch, count = divmod(state.index.next_id, r.EPOCH)
+        added = state.index.counters[r.ADDED] % r.EPOCH
+        if state.ids_open or count != added:
+            state.index.counters[r.NEXT_ID] = (epoch + 2) * r.EPOCH + added
         state.ids_open = store.changed = True
         store.objects.keep_reserve(OPEN_RESERVE)
         self._committer.commit()
@@ -153,7 +152,7 @@ class Intake:
         state, half = self._store.state, self._tail.half
         self.stop = 0
         self._sealer.finish()
-        if state.index.next_id - self._committer.durable_next_id > EPOCH // 2:
+        if state.index.next_id - self._committer.durable_next_id > r.EPOCH // 2:
             self._committer.commit()
         self._committer.discard_uncommitted()
         state.drop_dead_episodes()

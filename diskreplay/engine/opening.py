@@ -15,7 +15,6 @@ from diskreplay.engine.writer import Writer
 from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.index import records as r
 from diskreplay.index.random import derive_seed
-from diskreplay.sampling.drawer import Drawer
 from diskreplay.storage.backends import open_objects
 from diskreplay.storage.log import COMMITS, FOLDER, Log, Note
 from diskreplay.storage.objects import Objects
@@ -42,7 +41,7 @@ def open_reader(request: Request) -> tuple[Store, Follower]:
     state = following.load(objects, request.checkpoint)
     state.config = state.config.reopened(request.config, state.schema)
     if request.seed is not None or request.checkpoint is None:
-        state.drawer = Drawer(derive_seed(_seed(request), 1))
+        state.drawer = state.drawer.reseeded(derive_seed(_seed(request), 1))
     store = Store(objects, state, request.cache_bytes, writable=False)
     return store, Follower(store, request.config.sampler, request.checkpoint is not None)
 

@@ -1,24 +1,16 @@
 """Streams' names, and the numbers that the index knows them by."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.engine.state import State
 from diskreplay.errors import UsageError
 
 Name = int | str
-
-
-def checked_name(stream: Any) -> Name:
-    if isinstance(stream, str):
-        return str(stream)
-    if isinstance(stream, Integral) and not isinstance(stream, bool):
-        return int(stream)
-    raise UsageError(f"a stream is named by a whole number or by text, not {stream!r}")
 
 
 def checked_names(streams: Any, count: int) -> Sequence[Name]:
@@ -28,7 +20,7 @@ def checked_names(streams: Any, count: int) -> Sequence[Name]:
     given = streams.tolist() if hasattr(streams, "tolist") else streams
     if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != count:
         raise UsageError(f"streams must name one stream for each of the {count} rows")
-    names = [name if type(name) is int else checked_name(name) for name in given]
+    names = [name if type(name) is int else checks.label("a stream", name) for name in given]
     if len(set(names)) != count:
         raise UsageError(f"streams names a stream twice: {names!r:.80}; use extend for one stream")
     return names

@@ -9,9 +9,11 @@ from diskreplay.index.table import CHANGED, Table, in_blocks
 from diskreplay.index.tree import PriorityTree
 from diskreplay.storage.native import kernel
 
+_ALL_ONES = np.zeros(0)  # What the tree is given in place of a table.
+
 
 class Priorities:
-    """Until one is set or drawn by, every priority is 1 and the table does not exist."""
+    """Until one is set, every priority is 1 and the table does not exist."""
 
     def __init__(self, steps: Table, scratch: str | None) -> None:
         self.table: Table | None = None
@@ -32,7 +34,7 @@ class Priorities:
 
     def tree(self, alpha: float, eps: float) -> PriorityTree:
         if self._tree is None or (self._tree.alpha, self._tree.eps) != (alpha, eps):
-            tables = self._steps.data, self.require_table().data
+            tables = self._steps.data, self._values()
             tree = PriorityTree(len(self._steps.data), alpha, eps, self._scratch)
             in_blocks(self._steps.count, 8, lambda at: tree.refresh(*tables, np.r_[at]))
             self._tree = tree
@@ -43,25 +45,22 @@ class Priorities:
 
     def refresh(self, positions: Array) -> None:
         """Tell the tree about steps that came, went or changed."""
-        if self._tree is not None and self.table is not None and len(positions):
-            self._tree.refresh(self._steps.data, self.table.data, positions)
+        if self._tree is not None and len(positions):
+            self._tree.refresh(self._steps.data, self._values(), positions)
 
     def read(self, positions: Array) -> Array:
         return np.ones(positions.shape) if self.table is None else self.table.data[positions]
 
     def append(self, start: int, given: Array | None) -> None:
         """Set the priorities of new steps. NaN, or None for all, means the highest seen."""
-        if self.table is None:
-            return
         count = self._steps.count
-        self.table.reserve(count)
-        self.table.count = count
-        if given is None:
-            self.table.data[start:count] = self.highest
-        elif len(given):
+        values: float | Array = self.highest
+        if given is not None and len(given):
             highest = np.fmax(np.fmax.accumulate(given), self.highest)
-            self.table.data[start:count] = np.where(np.isnan(given), highest, given)
-            self.highest = float(highest[-1])
+            values, self.highest = np.where(np.isnan(given), highest, given), float(highest[-1])
+        if self.table is not None:
+            self.table.reserve(count)
+            self.table.data[start:count], self.table.count = values, count
         if self._tree is not None:
             self.refresh(np.arange(start, count))
 
@@ -76,6 +75,9 @@ class Priorities:
             tree.refresh(self._steps.data, table.data, positions)
         self._tree = tree
         return count
+
+    def _values(self) -> Array:
+        return _ALL_ONES if self.table is None else self.table.data
 
 
 @kernel

@@ -49,6 +49,8 @@ STREAM = np.dtype(
         ("awaits_reset", "u1"),
     ]
 )
+# `awaits_reset`: whether the stream's next row, from a next-step environment, is only its reset.
+NO, YES, IF_ON_FINAL_OBS = range(3)
 NEW_STREAM = (-1, 0, -1, CUT, 0, 0, 0)
 
 COUNTERS = (
@@ -86,6 +88,9 @@ COUNTERS = (
     SAMPLED,
 ) = range(len(COUNTERS))
 
+# An id is an epoch times this, plus a count of the steps added. A crash or a rewind skips at least
+# one whole epoch, and a commit is forced long before that many ids are given out.
+EPOCH = 2**32
 NO_THRESHOLD = 2**62
 MAX_POSITIONS = 2**31 - 1
 FIFO, STEP_RESERVOIR, EPISODE_RESERVOIR = range(3)

@@ -27,9 +27,9 @@ def plan_segments(
     order, rows = np.empty((2, len(positions)), np.int64)
     ends = np.empty(len(positions), bool)
     _lay_out(successors_among(index, positions), segment_rows, extra_rows, order, rows, ends)
-    columns = index.describe(positions).ids[order], sources[order], rows, ends
+    ids, sources = index.describe(positions).ids[order], sources[order]
     edges = [*np.flatnonzero(rows == 0).tolist(), len(rows)]
-    return [Plan(*(column[a:b] for column in columns)) for a, b in pairwise(edges)]
+    return [Plan(ids[a:b], sources[a:b], rows[a:b], ends[a:b]) for a, b in pairwise(edges)]
 
 
 @kernel

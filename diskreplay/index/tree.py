@@ -73,7 +73,8 @@ def _refresh(
     for at in positions:
         if at >= 0:
             live = steps[at].flags & LIVE
-            sums[at] = min((priorities[at] + eps) ** alpha, _LARGEST_LEAF) if live else 0.0
+            priority = priorities[at] if len(priorities) else 1.0
+            sums[at] = min((priority + eps) ** alpha, _LARGEST_LEAF) if live else 0.0
     inner = starts[1]
     for level in range(len(starts) - 1):
         previous = -1

@@ -1,10 +1,8 @@
 """Keeping the stores of `open_many` open, up to date, and complete as new ones appear."""
 
-import os
 import re
 import threading
 import time
-import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +15,7 @@ from diskreplay.index.random import derive_seed
 from diskreplay.multi.finding import nothing_at, stores_at
 from diskreplay.multi.parts import MAX_STORES, Numbering, each, require_same_fields
 from diskreplay.policies import Sampler
-from diskreplay.reading.copies import Origin
+from diskreplay.reading.copies import Origin, follow_forks
 from diskreplay.storage.backends import open_objects, shown_url
 from diskreplay.storage.log import Log
 
@@ -120,9 +118,9 @@ class Fleet:
         self.lock = threading.RLock()
         self.stores, self._buffers = {}, {}
         self._due, self._calls = -float("inf"), 0
-        _fleets.add(self)
+        follow_forks(self)
 
-    def _become_copy(self, label: int) -> None:
+    def _become_copy(self, label: int = 0) -> None:
         """A copy opens the stores again when it is first used, and keeps their numbers."""
         self.copy_seed = derive_seed(self.copy_seed, self._copies, label) or 1
         self.version += 1
@@ -226,17 +224,3 @@ def _common_sampler(stores: list[Store]) -> Sampler | None:
                 f"{store.objects.url} has {store.state.config.sampler}; choose one with sampler="
             )
     return first.state.config.sampler
-
-
-def _before_fork() -> None:
-    for fleet in list(_fleets):
-        fleet._copies += 1
-
-
-def _after_fork_in_child() -> None:
-    for fleet in list(_fleets):
-        fleet._become_copy(0)
-
-
-_fleets: weakref.WeakSet[Fleet] = weakref.WeakSet()
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -13,8 +13,7 @@ from diskreplay import checks
 from diskreplay.batch import Array, Batch, Episode
 from diskreplay.engine import chain, editing, summary
 from diskreplay.engine.chain import Chain
-from diskreplay.engine.editing import NoSuchEpisode
-from diskreplay.errors import NotEnoughData, UsageError
+from diskreplay.errors import NoSuchEpisode, NotEnoughData, UsageError
 from diskreplay.multi.merging import merge, relabel
 from diskreplay.multi.parts import LOCAL, SHIFT, Parts, each, joined, split, tagged
 from diskreplay.reading import episodes as one_store
@@ -178,7 +177,7 @@ class Joined(Readable):
         ids = checks.id_array("ids", ids)
         values = checks.priority_array(values, ids)
         if values.shape != ids.shape:
-            values = editing.spread("priorities", values, ids.shape)
+            values = checks.spread("priorities", values, ids.shape)
         flat = values.ravel()
 
         def update(draws: JoinedDraws) -> int:

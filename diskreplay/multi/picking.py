@@ -5,7 +5,6 @@ and rejected over the whole set, so a store's share of a batch follows its eligi
 """
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from diskreplay.errors import NotEnoughData
 from diskreplay.index.random import fractions
 from diskreplay.multi.parts import SHIFT, Parts, joined, split, tagged
 from diskreplay.policies import Epochs, Prioritized, Sampler
-from diskreplay.sampling import epochs
+from diskreplay.sampling import ranks
 from diskreplay.sampling.drawer import Drawer
 from diskreplay.sampling.groups import Groups
 from diskreplay.sampling.picker import Picker
@@ -67,17 +66,20 @@ class SetPicker(Picker):
                 places[rows] = tagged(number, self.indexes[number].find(own))
         return places
 
+    def ceiling(self) -> dict[int, int]:
+        return {number: index.next_id for number, index in self.indexes.items()}
+
+    def ranked(self, key: int, ceiling: dict[int, int], start: int, stop: int) -> Array:
+        """Stores share their own ids, so each ranks them by a key of its own."""
+        found = [np.empty((2, 0), np.int64)]
+        for number, index in self.indexes.items():
+            own = key ^ (number << SHIFT), ceiling.get(number, 0)
+            found.append(ranks.ranked(index, self.scopes[number], *own, start, stop))
+            found[-1][1] = tagged(number, found[-1][1])
+        return np.concatenate(found, axis=1)
+
 
 class SetDrawer(Drawer):
-    def __init__(self, seed: int) -> None:
-        super().__init__(seed)
-        self._shuffler = _SetShuffler()
-
-    def child(self, seed: int | None = None) -> "SetDrawer":
-        child = SetDrawer(super().child(seed).seed)
-        child.calls = self.calls
-        return child
-
     def draw(self, picker: Any, sampler: Sampler, beta: float | None) -> Array:
         if isinstance(sampler, Prioritized):
             masses, least = _draw_prioritized(picker, self.generator, sampler)
@@ -151,41 +153,6 @@ def _proposer(
         return places
 
     return propose
-
-
-class _SetShuffler(epochs.Shuffler):
-    """A pass has a ceiling for each store that was there when it began."""
-
-    def draw(self, picker: Any, generator: Array, state: epochs.Pass) -> epochs.Pass:
-        ceilings = {number: index.next_id for number, index in picker.indexes.items()}
-        picker.index = SimpleNamespace(next_id=ceilings)
-        return super().draw(picker, generator, state)
-
-    @staticmethod
-    def _offer(picker: Any, ids: Array) -> tuple[int, list[int]]:
-        places, before = picker.places(ids), picker.filled
-        seen = picker.offer(places)
-        if picker.replace or not before:
-            return seen, []
-        return seen, ids[:seen][np.isin(places[:seen], picker.picked[:before])].tolist()
-
-    def _list(self, picker: Any, state: Any) -> None:
-        stretches = picker.scope.size // epochs.STRETCH + 1
-        stop = min(state.done + epochs.RANKS // stretches, epochs.RANKS)
-        found = [np.empty((2, 0), np.int64)]
-        for number, index in picker.indexes.items():
-            scope, ceiling = picker.scopes[number], state.ceiling.get(number, 0)
-            hi = min(scope.hi, index.position_from(ceiling))
-            # Stores share their own ids, so each ranks them by a key of its own.
-            window = index.steps.data, scope.lo, hi, state.key ^ (number << SHIFT), state.done, stop
-            ranked = np.empty((2, epochs.collect_ranks(*window, found[0])), np.int64)
-            epochs.collect_ranks(*window, ranked)
-            ranked = ranked[:, scope.holds(index.find(ranked[1]))]
-            ranked[1] = tagged(number, ranked[1])
-            found.append(ranked)
-        every = np.concatenate(found, axis=1)
-        self._ranks, self._ids = every[:, every[0].argsort(kind="stable")]
-        self._key, self._start, self._stop = state.key, state.done, stop
 
 
 class SetGroups(Groups):

@@ -2,18 +2,25 @@
 
 import os
 import secrets
+import threading
+import weakref
 from collections import Counter
 from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from diskreplay.engine.chain import Link
 from diskreplay.engine.config import Config
 from diskreplay.engine.opening import Request
+from diskreplay.errors import UsageError
 from diskreplay.index.random import derive_seed
+from diskreplay.reading.draws import Draws
 from diskreplay.reading.handle import Handle
+from diskreplay.reading.view import StoreReadable, View
 
 _loads: Counter[int] = Counter()
+_owners: weakref.WeakSet[Any] = weakref.WeakSet()
+_abandoned: list[Handle] = []
 
 
 class Ticket(NamedTuple):
@@ -55,3 +62,96 @@ class Origin(NamedTuple):
             return secrets.randbits(64)
         _loads[self.token] += 1
         return _loads[self.token]
+
+
+class Copyable(StoreReadable):
+    """Holds an open store or, in a copy that has not been used yet, the ticket to open it."""
+
+    def __init__(self, _ticket: Ticket | None = None) -> None:
+        self._handle: Handle | None = None
+        self._ticket = _ticket
+        self._opening = threading.Lock()
+        self._copies = 0
+        follow_forks(self)
+
+    def close(self) -> None:
+        """Commit, leave the store readable by plain zarr, and release it. Safe to repeat."""
+        if self._handle:
+            self._finalizer.detach()
+            self._handle.close()
+        self._ticket = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._handle:
+            self._run(lambda draws: None)
+            self.flush()
+        self._copies += 1
+        return _load_copy, (type(self), self._next_ticket(), Origin.here())
+
+    def _open(self) -> tuple[Handle, Draws]:
+        handle = self._handle or self._open_copy()
+        return handle, handle.draws
+
+    def _owner(self) -> Self:
+        return self
+
+    def _attach(self, handle: Handle) -> None:
+        self._finalizer = weakref.finalize(self, handle.close_unreferenced)
+        self._handle = handle
+
+    def _open_copy(self) -> Handle:
+        with self._opening:
+            if self._handle is None:
+                request, links = self._require_ticket()
+                self._attach(handle := Handle(request, request.seed or 1))
+                for link in links:
+                    handle.store.chain.attach(
+                        link, handle.store.state.connectors, self._connector_reader()
+                    )
+        assert self._handle is not None
+        return self._handle
+
+    def _require_ticket(self) -> Ticket:
+        if self._ticket is None:
+            raise UsageError("this buffer is closed; dr.open gives an open one")
+        return self._ticket
+
+    def _next_ticket(self) -> Ticket:
+        ticket = Ticket.of(self._handle) if self._handle else self._require_ticket()
+        return ticket.varied(self._copies)
+
+    def _become_copy(self) -> None:
+        """In a forked child, the parent's threads, locks and maps must never be touched again."""
+        self._opening = threading.Lock()
+        is_open = not self._handle.store.closed if self._handle else self._ticket is not None
+        self._ticket = self._next_ticket() if is_open else None
+        if self._handle:
+            self._finalizer.detach()
+            self._handle.store.objects.abandon()
+            _abandoned.append(self._handle)
+            self._handle = None
+
+    def _connector_reader(self) -> View:
+        return View(weakref.ref(self), None, None, 0)
+
+
+def follow_forks(owner: Any) -> None:
+    """Count each fork in `owner._copies`, and call `owner._become_copy()` in the child."""
+    _owners.add(owner)
+
+
+def _load_copy(kind: type[Copyable], ticket: Ticket, origin: Origin) -> Copyable:
+    return kind(ticket.varied(origin.label()))
+
+
+def _before_fork() -> None:
+    for owner in list(_owners):
+        owner._copies += 1
+
+
+def _after_fork_in_child() -> None:
+    for owner in list(_owners):
+        owner._become_copy()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -170,6 +170,7 @@ class Draws:
         if self.for_connector:
             return drawn
         if connectors := store.chain.on_sample:
+            store.chain.rebind()
             ids = index.describe(positions).ids
             if isinstance(drawn, list):
                 drawn = [chain.run(connectors, episode) for episode in drawn]

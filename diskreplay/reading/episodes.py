@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from diskreplay import checks
 from diskreplay.batch import Array, Episode
 from diskreplay.index.records import ENDINGS
 from diskreplay.reading.draws import Draws
@@ -56,9 +56,10 @@ def _records(draws: Draws) -> Array:
 
 
 def record_of(draws: Draws, episode_id: object) -> int:
-    if not isinstance(episode_id, Integral) or not 0 <= int(episode_id) < 2**63:
+    wanted = checks.integer(episode_id)
+    if wanted is None or not 0 <= wanted < 2**63:
         return -1
-    (record,) = draws.store.state.index.find_episodes(np.array([int(episode_id)]))
+    (record,) = draws.store.state.index.find_episodes(np.array([wanted]))
     return record if draws.subset is None or record in draws.episode_records() else -1
 
 

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.engine.editing import NoSuchEpisode
-from diskreplay.errors import UsageError
+from diskreplay.errors import NoSuchEpisode, UsageError
 from diskreplay.index.random import derive_seed
 from diskreplay.reading.draws import Draws
 from diskreplay.reading.episodes import Episodes

@@ -1,6 +1,6 @@
 """One source of draws: a generator, and the progress of beta and of the current pass."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -43,15 +43,15 @@ class Drawer:
         state["connectors"] = self._for_connectors and self._for_connectors.to_json()
         return state | {"children": self._children, "pass": self._pass}
 
-    def child(self, seed: int | None = None) -> "Drawer":
+    def child(self, seed: int | None = None) -> Self:
         """An independent drawer, for a view. Taking one changes none of our draws."""
         self._children += seed is None
         labels = (self.seed, _CHILDREN, self._children) if seed is None else (seed,)
         return self.reseeded(derive_seed(*labels))
 
-    def reseeded(self, seed: int) -> "Drawer":
+    def reseeded(self, seed: int) -> Self:
         """A drawer with another random sequence, whose beta goes on from ours."""
-        drawer = Drawer(seed)
+        drawer = type(self)(seed)
         drawer.calls = self.calls
         return drawer
 

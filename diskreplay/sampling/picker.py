@@ -1,11 +1,14 @@
 """Filling one batch from candidates, under the rules that every sampler shares."""
 
+from typing import Any
+
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
 from diskreplay.index.index import Index
 from diskreplay.index.records import STEP
+from diskreplay.sampling import ranks
 from diskreplay.sampling.reach import Reach, is_whole, whole
 from diskreplay.sampling.scope import Scope
 from diskreplay.storage.native import kernel, prefetch
@@ -48,6 +51,18 @@ class Picker:
     def eligible(self) -> Array:
         positions = self.scope.positions(self.index)
         return positions[whole(self.index, positions, self.reach)]
+
+    def places(self, ids: Array) -> Array:
+        """Each id as a candidate: its position, or -1 if it is gone or out of scope."""
+        positions = self.index.find(ids)
+        return np.where(self.scope.holds(positions), positions, -1)
+
+    def ceiling(self) -> Any:
+        """What tells the steps that exist now from later ones."""
+        return self.index.next_id
+
+    def ranked(self, key: int, ceiling: Any, start: int, stop: int) -> Array:
+        return ranks.ranked(self.index, self.scope, key, ceiling, start, stop)
 
     def turns_left(self, positions: Array) -> Array:
         """How many more times the batch may take each of these sorted positions."""

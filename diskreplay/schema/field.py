@@ -97,7 +97,7 @@ def _checked_shape(shape: Any) -> tuple[Any, ...]:
 def _checked_dtype(dtype: Any) -> np.dtype[Any]:
     try:
         result = np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         result = None
     if result is not None and result.kind in "UT":
         return TEXT

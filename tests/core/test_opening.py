@@ -242,3 +242,27 @@ def test_a_scan_does_not_churn_the_hot_cache(path):
     assert chunks_decoded_by([97, 98, 99, 10, 20]) == 0
     assert buf.stats()["cache_hits"] > 0
     assert buf.stats()["cache_bytes"] <= 2_000_000
+
+
+@pytest.mark.parametrize("sampler", [dr.Uniform(), dr.Prioritized(), dr.Epochs()])
+def test_after_a_rewind_draws_repeat_over_new_steps_too(path, sampler):
+    def go_on(buf):
+        ids = [buf.extend(episode(start, 7)) for start in range(10, 70, 10)]
+        return np.concatenate(ids), [buf.sample(20)["action"].tolist() for _ in range(5)]
+
+    with dr.open(path, capacity=30, sampler=sampler, seed=0) as buf:
+        buf.extend(episode(0, 7)), buf.sample(2), buf.checkpoint("start")
+        first_ids, expected = go_on(buf)
+    with dr.open(path, checkpoint="start") as buf:
+        ids, drawn = go_on(buf)
+    assert drawn == expected
+    assert ids.min() > first_ids.max()
+
+
+def test_a_writers_draw_does_not_stop_a_reader_prioritizing_new_steps(path):
+    with dr.open(path, sampler=dr.Prioritized()) as writer:
+        writer.extend({"x": [0, 1]}), writer.sample(1), writer.flush()
+        reader = dr.open(path, "r")
+        reader.update_priorities([0], [9])
+        writer.add(x=2), writer.flush(), reader.refresh()
+        assert reader.priorities([2]).tolist() == [9]

@@ -242,10 +242,14 @@ def test_max_uses_delivers_each_step_exactly_that_often(path):
         assert wanted.items() <= buf.stats().items()
 
 
-def test_a_refused_draw_does_not_shorten_the_next_pass(path):
+@pytest.mark.parametrize("as_set", [False, True])
+def test_a_refused_draw_does_not_shorten_the_next_pass(path, as_set):
     with dr.open(path, sampler=dr.Epochs(), seed=0) as buf:
         buf.extend({"x": np.arange(3)})
+        buf.flush()
+        source = dr.open_many([path], refresh_every=0) if as_set else buf
         with pytest.raises(dr.NotEnoughData):
-            buf.sample_sequences(2, 5)
+            source.sample_sequences(2, 5)
         buf.extend({"x": np.arange(3, 12)})
-        assert sorted(buf.sample(12)["x"]) == list(range(12))
+        buf.flush()
+        assert sorted(source.sample(12)["x"]) == list(range(12))

@@ -231,3 +231,37 @@ def test_a_connector_cannot_add_in_the_middle_of_an_add(path):
         with pytest.raises(dr.UsageError, match="in the middle of another add"):
             buf.add(x=1)
         assert len(buf) == 0
+
+
+def test_after_a_reset_by_hand_the_next_row_is_a_step(path):
+    with dr.open(path) as buf:
+        for obs, after in [(1, 2), (100, 101), (101, 102)]:
+            row = {"obs": [obs], "next_obs": [after], "terminated": [after == 2]}
+            buf.add_batch(row, autoreset="next_step")
+            if after == 2:
+                buf.end_episode()
+        assert buf.get(buf.ids())["obs"].tolist() == [1, 100, 101]
+
+
+def test_a_connector_may_lengthen_a_ragged_field_but_not_behind_its_lengths(path):
+    with dr.open(path, schema={"tokens": dr.Field((None,), "int64")}) as buf:
+        buf.use(lambda batch: {"tokens": [[*row, 9] for row in batch["tokens"]]}, on="add")
+        assert buf.get([buf.add(tokens=[1, 2])])["tokens"].tolist() == [[1, 2, 9]]
+        buf.use(lambda batch: {"tokens": np.ones((1, 5), "int64")}, on="add")
+        with pytest.raises(dr.SchemaError, match="no longer matches"):
+            buf.add(tokens=[1, 2])
+
+
+def test_a_connector_that_two_buffers_share_reads_the_one_that_runs_it(tmp_path):
+    class Again:
+        def bind(self, reader):
+            self.reader = reader
+
+        def __call__(self, batch):
+            return {"x": self.reader.get(batch.ids)["x"]}
+
+    shared = Again()
+    with dr.open(tmp_path / "a") as first, dr.open(tmp_path / "b") as second:
+        for x, buf in enumerate((first, second)):
+            buf.add(x=x), buf.use(shared)
+        assert [buf.sample(1)["x"][0] for buf in (first, second, first)] == [0, 1, 0]

@@ -13,7 +13,7 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
-from diskreplay.engine.streams import checked_name, checked_names
+from diskreplay.engine.streams import checked_names
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.integrations.gymnasium import spaces
 from diskreplay.integrations.gymnasium.spaces import conform, conform_batch, map_leaves
@@ -129,7 +129,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise UsageError("this is a vector environment; wrap it in RecordVector")
         super().__init__(env)
-        self._stream = checked_name(stream)
+        self._stream = checks.label("a stream", stream)
         self._spaces = env.observation_space, env.action_space
         self._recording = _Recording(store, _origin(env), *self._spaces, metadata)
         self._obs: Any = None
