@@ -165,9 +165,7 @@ class State:
             "store": self.uid,
             "config": self.config.to_json(),
             "schema": self.schema.to_json(),
-            "streams": {
-                n: self.stream_names[str(n)] for n in np.bincount(streams).nonzero()[0].tolist()
-            },
+            "streams": self.stream_names.some(map(str, np.bincount(streams).nonzero()[0].tolist())),
         }
         lines = [ids, rows, steps.episodes, streams, previous, steps.flags, ended]
         return Label(np.stack(lines, dtype=np.int64), about)

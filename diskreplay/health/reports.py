@@ -35,13 +35,13 @@ class Loss:
     ids: list[list[int]] = field(default_factory=list)
     episodes: dict[int, int] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, ids: Array, episodes: Array) -> "Loss":
-        ids = np.sort(ids)
-        runs = np.split(ids, np.flatnonzero(np.diff(ids) != 1) + 1) if len(ids) else []
-        known, counts = np.unique(episodes[episodes >= 0], return_counts=True)
-        ranges = [[int(run[0]), int(run[-1])] for run in runs]
-        return cls(len(ids), ranges, dict(zip(known.tolist(), counts.tolist(), strict=True)))
+
+def loss_of(ids: Array, episodes: Array) -> Loss:
+    ids = np.sort(ids)
+    runs = np.split(ids, np.flatnonzero(np.diff(ids) != 1) + 1) if len(ids) else []
+    known, counts = np.unique(episodes[episodes >= 0], return_counts=True)
+    ranges = [[int(run[0]), int(run[-1])] for run in runs]
+    return Loss(len(ids), ranges, dict(zip(known.tolist(), counts.tolist(), strict=True)))
 
 
 @dataclass

@@ -16,7 +16,7 @@ from diskreplay.health import plain_zarr, salvage
 from diskreplay.health.evidence import UNREADABLE
 from diskreplay.health.rebuilding import Rebuilt, rebuild
 from diskreplay.health.remains import Remains
-from diskreplay.health.reports import Fault, Loss, Report
+from diskreplay.health.reports import Fault, Report, loss_of
 from diskreplay.index import records as r
 from diskreplay.storage import labels
 from diskreplay.storage.backends import open_objects
@@ -61,7 +61,7 @@ class Survey:
             faults = list(plain_zarr.check(objects, self.state, self.report))
             self.report.faults += faults if self._is_closed() else []
         self._lost.append(self._drop_unusable(self.state))
-        self.report.lost = Loss.of(*map(np.concatenate, zip(*self._lost, strict=True)))
+        self.report.lost = loss_of(*map(np.concatenate, zip(*self._lost, strict=True)))
         self.report.steps = len(self.state.index)
         for name in list(self.state.checkpoints):
             self.mended_checkpoint(name)
@@ -81,7 +81,7 @@ class Survey:
         elif not self._is_touched(state, entry):
             return None
         lost.append(self._drop_unusable(state))
-        self.report.checkpoints[name] = Loss.of(*map(np.concatenate, zip(*lost, strict=True)))
+        self.report.checkpoints[name] = loss_of(*map(np.concatenate, zip(*lost, strict=True)))
         return state
 
     @cached_property

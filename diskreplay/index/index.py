@@ -11,7 +11,7 @@ from diskreplay.index import linking, lookup
 from diskreplay.index import records as r
 from diskreplay.index.priorities import Priorities
 from diskreplay.index.random import new_generator
-from diskreplay.index.table import CHANGED, Table, in_blocks
+from diskreplay.index.table import CHANGED, Table
 from diskreplay.schema.field import Field
 from diskreplay.storage.maps import scratch_array
 
@@ -223,18 +223,11 @@ class Index:
 
     def renumber_links(self, keep: Array) -> None:
         """Rewrite every stored position for the squeeze that keeps these step records."""
-        renumbered = scratch_array(self.scratch, (len(keep) + 1,), np.int32)
-        np.cumsum(keep, dtype=np.int32, out=renumbered[:-1])
-        renumbered[:-1] -= 1
-        renumbered[-1] = -1  # Where -1 and any stale link of a dead record lead.
+        kept_so_far = scratch_array(self.scratch, (len(keep),), np.int32)
+        np.cumsum(keep, dtype=np.int32, out=kept_so_far)
         links = [(self.steps, "before"), (self.steps, "after")]
         for table, name in [*links, (self.episodes, "first"), (self.streams, "last")]:
-            column = table.data[name]
-
-            def renumber(block: slice, column: Array = column) -> None:
-                column[block] = renumbered[np.clip(column[block], -1, len(keep))]
-
-            in_blocks(table.count, r.STEP.itemsize, renumber)
+            linking.renumber(table.data[name][: table.count], kept_so_far)
         self.layout += 1
         self.priorities.drop_tree()
 

@@ -256,3 +256,10 @@ def relocate(tables: Any, positions: Array, rows: Array, shift: int) -> None:
             segments[step.row >> shift] += 1
             segment_marks[step.row >> shift] = 1
             step_marks[positions[i]] = 1
+
+
+@kernel
+def renumber(links: Array, kept_so_far: Array) -> None:
+    """A dead record's stale link may lead anywhere."""
+    for i in range(len(links)):
+        links[i] = kept_so_far[links[i]] - 1 if 0 <= links[i] < len(kept_so_far) else -1

@@ -16,6 +16,7 @@ CLEAN, CHANGED, CAPTURED = range(3)
 
 _BLOCK_BYTES = 2**22
 _SHUFFLED_BYTES = 64
+_STRETCH = 4096
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Table:
 
     def capture(self, whole: bool) -> dict[str, Blob]:
         """Copies of all records, or of what differs from the last confirmed capture."""
-        changed = np.flatnonzero(self.dirty[: self.count] != CLEAN)
+        changed = _marked(self.dirty[: self.count])
         self.dirty[changed] = CAPTURED
         self._captured = _Baseline(self.count)
         start = 0 if whole else self._durable.count
@@ -92,8 +93,8 @@ class Table:
     def confirm(self) -> None:
         """Note that the last capture is durable."""
         self._durable, self._captured = self._captured, _Baseline()
-        marks = self.dirty[: self.count]
-        marks[np.flatnonzero(marks == CAPTURED)] = CLEAN
+        marked = _marked(self.dirty[: self.count])
+        self.dirty[marked[self.dirty[marked] == CAPTURED]] = CLEAN
 
     def kept_by(self, commit: Commit) -> Array | None:
         """Which of the records a commit keeps, if it drops any."""
@@ -163,6 +164,17 @@ def in_blocks(count: int, record_bytes: int, visit: Callable[[slice], Any]) -> l
     """Visit a long table a few megabytes at a time, so that temporaries stay small."""
     step = max(_BLOCK_BYTES // max(record_bytes, 1), 1)
     return [visit(slice(start, min(start + step, count))) for start in range(0, count, step)]
+
+
+def _marked(marks: Array) -> Array:
+    """The positions that are not clean. Long clean stretches are skipped at the speed of memory."""
+    whole = len(marks) - len(marks) % _STRETCH
+    stretches = marks[:whole].reshape(-1, _STRETCH)
+    (touched,) = np.bitwise_or.reduce(stretches.view(np.uint64), axis=1).nonzero()
+    if 4 * len(touched) >= len(stretches):
+        return np.flatnonzero(marks != CLEAN)
+    rows, offsets = stretches[touched].nonzero()
+    return np.append(touched[rows] * _STRETCH + offsets, whole + np.flatnonzero(marks[whole:]))
 
 
 def _opaque(data: Array) -> Array:

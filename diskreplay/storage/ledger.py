@@ -1,6 +1,6 @@
 """A mapping of JSON values that knows what changed since the last commit."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
 
@@ -28,6 +28,9 @@ class Ledger(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def some(self, keys: Iterable[str]) -> dict[str, Any]:
+        return {key: self._entries[key] for key in keys}
 
     def capture(self, whole: bool) -> dict[str, Any]:
         """All entries, or those changed since the last `confirm`, with None for a removal."""

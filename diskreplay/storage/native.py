@@ -5,10 +5,12 @@ Addresses are plain int64 values. Nothing here checks bounds, so every kernel th
 
 import ctypes
 import platform
+import zlib
 from collections.abc import Callable
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
@@ -18,7 +20,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+_KERNEL_HOMES = "storage", "index", "sampling"
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+@cache
+def _sources_stamp() -> str:
+    """Part of each cached kernel's name. Numba alone misses a change in what it inlines."""
+    package = Path(__file__).parent.parent
+    files = sorted(file for name in _KERNEL_HOMES for file in package.glob(f"{name}/*.py"))
+    return f"_{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,6 +44,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         "forceinline": True,
         "error_model": "numpy",
     }
+    function.__qualname__ += _sources_stamp()
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # No folder is writable, so each process compiles for itself.
