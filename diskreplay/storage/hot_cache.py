@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 from diskreplay.batch import Array
 
-# The chunk's shard, the row where it ends in the shard, and the array's path. Later keys hold newer steps.
+# The chunk's shard, the row where it ends there, and the array's path. Later keys are newer.
 Key = tuple[int, int, str]
 
 _ENTRY_OVERHEAD = 256
