@@ -1,5 +1,6 @@
 """Opening a store: creating it, resuming it, rewinding it, or only reading it."""
 
+import gc
 import secrets
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,6 +50,8 @@ def open_reader(request: Request) -> tuple[Store, Follower]:
 def open_writer(request: Request) -> tuple[Store, Writer]:
     objects = open_objects(request.url, request.storage_options, request.cache_dir)
     _check_mode(objects, request)  # Before locking, which writes.
+    if objects.is_local and objects.writer():
+        gc.collect()  # The writer may be a dropped buffer that only a reference cycle keeps.
     objects.lock()
     try:
         store, writer = _start(objects, request, _check_mode(objects, request))

@@ -112,7 +112,9 @@ def test_there_is_one_writer_and_a_dropped_one_commits_and_lets_go(path):
     buf.add(x=1)
     with pytest.raises(dr.LockedError, match="already has a writer"):
         dr.open(path)
-    del buf
+    cycle = [buf]
+    cycle.append(cycle)
+    del buf, cycle
     with dr.open(path) as buf:
         assert len(buf) == 1
     for call in (len, pickle.dumps, lambda buf: buf.add(x=2), lambda buf: buf.flush()):
