@@ -1,5 +1,8 @@
 """The errors that diskreplay raises."""
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -47,4 +50,19 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise UsageError(
             f"this needs {module}, which did not import ({error}); "
             f"install it with: pip install 'diskreplay[{extra}]'"
+        ) from error
+
+
+@contextmanager
+def explaining_failures(what: str) -> Iterator[None]:
+    """A user's environment or policy may raise anything. One line says what, and where."""
+    try:
+        yield
+    except (Error, BrokenPipeError):
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UsageError(
+            f"{what} failed at {place.filename}, line {place.lineno}, with "
+            f"{type(error).__name__}: {' '.join(str(error).split())}"
         ) from error

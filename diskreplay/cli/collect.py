@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -11,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from diskreplay.cli.terminal import StoreArgument, counted, progress, say, shown
-from diskreplay.errors import Error, UsageError
+from diskreplay.errors import explaining_failures
 
 
 def register(app: typer.Typer) -> None:
@@ -55,7 +54,7 @@ def collect(
     sys.path.append(os.getcwd())  # For the user's policy or environment, as `python -m` allows.
     options: dict[str, Any] = {"envs": envs, "seed": seed, "policy": policy, "capacity": capacity}
     done = 0
-    with _stopping_on_terminate(), _explaining_failures():
+    with _stopping_on_terminate(), explaining_failures("collecting"):
         try:
             with progress(env_id) as show:
 
@@ -94,18 +93,3 @@ def _stopping_on_terminate() -> Iterator[None]:
     finally:
         signal.signal(signal.SIGINT, interrupt)
         signal.signal(signal.SIGTERM, terminate)
-
-
-@contextmanager
-def _explaining_failures() -> Iterator[None]:
-    """An environment or a policy may raise anything. One line says what, and where."""
-    try:
-        yield
-    except (Error, BrokenPipeError):
-        raise
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise UsageError(
-            f"collecting failed at {place.filename}, line {place.lineno}, with "
-            f"{type(error).__name__}: {' '.join(str(error).split())}"
-        ) from error

@@ -3,14 +3,12 @@
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from diskreplay.buffer import Buffer
-from diskreplay.errors import Error, LockedError, UsageError
+from diskreplay.errors import LockedError, explaining_failures
 from diskreplay.storage.backends import shown_url
 
 _LOCK_POLL_SECONDS = 0.5
@@ -100,16 +98,6 @@ class Collector:
     def stop(self) -> None:
         self._stopping.set()
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        """An environment or a policy may raise anything, even what the driver cannot import."""
-        try:
-            yield
-        except Error:
-            raise
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise UsageError(
-                f"the collector of {shown_url(self._job.url)} failed at {place.filename}, line "
-                f"{place.lineno}, with {type(error).__name__}: {error}"
-            ) from error
+    def _explaining(self) -> AbstractContextManager[None]:
+        """The driver may not be able to import the error that a policy raises."""
+        return explaining_failures(f"the collector of {shown_url(self._job.url)}")
