@@ -125,7 +125,9 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body) < size:  # The client died while sending.
             self.close_connection = True
             return
-        fault = self.server.admit(self.command, self.path, size)
+        # A deletion names its keys in its body, so mark the ones that only renew a lease.
+        is_renewal = self.command == "POST" and b"_log/lease" in body
+        fault = self.server.admit(self.command, self.path + "#renewal" * is_renewal, size)
         try:
             time.sleep(self.server.latency)
             reply = self._broken(fault, body) if fault else self._forward(body)

@@ -30,6 +30,8 @@ WRITER = """if True:
             print(error)
 """
 
+DELETION = "delete(?!.*#renewal)"
+
 
 @pytest.fixture
 def short_lease(monkeypatch):
@@ -148,7 +150,7 @@ def test_a_stopped_process_that_wakes_after_a_takeover_changes_nothing(real_buck
 
 @pytest.mark.parametrize(
     ("method", "path"),
-    [("PUT", "_log/commits/"), ("PUT", "/obs/c"), ("PUT", "_log/head"), ("POST", "delete")],
+    [("PUT", "_log/commits/"), ("PUT", "/obs/c"), ("PUT", "_log/head"), ("POST", DELETION)],
 )
 def test_a_writer_cut_off_in_a_request_harms_no_step_when_it_lands(
     real_bucket, short_lease, tiny, method, path
@@ -180,7 +182,7 @@ def test_a_writer_cut_off_in_a_request_harms_no_step_when_it_lands(
             going.result()
     after = bucket.objects()
     # A request on its way cannot be recalled. Neither of these objects holds a step.
-    in_flight = {"_log/head": {"_log/head"}, "delete": {"_index/live/zarr.json"}}.get(path, set())
+    in_flight = {"_log/head": {"_log/head"}, DELETION: {"_index/live/zarr.json"}}.get(path, set())
     assert {key for key in before if after.get(key) != before[key]} <= in_flight
     with bucket.open_elsewhere(cache_dir=bucket.cache_dir / "cold") as buffer:
         assert actions(buffer) == list(range(500, 520))
