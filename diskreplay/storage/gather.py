@@ -117,20 +117,29 @@ def copy_raw(layout: Array, shards: Array, refs: Array, out: Array, lo: int, hi:
     A chunk's checksum is tested the first time that the chunk is touched.
     """
     size, target = layout[ROW_BYTES], out.ctypes.data
-    for group in range(lo, hi, _GROUP):
-        for i in range(group, min(group + _GROUP, hi)):  # Let the cache misses overlap.
-            if refs[i] >= 0:
-                source = _raw_address(layout, shards, refs[i], False)
-                prefetch(source)
-                prefetch(source + size - 1)
-        for i in range(group, min(group + _GROUP, hi)):
-            if refs[i] < 0:
-                memset(target + i * size, size)
-                continue
-            source = _raw_address(layout, shards, refs[i], True)
+    in_chunk = (1 << layout[CHUNK_SHIFT]) - 1
+    at = fetched = lo
+    while at < hi:
+        if fetched <= at:  # Let the cache misses of a group overlap.
+            fetched = min(at + _GROUP, hi)
+            for i in range(at, fetched):
+                if refs[i] >= 0 and (i == at or refs[i] != refs[i - 1] + 2):
+                    source = _raw_address(layout, shards, refs[i], False)
+                    prefetch(source)
+                    prefetch(source + size - 1)
+        ref, count = refs[at], 1
+        if ref < 0:
+            memset(target + at * size, size)
+        else:
+            row, source = (ref + 1) >> 1, _raw_address(layout, shards, ref, True)
             if source <= 0:
-                return UNMAPPED if source == 0 else (refs[i] + 1) >> 1
-            _copy(target + i * size, source, size)
+                return UNMAPPED if source == 0 else row
+            # Consecutive rows of one chunk, as in a sequence, are one copy.
+            most = min(hi - at, in_chunk + 1 - (row & in_chunk)) if ref < TAIL_REFS else 1
+            while count < most and refs[at + count] == ref + 2 * count:
+                count += 1
+            _copy(target + at * size, source, count * size)
+        at += count
     return DONE
 
 

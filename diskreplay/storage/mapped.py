@@ -22,6 +22,8 @@ MAX_MAPS = 24_000
 
 _PIECE_BYTES = 2**20
 _PIECE_CHUNKS = 48
+# Waiting for a page, 8 blocks, takes about as long as advice on 64 rows.
+_REFS_A_BLOCK = 8
 _MADVISE = address_of(maps.libc.madvise)
 _NOTHING = np.zeros(0, np.uint8)
 
@@ -82,7 +84,7 @@ class MappedReader:
         self._catalog = catalog
         self._arrays: list[MappedArray] = []
         self._cold = True
-        self._disk_reads = 0
+        self._blocks_read = 0
         self.chunks_decoded = 0
 
     @staticmethod
@@ -112,10 +114,10 @@ class MappedReader:
                 continue
             for refs, out in wants:
                 self._copy(array, refs, out)
-        # Advice costs a system call a chunk, so it is given only while reads reach the disk.
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        disk_reads = usage.ru_majflt + usage.ru_inblock
-        self._cold, self._disk_reads = disk_reads != self._disk_reads, disk_reads
+        # Advice costs a system call a chunk, so it is given only while many reads reach the disk.
+        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        since, self._blocks_read = blocks - self._blocks_read, blocks
+        self._cold = since > 0 and since * _REFS_A_BLOCK > sum(len(w[0][0]) for _, w in requests)
 
     def _advise(self, array: MappedArray, refs: Array) -> None:
         def work(lo: int, hi: int) -> int:

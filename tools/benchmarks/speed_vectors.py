@@ -140,7 +140,10 @@ def _filled(path: Path, steps: Steps, repeats: int = 1, **options: Any) -> dr.Bu
     with dr.open(path, capacity=repeats * len(steps["obs"]), seed=0) as buf:
         for _ in range(repeats):
             buf.extend(steps)
-    return dr.open(path, **options)
+    buf = dr.open(path, **options)
+    for ids in np.array_split(buf.ids(), 10 * repeats):  # Warm the page cache, as a peer's is.
+        buf.get(ids)
+    return buf
 
 
 def _rows(steps: Steps, count: int) -> list[dict[str, Any]]:
