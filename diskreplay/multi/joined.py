@@ -4,20 +4,19 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 from numbers import Integral
-from types import SimpleNamespace
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array, Batch, Episode
-from diskreplay.engine import chain, editing, summary
+from diskreplay.engine import editing, summary
 from diskreplay.engine.chain import Chain
 from diskreplay.errors import NoSuchEpisode, NotEnoughData, UsageError
 from diskreplay.multi.merging import merge, relabel
 from diskreplay.multi.parts import LOCAL, SHIFT, Parts, each, joined, split, tagged
 from diskreplay.reading import episodes as one_store
-from diskreplay.reading.draws import Draws
+from diskreplay.reading.draws import Draws, checked_id_list
 from diskreplay.reading.readable import Readable
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
@@ -32,35 +31,16 @@ _CACHE_COUNTS = ("cache_bytes", "cache_hits", "cache_misses", "chunks_decoded")
 
 
 class JoinedDraws:
-    """What `Draws` is to one store, for the length of one call.
-
-    A draw is first *prepared*, which moves generators only. Calling the result delivers it.
-    """
+    """The parts of a `Source` that all sets of stores share."""
 
     def __init__(self, parts: Parts, connectors: Chain | None) -> None:
         self.parts = parts
         self.is_remote = not all(part.store.objects.is_local for part in parts.values())
         self._connectors = connectors.on_sample if connectors else []
 
-    @abstractmethod
-    def prepare(self, call: str, n: Any, *arguments: Any) -> Callable[[], Any]:
-        """Choose and read what the reading call of this name would return."""
-
-    def sample(self, *arguments: Any) -> Any:
-        return self.prepare("sample", *arguments)()
-
-    def sample_sequences(self, *arguments: Any) -> Any:
-        return self.prepare("sample_sequences", *arguments)()
-
-    def sample_groups(self, *arguments: Any) -> Any:
-        return self.prepare("sample_groups", *arguments)()
-
-    def sample_episodes(self, *arguments: Any) -> Any:
-        return self.prepare("sample_episodes", *arguments)()
-
     @property
-    def scope(self) -> Any:
-        return SimpleNamespace(size=sum(part.scope.size for part in self.parts.values()))
+    def size(self) -> int:
+        return sum(part.size for part in self.parts.values())
 
     @property
     def filled(self) -> Parts:
@@ -78,9 +58,7 @@ class JoinedDraws:
         return joined(tagged(number, part.ids()) for number, part in self.parts.items())
 
     def get(self, ids: Any, options: tuple[Any, ...]) -> Batch:
-        ids = np.atleast_1d(checks.id_array("ids", ids))
-        if ids.ndim != 1:
-            raise UsageError(f"get takes a list of ids, not an array of shape {ids.shape}")
+        ids = checked_id_list(ids)
         self.require_steps(ids, in_scope=True)
 
         def read(part: Draws, _: Array, own: Array) -> Batch:
@@ -114,16 +92,15 @@ class JoinedDraws:
         stores = {id(part.store) for part in self.parts.values()}
         return each(work, items, self.is_remote and len(stores) == len(self.parts))
 
-    def connect(self, drawn: Any) -> Any:
-        if isinstance(drawn, list):
-            return [chain.run(self._connectors, episode) for episode in drawn]
-        return chain.run(self._connectors, drawn)
-
 
 class Joined(Readable):
     """Several stores, or a view of them."""
 
     _chain: Chain | None
+
+    @abstractmethod
+    def _run(self, read: Callable[[Any], Result]) -> Result:
+        """`read` gets a `Source` that is also a `JoinedDraws`."""
 
     @abstractmethod
     def _for_connectors(self) -> Self:

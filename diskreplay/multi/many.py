@@ -172,8 +172,7 @@ class Many(Joined):
             self._drawer.calls, self._copy_seed = calls, fleet.copy_seed
         if self._draws is None or self._version != fleet.version:
             require_same_fields(fleet.stores.values())
-            names_episodes = bool(self._subset and self._subset.names_episodes)
-            drawing = self._chain, self._drawer, self.sampler, names_episodes
+            drawing = self._chain, self._drawer, self.sampler, self._subset
             self._draws, self._version = PooledDraws(self._parts(), *drawing), fleet.version
         return self._draws
 
@@ -198,7 +197,7 @@ def _narrowed(parts: Parts, subset: Subset | None) -> Parts:
     parts = _narrowed(parts, subset.parent)
     if (ids := subset.episodes) is not None:
         parts = {n: within(part, None, ids[ids >> SHIFT == n] & LOCAL) for n, part in parts.items()}
-    sizes = np.array([part.scope.size for part in parts.values()], np.int64)
+    sizes = np.array([part.size for part in parts.values()], np.int64)
     if subset.last is None or subset.last >= sizes.sum():
         return parts
     quotas = apportion(subset.last, sizes * (subset.last / sizes.sum())).tolist()

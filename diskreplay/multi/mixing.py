@@ -3,14 +3,13 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
-from copy import copy
 from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.batch import Array
+from diskreplay.batch import Array, Batch, Episode
 from diskreplay.engine.chain import Chain
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.index.random import derive_seed
@@ -24,13 +23,15 @@ from diskreplay.multi.parts import (
     apportion,
     require_same_fields,
 )
-from diskreplay.reading.draws import Draws
-from diskreplay.reading.readable import Readable
+from diskreplay.reading.draws import Draws, connected
+from diskreplay.reading.readable import Delivery, Readable, Source
 from diskreplay.reading.view import StoreReadable
 
 __all__ = ["Mix", "mix"]
 
 Result = TypeVar("Result")
+
+_Relabel = Callable[[Array], Array]
 
 _MAX_SOURCES = 64
 
@@ -161,7 +162,10 @@ class Mix(Joined):
 class _MixedDraws(JoinedDraws):
     def __init__(self, owner: Mix, sources: list[Any]) -> None:
         self._owner = owner
-        self._sources = sources if owner._chain else list(map(_for_connector, sources))
+        self._sources = [
+            each.as_connectors_reader() if isinstance(each, Draws) and not owner._chain else each
+            for each in sources
+        ]
         # For each source, the number that each of its stores has in the mix.
         self._numbers: list[dict[int, int]] = [{} for _ in sources]
         parts = {}
@@ -171,29 +175,43 @@ class _MixedDraws(JoinedDraws):
                 self._numbers[at][own], parts[number] = number, part
         super().__init__(dict(sorted(parts.items())), owner._chain)
 
-    def prepare(self, call: str, n: Any, *arguments: Any) -> Callable[[], Any]:
+    def sample(self, n: Any, *options: Any) -> Delivery:
+        return self._shared(n, lambda source, count: source.sample(count, *options), _stacked)
+
+    def sample_sequences(self, n: Any, *options: Any) -> Delivery:
+        return self._shared(
+            n, lambda source, count: source.sample_sequences(count, *options), _stacked
+        )
+
+    def sample_groups(self, n: Any, *options: Any) -> Delivery:
+        join = partial(_stacked, uneven=True)
+        return self._shared(n, lambda source, count: source.sample_groups(count, *options), join)
+
+    def sample_episodes(self, n: Any) -> Delivery:
+        return self._shared(n, lambda source, count: source.sample_episodes(count), _listed)
+
+    def _shared(
+        self, n: Any, draw: Callable[[Source, int], Delivery], join: Callable[[list[Any]], Any]
+    ) -> Delivery:
+        """No source's draw is delivered until every source has given its share."""
         n, shares = checks.whole("n", n), self._owner._shares
         if not shares.any():
             raise NotEnoughData("no source with a share has any of this view's episodes")
         due, counts = self._owner._owed + n * shares, np.zeros(len(shares), np.int64)
         counts[shares > 0] = apportion(n, due[shares > 0])
-        prepared = {
-            at: self._prepare_one(at, call, count, *arguments)
-            for at, count in enumerate(counts.tolist())
-            if count
-        }
+        drawn = {}
+        for at in np.flatnonzero(counts).tolist():
+            try:
+                drawn[at] = draw(self._sources[at], int(counts[at]))
+            except NotEnoughData as error:
+                reason = f"source {at} of the mix cannot give its share: {error}"
+                raise NotEnoughData(reason) from None
 
         def deliver() -> Any:
-            pieces = [(finish(), partial(self._mixed_ids, at)) for at, finish in prepared.items()]
-            if call == "sample_episodes":
-                drawn: Any = [relabel(each, ids) for piece, ids in pieces for each in piece]
-            else:
-                batches = [relabel(*piece) for piece in pieces]
-                edges = np.cumsum([0, *(batch.size for batch in batches)]).tolist()
-                drawn = merge(batches, list(map(slice, edges, edges[1:])), call == "sample_groups")
-            drawn = self.connect(drawn)
+            pieces = [(drawn[at](), partial(_renumbered, self._numbers[at])) for at in drawn]
+            result = connected(self._connectors, join(pieces))
             self._owner._owed = due - counts
-            return drawn
+            return result
 
         return deliver
 
@@ -202,40 +220,15 @@ class _MixedDraws(JoinedDraws):
         own = _renumbered({number: own for own, number in self._numbers[at].items()}, ids)
         return own[own >= 0]
 
-    def _mixed_ids(self, at: int, ids: Array) -> Array:
-        return _renumbered(self._numbers[at], ids)
 
-    def _prepare_one(self, at: int, call: str, *arguments: Any) -> Callable[[], Any]:
-        source = self._sources[at]
-        try:
-            if isinstance(source, Draws):
-                return getattr(_undelivered(source), call)(*arguments)
-            return source.prepare(call, *arguments)
-        except NotEnoughData as error:
-            raise NotEnoughData(f"source {at} of the mix cannot give its share: {error}") from None
+def _stacked(pieces: list[tuple[Batch, _Relabel]], uneven: bool = False) -> Batch:
+    batches = [relabel(*piece) for piece in pieces]
+    edges = np.cumsum([0, *(batch.size for batch in batches)]).tolist()
+    return merge(batches, list(map(slice, edges, edges[1:])), uneven)
 
 
-def _undelivered(draws: Draws) -> Any:
-    """A twin whose draws count no use and run no connector until their result is called."""
-
-    def postpone(drawn: Any, positions: Array) -> Callable[[], Any]:
-        if not draws.store.state.config.max_uses:
-            return partial(draws.deliver, drawn, positions)
-        # Delivering another source of the same store may remove steps, and move the rest.
-        ids = draws.store.state.index.describe(positions).ids
-        return lambda: draws.deliver(drawn, draws.store.state.index.find(ids))
-
-    twin: Any = copy(draws)
-    twin.deliver = postpone
-    return twin
-
-
-def _for_connector(draws: Any) -> Any:
-    if not isinstance(draws, Draws):
-        return draws
-    twin = copy(draws)
-    twin.for_connector = True
-    return twin
+def _listed(pieces: list[tuple[list[Episode], _Relabel]]) -> list[Episode]:
+    return [relabel(episode, ids) for episodes, ids in pieces for episode in episodes]
 
 
 def _renumbered(numbers: dict[int, int], ids: Array) -> Array:

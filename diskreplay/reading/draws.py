@@ -1,6 +1,8 @@
 """Each kind of draw, from choosing steps to the finished batch."""
 
-from typing import Any
+from copy import copy
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from diskreplay.engine.store import Store, as_batch, with_steps
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.index import records as r
 from diskreplay.policies import Uniform
+from diskreplay.reading.readable import Delivery
 from diskreplay.sampling import reach as links
 from diskreplay.sampling.drawer import Drawer
 from diskreplay.sampling.groups import Groups
@@ -25,7 +28,7 @@ _SIMPLE = {int, float, str, type(None)}
 
 
 class Draws:
-    """Reads a subset of one store. The caller holds the store's lock.
+    """The `Source` for a subset of one store. The caller holds the store's lock.
 
     A *connector's* reader goes through the hot cache, runs no connectors and counts no uses.
     """
@@ -51,6 +54,15 @@ class Draws:
             return everything(index)
         return self.memo("scope", (index, index.version), lambda: subset.resolve(index))
 
+    @property
+    def size(self) -> int:
+        return self.scope.size
+
+    def as_connectors_reader(self) -> Self:
+        twin = copy(self)
+        twin.for_connector = True
+        return twin
+
     def episode_records(self, whole: bool = False) -> Array:
         index = self.store.state.index
         validity = index, index.version
@@ -62,15 +74,13 @@ class Draws:
         index = self.store.state.index
         return index.steps.data["id"][self.scope.positions(index)]
 
-    def sample(self, n: Any, options: tuple[Any, ...], replace: bool, beta: Any) -> Batch:
+    def sample(self, n: Any, options: tuple[Any, ...], replace: bool, beta: Any) -> Delivery:
         window = self.window(options)
         positions, weights = self._draw(n, window.reach, replace, beta)
-        return self.deliver(self.cut(window, positions, weights), positions)
+        return self._delivery(self.cut(window, positions, weights), positions)
 
     def get(self, ids: Any, options: tuple[Any, ...]) -> Batch:
-        ids, index = np.atleast_1d(checks.id_array("ids", ids)), self.store.state.index
-        if ids.ndim != 1:
-            raise UsageError(f"get takes a list of ids, not an array of shape {ids.shape}")
+        ids, index = checked_id_list(ids), self.store.state.index
         positions = index.find(ids)
         if not (found := self.scope.holds(positions)).all():
             raise KeyError(f"there is no step with id {ids[~found][0]}")
@@ -81,45 +91,36 @@ class Draws:
 
     def sample_sequences(
         self, n: Any, length: Any, pad: bool, across: bool, beta: Any, fields: Any
-    ) -> Batch:
-        reach = Reach(0, checked_length("length", length) - 1, not pad, bool(across))
+    ) -> Delivery:
+        reach = sequence_reach(length, pad, across, self.subset)
         self.allow(reach)
-        if across and self.subset and self.subset.names_episodes:
-            raise UsageError("across_episodes would leave a view of chosen episodes")
-        index, names = self.store.state.index, self.store.schema.select(fields)
+        names = self.store.schema.select(fields)
         starts, weights = self._draw(n, reach, True, beta)
-        positions = links.walk(index, starts, reach)
-        batch = self.read(names, positions, weights)
-        if across and "is_first" not in batch:
-            batch["is_first"] = index.describe(positions).flags & r.FIRST != 0
-        return self.deliver(batch, positions)
+        return self._delivery(*self.read_sequences(names, starts, reach, weights))
 
     def sample_groups(
         self, n: Any, by: Any, size: Any, pad: bool, replace: bool, fields: Any
-    ) -> Batch:
+    ) -> Delivery:
         n, size = checks.whole("n", n), None if size is None else checked_length("size", size)
+        names = self.store.schema.select(fields)
+        positions = self.groups(by).draw(self.drawer.generator, n, size, pad, replace)
+        return self._delivery(self.read(names, positions, np.ones(n, np.float32)), positions)
+
+    def sample_episodes(self, n: Any) -> Delivery:
+        n, index = checks.whole("n", n), self.store.state.index
+        self.allow(Reach(ahead=1))
+        records = self.episode_records(whole=True)
+        records = records[choose_episodes(self.drawer, n, len(records), self.size)]
+        return self._delivery(self.read_episodes(records), index.episode_positions(records))
+
+    def groups(self, by: Any) -> Groups:
         state, schema = self.store.state, self.store.schema
-        names = schema.select(fields)
         if schema.select([by]) != [by]:
             raise UsageError(f"groups need a single field, and {by!r} has parts")
         validity = state.index, state.index.layout, state.edits if by in schema.mutable else 0
         groups: Groups = self.memo(("groups", by), validity, Groups)
         groups.update(state.index, self.scope, lambda at: self.store.read_columns([by], at)[by])
-        positions = groups.draw(self.drawer.generator, n, size, pad, replace)
-        return self.deliver(self.read(names, positions, np.ones(n, np.float32)), positions)
-
-    def sample_episodes(self, n: Any) -> list[Episode]:
-        n, index = checks.whole("n", n), self.store.state.index
-        self.allow(Reach(ahead=1))
-        records = self.episode_records(whole=True)
-        if not len(records):
-            lost = "; every episode has lost a step" if self.scope.size else ""
-            raise NotEnoughData(f"there are no whole episodes to draw{lost}")
-        records = records[choose(self.drawer.generator, len(records), n, replace=True)]
-        episodes = [self.store.read_episode(record, self.is_hot()) for record in records]
-        for episode in episodes:
-            episode.weights = np.ones(episode.size, np.float32)
-        return self.deliver(episodes, index.episode_positions(records))
+        return groups
 
     def window(self, options: tuple[Any, ...]) -> Window:
         """Checking the options costs as much as a small draw, so the usual ones are remembered."""
@@ -164,21 +165,41 @@ class Draws:
         batch.weights = weights
         return batch
 
-    def deliver(self, drawn: Any, positions: Array) -> Any:
+    def read_sequences(
+        self, names: list[str], starts: Array, reach: Reach, weights: Array
+    ) -> tuple[Batch, Array]:
+        """The batch, and its steps' positions."""
+        index = self.store.state.index
+        positions = links.walk(index, starts, reach)
+        batch = self.read(names, positions, weights)
+        if reach.across and "is_first" not in batch:
+            batch["is_first"] = index.describe(positions).flags & r.FIRST != 0
+        return batch, positions
+
+    def read_episodes(self, records: Array) -> list[Episode]:
+        episodes = [self.store.read_episode(record, self.is_hot()) for record in records]
+        for episode in episodes:
+            episode.weights = np.ones(episode.size, np.float32)
+        return episodes
+
+    def _delivery(self, drawn: Any, positions: Array) -> Delivery:
+        index = self.store.state.index
+        return partial(self._deliver, drawn, positions, (index, index.version))
+
+    def _deliver(self, drawn: Any, positions: Array, chosen_at: tuple[Any, int]) -> Any:
         """Run the connectors. Only when they succeed does the draw count."""
         store, index = self.store, self.store.state.index
         if self.for_connector:
             return drawn
-        if connectors := store.chain.on_sample:
+        connectors = store.chain.on_sample
+        # A connector may change the store, and so may an earlier delivery to the same mix.
+        if connectors or chosen_at != (index, index.version):
+            ids = ids_in(drawn)
             store.chain.rebind()
-            ids = index.describe(positions).ids
-            if isinstance(drawn, list):
-                drawn = [chain.run(connectors, episode) for episode in drawn]
-            else:
-                drawn = chain.run(connectors, drawn)
+            drawn = connected(connectors, drawn)
             store.settle()
             index = store.state.index
-            positions = index.find(ids)  # A connector may have changed the store.
+            positions = index.find(ids)
         if not store.writable:
             index.counters[r.SAMPLED] += np.count_nonzero(positions >= 0)
             return drawn
@@ -205,3 +226,36 @@ class Draws:
         if name not in self._memos or self._memos[name][0] != validity:
             self._memos[name] = validity, make()
         return self._memos[name][1]
+
+
+def checked_id_list(ids: Any) -> Array:
+    ids = np.atleast_1d(checks.id_array("ids", ids))
+    if ids.ndim != 1:
+        raise UsageError(f"get takes a list of ids, not an array of shape {ids.shape}")
+    return ids
+
+
+def sequence_reach(length: Any, pad: bool, across: bool, subset: Subset | None) -> Reach:
+    if across and subset and subset.names_episodes:
+        raise UsageError("across_episodes would leave a view of chosen episodes")
+    return Reach(0, checked_length("length", length) - 1, not pad, bool(across))
+
+
+def choose_episodes(drawer: Drawer, n: int, whole: int, steps: int) -> Array:
+    """`n` ranks among the `whole` episodes of a source that has this many steps."""
+    if not whole:
+        lost = "; every episode has lost a step" if steps else ""
+        raise NotEnoughData(f"there are no whole episodes to draw{lost}")
+    return choose(drawer.generator, whole, n, replace=True)
+
+
+def ids_in(drawn: Batch | list[Episode]) -> Array:
+    """A flat copy of a draw's ids."""
+    batches = drawn if isinstance(drawn, list) else [drawn]
+    return np.concatenate([batch.ids.ravel() for batch in batches])
+
+
+def connected(connectors: list[chain.Link], drawn: Any) -> Any:
+    if isinstance(drawn, list):
+        return [chain.run(connectors, episode) for episode in drawn]
+    return chain.run(connectors, drawn)

@@ -4,7 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from diskreplay import checks
 from diskreplay.batch import Array, Batch, Episode
@@ -14,17 +14,42 @@ from diskreplay.reading.prefetch import prefetched
 Result = TypeVar("Result")
 Fields = Iterable[str] | str | None
 Offsets = Mapping[str, Iterable[int]] | None
+# A draw that has been chosen and read. Calling it runs the connectors and counts the uses.
+Delivery = Callable[[], Any]
+
+
+class Source(Protocol):
+    """One store or several, for the length of a call. A draw moves generators and nothing else."""
+
+    @property
+    def size(self) -> int: ...
+
+    def ids(self) -> Array: ...
+
+    def get(self, ids: Any, options: tuple[Any, ...]) -> Batch: ...
+
+    def sample(self, n: Any, options: tuple[Any, ...], replace: bool, beta: Any) -> Delivery: ...
+
+    def sample_sequences(
+        self, n: Any, length: Any, pad: bool, across: bool, beta: Any, fields: Any
+    ) -> Delivery: ...
+
+    def sample_groups(
+        self, n: Any, by: Any, size: Any, pad: bool, replace: bool, fields: Any
+    ) -> Delivery: ...
+
+    def sample_episodes(self, n: Any) -> Delivery: ...
 
 
 class Readable(ABC):
     """What can be drawn from: a buffer, a view, or several stores as one."""
 
     @abstractmethod
-    def _run(self, read: Callable[[Any], Result]) -> Result:
-        """Call `read` with an object like `Draws`. If it raises, no generator has moved."""
+    def _run(self, read: Callable[[Source], Result]) -> Result:
+        """Call `read` under every lock that it needs. If it raises, no generator has moved."""
 
     def __len__(self) -> int:
-        return self._run(lambda draws: draws.scope.size)
+        return self._run(lambda draws: draws.size)
 
     def ids(self) -> Array:
         """The ids of the live steps, oldest first."""
@@ -56,7 +81,7 @@ class Readable(ABC):
             fields: read only these.
         """
         options = n_step, gamma, stack, offsets, fields
-        return self._run(lambda draws: draws.sample(n, options, replace, beta))
+        return self._run(lambda draws: draws.sample(n, options, replace, beta)())
 
     def get(
         self,
@@ -88,7 +113,7 @@ class Readable(ABC):
             across_episodes: run on into the stream's next episodes, and add the field `is_first`.
         """
         options = pad, across_episodes, beta, fields
-        return self._run(lambda draws: draws.sample_sequences(n, length, *options))
+        return self._run(lambda draws: draws.sample_sequences(n, length, *options)())
 
     def sample_groups(
         self,
@@ -106,11 +131,11 @@ class Readable(ABC):
             size: take a random run of this many members, in place of all.
             pad: with `size`, also draw smaller groups.
         """
-        return self._run(lambda draws: draws.sample_groups(n, by, size, pad, replace, fields))
+        return self._run(lambda draws: draws.sample_groups(n, by, size, pad, replace, fields)())
 
     def sample_episodes(self, n: int) -> list[Episode]:
         """Draw, equally likely and with replacement, episodes that have lost no step."""
-        return self._run(lambda draws: draws.sample_episodes(n))
+        return self._run(lambda draws: draws.sample_episodes(n)())
 
     def batches(self, n: int, *, prefetch: int = 2, **options: Any) -> Generator[Batch, None, None]:
         """Endless results of `sample`, or of `sample_sequences` if `options` has `length`.
