@@ -11,7 +11,7 @@ from diskreplay.index.records import STEP
 from diskreplay.sampling import ranks
 from diskreplay.sampling.reach import Reach, is_whole, whole
 from diskreplay.sampling.scope import Scope
-from diskreplay.storage.native import kernel, prefetch
+from diskreplay.storage.native import kernel, prefetch_span
 
 _NO_TALLY = np.zeros((0, 2), np.int64)
 _STEP_BYTES = STEP.itemsize
@@ -117,9 +117,9 @@ def _accept(
     max_uses: int,
 ) -> tuple[int, int]:
     for i in range(min(len(candidates), len(picked) - filled)):
-        prefetch(steps.ctypes.data + candidates[i] * _STEP_BYTES)
-        prefetch(steps.ctypes.data + (candidates[i] + 1) * _STEP_BYTES - 1)
-        prefetch(uses.ctypes.data + candidates[i] * 4)
+        # A stream's next steps often lie right behind it.
+        prefetch_span(steps.ctypes.data + candidates[i] * _STEP_BYTES, (ahead + 1) * _STEP_BYTES)
+        prefetch_span(uses.ctypes.data + candidates[i] * 4, (ahead + 1) * 4)
     for i in range(len(candidates)):
         if filled == len(picked):
             return filled, i

@@ -59,6 +59,8 @@ def by_rejection(picker: Picker, propose: Callable[[int], Array]) -> bool:
     """Try until that has cost about as much as listing the eligible steps would."""
     count, tried = len(picker.picked), 0
     budget = 8 * count + picker.scope.size // 16
+    if picker.reach.full:  # Starts near an episode's end will fail; spares save a second round.
+        count += count // 4 + 4
     while True:
         picker.offer(propose(count))
         tried += count

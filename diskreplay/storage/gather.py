@@ -16,7 +16,7 @@ from diskreplay.storage.native import (
     load64,
     memcpy,
     memset,
-    prefetch,
+    prefetch_span,
     store8,
     store32,
     store64,
@@ -111,33 +111,49 @@ def _raw_address(layout: Array, shards: Array, ref: int, check: bool) -> int:
 
 
 @kernel
+def _run_length(layout: Array, refs: Array, at: int, hi: int) -> int:
+    """How many refs from `at` on are consecutive rows of one chunk, as in a sequence."""
+    ref, count = refs[at], 1
+    if at + 1 < hi and refs[at + 1] == ref + 2 and 0 <= ref < TAIL_REFS:
+        rows = 1 << layout[CHUNK_SHIFT]
+        most = min(hi - at, rows - (((ref + 1) >> 1) & (rows - 1)))
+        while count < most and refs[at + count] == ref + 2 * count:
+            count += 1
+    return count
+
+
+@kernel
+def _fetch_group(layout: Array, shards: Array, refs: Array, at: int, hi: int) -> int:
+    """Let the cache misses of the next runs overlap. Returns where they end."""
+    for _ in range(_GROUP):
+        count = _run_length(layout, refs, at, hi)
+        if refs[at] >= 0:
+            source = _raw_address(layout, shards, refs[at], False)
+            prefetch_span(source, count * layout[ROW_BYTES])
+        at += count
+        if at == hi:
+            break
+    return at
+
+
+@kernel
 def copy_raw(layout: Array, shards: Array, refs: Array, out: Array, lo: int, hi: int) -> int:
     """Fill entries `lo` to `hi` of `out` from an uncompressed array.
 
     A chunk's checksum is tested the first time that the chunk is touched.
     """
     size, target = layout[ROW_BYTES], out.ctypes.data
-    in_chunk = (1 << layout[CHUNK_SHIFT]) - 1
     at = fetched = lo
     while at < hi:
-        if fetched <= at:  # Let the cache misses of a group overlap.
-            fetched = min(at + _GROUP, hi)
-            for i in range(at, fetched):
-                if refs[i] >= 0 and (i == at or refs[i] != refs[i - 1] + 2):
-                    source = _raw_address(layout, shards, refs[i], False)
-                    prefetch(source)
-                    prefetch(source + size - 1)
-        ref, count = refs[at], 1
+        if fetched <= at:
+            fetched = _fetch_group(layout, shards, refs, at, hi)
+        ref, count = refs[at], _run_length(layout, refs, at, hi)
         if ref < 0:
             memset(target + at * size, size)
         else:
-            row, source = (ref + 1) >> 1, _raw_address(layout, shards, ref, True)
+            source = _raw_address(layout, shards, ref, True)
             if source <= 0:
-                return UNMAPPED if source == 0 else row
-            # Consecutive rows of one chunk, as in a sequence, are one copy.
-            most = min(hi - at, in_chunk + 1 - (row & in_chunk)) if ref < TAIL_REFS else 1
-            while count < most and refs[at + count] == ref + 2 * count:
-                count += 1
+                return UNMAPPED if source == 0 else (ref + 1) >> 1
             _copy(target + at * size, source, count * size)
         at += count
     return DONE

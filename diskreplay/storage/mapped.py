@@ -5,6 +5,7 @@ import resource
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -126,12 +127,9 @@ class MappedReader:
         self._run(array, refs, work, 1)
 
     def _copy(self, array: MappedArray, refs: Array, out: Array) -> None:
-        def work(lo: int, hi: int) -> int:
-            return gather.copy_raw(array.layout, array.shards, refs, out, lo, hi)
-
-        pieces = len(out) // _PIECE_BYTES
-        if pieces > 1 or work(0, len(refs)) != gather.DONE:
-            self._run(array, refs, work, pieces)
+        args, pieces = (array.layout, array.shards, refs, out), len(out) // _PIECE_BYTES
+        if pieces > 1 or gather.copy_raw(*args, 0, len(refs)) != gather.DONE:
+            self._run(array, refs, partial(_copy_piece, array, refs, out), pieces)
 
     def _decode(self, array: MappedArray, wants: list[Want]) -> None:
         refs = np.concatenate([refs for refs, _ in wants])
@@ -184,3 +182,7 @@ class MappedReader:
                 raise MissingObject(f"{name} is missing") from None
             shard.check_size(name, listed, len(content))
             array.enter(number, content, len(shard.read_index(name, array.spec, listed, content)))
+
+
+def _copy_piece(array: MappedArray, refs: Array, out: Array, lo: int, hi: int) -> int:
+    return gather.copy_raw(array.layout, array.shards, refs, out, lo, hi)

@@ -21,6 +21,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 _KERNEL_HOMES = "storage", "index", "sampling"
+_LINE_BYTES = 64
+_PREFETCH_BYTES = 4096
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
@@ -133,6 +135,14 @@ memcpy: Any = _memcpy
 memset: Any = _memset
 prefetch: Any = _prefetch
 call: Any = _call
+
+
+@kernel
+def prefetch_span(address: int, size: int) -> None:
+    """Fetch a span's first lines and its last. The CPU sees a longer one coming by itself."""
+    for offset in range(0, min(size, _PREFETCH_BYTES), _LINE_BYTES):
+        prefetch(address + offset)
+    prefetch(address + size - 1)
 
 
 def _crc_tables() -> np.ndarray[Any, Any]:
