@@ -4,12 +4,20 @@ import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from diskreplay.cli import terminal
-from diskreplay.cli.terminal import JsonFlag, StoreArgument, YesFlag, byte_count, counted, say
+from diskreplay.cli.terminal import (
+    JsonFlag,
+    StoreArgument,
+    StoresArgument,
+    YesFlag,
+    byte_count,
+    counted,
+    say,
+)
 from diskreplay.errors import UsageError
 
 
@@ -18,13 +26,7 @@ def register(app: typer.Typer) -> None:
         app.command()(command)
 
 
-def verify(
-    stores: Annotated[
-        list[str],
-        typer.Argument(metavar="STORE...", help="Stores, folders of stores, or globs."),
-    ],
-    as_json: JsonFlag = False,
-) -> None:
+def verify(stores: StoresArgument, as_json: JsonFlag = False) -> None:
     """Check every checksum, and the index against the data.
 
     Names each damaged object and the episodes that it holds, and then exits with 1. Changes

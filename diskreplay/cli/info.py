@@ -1,12 +1,20 @@
 """`diskreplay info`."""
 
 from itertools import takewhile
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from diskreplay.cli import terminal
-from diskreplay.cli.terminal import JsonFlag, byte_count, counted, figure, print_table, say
+from diskreplay.cli.terminal import (
+    JsonFlag,
+    StoresArgument,
+    byte_count,
+    counted,
+    figure,
+    print_table,
+    say,
+)
 
 _CHECKPOINTS_NAMED = 5
 
@@ -15,13 +23,7 @@ def register(app: typer.Typer) -> None:
     app.command()(info)
 
 
-def info(
-    stores: Annotated[
-        list[str],
-        typer.Argument(metavar="STORE", help="Stores, folders of stores, or globs."),
-    ],
-    as_json: JsonFlag = False,
-) -> None:
+def info(stores: StoresArgument, as_json: JsonFlag = False) -> None:
     """Summarize a store, or a set of stores.
 
     Gives the counts, fields, sizes, compression, checkpoints and writer, as of the last commit.

@@ -5,7 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli.terminal import StoreArgument, byte_count, counted, progress, say, shown
+from diskreplay.cli.terminal import (
+    StoreArgument,
+    StoresArgument,
+    byte_count,
+    counted,
+    progress,
+    say,
+    shown,
+)
 
 NewStore = Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder or URL.")]
 
@@ -29,9 +37,7 @@ def copy(store: StoreArgument, dest: NewStore) -> None:
 
 
 def merge(
-    stores: Annotated[
-        list[str], typer.Argument(metavar="STORE", help="Stores, folders of stores, or globs.")
-    ],
+    stores: StoresArgument,
     dest: NewStore,
 ) -> None:
     """Put the episodes of several stores in a new one.

@@ -13,6 +13,9 @@ import typer
 from diskreplay.errors import UsageError
 
 StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="A store's path or URL.")]
+StoresArgument = Annotated[
+    list[str], typer.Argument(metavar="STORE", help="Stores, folders of stores, or globs.")
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 YesFlag = Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")]
 FieldsOption = Annotated[

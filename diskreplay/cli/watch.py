@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from diskreplay.cli import terminal
+from diskreplay.cli.terminal import StoresArgument
 
 _USUAL_PORT = 8642
 
@@ -20,10 +21,7 @@ def register(app: typer.Typer) -> None:
 
 
 def view(
-    stores: Annotated[
-        list[str],
-        typer.Argument(metavar="STORE...", help="Paths, URLs, globs, or folders of stores."),
-    ],
+    stores: StoresArgument,
     port: Annotated[
         int | None,
         typer.Option(min=0, max=65535, help=f"By default {_USUAL_PORT}, or any if that is taken."),

@@ -91,9 +91,7 @@ class Committer:
             self._store.objects.delete(self._unlist(fresh))
 
     def collect_commits(self, chains: list[range]) -> None:
-        state = self._store.state
-        older = (number for number in self._on_disk if number < state.base)
-        unneeded = sorted(n for n in older if not any(n in chain for chain in chains))
+        unneeded = retention.unneeded_commits(self._on_disk, self._store.state.base, chains)
         self._store.log.delete(unneeded)
         self._on_disk.difference_update(unneeded)
 

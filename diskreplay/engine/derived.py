@@ -23,7 +23,7 @@ from diskreplay.storage.shard import encode_shard
 
 INDEX = "_index"
 # Written last, and removed first: while it exists, it describes the derived shards.
-MANIFEST = f"{INDEX}/zarr.json"
+_MANIFEST = f"{INDEX}/zarr.json"
 _LIVE_METADATA = f"{INDEX}/live/zarr.json"
 _CHUNK_BYTES = 2**16
 
@@ -35,7 +35,7 @@ def mark_stale(objects: Objects) -> None:
 
 def is_current(objects: Objects, state: State) -> bool:
     with suppress(FileNotFoundError):
-        return bool(objects.read(_LIVE_METADATA, 1)) and _read_manifest(objects) == _manifest(state)
+        return bool(objects.read(_LIVE_METADATA, 1)) and read_manifest(objects) == _manifest(state)
     return False
 
 
@@ -51,18 +51,18 @@ def write(objects: Objects, state: State) -> None:
 def documents(state: State) -> dict[str, bytes]:
     """Every `zarr.json`, by key."""
     metadata = _metadata(state)
-    metadata[MANIFEST]["attributes"] = _manifest(state)
+    metadata[_MANIFEST]["attributes"] = _manifest(state)
     return {key: json.dumps(document, indent=1).encode() for key, document in metadata.items()}
 
 
 def _rewrite(objects: Objects, state: State) -> None:
     """Only the shards of segments that changed are written again."""
-    old, new, specs = _read_manifest(objects), _manifest(state), derived_specs(state)
+    old, new, specs = read_manifest(objects), _manifest(state), derived_specs(state)
     if old.get("lineage") != new["lineage"] or not isinstance(old.get("live"), dict):
         old["live"] = {}
     mark_stale(objects)
     _remove_arrays(objects, old.get("mutable"), [*specs.values(), *stored_specs(state)])
-    objects.delete([MANIFEST])
+    objects.delete([_MANIFEST])
     for name, spec in specs.items():
         present = shard_keys(objects, spec.path)
         objects.delete(present - {spec.key(number) for number in state.live_segments()})
@@ -70,7 +70,7 @@ def _rewrite(objects: Objects, state: State) -> None:
         written = old["live"] if same_values else {}
         objects.replace_all(_changed_shards(state, name, spec, written, present))
     texts = documents(state)
-    last = {key: texts.pop(key) for key in (_LIVE_METADATA, MANIFEST)}
+    last = {key: texts.pop(key) for key in (_LIVE_METADATA, _MANIFEST)}
     objects.replace_all(Upload(key, [text]) for key, text in texts.items())
     for key, text in last.items():
         objects.replace(key, [text])
@@ -127,9 +127,9 @@ def _manifest(state: State) -> dict[str, Any]:
     }
 
 
-def _read_manifest(objects: Objects) -> dict[str, Any]:
+def read_manifest(objects: Objects) -> dict[str, Any]:
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
-        return dict(json.loads(objects.read(MANIFEST, 2**26))["attributes"])
+        return dict(json.loads(objects.read(_MANIFEST, 2**26))["attributes"])
     return {}
 
 

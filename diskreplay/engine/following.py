@@ -118,9 +118,8 @@ class _OwnPriorities:
 
     def restore(self, index: Index) -> None:
         priorities = index.priorities
-        if self._sets_all and self._highest != 1 and not priorities.is_stored:
-            new = index.describe(index.live_positions(index.position_from(self._next_id))).ids
-            priorities.update(new, np.full(len(new), self._highest))
+        if self._sets_all:
+            index.prioritize_from(self._next_id, self._highest)
         if len(self._ids):
             priorities.update(self._ids, self._values)
             priorities.highest = max(self._highest, priorities.highest)

@@ -3,7 +3,7 @@
 import re
 import time
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -52,6 +52,11 @@ def pinned_segments(state: State) -> set[int]:
 
 def pinned_chains(state: State) -> list[range]:
     return [range(entry["base"], entry["commit"] + 1) for entry in state.checkpoints.values()]
+
+
+def unneeded_commits(numbers: Iterable[int], base: int, pinned: list[range]) -> list[int]:
+    """Those that are older than the newest snapshot, and in no checkpoint's chain."""
+    return sorted(n for n in numbers if n < base and not any(n in chain for chain in pinned))
 
 
 def unneeded_segments(state: State) -> set[int]:

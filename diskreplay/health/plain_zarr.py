@@ -1,6 +1,5 @@
 """The derived files of a closed store: checking them, and learning from them."""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -42,7 +41,7 @@ def read_live_steps(objects: Objects, state: State) -> dict[str, Array] | None:
     `state` need only have the schema, the layout and the mutable tables.
     """
     with suppress(FileNotFoundError, *NONSENSE):
-        manifest = json.loads(objects.read(derived.MANIFEST, 2**26))["attributes"]
+        manifest = derived.read_manifest(objects)
         specs = {name: s for name, s in derived.derived_specs(state).items() if s.row_bytes}
         found = [_live_rows(objects, specs, int(n), live) for n, live in manifest["live"].items()]
         empty = {name: np.zeros((0, *spec.shape), spec.dtype) for name, spec in specs.items()}

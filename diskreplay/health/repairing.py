@@ -170,6 +170,6 @@ def _snapshot(state: State, number: int) -> list[Bytes]:
 def _clean_up(objects: Objects, head: State) -> None:
     log, chains = Log(objects), retention.pinned_chains(head)
     retention.sweep_orphans(objects, head)
-    log.delete(n for n in log.numbers() if n < head.base and not any(n in c for c in chains))
+    log.delete(retention.unneeded_commits(log.numbers(), head.base, chains))
     objects.keep_reserve(CLOSED_RESERVE)
     derived.write(objects, head)

@@ -78,12 +78,15 @@ def read_segment(
     }
     usable, columns = np.ones(segment.rows, bool), {}
     for name in schema.stored:
-        read = _read_ragged if varies(schema.fields[name]) else _read_fixed
-        intact, column = read(catalog, schema, segment, shards, name, name in wanted)
+        if varies(schema.fields[name]):
+            intact, column = _read_ragged(catalog, schema, segment, shards, name, name in wanted)
+        else:
+            spec = catalog.specs[field_path(name)]
+            intact, column = fitted(spec, shards.get(spec.key(segment.number)), segment.rows)
         usable &= intact
         if name in schema.successors:
             usable &= np.append(intact[1:], False)
-        if column is not None:
+        if name in wanted and column is not None:
             columns[name] = column
             if name in schema.successors:
                 columns[schema.successors[name]] = np.roll(column, -1, axis=0)
@@ -187,19 +190,6 @@ def fitted(spec: ArraySpec, decoded: Decoded | None, rows: int) -> tuple[Array, 
     if values is not None and len(values) < rows:
         values = np.concatenate([values, np.zeros((rows - len(values), *spec.shape), spec.dtype)])
     return intact, None if values is None else values[:rows]
-
-
-def _read_fixed(
-    catalog: Catalog,
-    schema: Schema,
-    segment: Segment,
-    shards: dict[str, Decoded],
-    name: str,
-    keep: bool,
-) -> tuple[Array, Array | None]:
-    spec = catalog.specs[field_path(name)]
-    intact, values = fitted(spec, shards.get(spec.key(segment.number)), segment.rows)
-    return intact, values if keep else None
 
 
 def _read_ragged(

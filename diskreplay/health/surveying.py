@@ -18,6 +18,7 @@ from diskreplay.health.rebuilding import Rebuilt, rebuild
 from diskreplay.health.remains import Remains
 from diskreplay.health.reports import Fault, Report, loss_of
 from diskreplay.index import records as r
+from diskreplay.index.index import Steps
 from diskreplay.storage import labels
 from diskreplay.storage.backends import open_objects
 from diskreplay.storage.catalog import Segment
@@ -239,7 +240,7 @@ class Survey:
         self.report.faults += [Fault(key, problem, episodes) for key, problem in problems.items()]
         if label is None:
             self.unlabelled.add(segment.number)
-        wrong = _contradicted_rows(state, segment, contents, label)
+        wrong = _contradicted_rows(state, segment, steps, contents, label)
         if wrong is not None:
             self._blame_index(f"its index disagrees with segment {segment.number}", episodes)
         if contents.problems or wrong is not None:
@@ -275,10 +276,14 @@ class Survey:
 
 
 def _contradicted_rows(
-    state: State, segment: Segment, contents: salvage.Contents, label: labels.Label | None
+    state: State,
+    segment: Segment,
+    steps: Steps,
+    contents: salvage.Contents,
+    label: labels.Label | None,
 ) -> Array | None:
     """The rows of live steps that are not what the index says, or None if it is right."""
-    schema, steps = state.schema, state.index.describe(state.segment_positions(segment))
+    schema = state.schema
     assert schema is not None
     rows = steps.refs // 2 % state.catalog.segment_rows
     wrong = np.zeros(segment.rows, bool)

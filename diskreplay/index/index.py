@@ -108,6 +108,12 @@ class Index:
         positions += lo
         return positions
 
+    def prioritize_from(self, step_id: int, highest: float) -> None:
+        """In a reader whose writer sets no priorities, give new steps the highest that it knows."""
+        if highest != 1 and not self.priorities.is_stored:
+            ids = self.describe(self.live_positions(self.position_from(step_id))).ids
+            self.priorities.update(ids, np.full(len(ids), highest, np.float64))
+
     def describe(self, positions: Array) -> Steps:
         out = np.empty((4, positions.size), np.int64)
         lookup.describe(self.steps.data, positions.ravel(), out)

@@ -148,7 +148,7 @@ class Fleet:
                 self._due, self.version = -float("inf"), self.version + 1
         if has_changed:
             self.version += 1
-            _prioritize(store, next_id if store.state.uid == uid else 0, highest)
+            store.state.index.prioritize_from(next_id if store.state.uid == uid else 0, highest)
 
     def _admit(self, urls: list[str], highest: float) -> None:
         """Stores that do not fit stay outside, so the set is as good as it was."""
@@ -161,7 +161,7 @@ class Fleet:
         self.sampler = self.sampler or _common_sampler(stores)
         self._number(arrivals)
         for member in arrivals.values():
-            _prioritize(_store_of(member), 0, highest)
+            _store_of(member).state.index.prioritize_from(0, highest)
         self._buffers |= arrivals
         self.version += 1
 
@@ -205,14 +205,6 @@ def _store_of(member: buffer.Buffer) -> Store:
 def _number_in(url: str) -> int | None:
     match = re.search(r"([0-9]+)(\.zarr)?$", url)
     return int(match[1]) if match and int(match[1]) < MAX_STORES else None
-
-
-def _prioritize(store: Store, from_id: int, highest: float) -> None:
-    """Where the writer sets no priorities, new steps get the highest seen in the whole set."""
-    index = store.state.index
-    if highest != 1 and not index.priorities.is_stored:
-        ids = index.describe(index.live_positions(index.position_from(from_id))).ids
-        index.priorities.update(ids, ids * 0.0 + highest)
 
 
 def _common_sampler(stores: list[Store]) -> Sampler | None:

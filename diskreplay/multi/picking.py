@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import NotEnoughData
 from diskreplay.index.random import fractions
 from diskreplay.multi.parts import SHIFT, Parts, joined, split, tagged
 from diskreplay.policies import Epochs, Prioritized, Sampler
@@ -19,7 +18,7 @@ from diskreplay.sampling.drawer import Drawer
 from diskreplay.sampling.groups import Groups
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.reach import Reach, whole
-from diskreplay.sampling.samplers import by_rejection, from_pool
+from diskreplay.sampling.samplers import by_rejection, from_pool, from_positive_masses
 from diskreplay.sampling.scope import Scope
 
 
@@ -130,11 +129,7 @@ def _draw_prioritized(
 
     totals = {n: tree.total for n, tree in trees.items() if tree.total and picker.scopes[n].size}
     if not totals or not by_rejection(picker, _proposer(generator, totals, locate)):
-        eligible = picker.eligible()
-        pool = eligible[masses(eligible) > 0]
-        if len(eligible) and not len(pool):
-            raise NotEnoughData("every eligible step has priority 0; raise some, or the eps")
-        from_pool(picker, generator, pool, masses(pool))
+        from_positive_masses(picker, generator, masses)
     return masses(picker.picked), min(tree.least for tree in trees.values())
 
 

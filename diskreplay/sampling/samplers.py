@@ -36,11 +36,17 @@ def draw_prioritized(picker: Picker, generator: Array, tree: PriorityTree) -> No
         return np.where(picker.scope.holds(candidates), candidates, -1)
 
     if tree.total == 0 or not by_rejection(picker, propose):
-        eligible = picker.eligible()
-        pool = eligible[tree.leaves[eligible] > 0]
-        if len(eligible) and not len(pool):
-            raise NotEnoughData("every eligible step has priority 0; raise some, or the eps")
-        from_pool(picker, generator, pool, tree.leaves[pool])
+        from_positive_masses(picker, generator, tree.leaves.take)
+
+
+def from_positive_masses(
+    picker: Picker, generator: Array, masses: Callable[[Array], Array]
+) -> None:
+    eligible = picker.eligible()
+    pool = eligible[masses(eligible) > 0]
+    if len(eligible) and not len(pool):
+        raise NotEnoughData("every eligible step has priority 0; raise some, or the eps")
+    from_pool(picker, generator, pool, masses(pool))
 
 
 def importance_weights(tree: PriorityTree, positions: Array, beta: float, by_batch: bool) -> Array:

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import diskreplay as dr
+from tests.support import disk_use
 from tools.benchmarks import recordings
 from tools.benchmarks.recordings import Steps
 from tools.benchmarks.timing import (
     drop_page_cache,
     duration,
-    folder_bytes,
     heap_bytes,
     print_setting,
     print_table,
@@ -173,7 +173,7 @@ def main() -> None:
         with recordings.workspace() as folder:
             path = Path(folder) / "store"
             seconds, growth = in_new_process(write, run, path)
-            size = f"{folder_bytes(path) / 1e9:.3g} GB"
+            size = f"{disk_use(path) / 1e9:.3g} GB"
             writing = [f"{run.steps:,}", size, duration(seconds), f"{growth / 1e6:.0f} MB"]
             rows.append([run.label, *writing, *in_new_process(read, run, path)])
     headings = ["Store", "Steps", "Disk", "Write", "Heap, writing"]

@@ -8,11 +8,12 @@ import numpy as np
 
 import diskreplay as dr
 from diskreplay.formats import import_dataset
+from tests.support import disk_use
 from tools.benchmarks import peers, recordings
 from tools.benchmarks.peers import BATCH
 from tools.benchmarks.recordings import PACMAN, SEAQUEST, Steps
 from tools.benchmarks.results import Race, Remark, Result
-from tools.benchmarks.timing import drop_page_cache, duration, folder_bytes, take_turns
+from tools.benchmarks.timing import drop_page_cache, duration, take_turns
 
 CAMERA_DATASETS = {
     "BridgeData V2 cameras": "rlds-bridge/bridge_dataset/1.0.0",
@@ -43,7 +44,7 @@ def atari_batches(folder: Path, count: int) -> Iterator[Result]:
 
 def atari_sizes(folder: Path, count: int) -> Iterator[Result]:
     for name, game, most in (("Seaquest", SEAQUEST, 300), ("Ms. Pac-Man", PACMAN, 350)):
-        size = folder_bytes(recordings.recording(game, count)) / count
+        size = disk_use(recordings.recording(game, count)) / count
         stock = 2 * 4 * 84 * 84
         cells = f"{size:.0f} B", f"Stable-Baselines3 {stock:,} B", f"1/{stock / size:.0f}"
         yield Remark(f"Bytes a step, {name}", *cells, f"{most} B", size <= most)
@@ -69,7 +70,7 @@ def _camera_rows(label: str, store: Path) -> Iterator[Result]:
             "NumPy in RAM": lambda: [a[random.integers(len(a), size=BATCH)] for a in arrays],
         }
         times = take_turns(calls, rounds=5)
-        raw, size = sum(array[0].nbytes for array in arrays), folder_bytes(store) / len(buf)
+        raw, size = sum(array[0].nbytes for array in arrays), disk_use(store) / len(buf)
     cells = f"{size:,.0f} B", f"raw {raw:,} B", f"{size / raw:.2f}"
     yield Remark(f"Bytes a step, {label}", *cells)
     ours, theirs = times.values()

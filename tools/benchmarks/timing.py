@@ -70,10 +70,6 @@ def heap_bytes() -> int:
     return int(found[1]) * 1024 if found else 0
 
 
-def folder_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
 def drop_page_cache(folder: Path) -> None:
     """Make the next read of any file under a folder go to the disk. Needs no privilege."""
     madvise = ctypes.CDLL(None).madvise

@@ -1,18 +1,17 @@
 """Giving an algorithm a replay buffer on disk, and a place for it in its checkpoints."""
 
 import os
-from functools import cache
 from typing import Any, TypeVar
 
 from ray.rllib.algorithms.dqn import DQN
 
 from diskreplay.errors import UsageError
+from diskreplay.integrations.rllib.checkpoints import SavesPart, extended
 from diskreplay.integrations.rllib.replay_buffer import DiskEpisodeReplayBuffer
 from diskreplay.storage.backends import absolute_url
 
 Config = TypeVar("Config", bound=Any)
 
-_COMPONENT = "diskreplay"
 _STOCK = ("EpisodeReplayBuffer", "PrioritizedEpisodeReplayBuffer")
 
 
@@ -30,32 +29,21 @@ def on_disk(config: Config, path: str | os.PathLike[str], **options: Any) -> Con
     given = {"path": absolute_url(path), **options}
     config.replay_buffer_config = {"seed": config.seed, **config.replay_buffer_config, **given}
     _buffer_for(config)  # Refuse now what would fail at the build.
-    config.algo_class = algorithm if issubclass(algorithm, OnDisk) else _on_disk(algorithm)
+    config.algo_class = extended(algorithm, OnDisk)
     return config
 
 
-class OnDisk:
+class OnDisk(SavesPart):
     """Goes before an algorithm among a class's bases. Checkpoints name this class.
 
     The config keeps the stock buffer's `type`, since SAC accepts no other.
     """
 
     local_replay_buffer: DiskEpisodeReplayBuffer
+    _saved_as = "diskreplay"
 
-    def get_state(
-        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
-    ) -> Any:
-        algorithm: Any = super()
-        state = algorithm.get_state(components, not_components=not_components, **kwargs)
-        if algorithm._check_component(_COMPONENT, components, not_components):
-            state[_COMPONENT] = self.local_replay_buffer.get_state()
-        return state
-
-    def set_state(self, state: Any) -> None:
-        algorithm: Any = super()
-        algorithm.set_state(state)
-        if _COMPONENT in state:
-            self.local_replay_buffer.set_state(state[_COMPONENT])
+    def _saved_part(self) -> DiskEpisodeReplayBuffer:
+        return self.local_replay_buffer
 
     def cleanup(self) -> None:
         algorithm: Any = super()
@@ -66,11 +54,6 @@ class OnDisk:
 
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> DiskEpisodeReplayBuffer:
         return _buffer_for(config)
-
-
-@cache
-def _on_disk(algorithm: type) -> type:
-    return type(algorithm.__name__, (OnDisk, algorithm), {"__module__": __name__})
 
 
 def _buffer_for(config: Any) -> DiskEpisodeReplayBuffer:

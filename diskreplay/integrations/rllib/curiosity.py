@@ -1,7 +1,6 @@
 """Curiosity as a piece of a learner's connector pipeline."""
 
 from copy import deepcopy
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +11,7 @@ from diskreplay.batch import Batch
 from diskreplay.connectors import EuclideanCuriosity
 from diskreplay.errors import UsageError
 from diskreplay.integrations.gymnasium.spaces import map_leaves
+from diskreplay.integrations.rllib.checkpoints import SavesPart, extended
 from diskreplay.integrations.rllib.episodes import single_agent, stacked
 
 # Past this many, the episode that has waited longest for its next fragment counts as ended.
@@ -33,8 +33,7 @@ def with_curiosity(config: Config, curiosity: Any = None) -> Config:
         option = "multi_agent" if config.is_multi_agent else "num_aggregator_actors_per_learner"
         raise UsageError(f"with_curiosity cannot be used with {option}")
     settings = {**config.learner_config_dict, _KEY: Curiosity(curiosity=curiosity).curiosity}
-    learner = config.learner_class
-    learner = learner if issubclass(learner, CuriousLearner) else _curious(learner)
+    learner = extended(config.learner_class, CuriousLearner)
     config = config.copy(copy_frozen=False)
     return config.learners(learner_class=learner, learner_config_dict=settings)
 
@@ -100,11 +99,12 @@ class Curiosity(ConnectorV2):
         self.curiosity.observe(Batch({"obs": map_leaves(lambda *p: np.concatenate(p), *pieces)}))
 
 
-class CuriousLearner:
+class CuriousLearner(SavesPart):
     """Goes before a learner among a class's bases. RLlib saves no learner connector by itself."""
 
     config: Any
     _learner_connector: Any
+    _saved_as = _KEY
 
     def build(self) -> None:
         learner: Any = super()
@@ -113,22 +113,5 @@ class CuriousLearner:
             self._curiosity = Curiosity(curiosity=self.config.learner_config_dict[_KEY])
             self._learner_connector.prepend(self._curiosity)
 
-    def get_state(
-        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
-    ) -> Any:
-        learner: Any = super()
-        state = learner.get_state(components, not_components=not_components, **kwargs)
-        if learner._check_component(_KEY, components, not_components):
-            state[_KEY] = self._curiosity.get_state()
-        return state
-
-    def set_state(self, state: Any) -> None:
-        learner: Any = super()
-        learner.set_state(state)
-        if _KEY in state:
-            self._curiosity.set_state(state[_KEY])
-
-
-@cache
-def _curious(learner: type) -> type:
-    return type(learner.__name__, (CuriousLearner, learner), {"__module__": __name__})
+    def _saved_part(self) -> Curiosity:
+        return self._curiosity
