@@ -16,12 +16,12 @@ from diskreplay.errors import (
 if _TYPE_CHECKING:
     from diskreplay.batch import Batch, Episode
     from diskreplay.buffer import Buffer, open
+    from diskreplay.episodes import Episodes
     from diskreplay.multi.many import Many, open_many
-    from diskreplay.multi.mixing import Mix, mix
-    from diskreplay.policies import Epochs, Fifo, Prioritized, Reservoir, Uniform
-    from diskreplay.reading.episodes import Episodes
-    from diskreplay.reading.view import View
+    from diskreplay.multi.mix import Mix, mix
+    from diskreplay.options import Epochs, Fifo, Prioritized, Reservoir, Uniform
     from diskreplay.schema.field import Field
+    from diskreplay.view import View
 
 __version__ = "1.0.0"
 
@@ -56,17 +56,17 @@ _HOMES = {
     "Batch": "batch",
     "Buffer": "buffer",
     "Episode": "batch",
-    "Episodes": "reading.episodes",
-    "Epochs": "policies",
+    "Episodes": "episodes",
+    "Epochs": "options",
     "Field": "schema.field",
-    "Fifo": "policies",
+    "Fifo": "options",
     "Many": "multi.many",
-    "Mix": "multi.mixing",
-    "Prioritized": "policies",
-    "Reservoir": "policies",
-    "Uniform": "policies",
-    "View": "reading.view",
-    "mix": "multi.mixing",
+    "Mix": "multi.mix",
+    "Prioritized": "options",
+    "Reservoir": "options",
+    "Uniform": "options",
+    "View": "view",
+    "mix": "multi.mix",
     "open": "buffer",
     "open_many": "multi.many",
 }

@@ -7,16 +7,16 @@ from typing import Any, Self, TypeVar
 
 from diskreplay import checks
 from diskreplay.batch import Array, Episode
-from diskreplay.engine import editing, summary
-from diskreplay.engine.arrivals import Given
-from diskreplay.engine.config import Config
-from diskreplay.engine.opening import Request
+from diskreplay.copies import Copyable
 from diskreplay.errors import UsageError
-from diskreplay.policies import Eviction, Sampler
-from diskreplay.reading.copies import Copyable
-from diskreplay.reading.draws import Draws
-from diskreplay.reading.handle import Handle
-from diskreplay.storage.backends import absolute_url
+from diskreplay.handle import Handle
+from diskreplay.options import Eviction, Sampler
+from diskreplay.store import edits, summary
+from diskreplay.store.arrivals import Given
+from diskreplay.store.config import Config
+from diskreplay.store.population import Draws
+from diskreplay.store.recovery import Request
+from diskreplay.urls import absolute_url
 
 Result = TypeVar("Result")
 Connector = TypeVar("Connector", bound=Callable[..., Any])
@@ -137,42 +137,42 @@ class Buffer(Copyable):
 
     def update(self, ids: Any, **fields: Any) -> int:
         """Set mutable fields. Ids that are gone are skipped; returns how many were not."""
-        return self._edit(editing.update, ids, fields)
+        return self._edit(edits.update, ids, fields)
 
     def annotate(self, field: str, fn: Callable[[Episode], Any]) -> None:
         """Fill a mutable field, new or not, with `fn(episode)` for each episode."""
-        self._edit(editing.annotate, field, fn)
+        self._edit(edits.annotate, field, fn)
 
     def update_priorities(self, ids: Any, values: Any) -> int:
         """Set raw priorities. Ids that are gone are skipped; returns how many were not.
 
         The last of repeated ids wins, and `[n]` values spread over `[n, length]` ids.
         """
-        return self._run(lambda draws: editing.update_priorities(draws.store, ids, values))
+        return self._run(lambda draws: edits.update_priorities(draws.store, ids, values))
 
     def priorities(self, ids: Any) -> Array:
         """Raw priorities. `KeyError` for an id that is gone."""
-        return self._run(lambda draws: editing.read_priorities(draws.store, ids))
+        return self._run(lambda draws: edits.read_priorities(draws.store, ids))
 
     def delete(self, ids: Any) -> int:
         """Remove steps. Ids that are gone are skipped; returns how many were removed."""
-        return self._edit(editing.delete, ids)
+        return self._edit(edits.delete, ids)
 
     def delete_episodes(self, ids: Any) -> int:
         """Remove episodes, and return how many. If any does not exist, none is removed."""
-        return self._edit(editing.delete_episodes, ids)
+        return self._edit(edits.delete_episodes, ids)
 
     def expire(self, field: str, *, below: float) -> int:
         """Remove the steps whose `field` is less than `below`, and return how many."""
-        return self._edit(editing.expire, field, below)
+        return self._edit(edits.expire, field, below)
 
     def clear(self) -> None:
         """Remove every step. The schema, the settings and the checkpoints stay."""
-        self._edit(editing.clear)
+        self._edit(edits.clear)
 
     def resize(self, n: int | None) -> None:
         """Change the capacity, evicting at once if need be."""
-        self._edit(editing.resize, n)
+        self._edit(edits.resize, n)
 
     def compact(self) -> None:
         """Give back now all the disk space that no checkpoint pins. Changes no result."""
@@ -214,7 +214,7 @@ class Buffer(Copyable):
     @property
     def url(self) -> str:
         """The store's absolute path or URL."""
-        return self._open()[0].store.objects.url
+        return self._open()[0].store.backend.url
 
     @property
     def capacity(self) -> int | None:

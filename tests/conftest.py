@@ -29,3 +29,9 @@ def tiny(monkeypatch):
     from tests.support import shrink
 
     shrink(monkeypatch.setattr)
+
+
+@pytest.fixture
+def no_sync(monkeypatch):
+    """For tests that write thousands of files, and to which a sync makes no difference."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)

@@ -60,15 +60,15 @@ def dataset(name):
 
 
 def shrink(set_attribute):
-    set_attribute("diskreplay.storage.arrays.MAX_SEGMENT_ROWS", 16)
-    set_attribute("diskreplay.storage.arrays.SMALL_CHUNK_BYTES", 64)
-    set_attribute("diskreplay.storage.arrays.VALUE_SHARD_CHUNKS", 2)
-    set_attribute("diskreplay.storage.maps.HEAP_LIMIT", 512)
+    set_attribute("diskreplay.storage.array.MAX_SEGMENT_ROWS", 16)
+    set_attribute("diskreplay.storage.array.SMALL_CHUNK_BYTES", 64)
+    set_attribute("diskreplay.storage.array.VALUE_SHARD_CHUNKS", 2)
+    set_attribute("diskreplay.native.maps.HEAP_LIMIT", 512)
     set_attribute("diskreplay.index.index.SLACK", 8)
     set_attribute("diskreplay.sampling.epochs.STRETCH", 8)
-    set_attribute("diskreplay.engine.compactor.MAX_SHORT_SEGMENTS", 3)
-    set_attribute("diskreplay.engine.committer.FOLD_WHILE_OPEN", (1.6, 2**14))
-    set_attribute("diskreplay.engine.committer.OPEN_RESERVE", 2**15)
+    set_attribute("diskreplay.store.compactor.MAX_SHORT_SEGMENTS", 3)
+    set_attribute("diskreplay.store.committer.FOLD_WHILE_OPEN", (1.6, 2**14))
+    set_attribute("diskreplay.store.committer.OPEN_RESERVE", 2**15)
 
 
 def cli(*arguments, **options):

@@ -39,10 +39,10 @@ def delete(
     if everything == bool(episode_ranges or step_ranges):
         raise typer.BadParameter("say what to delete: --episodes or --ids, or else --all")
 
-    from diskreplay.curation import editing
+    from diskreplay.curation import edits
 
     confirm = partial(terminal.confirm, yes=yes)
-    count = editing.delete(store, episode_ranges, step_ranges, everything, confirm)
+    count = edits.delete(store, episode_ranges, step_ranges, everything, confirm)
     say(f"Deleted {counted(count, 'step')} from {terminal.shown(store)}")
 
 
@@ -51,10 +51,10 @@ def compact(store: StoreArgument) -> None:
 
     No step, id or later draw changes. What a checkpoint keeps stays on disk.
     """
-    from diskreplay.curation import editing, overview
+    from diskreplay.curation import edits, overview
 
     before = overview.describe(store)
-    editing.compact(store)
+    edits.compact(store)
     sizes = [terminal.byte_count(each["bytes"]) for each in (before, overview.describe(store))]
     say(f"Compacted {terminal.shown(store)} from {sizes[0]} to {sizes[1]}")
     if before["checkpoints"]:
@@ -82,16 +82,16 @@ def checkpoints(
     if sum(option is not None for option in (create, delete or None, rewind)) > 1:
         raise typer.BadParameter("choose one of --create, --delete and --rewind")
 
-    from diskreplay.curation import editing
+    from diskreplay.curation import edits
 
     confirm = partial(terminal.confirm, yes=yes)
     if create is not None:
-        editing.create_checkpoint(store, create, confirm)
+        edits.create_checkpoint(store, create, confirm)
     elif delete:
-        editing.delete_checkpoints(store, delete, confirm)
+        edits.delete_checkpoints(store, delete, confirm)
     elif rewind is not None:
-        editing.rewind(store, rewind, confirm)
-    (terminal.print_json if as_json else _print_checkpoints)(editing.list_checkpoints(store))
+        edits.rewind(store, rewind, confirm)
+    (terminal.print_json if as_json else _print_checkpoints)(edits.list_checkpoints(store))
 
 
 def _print_checkpoints(entries: list[dict[str, Any]]) -> None:

@@ -30,7 +30,7 @@ def info(stores: StoresArgument, as_json: JsonFlag = False) -> None:
     """
     from diskreplay.curation import overview
     from diskreplay.multi import find_stores
-    from diskreplay.storage.backends import absolute_url
+    from diskreplay.urls import absolute_url
 
     urls = find_stores(stores)
     is_one = urls == [absolute_url(store) for store in stores] and len(urls) == 1

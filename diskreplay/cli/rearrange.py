@@ -29,10 +29,10 @@ def copy(store: StoreArgument, dest: NewStore) -> None:
     The copy has the same ids, priorities, random state, checkpoints and connector state. Every
     byte is checked on the way. Beside a writer, it is the store at one commit.
     """
-    from diskreplay.curation import copying
+    from diskreplay.curation import copy
 
     with progress("copying") as report:
-        copying.copy(store, dest, report)
+        copy.copy(store, dest, report)
     _report(dest)
 
 
@@ -44,11 +44,11 @@ def merge(
 
     They must have the same fields. Endings, metadata and priorities are kept; ids are new.
     """
-    from diskreplay.curation import regrouping
+    from diskreplay.curation import regroup
     from diskreplay.multi import find_stores
 
     with progress("merging") as report:
-        regrouping.merge(find_stores(stores), dest, report)
+        regroup.merge(find_stores(stores), dest, report)
     _report(dest)
 
 
@@ -68,10 +68,10 @@ def split(
     """
     shares = _shares(fractions, len(dests))
 
-    from diskreplay.curation import regrouping
+    from diskreplay.curation import regroup
 
     with progress("splitting") as report:
-        regrouping.split(store, dests, shares, seed, report)
+        regroup.split(store, dests, shares, seed, report)
     for dest in dests:
         _report(dest)
 

@@ -76,7 +76,7 @@ def figure(value: Any) -> str:
 
 def shown(url: str) -> str:
     """A path or URL as the user gave it, less any credentials."""
-    from diskreplay.storage.backends import shown_url
+    from diskreplay.urls import shown_url
 
     return shown_url(url)
 

@@ -4,7 +4,7 @@ from diskreplay.connectors.action_queue import ActionQueue
 from diskreplay.connectors.config import from_config, register, to_config
 from diskreplay.connectors.curiosity import CountCuriosity, EuclideanCuriosity
 from diskreplay.connectors.hindsight import HindsightGoals
-from diskreplay.connectors.normalizing import NormalizeObservations
+from diskreplay.connectors.normalizer import NormalizeObservations
 from diskreplay.connectors.state_buffer import StateBuffer
 
 __all__ = [

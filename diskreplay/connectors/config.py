@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from diskreplay.engine import plain_state
 from diskreplay.errors import UsageError
+from diskreplay.store import connector_state
 
 Class = TypeVar("Class", bound=type)
 
@@ -93,7 +93,7 @@ def _encode(name: str, value: Any) -> Any:
     if _is_registered(value):
         return {"$connector": value.to_config()}
     try:
-        return {"$value": plain_state.encode(value)}
+        return {"$value": connector_state.encode(value)}
     except UsageError:
         raise UsageError(
             f"option {name!r} cannot be JSON: {value!r:.80}; pass data, or an object of a "
@@ -106,7 +106,7 @@ def _decode(name: str, value: Any) -> Any:
         return from_config(value["$connector"])
     if isinstance(value, Mapping) and set(value) == {"$value"}:
         try:
-            return plain_state.decode(value["$value"])
+            return connector_state.decode(value["$value"])
         except (TypeError, ValueError) as error:
             raise UsageError(f"option {name!r} is damaged: {error}") from None
     return value

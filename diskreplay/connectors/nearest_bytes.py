@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from diskreplay.batch import Array
-from diskreplay.storage.native import kernel
+from diskreplay.native.intrinsics import kernel
 
 _LANES = 32
 # Rows are multiplied in tiles of this many by this many, so each load serves several products.

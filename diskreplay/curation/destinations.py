@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import permutations
 
+from diskreplay.backends.backend import COMMITS
+from diskreplay.backends.registry import open_backend
 from diskreplay.errors import Error, UsageError
-from diskreplay.storage.backends import absolute_url, open_objects, shown_url
-from diskreplay.storage.log import COMMITS, Log
+from diskreplay.storage.log import Log
+from diskreplay.urls import absolute_url, shown_url
 
 
 class Destination:
@@ -24,11 +26,11 @@ class Destination:
         self.url = self.workplace = absolute_url(url)
         self.is_claimed = self._is_renamed = False
         self._new_folders: list[str] = []
-        objects = open_objects(self.url)
-        if not objects.is_empty(but=""):
-            what = "already a store" if Log(objects).numbers() else "not empty"
-            raise UsageError(f"{objects.url} is {what}; name a new place, as none is overwritten")
-        if objects.is_local and not os.path.lexists(self.url):
+        backend = open_backend(self.url)
+        if not backend.is_empty(but=""):
+            what = "already a store" if Log(backend).numbers() else "not empty"
+            raise UsageError(f"{backend.url} is {what}; name a new place, as none is overwritten")
+        if backend.is_local and not os.path.lexists(self.url):
             parent, name = os.path.split(self.url)
             self.workplace = f"{parent}/.{name[:100]}.partial-{uuid.uuid4().hex[:8]}"
             while not os.path.lexists(parent):
@@ -69,10 +71,10 @@ def new_stores(urls: Sequence[str], sources: Sequence[str]) -> Iterator[list[Des
 
 
 def _empty(url: str) -> None:
-    objects = open_objects(url)
-    objects.delete(list(objects.list(COMMITS)))  # First, so that what is left is never a store.
-    objects.delete([key for key in objects.list() if not key.startswith("lost+found/")])
-    for name in set(os.listdir(url)) - {"lost+found"} if objects.is_local else ():
+    backend = open_backend(url)
+    backend.delete(list(backend.list(COMMITS)))  # First, so that what is left is never a store.
+    backend.delete([key for key in backend.list() if not key.startswith("lost+found/")])
+    for name in set(os.listdir(url)) - {"lost+found"} if backend.is_local else ():
         shutil.rmtree(os.path.join(url, name))
 
 

@@ -5,27 +5,27 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any
 
+from diskreplay.backends.backend import COMMITS, FOLDER, Backend, MissingObject
+from diskreplay.backends.registry import open_backend
 from diskreplay.errors import CorruptionError
 from diskreplay.schema.field import Field, field_to_json, item_bytes, varies
 from diskreplay.schema.schema import Schema, fields_from_json
-from diskreplay.storage.arrays import row_types
-from diskreplay.storage.backends import open_objects
+from diskreplay.storage.array import row_types
 from diskreplay.storage.commit import Commit
-from diskreplay.storage.log import COMMITS, FOLDER, Log
-from diskreplay.storage.objects import MissingObject, Objects
+from diskreplay.storage.log import Log
 
 _AT_ONCE = 8
 
 
 def describe(url: str) -> dict[str, Any]:
-    objects = open_objects(url)
-    commit = newest_commit(objects)
+    backend = open_backend(url)
+    commit = newest_commit(backend)
     try:
         report = _report(commit.header)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise commit.damaged(f"its header makes no sense ({error!r})") from error
-    size = sum(objects.list().values())
-    return {"url": objects.url, **report, "bytes": size, "writer": objects.writer()}
+    size = sum(backend.list().values())
+    return {"url": backend.url, **report, "bytes": size, "writer": backend.writer()}
 
 
 def describe_all(urls: Sequence[str]) -> dict[str, Any]:
@@ -46,14 +46,14 @@ def describe_all(urls: Sequence[str]) -> dict[str, Any]:
     return {**totals, "fields": shared, "stores": stores}
 
 
-def newest_commit(objects: Objects) -> Commit:
+def newest_commit(backend: Backend) -> Commit:
     """Its header alone. Refuses a place that holds no store."""
-    log = Log(objects)
+    log = Log(backend)
     number = log.newest()
     if number is None:
-        has_data = bool(objects.list(FOLDER)) and not objects.is_empty(but=FOLDER)
+        has_data = bool(backend.list(FOLDER)) and not backend.is_empty(but=FOLDER)
         if has_data and log.newest() is None:  # A writer may have only just created it.
-            raise CorruptionError(f"the commits in {objects.url}/{COMMITS} are missing")
+            raise CorruptionError(f"the commits in {backend.url}/{COMMITS} are missing")
         number = log.require_newest()
     while True:
         try:

@@ -9,11 +9,11 @@ from diskreplay.batch import Array
 from diskreplay.buffer import open as open_store
 from diskreplay.errors import UsageError
 from diskreplay.index import records as r
-from diskreplay.reading.draws import Draws
 from diskreplay.schema.field import varies
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.storage.ragged import value_size
 from diskreplay.storage.tail import step_bytes
+from diskreplay.store.population import Draws
 
 BLOCK_BYTES = 2**24
 MAX_BLOCK_STEPS = 2**17

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay import buffer
+from diskreplay.backends.registry import open_backend
 from diskreplay.buffer import Buffer
 from diskreplay.errors import Error, UsageError
 from diskreplay.schema.field import Field
-from diskreplay.storage.backends import absolute_url, open_objects
 from diskreplay.storage.log import Log
+from diskreplay.urls import absolute_url
 
 
 @contextmanager
@@ -40,11 +41,11 @@ def transaction(
 ) -> Iterator[Buffer]:
     """A writer whose steps are committed together at the end, if that is reached."""
     url = absolute_url(store)
-    objects = open_objects(url, storage_options)
-    if objects.is_local and not os.path.lexists(url):
+    backend = open_backend(url, storage_options)
+    if backend.is_local and not os.path.lexists(url):
         with staged(Path(url)) as path, _writer(str(path), "x", declared, None) as opened:
             yield opened
-    elif Log(objects).newest() is not None:
+    elif Log(backend).newest() is not None:
         with _writer(url, "a", {}, storage_options) as opened:
             yield opened
     else:
@@ -55,7 +56,7 @@ def transaction(
                 yield opened
         except BaseException:
             if is_ours:
-                _remove(objects)
+                _remove(backend)
             raise
 
 
@@ -75,12 +76,12 @@ def _writer(
     opened.close()
 
 
-def _remove(objects: Any) -> None:
+def _remove(backend: Any) -> None:
     """Take away a store that this import made in an empty folder or prefix."""
     with suppress(OSError, Error):
-        objects.delete([key for key in objects.list() if not key.startswith("lost+found/")])
-        for name in set(os.listdir(objects.url)) - {"lost+found"} if objects.is_local else ():
-            shutil.rmtree(objects.path(name))
+        backend.delete([key for key in backend.list() if not key.startswith("lost+found/")])
+        for name in set(os.listdir(backend.url)) - {"lost+found"} if backend.is_local else ():
+            shutil.rmtree(backend.path(name))
 
 
 def _require_free(path: Path) -> None:

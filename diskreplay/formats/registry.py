@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from diskreplay.backends.backend import FOLDER
 from diskreplay.errors import Error, UsageError
 from diskreplay.formats import (
     d4rl,
@@ -23,8 +24,7 @@ from diskreplay.formats import (
     robomimic,
 )
 from diskreplay.formats.containers.text import by_number
-from diskreplay.storage.backends import absolute_url
-from diskreplay.storage.log import FOLDER
+from diskreplay.urls import absolute_url
 
 # A reader has `matches(path)` and `read(path, job)`. The more particular ones come first.
 READERS: dict[str, Any] = {

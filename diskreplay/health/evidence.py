@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.engine.state import NONSENSE
 from diskreplay.errors import CorruptionError
 from diskreplay.index import records as r
 from diskreplay.index.table import Table
 from diskreplay.storage.commit import Commit
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.tail import TAIL
+from diskreplay.store.state import NONSENSE
 
 UNKNOWN = -2
 

@@ -5,55 +5,55 @@ from contextlib import suppress
 
 import numpy as np
 
+from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array
-from diskreplay.engine import derived
-from diskreplay.engine.state import NONSENSE, State
 from diskreplay.health import salvage
 from diskreplay.health.reports import Fault, Report
-from diskreplay.storage.arrays import ArraySpec
-from diskreplay.storage.objects import Objects
+from diskreplay.storage.array import ArraySpec
+from diskreplay.store import zarr_metadata
+from diskreplay.store.state import NONSENSE, State
 
 _DISAGREES = "is damaged: it disagrees with the newest commit"
 
 
-def check(objects: Objects, state: State, report: Report) -> Iterator[Fault]:
-    documents = derived.documents(state)
-    for key, content in zip(documents, salvage.load_each(objects, [*documents]), strict=True):
+def check(backend: Backend, state: State, report: Report) -> Iterator[Fault]:
+    documents = zarr_metadata.documents(state)
+    for key, content in zip(documents, salvage.load_each(backend, [*documents]), strict=True):
         _count(report, content)
         if content is None or content.tobytes() != documents[key]:
             yield Fault(key, salvage.MISSING if content is None else _DISAGREES)
-    for name, spec in derived.derived_specs(state).items():
+    for name, spec in zarr_metadata.derived_specs(state).items():
         numbers = list(state.live_segments()) if spec.row_bytes else []
         keys = [spec.key(number) for number in numbers]
-        for key in sorted(derived.shard_keys(objects, spec.path) - set(keys)):
+        for key in sorted(zarr_metadata.shard_keys(backend, spec.path) - set(keys)):
             yield Fault(key, _DISAGREES)
-        for number, content in zip(numbers, salvage.load_each(objects, keys), strict=True):
+        for number, content in zip(numbers, salvage.load_each(backend, keys), strict=True):
             _count(report, content)
-            expected = derived.derived_rows(state, name, state.catalog.segments[number])
+            expected = zarr_metadata.derived_rows(state, name, state.catalog.segments[number])
             problem, rows = _read(spec, number, content)
             if problem or rows[: len(expected)].tobytes() != expected.tobytes():
                 yield Fault(spec.key(number), problem or _DISAGREES)
 
 
-def read_live_steps(objects: Objects, state: State) -> dict[str, Array] | None:
+def read_live_steps(backend: Backend, state: State) -> dict[str, Array] | None:
     """The live steps' ids, as "/id", and mutable fields. None unless all of that is intact.
 
     `state` need only have the schema, the layout and the mutable tables.
     """
     with suppress(FileNotFoundError, *NONSENSE):
-        manifest = derived.read_manifest(objects)
-        specs = {name: s for name, s in derived.derived_specs(state).items() if s.row_bytes}
-        found = [_live_rows(objects, specs, int(n), live) for n, live in manifest["live"].items()]
+        manifest = zarr_metadata.read_manifest(backend)
+        specs = {name: s for name, s in zarr_metadata.derived_specs(state).items() if s.row_bytes}
+        found = [_live_rows(backend, specs, int(n), live) for n, live in manifest["live"].items()]
         empty = {name: np.zeros((0, *spec.shape), spec.dtype) for name, spec in specs.items()}
         return {name: np.concatenate([each[name] for each in [empty, *found]]) for name in specs}
     return None
 
 
 def _live_rows(
-    objects: Objects, specs: dict[str, ArraySpec], number: int, count: int
+    backend: Backend, specs: dict[str, ArraySpec], number: int, count: int
 ) -> dict[str, Array]:
     keys, columns = [spec.key(number) for spec in specs.values()], {}
-    for name, content in zip(specs, salvage.load_each(objects, keys), strict=True):
+    for name, content in zip(specs, salvage.load_each(backend, keys), strict=True):
         problem, columns[name] = _read(specs[name], number, content)
         if problem:
             raise ValueError(problem)

@@ -6,8 +6,8 @@ from diskreplay.batch import Array
 from diskreplay.health.evidence import UNKNOWN, look_up
 from diskreplay.index import records as r
 from diskreplay.index.index import SLACK, Index
-from diskreplay.index.random import integers
 from diskreplay.index.table import Table
+from diskreplay.native.rng import integers
 from diskreplay.storage.tail import TAIL
 
 

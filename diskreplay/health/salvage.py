@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import zstandard
 
+from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.schema.field import varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import ragged, shard
-from diskreplay.storage.arrays import ArraySpec, field_path
+from diskreplay.storage.array import ArraySpec, field_path
 from diskreplay.storage.catalog import Catalog, Segment
-from diskreplay.storage.objects import Objects
 from diskreplay.storage.shard import CRC_BYTES, Shard
 
 MISSING = "is missing"
@@ -45,12 +45,12 @@ class Contents(NamedTuple):
     columns: dict[str, Array]
 
 
-def load_each(objects: Objects, keys: Sequence[str]) -> Iterator[Array | None]:
+def load_each(backend: Backend, keys: Sequence[str]) -> Iterator[Array | None]:
     """Each object's bytes, or None where it is missing."""
     done = 0
     while done < len(keys):
         try:
-            for content in objects.load(keys[done:]):
+            for content in backend.load(keys[done:]):
                 done += 1
                 yield content
         except FileNotFoundError:
@@ -66,7 +66,7 @@ def problem_in(error: CorruptionError) -> str:
 
 
 def read_segment(
-    objects: Objects, catalog: Catalog, schema: Schema, segment: Segment, wanted: Collection[str]
+    backend: Backend, catalog: Catalog, schema: Schema, segment: Segment, wanted: Collection[str]
 ) -> Contents:
     listed = list(catalog.shards_of(segment))
     keys = [spec.key(each.number) for spec, each in listed]
@@ -74,7 +74,7 @@ def read_segment(
     kept |= {f"{field_path(name)}/offsets" for name in schema.stored}
     shards = {
         key: decode(spec, each, content, keep=spec.path in kept)
-        for key, (spec, each), content in zip(keys, listed, load_each(objects, keys), strict=True)
+        for key, (spec, each), content in zip(keys, listed, load_each(backend, keys), strict=True)
     }
     usable, columns = np.ones(segment.rows, bool), {}
     for name in schema.stored:

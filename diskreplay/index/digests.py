@@ -8,8 +8,8 @@ import hashlib
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.index.random import scramble
-from diskreplay.storage.native import kernel, load8, load64
+from diskreplay.native.intrinsics import kernel, load8, load64
+from diskreplay.native.rng import scramble
 from diskreplay.storage.ragged import value_bytes
 
 _SALT_STEP = np.uint64(0x9E3779B97F4A7C15)

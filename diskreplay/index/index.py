@@ -7,13 +7,13 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.index import linking, lookup
+from diskreplay.index import links, lookup
 from diskreplay.index import records as r
 from diskreplay.index.priorities import Priorities
-from diskreplay.index.random import new_generator
 from diskreplay.index.table import CHANGED, Table
+from diskreplay.native.maps import scratch_array
+from diskreplay.native.rng import new_generator
 from diskreplay.schema.field import Field
-from diskreplay.storage.maps import scratch_array
 
 # Dead records are let be until there are this many, however few are live.
 SLACK = 1024
@@ -85,8 +85,8 @@ class Index:
 
     def tables_for_kernels(self) -> tuple[Array, ...]:
         steps, episodes, streams, segments = self.steps, self.episodes, self.streams, self.segments
-        if len(self._key_bounds) * linking.KEY_BLOCK <= len(episodes.data):
-            self._key_bounds = np.full(len(episodes.data) // linking.KEY_BLOCK + 1, r.NO_THRESHOLD)
+        if len(self._key_bounds) * links.KEY_BLOCK <= len(episodes.data):
+            self._key_bounds = np.full(len(episodes.data) // links.KEY_BLOCK + 1, r.NO_THRESHOLD)
         return (
             *(steps.data, steps.dirty, episodes.data, episodes.dirty, streams.data, streams.dirty),
             *(segments.data, segments.dirty, self.uses.data, self.counters, self._removed),
@@ -164,7 +164,7 @@ class Index:
             start = self._make_room(len(ids) - done)
             rules = self.generator, *keeping, self.segment_shift
             arrivals = owners[done:], events[done:], slot + done, ids[done:]
-            count = linking.place(self.tables_for_kernels(), *rules, *arrivals)
+            count = links.place(self.tables_for_kernels(), *rules, *arrivals)
             end = self.steps.count = self.uses.count = int(self.counters[r.END])
             self.episodes.count = int(self.counters[r.EPISODES])
             kept: Any = slice(done, done + count)
@@ -181,14 +181,14 @@ class Index:
         """End a stream's open episode, if it has one."""
         stream = self.streams.data[owner]
         if stream["ended"] == r.OPEN:
-            linking.cut_episode(self.tables_for_kernels(), owner)
+            links.cut_episode(self.tables_for_kernels(), owner)
             stream["ended"] = r.CUT
         self.streams.dirty[owner] = CHANGED
         self.version += 1
 
     def remove(self, positions: Array, by_hand: bool) -> int:
         tables = self.tables_for_kernels()
-        count = linking.remove(tables, positions.flatten(), self.segment_shift, by_hand)
+        count = links.remove(tables, positions.flatten(), self.segment_shift, by_hand)
         if count:  # There is room again, so the episode reservoir stops turning episodes away.
             self.counters[r.THRESHOLD] = r.NO_THRESHOLD
             self.counters[r.OFFERED] *= len(self) > 0
@@ -199,7 +199,7 @@ class Index:
         """Evict down to a new capacity."""
         if len(self) > keeping.capacity:
             tables = self.tables_for_kernels()
-            linking.evict_down_to(tables, self.generator, *keeping, self.segment_shift)
+            links.evict_down_to(tables, self.generator, *keeping, self.segment_shift)
             self._after_removal()
 
     def relocate(self, segment: int, ids: Array, rows: Array) -> None:
@@ -207,7 +207,7 @@ class Index:
         self.segments.reserve(segment + 1)
         self.segments.count = max(self.segments.count, segment + 1)
         rows = rows + (segment << self.segment_shift)
-        linking.relocate(self.tables_for_kernels(), self.find(ids), rows, self.segment_shift)
+        links.relocate(self.tables_for_kernels(), self.find(ids), rows, self.segment_shift)
 
     def drop_dead_episodes(self, lazily: bool) -> Array:
         """Forget the ended episodes that have no live step, and return their ids.
@@ -231,9 +231,9 @@ class Index:
         """Rewrite every stored position for the squeeze that keeps these step records."""
         kept_so_far = scratch_array(self.scratch, (len(keep),), np.int32)
         np.cumsum(keep, dtype=np.int32, out=kept_so_far)
-        links = [(self.steps, "before"), (self.steps, "after")]
-        for table, name in [*links, (self.episodes, "first"), (self.streams, "last")]:
-            linking.renumber(table.data[name][: table.count], kept_so_far)
+        neighbours = [(self.steps, "before"), (self.steps, "after")]
+        for table, name in [*neighbours, (self.episodes, "first"), (self.streams, "last")]:
+            links.renumber(table.data[name][: table.count], kept_so_far)
         self.layout += 1
         self.priorities.drop_tree()
 

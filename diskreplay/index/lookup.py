@@ -2,7 +2,7 @@
 
 from diskreplay.batch import Array
 from diskreplay.index.records import LIVE
-from diskreplay.storage.native import kernel
+from diskreplay.native.intrinsics import kernel
 
 
 @kernel

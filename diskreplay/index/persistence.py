@@ -10,10 +10,10 @@ from diskreplay.index import records as r
 from diskreplay.index.index import SLACK, Index
 from diskreplay.index.lookup import find
 from diskreplay.index.table import CHANGED, Table
+from diskreplay.native.intrinsics import kernel
 from diskreplay.schema.field import Field
 from diskreplay.storage.catalog import MAX_SEGMENTS, bounded
 from diskreplay.storage.commit import Blob, Commit
-from diskreplay.storage.native import kernel
 from diskreplay.storage.tail import TAIL
 
 

@@ -5,9 +5,9 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.index.lookup import find
 from diskreplay.index.records import LIVE
+from diskreplay.index.sum_tree import PriorityTree
 from diskreplay.index.table import CHANGED, Table, in_blocks
-from diskreplay.index.tree import PriorityTree
-from diskreplay.storage.native import kernel
+from diskreplay.native.intrinsics import kernel
 
 _ALL_ONES = np.zeros(0)  # What the tree is given in place of a table.
 

@@ -7,8 +7,8 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.index.index import Index
 from diskreplay.index.records import GAP_AFTER, LAST
-from diskreplay.storage.native import kernel
-from diskreplay.storage.segments import Plan
+from diskreplay.native.intrinsics import kernel
+from diskreplay.storage.segment import Plan
 
 _PLACED = -2
 

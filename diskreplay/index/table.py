@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.storage import maps
+from diskreplay.native import maps
 from diskreplay.storage.commit import Blob, Commit
 
 # The marks in `dirty`. Kernels write CHANGED.

@@ -1,5 +1,5 @@
 """Several stores as one. `dr.open_many` and `dr.mix` live here."""
 
-from diskreplay.multi.finding import find_stores
+from diskreplay.multi.discovery import find_stores
 
 __all__ = ["find_stores"]

@@ -9,18 +9,18 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from diskreplay import checks
+from diskreplay import episodes as one_store
 from diskreplay.batch import Array, Batch, Episode
-from diskreplay.engine import editing, summary
-from diskreplay.engine.chain import Chain
 from diskreplay.errors import NoSuchEpisode, NotEnoughData, UsageError
-from diskreplay.multi.merging import merge, relabel
-from diskreplay.multi.parts import LOCAL, SHIFT, Parts, each, joined, split, tagged
-from diskreplay.reading import episodes as one_store
-from diskreplay.reading.draws import Draws, checked_id_list
-from diskreplay.reading.readable import Readable
+from diskreplay.multi.batches import merge, relabel
+from diskreplay.multi.numbering import LOCAL, SHIFT, Parts, each, joined, split, tagged
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
+from diskreplay.source import Readable
 from diskreplay.storage.ledger import Ledger
+from diskreplay.store import edits, summary
+from diskreplay.store.connectors import Chain
+from diskreplay.store.population import Draws, checked_id_list
 
 Result = TypeVar("Result")
 Connector = TypeVar("Connector", bound=Callable[..., Any])
@@ -35,7 +35,7 @@ class JoinedDraws:
 
     def __init__(self, parts: Parts, connectors: Chain | None) -> None:
         self.parts = parts
-        self.is_remote = not all(part.store.objects.is_local for part in parts.values())
+        self.is_remote = not all(part.store.backend.is_local for part in parts.values())
         self._connectors = connectors.on_sample if connectors else []
 
     @property
@@ -65,7 +65,7 @@ class JoinedDraws:
             try:
                 return part.get(own, options)
             except KeyError as error:
-                raise KeyError(f"in {part.store.objects.url}, {error.args[0]}") from None
+                raise KeyError(f"in {part.store.backend.url}, {error.args[0]}") from None
 
         return self.gather(list(split(ids)) or [(next(iter(self.filled)), ids, ids)], read)
 
@@ -131,7 +131,7 @@ class Joined(Readable):
     def locate(self, id: int) -> tuple[str, int]:
         """The address of a step's or an episode's store, and the id that it has there."""
         id = checks.whole("id", id, least=0)
-        urls = self._run(lambda draws: {n: p.store.objects.url for n, p in draws.parts.items()})
+        urls = self._run(lambda draws: {n: p.store.backend.url for n, p in draws.parts.items()})
         if id >> SHIFT not in urls:
             raise KeyError(f"id {id} belongs to none of these stores")
         return urls[id >> SHIFT], id & LOCAL
@@ -144,7 +144,7 @@ class Joined(Readable):
             draws.require_steps(ids.ravel(), in_scope=False)
             values = np.empty(ids.size)
             for number, rows, own in split(ids.ravel()):
-                values[rows] = editing.read_priorities(draws.parts[number].store, own)
+                values[rows] = edits.read_priorities(draws.parts[number].store, own)
             return values.reshape(ids.shape)
 
         return self._run(read)
@@ -159,7 +159,7 @@ class Joined(Readable):
 
         def update(draws: JoinedDraws) -> int:
             return sum(
-                editing.update_priorities(draws.parts[number].store, own, flat[rows])
+                edits.update_priorities(draws.parts[number].store, own, flat[rows])
                 for number, rows, own in split(ids.ravel())
                 if number in draws.parts
             )
@@ -224,7 +224,7 @@ class JoinedEpisodes(one_store.Episodes):
             tables = []
             for number, part in draws.parts.items():
                 table = _episodes_of(part).table()
-                store = np.full(len(table["id"]), part.store.objects.url, object)
+                store = np.full(len(table["id"]), part.store.backend.url, object)
                 tables.append(table | {"id": tagged(number, table["id"]), "store": store})
             return tables
 

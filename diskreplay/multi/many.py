@@ -8,21 +8,21 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.engine.chain import Chain
-from diskreplay.engine.config import Config
+from diskreplay.backends.backend import MissingObject
 from diskreplay.errors import UsageError
-from diskreplay.index.random import derive_seed
-from diskreplay.multi import finding
-from diskreplay.multi.fleet import Fleet
+from diskreplay.multi import discovery
 from diskreplay.multi.joined import Joined, checked_episodes
-from diskreplay.multi.parts import LOCAL, SHIFT, Parts, apportion, require_same_fields
+from diskreplay.multi.members import Fleet
+from diskreplay.multi.numbering import LOCAL, SHIFT, Parts, apportion, require_same_fields
 from diskreplay.multi.picking import SetDrawer
 from diskreplay.multi.pooled import PooledDraws
-from diskreplay.policies import Sampler, Uniform
-from diskreplay.reading.draws import Draws
+from diskreplay.native.rng import derive_seed
+from diskreplay.options import Sampler, Uniform
 from diskreplay.sampling.scope import Subset
-from diskreplay.storage.backends import absolute_url
-from diskreplay.storage.objects import MissingObject
+from diskreplay.store.config import Config
+from diskreplay.store.connectors import Chain
+from diskreplay.store.population import Draws
+from diskreplay.urls import absolute_url
 
 __all__ = ["Many", "open_many"]
 
@@ -64,7 +64,7 @@ def open_many(
         "storage_options": dict(storage_options or {}),
     }
     fleet = Fleet(
-        finding.addresses(urls_or_glob),
+        discovery.addresses(urls_or_glob),
         options,
         sampler,
         checks.byte_size("cache", cache),
@@ -94,7 +94,7 @@ class Many(Joined):
     @property
     def urls(self) -> list[str]:
         """The stores' absolute paths or URLs, in the order of their ids."""
-        return self._run(lambda draws: [part.store.objects.url for part in draws.parts.values()])
+        return self._run(lambda draws: [part.store.backend.url for part in draws.parts.values()])
 
     @property
     def sampler(self) -> Sampler:

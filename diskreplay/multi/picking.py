@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.index.random import fractions
-from diskreplay.multi.parts import SHIFT, Parts, joined, split, tagged
-from diskreplay.policies import Epochs, Prioritized, Sampler
+from diskreplay.multi.numbering import SHIFT, Parts, joined, split, tagged
+from diskreplay.native.rng import fractions
+from diskreplay.options import Epochs, Prioritized, Sampler
 from diskreplay.sampling import ranks
-from diskreplay.sampling.drawer import Drawer
 from diskreplay.sampling.groups import Groups
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.reach import Reach, whole
+from diskreplay.sampling.sampler import Drawer
 from diskreplay.sampling.samplers import by_rejection, from_pool, from_positive_masses
 from diskreplay.sampling.scope import Scope
 

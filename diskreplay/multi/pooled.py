@@ -7,18 +7,18 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array, Batch
-from diskreplay.engine.chain import Chain
 from diskreplay.index import records as r
+from diskreplay.multi.batches import fold, relabel
 from diskreplay.multi.joined import JoinedDraws, Piece
-from diskreplay.multi.merging import fold, relabel
-from diskreplay.multi.parts import SHIFT, Parts, split, tagged
+from diskreplay.multi.numbering import SHIFT, Parts, split, tagged
 from diskreplay.multi.picking import SetDrawer, SetGroups, SetPicker
-from diskreplay.policies import Sampler
-from diskreplay.reading.draws import Draws, choose_episodes, connected, ids_in, sequence_reach
-from diskreplay.reading.readable import Delivery
+from diskreplay.options import Sampler
 from diskreplay.sampling.reach import Reach
 from diskreplay.sampling.scope import Subset
-from diskreplay.sampling.windows import checked_length
+from diskreplay.sampling.window import checked_length
+from diskreplay.source import Delivery
+from diskreplay.store.connectors import Chain
+from diskreplay.store.population import Draws, choose_episodes, connected, ids_in, sequence_reach
 
 
 class PooledDraws(JoinedDraws):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.index.random import integers
+from diskreplay.native.rng import integers
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.ranks import RANKS
 

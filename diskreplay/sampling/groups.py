@@ -7,11 +7,11 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
 from diskreplay.index.index import Index
-from diskreplay.index.random import fractions
 from diskreplay.index.table import in_blocks
+from diskreplay.native.intrinsics import kernel
+from diskreplay.native.rng import fractions
 from diskreplay.sampling.samplers import choose
 from diskreplay.sampling.scope import Scope
-from diskreplay.storage.native import kernel
 from diskreplay.storage.ragged import value_bytes
 
 

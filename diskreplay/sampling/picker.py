@@ -8,10 +8,10 @@ from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
 from diskreplay.index.index import Index
 from diskreplay.index.records import STEP
+from diskreplay.native.intrinsics import kernel, prefetch_span
 from diskreplay.sampling import ranks
 from diskreplay.sampling.reach import Reach, is_whole, whole
 from diskreplay.sampling.scope import Scope
-from diskreplay.storage.native import kernel, prefetch_span
 
 _NO_TALLY = np.zeros((0, 2), np.int64)
 _STEP_BYTES = STEP.itemsize

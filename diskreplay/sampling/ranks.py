@@ -4,10 +4,10 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.index.index import Index
-from diskreplay.index.random import scramble
 from diskreplay.index.records import EPOCH, LIVE
+from diskreplay.native.intrinsics import kernel
+from diskreplay.native.rng import scramble
 from diskreplay.sampling.scope import Scope
-from diskreplay.storage.native import kernel
 
 RANKS = 2**63 - 1
 

@@ -7,7 +7,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.index.index import Index
 from diskreplay.index.records import FIRST, GAP_AFTER, GAP_BEFORE, LAST, LIVE
-from diskreplay.storage.native import kernel
+from diskreplay.native.intrinsics import kernel
 
 _LOST = -2
 _EDGE = -1

@@ -10,8 +10,8 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
-from diskreplay.index.random import fractions, integers
-from diskreplay.index.tree import PriorityTree
+from diskreplay.index.sum_tree import PriorityTree
+from diskreplay.native.rng import fractions, integers
 from diskreplay.sampling.picker import Picker
 
 

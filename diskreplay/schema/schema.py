@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.schema import nesting
-from diskreplay.schema.casting import cast_column, column_length, infer_field
+from diskreplay.schema.casts import cast_column, column_length, infer_field
 from diskreplay.schema.field import Field, field_to_json, is_ragged, varies
 
 MAX_FIELDS = 4096

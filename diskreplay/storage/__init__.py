@@ -1,1 +1,1 @@
-"""Bytes at rest: objects, shards, commits, and the ways to read them quickly."""
+"""How steps lie in objects: arrays, shards, segments, the tail and the commit log."""

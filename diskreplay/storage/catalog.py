@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from diskreplay.errors import CorruptionError
 from diskreplay.schema.schema import Schema
-from diskreplay.storage.arrays import ArraySpec, row_types
+from diskreplay.storage.array import ArraySpec, row_types
 from diskreplay.storage.labels import label_key
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.shard import Shard

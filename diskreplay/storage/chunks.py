@@ -3,13 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
+from diskreplay.backends.backend import Backend, Bytes, MissingObject, Span
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.storage import shard
-from diskreplay.storage.arrays import ArraySpec
+from diskreplay.storage.array import ArraySpec
+from diskreplay.storage.cache import HotCache, Key
 from diskreplay.storage.catalog import Catalog
-from diskreplay.storage.hot_cache import HotCache, Key
-from diskreplay.storage.objects import Bytes, MissingObject, Objects, Span
 
 _MAX_INDEX_BYTES = 32 * 2**20
 _FETCH_BYTES = 64 * 2**20
@@ -19,8 +19,8 @@ Chunk = tuple[ArraySpec, int]
 
 
 class ChunkReader:
-    def __init__(self, objects: Objects, catalog: Catalog, cache: HotCache) -> None:
-        self._objects = objects
+    def __init__(self, backend: Backend, catalog: Catalog, cache: HotCache) -> None:
+        self._backend = backend
         self._catalog = catalog
         self._cache = cache
         self._indexes: OrderedDict[str, Array] = OrderedDict()
@@ -61,7 +61,7 @@ class ChunkReader:
     def _decode_again(self, chunk: Chunk, span: Span) -> Array:
         """Start from the shard's index, which shows whether it is still the same object."""
         spec, number = chunk
-        self._objects.forget([span._replace(start=0, stop=shard.body_start(spec))])
+        self._backend.forget([span._replace(start=0, stop=shard.body_start(spec))])
         if span.key in self._indexes:
             self._index_bytes -= _held_bytes(self._indexes.pop(span.key))
         stored = self._read_again(self._spans([chunk])[0])
@@ -75,7 +75,7 @@ class ChunkReader:
         for (spec, home), (_, number) in zip(homes, chunks, strict=True):
             key, number = spec.key(home), number % spec.chunks_per_shard
             if number >= len(self._indexes[key]):
-                raise CorruptionError(f"{self._objects.url}/{key} has no chunk {number}")
+                raise CorruptionError(f"{self._backend.url}/{key} has no chunk {number}")
             start, size = self._indexes[key][number].tolist()
             spans.append(Span(key, start, start + size, listed[spec.path, home][1].digest))
         return spans
@@ -98,17 +98,17 @@ class ChunkReader:
 
     def _read(self, spans: list[Span]) -> list[Bytes]:
         try:
-            return self._objects.read_spans(spans) if spans else []
+            return self._backend.read_spans(spans) if spans else []
         except FileNotFoundError as error:
-            raise MissingObject(f"{self._objects.url}/{error.filename} is missing") from None
+            raise MissingObject(f"{self._backend.url}/{error.filename} is missing") from None
 
     def _read_again(self, span: Span) -> Bytes:
         """The damage may be in a cached copy alone."""
-        self._objects.forget([span])
+        self._backend.forget([span])
         return self._read([span])[0]
 
     def _name(self, span: Span) -> str:
-        return f"{self._objects.url}/{span.key}"
+        return f"{self._backend.url}/{span.key}"
 
 
 def _cache_key(chunk: Chunk) -> Key:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import zstandard
 
+from diskreplay.backends.backend import Bytes
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, UsageError
-from diskreplay.storage import maps
-from diskreplay.storage.objects import Bytes
+from diskreplay.native import maps
 
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 16 * 2**20

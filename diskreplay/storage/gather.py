@@ -7,7 +7,7 @@ A kernel returns `DONE`, `UNMAPPED`, or the number of a row whose chunk is damag
 import mmap
 
 from diskreplay.batch import Array
-from diskreplay.storage.native import (
+from diskreplay.native.intrinsics import (
     call,
     crc32c,
     kernel,

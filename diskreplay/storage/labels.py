@@ -6,10 +6,10 @@ No read needs one. They let `verify` test the index, and `repair` rebuild one th
 import json
 from typing import Any, NamedTuple
 
+from diskreplay.backends.backend import Backend, Bytes, MissingObject
 from diskreplay.batch import Array
 from diskreplay.storage import commit
 from diskreplay.storage.commit import Blob, Commit
-from diskreplay.storage.objects import Bytes, MissingObject, Objects
 
 LABELS = "_log/labels"
 
@@ -35,11 +35,11 @@ def encode(number: int, label: Label) -> list[Bytes]:
     return commit.encode({"number": number, "base": number}, blobs).parts
 
 
-def read(objects: Objects, number: int) -> Label:
+def read(backend: Backend, number: int) -> Label:
     """A label, with every byte checked."""
-    name = f"{objects.url}/{label_key(number)}"
+    name = f"{backend.url}/{label_key(number)}"
     try:
-        (content,) = objects.load([label_key(number)])
+        (content,) = backend.load([label_key(number)])
     except FileNotFoundError:
         raise MissingObject(f"{name} is missing") from None
     stored = Commit(name, content)

@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from diskreplay.backends.backend import COMMITS, Backend, Bytes, MissingObject
 from diskreplay.errors import CorruptionError, LockedError, StorageError, UsageError
 from diskreplay.storage.commit import Commit, header_end
-from diskreplay.storage.objects import Bytes, MissingObject, Objects
 
-FOLDER = "_log"
-COMMITS = "_log/commits"
 HEAD = "_log/head"
 MAX_CHAIN = 4096
 
@@ -38,18 +36,18 @@ class Note(NamedTuple):
 class Log:
     """A chain is a snapshot, which holds the whole state, and the deltas that follow it."""
 
-    def __init__(self, objects: Objects) -> None:
-        self._objects = objects
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
     def numbers(self, above: int = -1) -> list[int]:
-        keys = self._objects.list(COMMITS, commit_key(above) if above >= 0 else "")
+        keys = self._backend.list(COMMITS, commit_key(above) if above >= 0 else "")
         names = (key.removeprefix(COMMITS + "/") for key in keys)
         return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{12}", name))
 
     def note(self) -> Note | None:
         """The head note, which is only a witness: None if it is missing or damaged."""
         with suppress(FileNotFoundError):
-            text = self._objects.read(HEAD, 64)
+            text = self._backend.read(HEAD, 64)
             note = Note(int(text[:12]), b"closed" in text) if text[:12].isdigit() else None
             if note and text == note.encode():
                 return note
@@ -57,7 +55,7 @@ class Log:
 
     def leave_note(self, note: Note) -> None:
         with suppress(StorageError):  # A commit stands without its witness.
-            self._objects.replace(HEAD, [note.encode()], durable=note.is_closed)
+            self._backend.replace(HEAD, [note.encode()], durable=note.is_closed)
 
     def newest(self) -> int | None:
         """The newest commit's number, or None where there is no store."""
@@ -73,15 +71,15 @@ class Log:
     def require_newest(self) -> int:
         newest = self.newest()
         if newest is None:
-            raise UsageError(f"there is no diskreplay store at {self._objects.url}")
+            raise UsageError(f"there is no diskreplay store at {self._backend.url}")
         return newest
 
     def header(self, number: int) -> Commit:
         """A commit without its blobs."""
         try:
-            start = self._objects.read(commit_key(number), _FIRST_READ)
+            start = self._backend.read(commit_key(number), _FIRST_READ)
             if (end := header_end(self._name(number), start)) > len(start):
-                start = self._objects.read(commit_key(number), end)
+                start = self._backend.read(commit_key(number), end)
         except FileNotFoundError:
             raise MissingObject(f"{self._name(number)} is missing") from None
         return self._checked(number, Commit(self._name(number), np.frombuffer(start, np.uint8)))
@@ -93,35 +91,35 @@ class Log:
                 f"{self._name(last)} is damaged: its chain is over the limit of {MAX_CHAIN} commits"
             )
         keys = [commit_key(number) for number in range(first, last + 1)]
-        contents = iter(self._objects.load(keys))
+        contents = iter(self._backend.load(keys))
         for number, key in enumerate(keys, first):
             try:
                 content = next(contents)
             except FileNotFoundError:
                 raise MissingObject(f"{self._name(number)} is missing") from None
-            path = self._objects.path(key) if self._objects.is_local else None
+            path = self._backend.path(key) if self._backend.is_local else None
             yield self._checked(number, Commit(self._name(number), content, path))
 
     def publish(self, number: int, parts: list[Bytes]) -> None:
         """Make a commit durable, or raise `LockedError` if another writer has gone ahead."""
         overtaken = LockedError(
-            f"another writer has taken over {self._objects.url}; changes since the last commit "
+            f"another writer has taken over {self._backend.url}; changes since the last commit "
             "are not saved"
         )
         try:
-            self._objects.create(commit_key(number), parts)
+            self._backend.create(commit_key(number), parts)
         except FileExistsError:
             raise overtaken from None
         # A writer that slept through a takeover may find its next number free again.
-        if not self._objects.is_local and self.numbers(above=number):
+        if not self._backend.is_local and self.numbers(above=number):
             raise overtaken
         self.leave_note(Note(number, is_closed=False))
 
     def delete(self, numbers: Iterable[int]) -> None:
-        self._objects.delete([commit_key(number) for number in numbers])
+        self._backend.delete([commit_key(number) for number in numbers])
 
     def _name(self, number: int) -> str:
-        return f"{self._objects.url}/{commit_key(number)}"
+        return f"{self._backend.url}/{commit_key(number)}"
 
     @staticmethod
     def _checked(number: int, commit: Commit) -> Commit:

@@ -9,14 +9,15 @@ from functools import partial
 
 import numpy as np
 
+from diskreplay.backends.backend import Backend, MissingObject
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
-from diskreplay.storage import gather, maps, shard
-from diskreplay.storage.arrays import ArraySpec
+from diskreplay.native import maps
+from diskreplay.native.intrinsics import address_of, libzstd
+from diskreplay.native.threads import run_in_pieces
+from diskreplay.storage import gather, shard
+from diskreplay.storage.array import ArraySpec
 from diskreplay.storage.catalog import Catalog
-from diskreplay.storage.native import address_of, libzstd
-from diskreplay.storage.objects import MissingObject, Objects
-from diskreplay.storage.workers import run_in_pieces
 
 # For the whole process: Linux allows 65,530 maps.
 MAX_MAPS = 24_000
@@ -80,8 +81,8 @@ _arrays: "weakref.WeakSet[MappedArray]" = weakref.WeakSet()
 class MappedReader:
     """Maps shards as they are needed. The caller makes sure that reads do not overlap."""
 
-    def __init__(self, objects: Objects, catalog: Catalog) -> None:
-        self._objects = objects
+    def __init__(self, backend: Backend, catalog: Catalog) -> None:
+        self._backend = backend
         self._catalog = catalog
         self._arrays: list[MappedArray] = []
         self._cold = True
@@ -157,11 +158,11 @@ class MappedReader:
             self._map(array, refs)
             results = set(run_in_pieces(work, len(refs), pieces))
         if gather.UNMAPPED in results:
-            name = f"{self._objects.url}/{array.spec.path}"
+            name = f"{self._backend.url}/{array.spec.path}"
             raise CorruptionError(f"the index points to a row that {name} does not have")
         if (row := max(results)) != gather.DONE:
             number, offset = divmod(row, array.spec.shard_rows)
-            name = self._objects.path(array.spec.key(number))
+            name = self._backend.path(array.spec.key(number))
             raise shard.damaged_chunk(name, offset // array.spec.chunk_rows)
 
     def _map(self, array: MappedArray, refs: Array) -> None:
@@ -175,7 +176,7 @@ class MappedReader:
                 excess -= 1
         for number in needed - array.held.keys():
             listed = self._catalog.shard(array.spec.path, number)
-            name = self._objects.path(array.spec.key(number))
+            name = self._backend.path(array.spec.key(number))
             try:
                 content = maps.map_file(name, random_access=True)
             except FileNotFoundError:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.schema.casting import object_column
+from diskreplay.schema.casts import object_column
 from diskreplay.schema.field import Field, is_text
 
 

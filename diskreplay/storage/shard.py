@@ -11,12 +11,12 @@ import google_crc32c
 import numpy as np
 import zstandard
 
+from diskreplay.backends.backend import Bytes
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
-from diskreplay.storage.arrays import ZSTD_LEVEL, ArraySpec
+from diskreplay.native.intrinsics import call, crc32c, kernel, libzstd, memcpy, store32
+from diskreplay.storage.array import ZSTD_LEVEL, ArraySpec
 from diskreplay.storage.commit import byte_view
-from diskreplay.storage.native import call, crc32c, kernel, libzstd, memcpy, store32
-from diskreplay.storage.objects import Bytes
 
 CRC_BYTES = 4
 _DIGEST_BYTES = 32

@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array
-from diskreplay.multi.finding import natural_order
+from diskreplay.multi.discovery import natural_order
 from diskreplay.viewer.numbers import bucket_starts, plottable, shown
 from diskreplay.viewer.sources import short_names
 

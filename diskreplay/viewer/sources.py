@@ -8,7 +8,7 @@ from typing import Any
 
 import diskreplay as dr
 from diskreplay.batch import Array
-from diskreplay.multi.finding import addresses, find_stores
+from diskreplay.multi.discovery import addresses, find_stores
 from diskreplay.schema.field import Field, item_bytes
 
 PIECE_BYTES = 16 * 2**20

@@ -5,8 +5,8 @@ import pytest
 import zarr
 
 import diskreplay as dr
+from diskreplay.backends.local import LocalBackend
 from diskreplay.connectors import CountCuriosity
-from diskreplay.storage.local import LocalObjects
 from tests.cli.contents import episodes_of, plain
 from tests.s3 import moto_server  # noqa: F401
 from tests.support import episode, fingerprint
@@ -106,7 +106,7 @@ def test_a_copy_beside_an_evicting_writer_is_one_whole_commit(run, path, tiny):
 
 
 def test_shards_evicted_during_a_copy_give_way_to_newer_ones(run, path, tiny, monkeypatch):
-    lock, load = threading.Lock(), LocalObjects.load
+    lock, load = threading.Lock(), LocalBackend.load
 
     def load_or_evict(objects, keys):
         with lock:
@@ -115,7 +115,7 @@ def test_shards_evicted_during_a_copy_give_way_to_newer_ones(run, path, tiny, mo
                 buffer.flush()
         return load(objects, keys)
 
-    monkeypatch.setattr(LocalObjects, "load", load_or_evict)
+    monkeypatch.setattr(LocalBackend, "load", load_or_evict)
     with dr.open(path, capacity=60, flush_every=None) as buffer:
         buffer.add_episode(episode(0, 60))
         buffer.flush()
@@ -144,7 +144,7 @@ def test_damage_is_named_and_leaves_no_destination(run, store, command, fault, p
 
 
 def test_a_copy_does_not_open_until_its_last_commit_is_there(run, busy, monkeypatch):
-    target, create, opened = busy.with_name("empty"), LocalObjects.create, []
+    target, create, opened = busy.with_name("empty"), LocalBackend.create, []
 
     def look_then_create(objects, key, parts):
         if key.startswith("_log/commits/"):
@@ -155,7 +155,7 @@ def test_a_copy_does_not_open_until_its_last_commit_is_there(run, busy, monkeypa
         create(objects, key, parts)
 
     target.mkdir()
-    monkeypatch.setattr(LocalObjects, "create", look_then_create)
+    monkeypatch.setattr(LocalBackend, "create", look_then_create)
     assert run("copy", busy, target).status == 0
     assert len(opened) > 1 and set(opened) == {None}
 

@@ -40,7 +40,7 @@ sys.argv[1:] = ["info", sys.argv[1]]
 try:
     main()
 finally:
-    print([name for name in ("numba", "zarr", "diskreplay.engine") if name in sys.modules])
+    print([name for name in ("numba", "zarr", "diskreplay.store.store") if name in sys.modules])
 """
     lines = python(code, store).splitlines()
     assert lines[1].split()[:2] == ["steps", "91"] and lines[-1] == "[]"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import diskreplay as dr
-from diskreplay.index.tree import PriorityTree
+from diskreplay.index.sum_tree import PriorityTree
 from tests import s3
 from tests.support import stay_on_loopback
 from tools.benchmarks import recordings
@@ -102,7 +102,7 @@ def write_costs(steps: Steps, commits: int, url: str, proxy: Any) -> tuple[float
             writer.flush()
             writes += len(proxy.requests) - proxy.count("GET")
             reads += proxy.count("GET")
-            listed = writer._run(lambda draws: draws.store.objects.list())
+            listed = writer._run(lambda draws: draws.store.backend.list())
             uploaded += sum(each for key, each in listed.items() if key not in seen)
             seen |= listed
             proxy.requests.clear()
@@ -148,7 +148,7 @@ def measure(steps: Steps, window: dict[str, int], options: Any, server: Any) -> 
         reading = read_costs(url, window, server, proxy)
         local = local_seconds(steps, window, options.collectors, Path(folder))
     with dr.open(url, "r", storage_options=server.options) as reader:
-        listed = reader._run(lambda draws: draws.store.objects.list())
+        listed = reader._run(lambda draws: draws.store.backend.list())
         stored = sum(size for key, size in listed.items() if not key.startswith(("_log", "_index")))
         catalog = reader._run(lambda draws: draws.store.state.catalog)
         files = len(catalog.specs) / catalog.segment_rows

@@ -119,12 +119,12 @@ def _be_writer(url, journal, pipe, fuse, dies_on_the_spot, seed, options):
 
 
 def _before_bucket_changes(call):
-    from diskreplay.storage.remote.bucket import BucketObjects
+    from diskreplay.backends.remote.bucket import BucketBackend
 
     for name in _BUCKET_CHANGES:
 
-        def change(*arguments, original=getattr(BucketObjects, name), **keywords):  # noqa: B008
+        def change(*arguments, original=getattr(BucketBackend, name), **keywords):  # noqa: B008
             call()
             return original(*arguments, **keywords)
 
-        setattr(BucketObjects, name, change)
+        setattr(BucketBackend, name, change)

@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
-from diskreplay.schema.casting import object_column
+from diskreplay.schema.casts import object_column
 from diskreplay.schema.field import Field, is_ragged, is_text
 
 _BATCH_BYTES = 2**24

@@ -11,7 +11,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import limits
-from diskreplay.schema.casting import object_column
+from diskreplay.schema.casts import object_column
 
 _PADDING = " \t\r\n\ufeff\x1a"
 _NOT_PADDING = re.compile(f"[^{_PADDING}]")

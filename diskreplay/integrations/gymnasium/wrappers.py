@@ -13,10 +13,10 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
-from diskreplay.engine.streams import checked_names
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.integrations.gymnasium import spaces
 from diskreplay.integrations.gymnasium.spaces import conform, conform_batch, map_leaves
+from diskreplay.store.streams import checked_names
 
 Store = Buffer | str | os.PathLike[str]
 

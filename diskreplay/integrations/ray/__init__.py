@@ -4,7 +4,7 @@ from diskreplay.errors import import_extra as _import_extra
 
 _import_extra("ray", "ray")
 
-from diskreplay.integrations.ray.collecting import collect  # noqa: E402
 from diskreplay.integrations.ray.dataset import read_stores  # noqa: E402
+from diskreplay.integrations.ray.driver import collect  # noqa: E402
 
 __all__ = ["collect", "read_stores"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from diskreplay.buffer import Buffer
 from diskreplay.errors import LockedError, explaining_failures
-from diskreplay.storage.backends import shown_url
+from diskreplay.urls import shown_url
 
 _LOCK_POLL_SECONDS = 0.5
 
@@ -46,12 +46,12 @@ class Collector:
 
     def open(self, patience: float) -> int:
         """Become the writer, waiting this many seconds for a dead one's lease to run out."""
-        from diskreplay.integrations.gymnasium import collecting, make_env, wrappers
+        from diskreplay.integrations.gymnasium import make_env, rollout, wrappers
 
         job, deadline = self._job, time.monotonic() + patience
         with self._explaining():  # A wrong name must fail before any store is made.
             if job.policy is not None:
-                collecting.load_policy(job.policy)
+                rollout.load_policy(job.policy)
             with make_env(job.env_id) as env:
                 spaces = env.observation_space, env.action_space
         options: dict[str, Any] = {"capacity": job.capacity, "seed": job.seed, "flush_every": None}

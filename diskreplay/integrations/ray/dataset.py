@@ -12,13 +12,13 @@ import numpy as np
 from diskreplay import buffer
 from diskreplay.batch import Array, Batch
 from diskreplay.errors import UsageError, import_extra
-from diskreplay.multi.finding import find_stores
+from diskreplay.multi.discovery import find_stores
 from diskreplay.multi.many import open_many
-from diskreplay.policies import Uniform
-from diskreplay.schema.casting import object_column
+from diskreplay.options import Uniform
+from diskreplay.schema.casts import object_column
 from diskreplay.schema.nesting import flatten
-from diskreplay.storage.backends import shown_url
 from diskreplay.storage.tail import step_bytes
+from diskreplay.urls import shown_url
 
 BLOCK_BYTES = 32 * 2**20
 
@@ -84,7 +84,7 @@ class _Plan:
             for part in draws.parts.values():
                 if len(ids := part.ids()):
                     cuts = ids[:: math.ceil(len(ids) / _MOST_CUTS_IN_A_STORE)].tolist()
-                    url = urls[part.store.objects.url]
+                    url = urls[part.store.backend.url]
                     extents.append(_Extent(url, len(ids), [*cuts, int(ids[-1]) + 1]))
             size = step_bytes([draws.schema.fields[name] for name in names]) + 8 * len(_ORIGIN)
             return cls(extents, names, size, options)

@@ -8,10 +8,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from diskreplay.backends.remote.settings import lease_seconds
 from diskreplay.errors import CorruptionError, Error, StorageError
 from diskreplay.integrations.ray.collector import Collector, Job
-from diskreplay.storage.backends import shown_url
-from diskreplay.storage.remote.settings import lease_seconds
+from diskreplay.urls import shown_url
 
 POLL_SECONDS = 0.2
 

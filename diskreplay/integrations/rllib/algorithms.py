@@ -8,7 +8,7 @@ from ray.rllib.algorithms.dqn import DQN
 from diskreplay.errors import UsageError
 from diskreplay.integrations.rllib.checkpoints import SavesPart, extended
 from diskreplay.integrations.rllib.replay_buffer import DiskEpisodeReplayBuffer
-from diskreplay.storage.backends import absolute_url
+from diskreplay.urls import absolute_url
 
 Config = TypeVar("Config", bound=Any)
 

@@ -9,9 +9,9 @@ from typing import Any
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.errors import UsageError
-from diskreplay.integrations import _saves
-from diskreplay.multi.finding import stores_at
-from diskreplay.storage.backends import shown_url
+from diskreplay.integrations import saves
+from diskreplay.multi.discovery import stores_at
+from diskreplay.urls import shown_url
 
 
 class Attachment:
@@ -51,7 +51,7 @@ class Attachment:
         """Names a checkpoint that holds the present steps, and no credential."""
         if self._saved:
             return dict(self._saved)
-        name = _saves.save(self.writer(), "rllib", keep_saves)
+        name = saves.save(self.writer(), "rllib", keep_saves)
         return {"url": shown_url(self._url), "checkpoint": name}
 
     def restore(self, saved: dict[str, str]) -> None:

@@ -17,11 +17,11 @@ from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.index import records as r
-from diskreplay.integrations import _saves
+from diskreplay.integrations import saves
 from diskreplay.integrations.rllib import episodes as convert
 from diskreplay.integrations.rllib.attachment import Attachment
-from diskreplay.policies import Prioritized, Uniform
-from diskreplay.storage.backends import absolute_url
+from diskreplay.options import Prioritized, Uniform
+from diskreplay.urls import absolute_url
 
 _LEAST_PRIORITY = 1e-12  # As in the stock buffer.
 _MOST_FRUITLESS_DRAWS = 10_000
@@ -79,7 +79,7 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         options |= {"cache": cache, "cache_dir": cache_dir, "flush_every": flush_every}
         options |= {"seed": seed, "storage_options": storage_options}
         self._attachment = Attachment(absolute_url(path), self.capacity, options, list(connectors))
-        self._keep_saves = _saves.checked_keep_saves(keep_saves)
+        self._keep_saves = saves.checked_keep_saves(keep_saves)
         self.rng = np.random.default_rng(None if seed is None else checks.seed(seed))
         self._streams: dict[str, tuple[int, int]] = {}  # Open episodes: their stream and next `t`.
         self._drawn: Array = np.zeros(0, np.int64)

@@ -8,8 +8,8 @@ import weakref
 from typing import Any
 
 import diskreplay as dr
-from diskreplay.integrations import _saves
-from diskreplay.storage.backends import absolute_url
+from diskreplay.integrations import saves
+from diskreplay.urls import absolute_url
 
 _serials = itertools.count()
 _attachments: weakref.WeakValueDictionary[int, "Attachment"] = weakref.WeakValueDictionary()
@@ -90,7 +90,7 @@ class Attachment:
         # Copying a model that only plays must not take the store from one that trains.
         writers = self._writers()
         store = writers[0].reader() if writers else self.writer(capacity)
-        return _saves.save(store, "sb3", keep_saves)
+        return saves.save(store, "sb3", keep_saves)
 
     def close(self) -> None:
         store, self.store, self.is_writing = self.store, None, False

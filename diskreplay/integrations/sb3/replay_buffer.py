@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 import diskreplay as dr
 from diskreplay import checks
 from diskreplay.batch import Array
-from diskreplay.integrations._saves import checked_keep_saves
+from diskreplay.integrations.saves import checked_keep_saves
 from diskreplay.integrations.sb3.attachment import Attachment
 from diskreplay.integrations.sb3.layout import Layout, Parts, shaped
 from diskreplay.integrations.sb3.recorder import Recorder

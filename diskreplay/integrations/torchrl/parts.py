@@ -16,7 +16,7 @@ from torchrl.data.replay_buffers import Sampler, Storage, Writer
 import diskreplay as dr
 from diskreplay import checks
 from diskreplay.batch import Array
-from diskreplay.integrations import _saves
+from diskreplay.integrations import saves
 from diskreplay.integrations.torchrl import fields
 
 _SAVE_FILE = "diskreplay.json"
@@ -63,7 +63,7 @@ class StoreStorage(Storage):
 
     def state_dict(self) -> dict[str, Any]:
         if not self._is_reader:
-            self._checkpoint = _saves.save(self.store, "torchrl", self._keep_saves)
+            self._checkpoint = saves.save(self.store, "torchrl", self._keep_saves)
         name = self._checkpoint or ""
         return {"url": self.store.url, "checkpoint": name, "write_count": self.write_count}
 

@@ -9,7 +9,7 @@ from torchrl.data import TensorDictReplayBuffer
 
 import diskreplay as dr
 from diskreplay import checks
-from diskreplay.integrations._saves import checked_keep_saves
+from diskreplay.integrations.saves import checked_keep_saves
 from diskreplay.integrations.torchrl.parts import StoreSampler, StoreStorage, StoreWriter
 
 _TORCHRL_OPTIONS = ("batch_size", "transform", "pin_memory", "prefetch")

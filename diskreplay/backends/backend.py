@@ -1,0 +1,109 @@
+"""What the rest of the store needs from a disk or a bucket."""
+
+import builtins
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from diskreplay.batch import Array
+from diskreplay.errors import CorruptionError, StorageError
+
+FOLDER = "_log"
+COMMITS = "_log/commits"
+
+# Anything with the buffer protocol: bytes, or a contiguous array.
+Bytes = Any
+
+
+class Span(NamedTuple):
+    """A byte range of an object that never changes. `tag` identifies the object's content."""
+
+    key: str
+    start: int
+    stop: int
+    tag: str
+
+
+class Upload(NamedTuple):
+    """An object to write. With a `tag`, as in `Span`, a copy may be cached for reading."""
+
+    key: str
+    parts: Sequence[Bytes]
+    tag: str = ""
+
+
+class MissingObject(CorruptionError):
+    """A listed object is gone. For a reader, the writer may have removed it since."""
+
+
+class SyncFailed(StorageError):
+    """The disk could not confirm a write, so nothing written since can be trusted."""
+
+
+class Backend(Protocol):
+    """Named objects under one root.
+
+    Reading a missing object raises `FileNotFoundError`. Any other failure is a `StorageError`.
+
+    Attributes:
+        url: the root, fit to show in a message.
+        is_local: whether `path` works, and the writer's lock dies with its process.
+        scratch: a local folder for nameless working files, or None for the system's.
+    """
+
+    url: str
+    is_local: bool
+    scratch: str | None
+
+    def path(self, key: str) -> str:
+        """Where an object lies on the local disk."""
+
+    def read(self, key: str, limit: int) -> bytes:
+        """At most `limit` bytes from the start of an object."""
+
+    def load(self, keys: Sequence[str]) -> Iterable[Array]:
+        """Whole objects, in order, as byte arrays that are mapped when large."""
+
+    def read_spans(self, spans: Sequence[Span]) -> list[Bytes]:
+        """Byte ranges, requested together. One that passes the object's end comes back short."""
+
+    def forget(self, spans: Sequence[Span]) -> None:
+        """Drop any cached copy of ranges that proved damaged."""
+
+    def list(self, folder: str = "", after: str = "") -> dict[str, int]:
+        """The key and size of every object under a folder, at any depth, that sorts after a key."""
+
+    def is_empty(self, but: str) -> bool:
+        """Whether the root holds nothing outside the folder `but`."""
+
+    def create(self, key: str, parts: Sequence[Bytes]) -> None:
+        """Write a new object durably, whole or not at all. `FileExistsError` if it exists.
+
+        A bucket cannot tell who wrote an object with these very bytes, and counts it as written.
+        """
+
+    def create_all(self, uploads: Iterable[Upload], created: builtins.list[str]) -> None:
+        """`create` each, in any order. Those made are added to `created`, even if one fails."""
+
+    def replace(self, key: str, parts: Sequence[Bytes], durable: bool = True) -> None:
+        """Write an object, whole or not at all, over any older one."""
+
+    def replace_all(self, uploads: Iterable[Upload]) -> None:
+        """`replace` each, in any order."""
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """Remove objects. Missing ones are skipped."""
+
+    def lock(self) -> None:
+        """Become the one writer, or raise `LockedError`."""
+
+    def unlock(self) -> None:
+        """Stop being the writer, if we are."""
+
+    def writer(self) -> str | None:
+        """Who holds the lock, if anyone does. Changes nothing."""
+
+    def keep_reserve(self, size: int) -> None:
+        """Set aside space that a commit can use on a full disk. Size 0 releases it."""
+
+    def abandon(self) -> None:
+        """In a forked child: let go of what belongs to the parent, without unlocking it."""

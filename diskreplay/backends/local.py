@@ -1,0 +1,273 @@
+"""Objects as files in a local folder."""
+
+import builtins
+import errno
+import fcntl
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from diskreplay.backends.backend import COMMITS, FOLDER, Bytes, Span, SyncFailed, Upload
+from diskreplay.batch import Array
+from diskreplay.errors import LockedError, StorageError, UsageError
+from diskreplay.native.maps import map_file
+
+LOCK = "_log/lock"
+RESERVE = "_log/reserve"
+TEMPORARY = "_log/tmp-"
+
+_NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
+
+
+class LocalBackend:
+    """The `Backend` of a folder. A file appears under its name only once it is synced."""
+
+    is_local = True
+
+    def __init__(self, root: str, cache_dir: str | None = None) -> None:
+        if os.path.lexists(root) and not os.path.isdir(root):
+            raise UsageError(f"{root} is not a folder, so it cannot be a store")
+        self.url = root
+        self.scratch = cache_dir
+        self._lock: int | None = None
+        self._relocking = threading.Lock()
+        self._synced_folders: set[str] = set()
+
+    def path(self, key: str) -> str:
+        return f"{self.url}/{key}"
+
+    def read(self, key: str, limit: int) -> bytes:
+        return self.read_spans([Span(key, 0, limit, "")])[0]
+
+    def load(self, keys: Sequence[str]) -> Iterator[Array]:
+        for key in keys:
+            with self._doing("read", key):
+                content = map_file(self.path(key))
+            yield content
+
+    def read_spans(self, spans: Sequence[Span]) -> builtins.list[Bytes]:
+        found = []
+        for key, start, stop, _ in spans:
+            with self._doing("read", key), open(self.path(key), "rb") as file:
+                size = min(stop, os.fstat(file.fileno()).st_size) - start
+                file.seek(start)
+                found.append(file.read(max(size, 0)))
+        return found
+
+    def forget(self, spans: Sequence[Span]) -> None:
+        """Files are read in place, so there is no copy to drop."""
+
+    def list(self, folder: str = "", after: str = "") -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        with (
+            suppress(FileNotFoundError, NotADirectoryError),
+            self._doing("list", folder),
+            os.scandir(self.path(folder)) as entries,
+        ):
+            for entry in entries:
+                key = f"{folder}/{entry.name}" if folder else entry.name
+                if entry.is_dir(follow_symlinks=False):
+                    sizes.update(self.list(key, after))
+                elif key > after:
+                    with suppress(FileNotFoundError):  # The writer has just removed it.
+                        sizes[key] = entry.stat().st_size
+        return sizes
+
+    def is_empty(self, but: str) -> bool:
+        with suppress(FileNotFoundError), self._doing("list", ""):
+            return set(os.listdir(self.url)) <= {but, "lost+found"}
+        return True
+
+    def create(self, key: str, parts: Sequence[Bytes]) -> None:
+        with self._doing("write", key), self._staged(key, parts, True) as staged:
+            _name_exclusively(staged, self.path(key))
+
+    def create_all(self, uploads: Iterable[Upload], created: builtins.list[str]) -> None:
+        for key, parts, _ in uploads:
+            self.create(key, parts)
+            created.append(key)
+
+    def replace(self, key: str, parts: Sequence[Bytes], durable: bool = True) -> None:
+        with self._doing("write", key), self._staged(key, parts, durable) as staged:
+            os.replace(staged, self.path(key))
+
+    def replace_all(self, uploads: Iterable[Upload]) -> None:
+        for key, parts, _ in uploads:
+            self.replace(key, parts)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            with suppress(FileNotFoundError), self._doing("remove", key):
+                self._confirm_lock()
+                os.unlink(self.path(key))
+
+    def lock(self) -> None:
+        with self._doing("write", LOCK):
+            self._make_folder(self.path(FOLDER))
+            descriptor = _open_in_place(self.path(LOCK), os.O_RDWR | os.O_CREAT)
+        for _ in range(10):  # `writer` holds the lock for an instant, to test it.
+            if _try_lock(descriptor, fcntl.LOCK_EX):
+                break
+            time.sleep(0.01)
+        else:
+            os.close(descriptor)
+            raise LockedError(
+                f"{self.url} already has a writer ({self.writer() or 'just closed'}); "
+                "close it, or open with mode='r'"
+            )
+        self._lock = descriptor
+        self.scratch = self.scratch or self.path(FOLDER)
+        with suppress(OSError):
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        try:
+            self._recover()
+        except BaseException:
+            self.unlock()
+            raise
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            with suppress(OSError):
+                os.ftruncate(self._lock, 0)
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+        self.abandon()
+
+    def writer(self) -> str | None:
+        with suppress(OSError), open(self.path(LOCK), "rb") as file:
+            if not _try_lock(file.fileno(), fcntl.LOCK_SH):
+                return file.read(200).decode(errors="replace") or "another process"
+        return None
+
+    def keep_reserve(self, size: int) -> None:
+        with suppress(OSError), open(self.path(RESERVE), "ab", 0, opener=_open_in_place) as file:
+            missing = size - file.tell()
+            if missing > 0:
+                file.write(os.urandom(missing))  # Zeros would take no space on some disks.
+            elif missing < 0:
+                file.truncate(size)
+
+    def abandon(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _recover(self) -> None:
+        """Drop a killed writer's unfinished files, and sync the commit that it may have named.
+
+        Older commits are about to be deleted on the strength of that one.
+        """
+        with self._doing("write", FOLDER):
+            keys = [f"{FOLDER}/{name}" for name in os.listdir(self.path(FOLDER))]
+            self.delete([key for key in keys if key.startswith(TEMPORARY)])
+            if COMMITS in keys:
+                _sync_folder(self.path(COMMITS))
+
+    def _confirm_lock(self) -> None:
+        """A lock is on a file, not on its name: deleting the file lets another writer in."""
+        with self._relocking:
+            if self._lock is None:
+                return
+            if not os.path.lexists(self.path(LOCK)):
+                with suppress(FileExistsError):
+                    fresh = _open_in_place(self.path(LOCK), os.O_RDWR | os.O_CREAT | os.O_EXCL)
+                    if _try_lock(fresh, fcntl.LOCK_EX):
+                        self._lock, fresh = fresh, self._lock
+                    os.close(fresh)
+            if not os.path.samestat(os.fstat(self._lock), os.stat(self.path(LOCK))):
+                raise LockedError(
+                    f"{self.path(LOCK)} was replaced, so another writer may have the store; "
+                    "changes since the last commit are not saved"
+                )
+
+    @contextmanager
+    def _staged(self, key: str, parts: Sequence[Bytes], durable: bool) -> Iterator[str]:
+        """A finished temporary file, for the caller to give its name."""
+        folder = os.path.dirname(self.path(key))
+        self._make_folder(folder)
+        staged = self.path(TEMPORARY + uuid.uuid4().hex)
+        try:
+            with open(staged, "xb") as file:
+                file.writelines(parts)
+                file.flush()
+                if durable:
+                    _sync(file.fileno(), self.path(key))
+            self._confirm_lock()
+            yield staged
+            if durable:
+                _sync_folder(folder)
+        finally:
+            with suppress(OSError):
+                os.unlink(staged)
+
+    def _make_folder(self, folder: str) -> None:
+        """Make a folder durably. One that a killed writer made may never have been synced."""
+        inside = folder.startswith(self.url)
+        if folder in self._synced_folders or (not inside and os.path.isdir(folder)):
+            return
+        parent = os.path.dirname(folder)
+        self._make_folder(parent)
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+        with suppress(PermissionError):  # The store's parent may be closed to listing.
+            _sync_folder(parent)
+        self._synced_folders.add(folder)
+
+    @contextmanager
+    def _doing(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileExistsError, StorageError):
+            raise
+        except OSError as error:
+            if verb != "write" and isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise FileNotFoundError(error.errno, error.strerror, key) from None
+            message = f"could not {verb} {self.path(key)}: {error.strerror or error}"
+            raise StorageError(error.errno, message) from error
+
+
+def _open_in_place(path: str, flags: int) -> int:
+    """For the files that are written in place: a link must not lead that out of the store."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+
+
+def _name_exclusively(staged: str, path: str) -> None:
+    try:
+        os.link(staged, path)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        # Without hard links, as on exFAT, the writer's lock alone keeps the name free.
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path) from None
+        os.rename(staged, path)
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _sync(descriptor: int, name: str) -> None:
+    try:
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync stops at the drive's cache.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fsync(descriptor)
+    except OSError as error:
+        raise SyncFailed(error.errno, f"could not sync {name}: {error.strerror}") from error
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        _sync(descriptor, folder)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,150 @@
+"""Objects behind an fsspec URL."""
+
+import asyncio
+import builtins
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from diskreplay.backends.backend import Bytes, Span, Upload
+from diskreplay.backends.remote import loop, settings
+from diskreplay.backends.remote.client import Client
+from diskreplay.backends.remote.disk_cache import DiskCache
+from diskreplay.backends.remote.driver import Body, ranges
+from diskreplay.backends.remote.lease import Lease
+from diskreplay.backends.remote.spans import SpanReader
+from diskreplay.batch import Array
+from diskreplay.errors import UsageError
+from diskreplay.native import maps
+
+PIECE_BYTES = 4 * 2**20
+
+_OBJECTS_AT_ONCE = 32
+_PIECES_AT_ONCE = 4
+_UPLOAD_BYTES = 64 * 2**20
+
+
+class BucketBackend:
+    """The `Backend` of a bucket. After `lock`, each change first makes sure of the lease."""
+
+    is_local = False
+
+    def __init__(self, url: str, options: Mapping[str, Any], cache_dir: str | None) -> None:
+        self._lease_seconds, limit = settings.lease_seconds(), settings.disk_cache_bytes()
+        self._client = Client(url, options)
+        self.url = self._client.url
+        is_in_memory = url.startswith("memory://") and cache_dir is None
+        self.scratch = None if is_in_memory else settings.local_folder(cache_dir)
+        cache = DiskCache(f"{self.scratch}/blocks", limit) if self.scratch and limit else None
+        self._spans = SpanReader(self._client, cache)
+        self._lease: Lease | None = None
+
+    def path(self, key: str) -> str:
+        raise UsageError(f"{self.url} is not on a local disk")
+
+    def read(self, key: str, limit: int) -> bytes:
+        return loop.run(self._client.get(key, 0, limit)).content
+
+    def load(self, keys: Sequence[str]) -> Iterator[Array]:
+        """Straight from the bucket, so that checking an object never checks a cached copy."""
+        return loop.run_ahead(((self._download(key), 0) for key in keys), _OBJECTS_AT_ONCE, 0)
+
+    def read_spans(self, spans: Sequence[Span]) -> builtins.list[Bytes]:
+        return self._spans.read(spans)
+
+    def forget(self, spans: Sequence[Span]) -> None:
+        self._spans.forget(spans)
+
+    def list(self, folder: str = "", after: str = "") -> dict[str, int]:
+        return loop.run(self._client.list(folder, after))
+
+    def is_empty(self, but: str) -> bool:
+        async def look() -> bool:
+            async for page in self._client.pages(""):
+                if not all(key.startswith(but + "/") for key in page):
+                    return False
+            return True
+
+        return loop.run(look())
+
+    def create(self, key: str, parts: Sequence[Bytes]) -> None:
+        loop.run(self._client.create(key, Body(parts), self._guard))
+
+    def create_all(self, uploads: Iterable[Upload], created: builtins.list[str]) -> None:
+        async def create(key: str, tag: str, body: Body) -> None:
+            version = await self._client.create(key, body, self._guard)
+            created.append(key)
+            if tag:
+                await asyncio.to_thread(self._spans.remember, key, tag, version, body)
+
+        _upload((create(key, tag, body), body.size) for key, tag, body in _bodies(uploads))
+
+    def replace(self, key: str, parts: Sequence[Bytes], durable: bool = True) -> None:
+        loop.run(self._client.replace(key, Body(parts), self._guard))
+
+    def replace_all(self, uploads: Iterable[Upload]) -> None:
+        replace, guard = self._client.replace, self._guard
+        _upload((replace(key, body, guard), body.size) for key, _, body in _bodies(uploads))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        if doomed := [*keys]:
+            loop.run(self._client.delete(doomed, self._guard))
+
+    def lock(self) -> None:
+        if not self._client.creates_atomically:
+            raise UsageError(
+                f"cannot write to {self.url}: {self.url.partition('://')[0]}:// has no atomic "
+                "create, so two writers could destroy each other's commits. Mode 'r' can read it; "
+                "paths, s3://, gs:// and memory:// can be written"
+            )
+        lease = Lease(self._client, self._lease_seconds)
+        try:
+            loop.run(lease.acquire())
+        except KeyboardInterrupt:
+            loop.start(lease.release())
+            raise
+        self._lease = lease
+
+    def unlock(self) -> None:
+        if self._lease:
+            loop.run(self._lease.release())
+
+    def writer(self) -> str | None:
+        return loop.run(Lease(self._client, self._lease_seconds).holder())
+
+    def keep_reserve(self, size: int) -> None:
+        """A bucket does not fill up."""
+
+    def abandon(self) -> None:
+        self._lease = None
+
+    async def _guard(self) -> None:
+        if self._lease:
+            await self._lease.confirm()
+
+    async def _download(self, key: str) -> Array:
+        """A large object comes in pieces, into a map that the system can page out."""
+        first = await self._client.get(key, 0, PIECE_BYTES)
+        start = np.frombuffer(first.content, np.uint8)
+        if len(start) < PIECE_BYTES:
+            return start
+        size = max(first.size or await self._client.size(key), PIECE_BYTES)
+        content = await asyncio.to_thread(maps.scratch_bytes, self.scratch, size)
+        content[:PIECE_BYTES] = start
+
+        async def fill(bounds: tuple[int, int]) -> None:
+            piece = np.frombuffer((await self._client.get(key, *bounds)).content, np.uint8)
+            content[bounds[0] :][: len(piece)] = piece
+
+        await loop.each(fill, ranges(PIECE_BYTES, size, PIECE_BYTES), _PIECES_AT_ONCE)
+        return content
+
+
+def _bodies(uploads: Iterable[Upload]) -> Iterator[tuple[str, str, Body]]:
+    return ((key, tag, Body(parts)) for key, parts, tag in uploads)
+
+
+def _upload(jobs: Iterable[tuple[loop.Job[None], int]]) -> None:
+    for _ in loop.run_ahead(jobs, _OBJECTS_AT_ONCE, _UPLOAD_BYTES):
+        pass

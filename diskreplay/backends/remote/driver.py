@@ -1,0 +1,112 @@
+"""Single requests to a back end, and trying them again."""
+
+import asyncio
+import errno
+import itertools
+import random
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+from diskreplay.backends.backend import Bytes
+
+Result = TypeVar("Result")
+# Awaited just before a request that changes the store. It raises to forbid the request.
+Guard = Callable[[], Awaitable[None]]
+
+ATTEMPTS = 8
+FIRST_WAIT = 0.1
+PATIENCE = 60.0
+
+_jitter = random.SystemRandom()  # The caller's seeded generator must not move.
+
+
+class Failure(Exception):
+    """A request failed. One that is `transient` may yet have been carried out."""
+
+    def __init__(self, reason: str, code: int = errno.EIO, transient: bool = False) -> None:
+        super().__init__(reason)
+        self.code = code
+        self.transient = transient
+
+
+class Piece(NamedTuple):
+    """Part of an object, and what the server said about the whole, if anything.
+
+    Attributes:
+        version: changes when the object is replaced.
+        age: seconds since the object was written, by the server's own clock.
+    """
+
+    content: bytes
+    size: int | None = None
+    version: str = ""
+    age: float | None = None
+
+
+class Page(NamedTuple):
+    sizes: dict[str, int]
+    next_page: str | None
+
+
+class Driver(Protocol):
+    """Keys are relative to the store. Each call is one attempt, and may raise `Failure`.
+
+    Attributes:
+        attempts: how often a request is worth making.
+        creates_atomically: whether of two racing creates, only one can succeed.
+    """
+
+    attempts: int
+    creates_atomically: bool
+
+    async def get(self, key: str, start: int, stop: int) -> Piece:
+        """A range that is not empty, cut off at the object's end. May raise `FileNotFoundError`."""
+
+    async def size(self, key: str) -> int:
+        """An object's length."""
+
+    async def put(self, key: str, body: "Body", only_new: bool, guard: Guard) -> str:
+        """Returns the version. With `only_new`, raises `FileExistsError` if the key is taken."""
+
+    async def delete(self, keys: Sequence[str]) -> None:
+        """Remove up to 1,000 objects, skipping those that are missing."""
+
+    async def list(self, folder: str, after: str, page: str | None) -> Page:
+        """Some of the objects under a folder. Keys up to `after` may be left out."""
+
+
+class Body:
+    """An object's bytes, left in the parts that they came in."""
+
+    def __init__(self, parts: Sequence[Bytes]) -> None:
+        views = (memoryview(part) for part in parts)
+        self._parts = [view.cast("B") for view in views if view.nbytes]
+        self.size = sum(map(len, self._parts))
+
+    def cut(self, start: int, stop: int) -> bytes:
+        found = []
+        for part in self._parts:
+            found.append(part[max(start, 0) : max(stop, 0)])
+            start, stop = start - len(part), stop - len(part)
+        return b"".join(found)
+
+
+def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    return ((at, min(at + step, stop)) for at in range(start, stop, step))
+
+
+async def retrying(request: Callable[[], Awaitable[Result]], attempts: int) -> Result:
+    """Repeat a request through transient failures, with growing waits."""
+    began = time.monotonic()
+    for attempt in itertools.count(1):
+        try:
+            return await request()
+        except Failure as failure:
+            if not failure.transient or attempts == 1:
+                raise
+            # One long attempt is no sign of an outage: the process may have been paused.
+            if attempt >= attempts or (attempt > 1 and time.monotonic() - began > PATIENCE):
+                raise Failure(f"{failure} (tried {attempt} times)", failure.code) from None
+        await asyncio.sleep(FIRST_WAIT * 2 ** min(attempt - 1, 6) * _jitter.uniform(0.5, 1))
+    raise AssertionError("the attempts are counted without end")

@@ -1,0 +1,120 @@
+"""From a store's episodes to any writer."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from diskreplay import buffer, checks
+from diskreplay.batch import Episode
+from diskreplay.errors import UsageError
+from diskreplay.formats import destination, registry
+from diskreplay.formats.job import Job, Progress, Report, names
+from diskreplay.formats.layout import Fields
+from diskreplay.formats.recording import Recording, runs, with_next_obs
+from diskreplay.options import Prioritized
+from diskreplay.schema.casts import object_column
+from diskreplay.schema.nesting import is_under
+from diskreplay.view import StoreReadable
+
+
+def export_dataset(
+    store: str | os.PathLike[str] | StoreReadable,
+    dest: str | os.PathLike[str],
+    format: str,
+    *,
+    exclude: Iterable[str] | str = (),
+    derive_next_obs: bool = False,
+    fps: int | None = None,
+    video: bool = False,
+    progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Write a store's episodes as a dataset. The report's notes say what the format cannot hold.
+
+    Args:
+        store: a path, an fsspec URL, an open buffer, or a view of one.
+        dest: a local path that is free. It appears whole or not at all.
+        exclude: fields to leave out.
+        derive_next_obs: as in `import_dataset`. Minari needs it of a store without `next_obs`.
+        fps: LeRobot's frame rate. By default the one in the episodes' metadata, or 30.
+        video: give LeRobot lossy H.264 video in place of exact images.
+        progress: called with the episodes done and their total.
+        storage_options: passed to fsspec.
+    """
+    format, path = registry.format_name(format, registry.WRITERS), registry.local_path(dest)
+    if (fps is not None or video) and format != "lerobot":
+        raise UsageError(f"--fps and --video are for LeRobot, not {format}")
+    job = Job(names("exclude", exclude), derive_next_obs, progress, video=video, destination=path)
+    job.fps = None if fps is None else checks.whole("fps", fps)
+    with _reading(store, storage_options) as source:
+        if path.is_relative_to(getattr(source, "url", path / "inner")):
+            raise UsageError(f"{path} is inside the store; choose a place outside it")
+        stored = _stored_names(source, job)
+        with destination.staged(path) as scratch:
+            episodes = _episodes(source, stored, job)
+            fields = _fields(source.schema, stored, job)
+            written = registry.WRITERS[format].write(episodes, fields, scratch, job)
+        if isinstance(getattr(source, "sampler", None), Prioritized):
+            job.note("priorities are left out: no dataset format has a place for them")
+    return job.report(format, written)
+
+
+def _reading(store: Any, storage_options: Mapping[str, Any] | None) -> Any:
+    if isinstance(store, StoreReadable):
+        return nullcontext(store)
+    return buffer.open(store, "r", storage_options=storage_options)
+
+
+def _stored_names(source: StoreReadable, job: Job) -> dict[str, str]:
+    """The store's name for each field to export. A lone `done` is what formats call terminated."""
+    if not len(source):
+        raise UsageError("the store has no steps to export")
+    schema = source.schema
+    kept = [name for name in schema if job.choose(name, name)]
+    job.require_exclusions_matched()
+    if not kept:
+        raise UsageError("every field is excluded")
+    return {"terminated" if n == "done" and "terminated" not in schema else n: n for n in kept}
+
+
+def _fields(schema: Fields, stored: Mapping[str, str], job: Job) -> Fields:
+    fields = {name: schema[own] for name, own in stored.items()}
+    if job.derive_next_obs and not any(is_under(name, "next_obs") for name in fields):
+        fields |= {f"next_{name}": f for name, f in fields.items() if is_under(name, "obs")}
+    return fields
+
+
+def _episodes(source: StoreReadable, stored: Mapping[str, str], job: Job) -> Iterator[Recording]:
+    ids = source.episodes.ids().tolist()
+    job.total = len(ids)
+    for episode_id in ids:
+        try:
+            episode = source.episodes.get(episode_id, fields=list(stored.values()))
+        except KeyError:
+            job.count("episodes evicted during the export")
+            continue
+        columns = {name: _column(episode, own) for name, own in stored.items()}
+        whole = Recording(f"episode {episode_id}", columns, episode.metadata)
+        for number, part in enumerate(runs(whole, _holes(episode))):
+            job.count("cuts made where an episode has lost steps", number > 0)
+            part = with_next_obs(part, job) if job.derive_next_obs else part
+            if len(part):
+                job.episodes, job.steps = job.episodes + 1, job.steps + len(part)
+                yield part
+        job.advance()
+    if not job.episodes:
+        raise UsageError("no step is left to export")
+
+
+def _column(episode: Episode, name: str) -> Any:
+    if name not in episode.lengths:
+        return episode[name]
+    pairs = zip(episode[name], episode.lengths[name], strict=True)
+    return object_column([value[:length] for value, length in pairs])
+
+
+def _holes(episode: Episode) -> list[int]:
+    return (np.flatnonzero(np.diff(episode._positions) != 1) + 1).tolist()

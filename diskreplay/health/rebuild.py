@@ -1,0 +1,273 @@
+"""The state at a commit that cannot be loaded, put together from all that remains."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.health import plain_zarr
+from diskreplay.health.evidence import (
+    SIGHTING,
+    UNKNOWN,
+    UNREADABLE,
+    Evidence,
+    last_of_each,
+    look_up,
+)
+from diskreplay.health.inventory import Remains
+from diskreplay.health.relinking import fill_index
+from diskreplay.index import records as r
+from diskreplay.index.records import EPOCH
+from diskreplay.sampling.sampler import Drawer
+from diskreplay.storage import labels
+from diskreplay.storage.catalog import bounded
+from diskreplay.storage.log import MAX_CHAIN
+from diskreplay.storage.tail import TAIL, Tail
+from diskreplay.store import manifest
+from diskreplay.store.config import Config
+from diskreplay.store.state import State
+
+_NOWHERE = 2 * TAIL
+_MOST_STREAMS = 2**24
+_LONGEST_HOLE = 2**24
+
+
+class Rebuilt(NamedTuple):
+    """`state` keeps the steps that only commits held in a tail that may be too long to commit.
+
+    Attributes:
+        lost_ids, lost_episodes: the steps known to be lost. The episode is -1 where unknown.
+    """
+
+    state: State
+    lost_ids: Array
+    lost_episodes: Array
+    notes: list[str]
+
+
+def rebuild(
+    remains: Remains, last: int, is_closed: bool = False, entry: dict[str, Any] | None = None
+) -> Rebuilt:
+    """The state at commit `last`. For a checkpoint, `entry` says which segments it can have."""
+    try:
+        return _Rebuilder(remains, last, entry, trusts_commits=True).run(is_closed)
+    except UNREADABLE:  # Some commit passes its checksums and makes no sense.
+        return _Rebuilder(remains, last, entry, trusts_commits=False).run(is_closed)
+
+
+class _Rebuilder:
+    def __init__(
+        self, remains: Remains, last: int, entry: dict[str, Any] | None, trusts_commits: bool
+    ) -> None:
+        self._remains, self._last, self._entry = remains, last, entry
+        first = entry["base"] if entry else last - MAX_CHAIN
+        readable = [n for n in remains.commits if first <= n <= last and trusts_commits]
+        self._header = remains.commits[readable[-1]].header if readable else {}
+        self._is_current = self._header.get("number") == last
+        self._state = self._empty_state()
+        others = self._state.index.step_tables()[1:]
+        self._evidence = Evidence({table.name: table for table in others})
+        for number in range(max(self._header.get("base", last), last - MAX_CHAIN), last + 1):
+            self._evidence.add(remains.commits[number] if number in readable else None)
+        self._notes: list[str] = []
+
+    def run(self, is_closed: bool) -> Rebuilt:
+        state, index = self._state, self._state.index
+        closed = plain_zarr.read_live_steps(self._remains.backend, state) if is_closed else None
+        labelled, labelled_episodes = self._labelled()
+        known = self._merge(labelled)
+        is_live = known["flags"] & r.LIVE != 0
+        live = known[is_live if closed is None else np.isin(known["id"], closed["/id"])]
+        live["flags"] |= r.LIVE
+        self._locate(live, labelled)
+        self._link(live, np.concatenate([labelled_episodes, *self._evidence.episodes]))
+        self._fill_values(closed)
+        self._raise_ids(known["id"])
+        if state.keeping.rule == r.FIFO:  # What the lost commits evicted is no loss.
+            index.fit(state.keeping)
+        unsighted = self._unsighted(known["id"], closed)
+        steps = index.describe(index.live_positions())
+        index.remove(steps.positions[index.steps.data["row"][steps.positions] == _NOWHERE], True)
+        index.fit(state.keeping)
+        is_lost = index.find(steps.ids) < 0
+        self._explain(closed is not None, len(steps.ids) + len(unsighted))
+        episodes = np.append(steps.episodes[is_lost], np.full(len(unsighted), -1))
+        return Rebuilt(state, np.append(steps.ids[is_lost], unsighted), episodes, self._notes)
+
+    def _empty_state(self) -> State:
+        remains, header = self._remains, self._header
+        config = (header or remains.about).get("config")
+        state = State(remains.backend.scratch, Config.from_json(config) if config else Config())
+        state.config, state.catalog = state.config.with_defaults(), remains.catalog
+        state.uid, state.number = remains.about.get("store", state.uid), self._last
+        state.use_segment_rows(remains.catalog.segment_rows)
+        if schema := remains.schema:
+            state.adopt_schema(schema)
+            state.config = replace(state.config, declared={})
+        if header:
+            index = header["index"]
+            state.drawer = Drawer.from_json(manifest.checked_draws(header["draws"]))
+            counts = [bounded(name, index["counters"][name], 2**62) for name in r.COUNTERS]
+            state.index.counters[:], state.index.generator[0] = counts, index["generator"]
+            state.index.priorities.highest = float(np.clip(index["highest_priority"], 0, 1e308))
+            if "priorities" in index["tables"]:
+                state.index.priorities.require_table()
+        return state
+
+    def _labelled(self) -> tuple[Array, Array]:
+        """What the labels say of steps and of episodes, oldest segment first."""
+        sightings, episodes = [np.zeros(0, SIGHTING)], [np.zeros(0, r.EPISODE)]
+        for number, (lines, _) in self._remains.labels.items():
+            if number in self._state.catalog.segments:
+                steps = np.zeros(lines.shape[1], SIGHTING)
+                steps["id"], steps["episode"] = lines[labels.ID], lines[labels.EPISODE]
+                steps["previous"], steps["flags"] = lines[labels.PREVIOUS], lines[labels.FLAGS]
+                steps["row"] = lines[labels.ROW] + (number << self._state.index.segment_shift)
+                chosen = lines[:, last_of_each(lines[labels.EPISODE])]
+                records = np.zeros(chosen.shape[1], r.EPISODE)
+                records["id"], records["key"] = chosen[labels.EPISODE], -1
+                records["stream"], records["ended"] = chosen[labels.STREAM], chosen[labels.ENDED]
+                sightings.append(steps)
+                episodes.append(records)
+        return np.concatenate(sightings), np.concatenate(episodes)
+
+    def _merge(self, labelled: Array) -> Array:
+        """The last word on each step. A label shows only that a step was live once."""
+        guesses, ids = labelled.copy(), labelled["id"]
+        is_possible = ids >= self._evidence.complete_below
+        if self._is_current:
+            is_possible &= ids < self._state.index.next_id
+        if self._entry:
+            numbers = labelled["row"] >> self._state.index.segment_shift
+            spans = self._entry["segments"]
+            is_possible &= np.any([(a <= numbers) & (numbers < b) for a, b in spans], axis=0)
+        guesses["flags"][~is_possible] &= ~np.uint8(r.LIVE)
+        sightings = np.concatenate([guesses, *self._evidence.sightings])
+        told = sightings[sightings["flags"] != 0]
+        known = sightings[last_of_each(sightings["id"])]
+        # A step that was squeezed out has no record, so take its details from an earlier one.
+        is_live = known["flags"] & r.LIVE
+        found, at = look_up(told["id"], known["id"])
+        known[found] = told[at]
+        known["flags"] = known["flags"] & ~np.uint8(r.LIVE) | is_live
+        previous = np.full(len(known), UNKNOWN)
+        np.maximum.at(previous, known["id"].searchsorted(sightings["id"]), sightings["previous"])
+        known["previous"] = previous
+        return known
+
+    def _locate(self, live: Array, labelled: Array) -> None:
+        """Point each step at its newest copy: in a segment, in the tail, or nowhere."""
+        state = self._state
+        unlabelled = list(state.catalog.segments.keys() - self._remains.labels.keys())
+        is_listed = np.isin(live["row"] >> state.index.segment_shift, unlabelled)
+        live["row"][~is_listed] = _NOWHERE
+        found, at = look_up(labelled["id"], live["id"])
+        live["row"][found] = labelled["row"][at]
+        if state.schema is None:
+            return
+        wanted = np.flatnonzero(live["row"] == _NOWHERE)
+        held = np.concatenate([wanted[:0], *(ids for _, ids in self._evidence.tails)])
+        wanted = wanted[np.isin(live["id"][wanted], held)]
+        state.tail = Tail(state.schema, (len(wanted) + 1) // 2)
+        for commit, ids in self._evidence.tails:
+            found, at = look_up(ids, live["id"][wanted])
+            with suppress(*UNREADABLE):
+                if found.any():
+                    half = manifest.checked_tail(commit, state.schema, state.catalog.segment_rows)
+                    source = Tail(state.schema, half)
+                    source.apply(commit)
+                    slots = commit.blob("tail/slots").view(np.int64).reshape(len(ids))[at]
+                    for name, column in state.tail.columns.items():
+                        column[: len(wanted)][found] = source.columns[name][slots]
+                    live["row"][wanted[found]] = TAIL + np.flatnonzero(found)
+
+    def _link(self, live: Array, episodes: Array) -> None:
+        state, ledgers = self._state, self._evidence.ledgers
+        names: dict[str, Any] = {}
+        for label in self._remains.labels.values():
+            names |= label.about["streams"]
+        names |= ledgers["streams"]
+        streams = max([-1, *map(int, names), int(episodes["stream"].max(initial=-1))]) + 1
+        streams = fill_index(
+            state.index, live, episodes, bounded("streams", streams, _MOST_STREAMS)
+        )
+        taken = set()
+        for number in map(str, range(streams)):
+            name = names.get(number)
+            while name is None or name in taken:
+                name = f"unknown-{number}" if name is None else f"{name}-{number}"
+            state.stream_names[number] = name
+            taken.add(name)
+        state.connectors.update(ledgers["connectors"])
+        kept = set(map(str, state.index.episode_records()["id"].tolist()))
+        state.episode_metadata.update({k: v for k, v in ledgers["episodes"].items() if k in kept})
+
+    def _fill_values(self, closed: dict[str, Array] | None) -> None:
+        index = self._state.index
+        ids = index.steps.data["id"][: index.steps.count]
+        for table in index.step_tables()[1:]:
+            told, name = self._evidence.values[table.name], table.name.removeprefix("fields/")
+            if closed and table.name != name and name in closed:
+                told = [(closed["/id"], closed[name])]
+            told = [(ids[:0], table.data[:0]), *told]
+            found, at = look_up(np.concatenate([each[0] for each in told]), ids)
+            values, is_priority = table.data[: table.count], table is index.priorities.table
+            values[found] = np.concatenate([each[1] for each in told])[at]
+            if is_priority:
+                values[~found] = index.priorities.highest
+            if table is not index.uses and table.record_bytes and not found.all():
+                what = "priorities" if is_priority else f"values of field {name!r}"
+                now = "the highest" if is_priority else "zero"
+                self._notes.append(f"The {what} of {(~found).sum():,} steps are lost, now {now}.")
+
+    def _raise_ids(self, known: Array) -> None:
+        """Each lost commit may have begun a new epoch, and given out ids in it."""
+        index = self._state.index
+        self._next_id = index.next_id if self._is_current else int(known.max(initial=-1)) + 1
+        lost = min(self._last - self._header.get("number", -1024), 2**20)
+        highest = max(index.next_id, int(known.max(initial=-1)) + 1)
+        index.counters[r.NEXT_ID] = (highest // EPOCH + 2 * lost + 2) * EPOCH
+
+    def _unsighted(self, known: Array, closed: dict[str, Array] | None) -> Array:
+        """The ids of steps that only lost commits knew of, as far as they can be told."""
+        if closed is not None:
+            return np.setdiff1d(closed["/id"], known)
+        state, floor = self._state, self._evidence.complete_below
+        if not floor and not self._evidence.tails and not len(known):
+            return known[:0]
+        if not floor:  # With no snapshot, a hole among sealed steps is most likely an eviction.
+            floor = self._header.get("unsealed_from", self._next_id)
+        edges = np.concatenate([[floor - 1], known[known >= floor], [self._next_id]])
+        stops = edges[1:][np.diff(edges) > 1]
+        starts = np.maximum(edges[:-1][np.diff(edges) > 1] + 1, stops // EPOCH * EPOCH)
+        holes = [
+            np.arange(a, b) for a, b in zip(starts, stops, strict=True) if b - a < _LONGEST_HOLE
+        ]
+        unsighted = np.concatenate([known[:0], *holes])
+        if state.keeping.rule != r.FIFO:
+            return unsighted
+        live = state.index.describe(state.index.live_positions()).ids
+        return np.intersect1d(unsighted, np.union1d(live, unsighted)[-state.keeping.capacity :])
+
+    def _explain(self, is_exact: bool, accounted_for: int) -> None:
+        recorded = self._header["index"]["counters"]["live"] if self._is_current else 0
+        if recorded > accounted_for:
+            self._notes.append(
+                f"At least {recorded - accounted_for:,} more steps are lost, ids unknown."
+            )
+        if not (is_exact or self._evidence.is_complete):
+            self._notes.append(
+                "Steps that the damaged commits removed may be back, and in a full store may have "
+                "pushed others out."
+            )
+        if not (is_exact or self._is_current):
+            self._notes.append(
+                f"Any steps with ids from {self._next_id} on were only in the newest commits, "
+                "and are lost."
+            )
+        self._notes.append(
+            "Changes that the damaged commits made to priorities, mutable fields, episode metadata "
+            "and connectors may be lost. Open episodes are cut, and later draws differ."
+        )

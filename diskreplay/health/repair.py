@@ -1,0 +1,175 @@
+"""Making a damaged store whole again, with all that is intact.
+
+Nothing is deleted until the repaired state is committed, so a repair that is killed can be rerun.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from diskreplay.backends.backend import Backend, Bytes
+from diskreplay.backends.registry import open_backend
+from diskreplay.errors import LockedError
+from diskreplay.health import salvage
+from diskreplay.health.evidence import last_of_each
+from diskreplay.health.reports import Report
+from diskreplay.health.verify import Progress, Survey
+from diskreplay.storage import commit, labels
+from diskreplay.storage.catalog import Segment
+from diskreplay.storage.labels import Label
+from diskreplay.storage.ledger import Ledger
+from diskreplay.storage.log import Log, commit_key
+from diskreplay.storage.segment import Plan, SegmentWriter, label_upload
+from diskreplay.storage.tail import TAIL, Tail
+from diskreplay.store import checkpoints, zarr_metadata
+from diskreplay.store.committer import CLOSED_RESERVE
+from diskreplay.store.faults import Faults
+from diskreplay.store.sealer import Sealer
+from diskreplay.store.state import State
+from diskreplay.store.store import Store
+
+
+def repair(
+    url: Any,
+    *,
+    confirm: Callable[[Report], bool],
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Verify a store and, if it has faults and `confirm(report)` is true, repair it.
+
+    Until then nothing is changed. The report says what was wrong and what is lost.
+    """
+    backend = open_backend(url, storage_options)
+    if writer := backend.writer():
+        raise LockedError(f"{backend.url} has a writer ({writer}); close it before a repair")
+    before = Log(backend).numbers()
+    survey = Survey(backend, progress)
+    if survey.report.ok or not confirm(survey.report):
+        return survey.report
+    backend.lock()
+    try:
+        if Log(backend).numbers() != before:
+            raise LockedError(f"{backend.url} was written to meanwhile; run the repair again")
+        _mend(survey)
+    finally:
+        backend.unlock()
+    return survey.report
+
+
+def _mend(survey: Survey) -> None:
+    backend, head = survey.backend, survey.state
+    mended = {name: survey.mended_checkpoint(name) for name in survey.report.checkpoints}
+    pinned = {name: state for name, state in mended.items() if state is not None}
+    states = [head, *pinned.values()]
+    checkpoints.pass_over_orphans(backend, head)
+    for state in states:
+        _share_catalog(head, state)
+        _seal_tail(backend, state)
+    for number in sorted(survey.usable):
+        _copy_survivors(backend, head.catalog.segments[number], states)
+    _commit(backend, head, pinned, survey.report.commit + 1)
+    for number in survey.unlabelled & head.catalog.segments.keys():
+        _relabel(backend, head, head.catalog.segments[number])
+    _clean_up(backend, head)
+
+
+def _share_catalog(head: State, state: State) -> None:
+    """A checkpoint's catalog is the head's, as in a rewind."""
+    if state is not head:
+        state.catalog, state.checkpoints = head.catalog, Ledger()
+        state.use_segment_rows(head.catalog.segment_rows)
+        if state.schema is None and head.schema is not None:
+            state.adopt_schema(head.schema)
+
+
+def _seal_tail(backend: Backend, state: State) -> None:
+    if state.schema is None or state.tail is None:
+        return
+    positions = state.index.live_positions()
+    positions = positions[state.index.steps.data["row"][positions] >= TAIL]
+    sealer = Sealer(Store(backend, state, 0, writable=True), Faults())
+    plans = sealer.plan(positions, state.index.steps.data["row"][positions] - TAIL)
+    sealer.install(sealer.write(state.tail.columns, plans))
+    state.tail, state.unsealed_from = Tail(state.schema, 0), state.index.next_id
+
+
+def _copy_survivors(backend: Backend, segment: Segment, states: list[State]) -> None:
+    """Write a damaged segment again. Steps keep their places in it, so one copy serves all."""
+    catalog, schema = states[0].catalog, states[0].schema
+    label = _label_of(segment, reversed(states))
+    if label is None or schema is None:
+        return
+    contents = salvage.read_segment(backend, catalog, schema, segment, schema.stored)
+    ids, rows = label.steps[labels.ID], label.steps[labels.ROW]
+    if not contents.usable[rows].all():
+        raise LockedError(f"{backend.url} has changed since it was checked; run the repair again")
+    ends_run = (np.diff(rows, append=-1) != 1) & bool(schema.successors)
+    plan = Plan(ids, rows, rows, ends_run, label)
+    copy = SegmentWriter(backend, catalog).write(schema, contents.columns, plan)
+    catalog.add(copy)
+    for state in states:
+        steps = state.index.describe(state.segment_positions(segment))
+        state.index.relocate(copy.number, steps.ids, steps.refs // 2 % catalog.segment_rows)
+
+
+def _label_of(segment: Segment, states: Iterable[State]) -> Label | None:
+    """A label for the steps of a segment that are live in any of the states. The last counts."""
+    found = []
+    for state in states:
+        steps = state.index.describe(state.segment_positions(segment))
+        if len(steps.ids):
+            found.append(state.label(steps.ids, steps.refs // 2 % state.catalog.segment_rows))
+    if not found:
+        return None
+    lines = np.concatenate([label.steps for label in found], axis=1)
+    streams = {number: name for label in found for number, name in label.about["streams"].items()}
+    return Label(lines[:, last_of_each(lines[labels.ROW])], found[-1].about | {"streams": streams})
+
+
+def _relabel(backend: Backend, head: State, segment: Segment) -> None:
+    pinning = (
+        State.load(Log(backend), entry["commit"], backend.scratch, share=True)
+        for entry in head.checkpoints.values()
+        if any(start <= segment.number < stop for start, stop in entry["segments"])
+    )
+    if (label := _label_of(segment, chain(pinning, [head]))) is not None:
+        key, parts, _ = label_upload(head.catalog, segment, label)
+        backend.replace(key, parts)
+
+
+def _commit(backend: Backend, head: State, pinned: dict[str, State], number: int) -> None:
+    """The checkpoints' commits get numbers below one of the head's, so none is ever the newest."""
+    log = Log(backend)
+    head.lineage = number
+    if pinned:
+        log.publish(number + len(pinned), _snapshot(head, number + len(pinned)))
+        for name in sorted(pinned, key=lambda name: head.checkpoints[name]["commit"]):
+            backend.create(commit_key(number), _snapshot(pinned[name], number))
+            old = head.checkpoints[name]
+            new = checkpoints.checkpoint_entry(pinned[name], number, number, old["metadata"])
+            head.checkpoints[name] = new | {"time": old.get("time", new["time"])}
+            number += 1
+        number += 1
+    for unneeded in checkpoints.unneeded_segments(head):
+        head.catalog.remove(unneeded)
+    log.publish(number, _snapshot(head, number))
+
+
+def _snapshot(state: State, number: int) -> list[Bytes]:
+    """A snapshot, once it is known to load."""
+    state.number = number - 1
+    parts = commit.encode(*state.capture(True, 0)).parts
+    state.number = state.base = number
+    state.check(thoroughly=True)
+    return parts
+
+
+def _clean_up(backend: Backend, head: State) -> None:
+    log, chains = Log(backend), checkpoints.pinned_chains(head)
+    checkpoints.sweep_orphans(backend, head)
+    log.delete(checkpoints.unneeded_commits(log.numbers(), head.base, chains))
+    backend.keep_reserve(CLOSED_RESERVE)
+    zarr_metadata.write(backend, head)

@@ -1,0 +1,1 @@
+"""What runs below Python: compiled kernels, memory maps, threads and signals."""

@@ -1,1 +1,0 @@
-"""The reading calls, which a buffer and its views share."""

@@ -1,0 +1,131 @@
+"""Writing steps out as the shards of new segments."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from diskreplay.backends.backend import Backend, Upload
+from diskreplay.batch import Array
+from diskreplay.errors import StorageError
+from diskreplay.schema.field import varies
+from diskreplay.schema.schema import Schema
+from diskreplay.storage import labels, ragged
+from diskreplay.storage.array import ArraySpec, field_path, plan_array
+from diskreplay.storage.catalog import MAX_SEGMENTS, Catalog, Segment
+from diskreplay.storage.labels import Label
+from diskreplay.storage.shard import Shard, encode_shard
+
+_ATTEMPTS = 8
+
+
+class Plan(NamedTuple):
+    """The steps of one segment, in runs.
+
+    Attributes:
+        sources: where each step's values are in the columns to be written.
+        rows: each step's row in the segment.
+        ends_run: the steps followed by an extra row, which holds their `next_obs`.
+    """
+
+    ids: Array
+    sources: Array
+    rows: Array
+    ends_run: Array
+    label: Label | None = None
+
+
+class SegmentWriter:
+    """Safe to call from any thread: it takes numbers from the catalog, and adds nothing to it."""
+
+    def __init__(self, backend: Backend, catalog: Catalog) -> None:
+        self._backend = backend
+        self._catalog = catalog
+        self._turn = threading.Lock()
+
+    def write(self, schema: Schema, columns: Mapping[str, Array], plan: Plan) -> Segment:
+        with self._turn:
+            for _ in range(_ATTEMPTS):
+                created: list[str] = []
+                try:
+                    segment = self._begin(plan)
+                    self._backend.create_all(self._uploads(schema, columns, plan, segment), created)
+                    return segment
+                except BaseException as error:
+                    with suppress(StorageError):
+                        self._backend.delete(created)
+                    # A writer that has lost the store may still fill a number. Take the next.
+                    if not isinstance(error, FileExistsError):
+                        raise
+        raise StorageError(f"new shards of {self._backend.url} keep finding their names taken")
+
+    def _begin(self, plan: Plan) -> Segment:
+        if self._catalog.next_shard.get("", 0) >= MAX_SEGMENTS:
+            raise StorageError(f"{self._backend.url} has used all {MAX_SEGMENTS} segment numbers")
+        ids, rows = plan.ids, int(plan.rows[-1]) + 1 + int(plan.ends_run[-1])
+        return Segment(self._take("", 1), rows, len(ids), int(ids.min()), int(ids.max()), {})
+
+    def _uploads(
+        self, schema: Schema, columns: Mapping[str, Array], plan: Plan, segment: Segment
+    ) -> Iterator[Upload]:
+        """The segment's objects, encoded as they are asked for, and listed in `segment`."""
+        for name in schema.stored:
+            field, path = schema.fields[name], field_path(name)
+            rows = _rows_of(schema, name, columns, plan, segment.rows)
+            if varies(field):
+                values, lengths = ragged.pack(field, rows)
+                spec = self._spec(f"{path}/values", values, field.compression, None)
+                first = self._take(spec.path, -(-len(values) // spec.shard_rows))
+                yield from _shards(spec, first, values, segment)
+                ends = first * spec.shard_rows + np.cumsum(lengths)
+                path, rows = f"{path}/offsets", np.stack([ends - lengths, ends], axis=1)
+            spec = self._spec(path, rows, field.compression, self._catalog.segment_rows)
+            yield from _shards(spec, segment.number, rows, segment)
+        assert plan.label is not None
+        yield label_upload(self._catalog, segment, plan.label)
+
+    def _take(self, counter: str, count: int) -> int:
+        first = self._catalog.next_shard.get(counter, 0)
+        self._catalog.next_shard[counter] = first + count
+        return first
+
+    def _spec(self, path: str, rows: Array, codec: str | None, size: int | None) -> ArraySpec:
+        if path not in self._catalog.specs:
+            self._catalog.specs[path] = plan_array(path, rows, codec, size)
+        return self._catalog.specs[path]
+
+
+def label_upload(catalog: Catalog, segment: Segment, label: Label) -> Upload:
+    about = label.about | {"layout": catalog.layout_to_json(), "segment": segment}
+    parts = labels.encode(segment.number, Label(label.steps, about))
+    return Upload(labels.label_key(segment.number), parts)
+
+
+def _shards(spec: ArraySpec, first: int, rows: Array, segment: Segment) -> Iterator[Upload]:
+    listed = segment.shards[spec.path] = []
+    starts = range(0, len(rows) if spec.row_bytes else 0, spec.shard_rows)
+    for number, start in enumerate(starts, first):
+        parts, size, digest = encode_shard(spec, rows[start : start + spec.shard_rows])
+        listed.append(Shard(number, size, digest))
+        yield Upload(spec.key(number), parts, digest)
+
+
+def _rows_of(
+    schema: Schema, name: str, columns: Mapping[str, Array], plan: Plan, count: int
+) -> Array:
+    """A field's rows in the segment. Extra rows hold `next_obs`, and are blank elsewhere."""
+    sources = np.zeros(count, np.int64)
+    sources[plan.rows] = plan.sources
+    rows = columns[name].take(sources, axis=0)
+    extra = plan.rows[plan.ends_run] + 1
+    if name in schema.successors:
+        rows[extra] = columns[schema.successors[name]][plan.sources[plan.ends_run]]
+    elif varies(schema.fields[name]):
+        blank = ragged.blank_value(schema.fields[name])
+        for row in extra:
+            rows[row] = blank
+    else:
+        rows[extra] = 0
+    return rows

@@ -1,0 +1,55 @@
+"""Warnings about episodes that look wrongly recorded. Each is given once."""
+
+import warnings
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.index.links import BEGINS, BEGINS_ON_FINAL_OBS, CUTS_PREVIOUS
+
+_CUTTING = (
+    "most steps do not continue from their stream's last next_obs, so each is becoming an episode "
+    "of its own; pass stream= for each environment or agent"
+)
+_AUTORESET = (
+    "episodes keep starting on the final observation of the one before; pass "
+    "autoreset='next_step' or final_obs= to add_batch, as your vector environment's mode requires"
+)
+_ENOUGH_CUTS = 8
+_ENOUGH_RESTARTS = 3
+# A fault that shows at all shows early.
+_STEPS_WATCHED = 2**20
+
+
+class Advice:
+    def __init__(self) -> None:
+        self.due: list[str] = []
+        self._given: set[str] = set()
+        self._steps = self._cuts = self._starts = self._restarts = 0
+
+    def watch(self, events: Array, unmanaged_resets: bool) -> None:
+        self._steps += len(events)
+        if self._steps > _STEPS_WATCHED or events.max() < BEGINS:
+            return
+        self._cuts += _count(events, CUTS_PREVIOUS)
+        if self._cuts >= _ENOUGH_CUTS and 2 * self._cuts > self._steps:
+            self._note(_CUTTING)
+        if unmanaged_resets:
+            self._starts += _count(events, BEGINS)
+            self._restarts += _count(events, BEGINS_ON_FINAL_OBS)
+            if self._restarts >= _ENOUGH_RESTARTS and 2 * self._restarts >= self._starts:
+                self._note(_AUTORESET)
+
+    def give(self, depth: int = 0) -> None:
+        """Warn at the line that called the buffer, through `depth` private calls."""
+        while self.due:
+            warnings.warn(self.due.pop(), stacklevel=3 + depth)
+
+    def _note(self, message: str) -> None:
+        if message not in self._given:
+            self._given.add(message)
+            self.due.append(message)
+
+
+def _count(events: Array, kind: int) -> int:
+    return int(np.count_nonzero(events & kind))

@@ -1,0 +1,138 @@
+"""The connectors in use, and their state in the commits."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from diskreplay import checks
+from diskreplay.batch import Batch, Episode
+from diskreplay.errors import UsageError
+from diskreplay.storage.ledger import Ledger
+from diskreplay.store import connector_state
+
+_bound: WeakValueDictionary[int, Any] = WeakValueDictionary()  # Each connector's reader, by its id.
+
+
+class Link(NamedTuple):
+    connector: Any
+    on: str
+    name: str
+
+
+class Chain:
+    def __init__(self) -> None:
+        self.links: list[Link] = []
+        self.on_add: list[Link] = []
+        self.on_sample: list[Link] = []
+        self.is_running = False  # Whether a writing call is waiting for a connector.
+        self._readers: list[tuple[Any, Any]] = []
+        self._followed: dict[str, Any] = {}  # The stored state that each connector last had.
+        self.observers: list[Callable[[Episode], Any]] = []
+
+    def use(self, connector: Any, on: str, name: str | None, stored: Ledger, reader: Any) -> None:
+        checks.one_of("on", on, ("sample", "add"))
+        if not callable(connector) or isinstance(connector, type):
+            raise UsageError(f"a connector must be a callable object, not {connector!r}")
+        if not isinstance(name, str | None):
+            raise UsageError(f"a connector's name must be text, not {name!r}")
+        link = Link(connector, on, name or type(connector).__name__)
+        for other in self.links:
+            if other.name == link.name and (_has_state(link) or _has_state(other)):
+                raise UsageError(f"a connector named {link.name!r} is in use; pass another name=")
+        if link.name in stored:
+            _restore(link, stored[link.name])
+        elif _has_state(link):
+            _state_of(link)  # Refuse now what would fail every commit.
+        self.attach(link, stored, reader)
+
+    def attach(self, link: Link, stored: Ledger, reader: Any) -> None:
+        self._followed[link.name] = stored.get(link.name)
+        if hasattr(link.connector, "bind"):
+            _bind(link.connector, reader)
+            self._readers.append((link.connector, reader))
+        self.links.append(link)
+        (self.on_add if link.on == "add" else self.on_sample).append(link)
+        observe = getattr(link.connector, "observe", None)
+        if observe and observe not in self.observers:
+            self.observers.append(observe)
+
+    def rebind(self) -> None:
+        """Take back any connector that another buffer has bound since."""
+        for connector, reader in self._readers:
+            if _bound.get(id(connector)) is not reader:
+                _bind(connector, reader)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.rebind()
+        self.is_running = True
+        try:
+            yield
+        finally:
+            self.is_running = False
+
+    def follow(self, stored: Ledger) -> None:
+        """In a reader, take up the states that the writer has changed."""
+        for link in filter(_has_state, self.links):
+            if link.name in stored and stored[link.name] != self._followed[link.name]:
+                _restore(link, stored[link.name])
+                self._followed[link.name] = stored[link.name]
+
+    def save(self, stored: Ledger) -> bool:
+        """Bring the stored states up to date. True if any differed."""
+        states = {link.name: _state_of(link) for link in self.links if _has_state(link)}
+        changed = {name: state for name, state in states.items() if stored.get(name) != state}
+        stored.update(changed)
+        return bool(changed)
+
+
+def run(links: list[Link], batch: Batch) -> Batch:
+    for connector, _, name in links:
+        result = connector(batch)
+        if not isinstance(result, Mapping):
+            raise UsageError(f"connector {name!r} returned {type(result).__name__}, not a Batch")
+        batch = (
+            result if isinstance(result, Batch) and result.ids is not None else _like(batch, result)
+        )
+    return batch
+
+
+def _like(batch: Batch, fields: Mapping[str, Any]) -> Batch:
+    """A connector may return new fields alone. The draw's ids and weights carry over."""
+    result, items = batch.__copy__(), list(fields.items())
+    result.clear()
+    result.update(items)
+    if isinstance(fields, Batch):
+        result.lengths = batch.lengths | fields.lengths
+    return result
+
+
+def _bind(connector: Any, reader: Any) -> None:
+    connector.bind(reader)
+    _bound[id(connector)] = reader
+
+
+def _has_state(link: Link) -> bool:
+    return hasattr(link.connector, "state_dict")
+
+
+def _state_of(link: Link) -> list[Any]:
+    if not hasattr(link.connector, "load_state_dict"):
+        raise UsageError(f"connector {link.name!r} has state_dict but no load_state_dict")
+    try:
+        return [type(link.connector).__name__, connector_state.encode(link.connector.state_dict())]
+    except UsageError as error:
+        raise UsageError(f"the state of connector {link.name!r}: {error}") from None
+
+
+def _restore(link: Link, stored: list[Any]) -> None:
+    kind, state = stored
+    try:
+        link.connector.load_state_dict(connector_state.decode(state))
+    except Exception as error:
+        raise UsageError(
+            f"the state stored under {link.name!r}, from a {kind}, does not fit this "
+            f"{type(link.connector).__name__} ({type(error).__name__}: {error}); "
+            "pass another name= to start afresh"
+        ) from error

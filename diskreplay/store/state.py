@@ -1,0 +1,250 @@
+"""Everything that a commit holds, and how it goes into one and comes back out."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.index import persistence, runs
+from diskreplay.index import records as r
+from diskreplay.index.index import Index, Keeping
+from diskreplay.native.rng import derive_seed
+from diskreplay.options import Reservoir
+from diskreplay.sampling.sampler import Drawer
+from diskreplay.schema.schema import Schema
+from diskreplay.storage.catalog import Catalog, Segment, bounded
+from diskreplay.storage.commit import Blob, Commit
+from diskreplay.storage.labels import Label
+from diskreplay.storage.ledger import Ledger
+from diskreplay.storage.log import Log
+from diskreplay.storage.tail import TAIL, Tail
+from diskreplay.store import manifest
+from diskreplay.store.config import Config
+
+# Each commit is a file and a request, so none counts for less than this when deciding to fold.
+LEAST_COMMIT_WEIGHT = 4096
+# What reading JSON of the wrong form can raise.
+NONSENSE = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
+
+
+class State:
+    """The state of a store, at a commit or ahead of it.
+
+    Attributes:
+        number, base, digest: the commit that this state follows, and its chain's snapshot.
+        weight: about how many bytes loading that chain goes through.
+        ids_open: whether ids from `next_id` on may have been handed out and not committed.
+        unsealed_from: the live steps from this id on are in the tail.
+        edits: rises whenever a mutable field changes.
+        lineage: the number of the latest rewind's commit.
+    """
+
+    def __init__(self, scratch: str | None, config: Config, seed: int = 0) -> None:
+        self.uid = uuid.uuid4().hex
+        self.number, self.base, self.digest, self.weight = -1, 0, "", 0
+        self.config = config
+        self.schema: Schema | None = None
+        self.tail: Tail | None = None
+        self.index = Index(scratch, derive_seed(seed, 0))
+        self.drawer = Drawer(derive_seed(seed, 1))
+        self.catalog = Catalog()
+        self.checkpoints, self.connectors = Ledger(), Ledger()
+        self.episode_metadata, self.stream_names = Ledger(), Ledger()
+        self.ids_open = False
+        self.unsealed_from = self.edits = self.lineage = 0
+
+    @classmethod
+    def load(cls, log: Log, number: int, scratch: str | None, share: bool) -> "State":
+        state = cls(scratch, Config())
+        state.follow(log.read(log.header(number).header["base"], number), share)
+        return state
+
+    @property
+    def keeping(self) -> Keeping:
+        eviction, rule = self.config.eviction, r.FIFO
+        if isinstance(eviction, Reservoir):
+            rule = r.STEP_RESERVOIR if eviction.unit == "step" else r.EPISODE_RESERVOIR
+        return Keeping(rule, self.config.capacity or 2**62)
+
+    def ledgers(self) -> dict[str, Ledger]:
+        return {
+            "segments": self.catalog.ledger,
+            "checkpoints": self.checkpoints,
+            "connectors": self.connectors,
+            "episodes": self.episode_metadata,
+            "streams": self.stream_names,
+        }
+
+    def tail_positions(self, from_id: int = 0, below_id: int | None = None) -> Array:
+        lo = self.index.position_from(max(from_id, self.unsealed_from))
+        hi = None if below_id is None else self.index.position_from(below_id)
+        return self.index.live_positions(lo, hi)
+
+    def live_segments(self) -> dict[int, int]:
+        """How many live steps each segment has, for those with any."""
+        live = self.index.segments.data[: self.index.segments.count]
+        (numbers,) = live.nonzero()
+        return dict(zip(numbers.tolist(), live[numbers].tolist(), strict=True))
+
+    def drop_dead_episodes(self, lazily: bool = True) -> None:
+        for episode_id in self.index.drop_dead_episodes(lazily).tolist():
+            self.episode_metadata.pop(str(episode_id), None)
+
+    def segment_positions(self, segment: Segment) -> Array:
+        """The positions of a segment's live steps."""
+        index = self.index
+        lo, hi = index.position_from(segment.first_id), index.position_from(segment.last_id + 1)
+        positions = index.live_positions(lo, hi)
+        return positions[
+            index.steps.data["row"][positions] >> index.segment_shift == segment.number
+        ]
+
+    def capture(self, whole: bool, unsaved_from: int) -> tuple[dict[str, Any], dict[str, Blob]]:
+        """The next commit, as copies: a snapshot, or a delta with the tail from an id on."""
+        index, blobs = persistence.capture(self.index, whole)
+        for name, ledger in self.ledgers().items():
+            if entries := ledger.capture(whole):
+                blobs[f"ledger/{name}"] = Blob(json.dumps(entries).encode())
+        positions = self.tail_positions(0 if whole else unsaved_from)
+        if self.tail and len(positions):
+            slots = self.index.steps.data["row"][positions] - TAIL
+            blobs |= self.tail.capture(slots, runs.successors_among(self.index, positions))
+        header = {
+            "store": self.uid,
+            "number": self.number + 1,
+            "base": self.number + 1 if whole else self.base,
+            "parent": self.digest,
+            "time": time.time(),
+            "config": self.config.to_json(),
+            "schema": self.schema and self.schema.to_json(),
+            "layout": self.catalog.layout_to_json(),
+            "stored_bytes": dict(self.catalog.stored_bytes),
+            "checkpoints": {name: entry["steps"] for name, entry in self.checkpoints.items()},
+            "index": index,
+            "draws": self.drawer.to_json(),
+            "tail_half": self.tail.half if self.tail else 0,
+        }
+        marks = ("ids_open", "unsealed_from", "edits", "lineage")
+        return header | {name: getattr(self, name) for name in marks}, blobs
+
+    def confirm(self) -> None:
+        """Note that the last capture is durable."""
+        for table in self.index.tables():
+            table.confirm()
+        for ledger in self.ledgers().values():
+            ledger.confirm()
+
+    def follow(self, commits: Iterator[Commit], share: bool) -> None:
+        """Apply a snapshot, or deltas that continue this state. A failure leaves it unusable."""
+        commit, is_fresh = None, self.number < 0
+        for commit in commits:
+            with blaming(commit):
+                self._apply(commit, share)
+        if commit is not None:
+            with blaming(commit):
+                self.drawer = Drawer.from_json(manifest.checked_draws(commit.header["draws"]))
+                self.config = Config.from_json(commit.header["config"])
+                self.check(thoroughly=is_fresh)
+
+    def label(self, ids: Array, rows: Array) -> Label:
+        """What a segment that holds these live steps at these rows says about itself."""
+        assert self.schema is not None
+        index, positions = self.index, self.index.find(ids)
+        steps, episodes = index.describe(positions), index.episode_records()
+        before = index.steps.data["before"][positions]
+        is_linked = (before >= 0) & (steps.flags & r.GAP_BEFORE == 0)
+        previous = np.where(is_linked, index.steps.data["id"][before], -1)
+        records = index.find_episodes(steps.episodes)
+        streams, ended = episodes["stream"][records], episodes["ended"][records]
+        about = {
+            "store": self.uid,
+            "config": self.config.to_json(),
+            "schema": self.schema.to_json(),
+            "streams": self.stream_names.some(map(str, np.bincount(streams).nonzero()[0].tolist())),
+        }
+        lines = [ids, rows, steps.episodes, streams, previous, steps.flags, ended]
+        return Label(np.stack(lines, dtype=np.int64), about)
+
+    def use_segment_rows(self, rows: int) -> None:
+        self.catalog.segment_rows = rows
+        self.index.segment_shift = max(rows.bit_length() - 1, 0)
+
+    def adopt_schema(self, schema: Schema) -> None:
+        """Give an empty state the fields of a later one: the arrays on disk keep their types."""
+        self.schema, self.tail = schema, Tail(schema, 0)
+        for name in schema.mutable:
+            self.index.add_mutable(name, schema.fields[name])
+
+    def check(self, thoroughly: bool) -> None:
+        """Raise `ValueError` unless the parts agree. `thoroughly` takes a pass over the steps."""
+        manifest.check_checkpoints(self.checkpoints, self.number)
+        manifest.check_streams(self.stream_names, self.index.streams.count)
+        if not thoroughly:
+            persistence.check_records(self.index)
+            return
+        persistence.check_links(self.index, 2 * self.tail.half if self.tail else 0)
+        manifest.check_segments(self.catalog, self.live_segments())
+        sealed = int(self.index.segments.data[: self.index.segments.count].sum())
+        in_tail = self.index.steps.data["row"][self.tail_positions()] >= TAIL
+        if not in_tail.all() or len(in_tail) != len(self.index) - sealed:
+            raise ValueError("its index and its tail disagree")
+
+    def _apply(self, commit: Commit, share: bool) -> None:
+        header, is_snapshot = commit.header, commit.is_snapshot
+        if is_snapshot != (self.number < 0) or (self.digest and header["parent"] != self.digest):
+            raise ValueError("it does not follow the commit before it")
+        if header["schema"] != (self.schema and self.schema.to_json()):
+            self.schema = manifest.checked_schema(header["schema"], self.schema)
+        self.catalog.load_layout(header["layout"], self.schema)
+        self.use_segment_rows(self.catalog.segment_rows)
+        fields = self.schema.fields if self.schema else {}
+        mutable = {name: field for name, field in fields.items() if field.mutable}
+        persistence.apply(self.index, commit, mutable, share)
+        for name, ledger in self.ledgers().items():
+            if commit.has(f"ledger/{name}"):
+                entries = json.loads(commit.blob(f"ledger/{name}").tobytes())
+                (self.catalog if name == "segments" else ledger).apply(entries)
+        self._apply_tail(commit)
+        self.uid, self.number, self.base = header["store"], header["number"], header["base"]
+        self.ids_open = bool(header["ids_open"])
+        for mark in ("unsealed_from", "edits", "lineage"):
+            setattr(self, mark, bounded(mark, header[mark], 2**63 - 1))
+        self.digest = commit.digest
+        sizes = {name: commit.sizes(name) for name in header["blobs"]}
+        self.weight += commit_weight(sizes, is_snapshot)
+
+    def _apply_tail(self, commit: Commit) -> None:
+        if self.schema is None:
+            return
+        half = manifest.checked_tail(commit, self.schema, self.catalog.segment_rows)
+        manifest.check_slots(commit, self.index)
+        if self.tail is None or self.tail.half != half:
+            self.tail = Tail(self.schema, half if commit.has("tail/slots") else 0)
+        self.tail.follow(self.schema)
+        if commit.has("tail/slots"):
+            self.tail.apply(commit)
+
+
+def commit_weight(sizes: dict[str, tuple[int, int]], is_snapshot: bool) -> int:
+    """From each blob's stored and plain size. A snapshot's index counts plain, as the next one
+    is foreseen so. A delta's counts at least a quarter of that, as loading must go through it."""
+    total = 0
+    for name, (stored, plain) in sizes.items():
+        is_index = not name.startswith(("tail/", "ledger/"))
+        total += max(stored, plain // (1 if is_snapshot else 4)) if is_index else stored
+    return max(total, LEAST_COMMIT_WEIGHT)
+
+
+@contextmanager
+def blaming(commit: Commit) -> Iterator[None]:
+    """A commit whose checksums hold may still say impossible things."""
+    try:
+        yield
+    except NONSENSE as error:
+        detail = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        raise commit.damaged(str(detail)) from error

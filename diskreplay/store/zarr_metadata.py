@@ -1,0 +1,178 @@
+"""What `close` writes so that plain zarr can read the store. We never read it back.
+
+That is every `zarr.json`, the `_index` arrays, and the arrays of mutable fields.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from diskreplay.backends.backend import Backend, Upload
+from diskreplay.batch import Array
+from diskreplay.storage.array import ArraySpec, field_path, row_types
+from diskreplay.storage.catalog import Segment
+from diskreplay.storage.commit import FORMAT_VERSION
+from diskreplay.storage.log import Log, Note
+from diskreplay.storage.shard import encode_shard
+from diskreplay.store.state import State
+
+INDEX = "_index"
+# Written last, and removed first: while it exists, it describes the derived shards.
+_MANIFEST = f"{INDEX}/zarr.json"
+_LIVE_METADATA = f"{INDEX}/live/zarr.json"
+_CHUNK_BYTES = 2**16
+
+
+def mark_stale(backend: Backend) -> None:
+    """Make plain zarr fail, rather than read zeros where shards are about to be deleted."""
+    backend.delete([_LIVE_METADATA])
+
+
+def is_current(backend: Backend, state: State) -> bool:
+    with suppress(FileNotFoundError):
+        return bool(backend.read(_LIVE_METADATA, 1)) and read_manifest(backend) == _manifest(state)
+    return False
+
+
+def write(backend: Backend, state: State) -> None:
+    """Bring the derived data up to the state, which is committed, and note that it is."""
+    if not is_current(backend, state):
+        _rewrite(backend, state)
+    log, note = Log(backend), Note(state.number, is_closed=True)
+    if log.note() != note:
+        log.leave_note(note)
+
+
+def documents(state: State) -> dict[str, bytes]:
+    """Every `zarr.json`, by key."""
+    metadata = _metadata(state)
+    metadata[_MANIFEST]["attributes"] = _manifest(state)
+    return {key: json.dumps(document, indent=1).encode() for key, document in metadata.items()}
+
+
+def _rewrite(backend: Backend, state: State) -> None:
+    """Only the shards of segments that changed are written again."""
+    old, new, specs = read_manifest(backend), _manifest(state), derived_specs(state)
+    if old.get("lineage") != new["lineage"] or not isinstance(old.get("live"), dict):
+        old["live"] = {}
+    mark_stale(backend)
+    _remove_arrays(backend, old.get("mutable"), [*specs.values(), *stored_specs(state)])
+    backend.delete([_MANIFEST])
+    for name, spec in specs.items():
+        present = shard_keys(backend, spec.path)
+        backend.delete(present - {spec.key(number) for number in state.live_segments()})
+        same_values = name not in state.index.mutable or old.get("edits") == new["edits"]
+        written = old["live"] if same_values else {}
+        backend.replace_all(_changed_shards(state, name, spec, written, present))
+    texts = documents(state)
+    last = {key: texts.pop(key) for key in (_LIVE_METADATA, _MANIFEST)}
+    backend.replace_all(Upload(key, [text]) for key, text in texts.items())
+    for key, text in last.items():
+        backend.replace(key, [text])
+
+
+def derived_specs(state: State) -> dict[str, ArraySpec]:
+    """The derived arrays: those of mutable fields by name, and the index's as "/id" and so on."""
+    rows = state.catalog.segment_rows or 1
+    chunk = min(rows, 2**13)
+    columns = {"live": "bool", "id": "int64", "episode": "int64"}
+    specs = {
+        f"/{name}": ArraySpec(f"{INDEX}/{name}", dtype, (), "blosc", chunk, rows)
+        for name, dtype in columns.items()
+    }
+    for name, table in state.index.mutable.items():
+        codec = state.schema.fields[name].compression  # type: ignore[union-attr]
+        codec = "zstd" if codec == "auto" else codec
+        fitting = 1 << max(_CHUNK_BYTES // max(table.record_bytes, 1), 1).bit_length() - 1
+        form = table.data.dtype.name, table.data.shape[1:]
+        specs[name] = ArraySpec(field_path(name), *form, codec, min(fitting, rows), rows)
+    return specs
+
+
+def stored_specs(state: State) -> list[ArraySpec]:
+    """The arrays of the other fields. One that was never sealed has no layout, and no rows."""
+    types = {}
+    for name in state.schema.stored if state.schema else []:
+        types.update(row_types(name, state.schema.fields[name]))  # type: ignore[union-attr]
+    specs = state.catalog.specs
+    return [specs.get(path) or ArraySpec(path, *types[path], None, 1, 1) for path in types]
+
+
+def derived_rows(state: State, name: str, segment: Segment) -> Array:
+    """One segment's rows of a derived array. Rows that are not steps hold zeros."""
+    positions = state.segment_positions(segment)
+    steps = state.index.describe(positions)
+    if name in state.index.mutable:
+        values = state.index.mutable[name].data[positions]
+    else:
+        values = {"/live": steps.ids >= 0, "/id": steps.ids, "/episode": steps.episodes}[name]
+    rows = np.zeros((segment.rows, *values.shape[1:]), values.dtype)
+    rows[steps.refs // 2 % state.catalog.segment_rows] = values
+    return rows
+
+
+def _manifest(state: State) -> dict[str, Any]:
+    """A segment's steps only ever leave, so its live count tells whether its rows changed."""
+    return {
+        "lineage": state.lineage,
+        "edits": state.edits,
+        "mutable": list(state.index.mutable),
+        "arrays": hashlib.sha256(json.dumps(_metadata(state), sort_keys=True).encode()).hexdigest(),
+        "live": {str(number): live for number, live in state.live_segments().items()},
+    }
+
+
+def read_manifest(backend: Backend) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+        return dict(json.loads(backend.read(_MANIFEST, 2**26))["attributes"])
+    return {}
+
+
+def _changed_shards(
+    state: State, name: str, spec: ArraySpec, written: dict[str, int], present: set[str]
+) -> Iterator[Upload]:
+    live = state.live_segments() if spec.row_bytes else {}
+    for number, count in live.items():
+        if written.get(str(number)) != count or spec.key(number) not in present:
+            rows = derived_rows(state, name, state.catalog.segments[number])
+            yield Upload(spec.key(number), encode_shard(spec, rows)[0])
+
+
+def shard_keys(backend: Backend, path: str) -> set[str]:
+    pattern = re.compile(re.escape(path) + r"/c(\.[0-9]+)+")
+    return set(filter(pattern.fullmatch, backend.list(path)))
+
+
+def _remove_arrays(backend: Backend, names: Any, specs: list[ArraySpec]) -> None:
+    """Remove mutable fields that a rewind has taken away. No checksum vouches for their names."""
+    paths = (
+        {field_path(name) for name in names if type(name) is str} if type(names) is list else set()
+    )
+    for path in paths - {spec.path for spec in specs}:
+        if all(0 < len(part) <= 255 for part in path.split("/")):
+            backend.delete([f"{path}/zarr.json", *shard_keys(backend, path)])
+
+
+def _metadata(state: State) -> dict[str, dict[str, Any]]:
+    segments = [state.catalog.segments[number] for number in state.live_segments()]
+    rows = segments[-1].number * state.catalog.segment_rows + segments[-1].rows if segments else 0
+    about = {"format": FORMAT_VERSION, "schema": state.schema and state.schema.to_json()}
+    documents = {"zarr.json": _group({"diskreplay": about}), "_log/zarr.json": _group({})}
+    for spec in [*derived_specs(state).values(), *stored_specs(state)]:
+        parts, count = spec.path.split("/"), rows
+        if spec.path in state.catalog.next_shard:  # The values of a ragged field.
+            ends = (shard.number + 1 for each in segments for shard in each.shards[spec.path])
+            count = max(ends, default=0) * spec.shard_rows
+        documents[f"{spec.path}/zarr.json"] = spec.zarr_metadata(count)
+        for depth in range(1, len(parts)):
+            documents["/".join([*parts[:depth], "zarr.json"])] = _group({})
+    return documents
+
+
+def _group(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}

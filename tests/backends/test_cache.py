@@ -1,0 +1,152 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from tests.backends.steps import actions, check, fill, noise
+from tests.support import disk_use, episode, python
+
+
+def requests_for(bucket, call):
+    bucket.proxy.requests.clear()
+    call()
+    return len(bucket.proxy.requests)
+
+
+def fill_with_frames(bucket, count=1000):
+    frames = noise(count, 8192)
+    with bucket.open_elsewhere() as buffer:
+        buffer.extend({"frame": frames, "number": np.arange(count)})
+    return frames
+
+
+def test_small_fields_cost_one_request_each_and_then_none(bucket):
+    fill(bucket, 5000)
+    reader = bucket.open("r")
+    assert requests_for(bucket, lambda: check(reader.sample(256))) == 5
+    assert requests_for(bucket, lambda: check(reader.sample(256))) == 0
+    later = bucket.open("r")
+    assert requests_for(bucket, lambda: check(later.sample(256))) == 0
+
+
+def test_a_writer_does_not_download_what_it_wrote(bucket, tiny):
+    with bucket.open() as buffer:
+        buffer.extend(episode(0, 50))
+        assert actions(buffer) == list(range(50))
+        assert bucket.proxy.count("GET", r"/c\.\d") == 0 < bucket.proxy.count("PUT", r"/c\.\d")
+
+
+def test_ranges_are_requested_together(bucket, tiny):
+    fill(bucket)
+    reader = bucket.open("r")
+    first = bucket.proxy.inject("hold", "GET", r"/c\.\d", times=9)
+    tenth = bucket.proxy.inject("hold", "GET", r"/c\.\d")
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(actions, reader)
+        assert tenth.reached.wait(10) and not first.released.is_set()
+        bucket.proxy.heal()
+        assert read.result() == list(range(40))
+    assert max(request.at_once for request in bucket.proxy.requests) >= 10
+
+
+def test_without_a_cache_neighbours_share_a_request_and_little_else_is_read(bucket, monkeypatch):
+    monkeypatch.setenv("DISKREPLAY_DISK_CACHE", "0")
+    frames = fill_with_frames(bucket)
+    reader = bucket.open("r")
+    reader.sample(1)
+    rows, bucket.proxy.sent = [*range(100, 140, 2), 900], 0
+    assert requests_for(bucket, lambda: reader.get(reader.ids()[rows], fields=["frame"])) == 2
+    assert bucket.proxy.sent < 41 * 8192
+    assert np.array_equal(reader.get(reader.ids()[rows])["frame"], frames[rows])
+    assert disk_use(bucket.cache_dir) == 0
+
+
+def test_a_store_larger_than_the_cache_stays_within_the_bound(real_bucket, monkeypatch):
+    monkeypatch.setenv("DISKREPLAY_DISK_CACHE", "4MB")
+    frames = fill_with_frames(real_bucket, 3000)
+    reader = real_bucket.open("r", seed=0)
+    for _ in range(10):
+        real_bucket.proxy.sent = 0
+        batch = reader.sample(32)
+        assert np.array_equal(batch["frame"], frames[batch["number"]])
+        assert 0 < disk_use(real_bucket.cache_dir) <= 4_000_000
+    assert real_bucket.proxy.sent < 3_000_000  # A block for every miss would be 7 MB.
+
+
+def test_processes_share_one_bound(tmp_path):
+    code = """if True:
+        import os, sys
+        from diskreplay.backends.remote.disk_cache import DiskCache, block_name
+        cache = DiskCache(sys.argv[1], 200_000)
+        os.fork(), os.fork()
+        for number in range(300):
+            name = block_name(os.getpid() * (number % 2), number)
+            cache.write(name, bytes(16), name.encode() * 300)
+            assert cache.read(name, [(64, 96)]) in (None, (bytes(16), [name.encode()]))
+        try:
+            while True:
+                assert os.wait()[1] == 0
+        except ChildProcessError:
+            pass
+    """
+    python(code, tmp_path)
+    assert 100_000 < disk_use(tmp_path) <= 200_000
+
+
+def flip(files, at):
+    for file in files:
+        content = bytearray(file.read_bytes())
+        content[at % len(content)] ^= 1
+        file.write_bytes(content)
+
+
+def rotate(files):
+    contents = [file.read_bytes() for file in files]
+    for file, content in zip(files, contents[1:] + contents[:1], strict=True):
+        file.write_bytes(content)
+
+
+DAMAGE = {
+    "version": lambda files: flip(files, 20),
+    "index": lambda files: flip(files, 35),
+    "chunk": lambda files: flip(files, -9),
+    "cut short": lambda files: [file.write_bytes(file.read_bytes()[:-9]) for file in files],
+    "emptied": lambda files: [file.write_bytes(b"") for file in files],
+    "swapped": rotate,
+    "removed": lambda files: shutil.rmtree(files[0].parent.parent),
+}
+
+
+def test_a_damaged_cache_heals(real_bucket):
+    frames = fill_with_frames(real_bucket, 80)
+
+    def read(reader):
+        assert np.array_equal(reader.get(reader.ids())["frame"], frames)
+
+    for name, damage in DAMAGE.items():
+        for is_open in False, True:
+            reader = real_bucket.open("r")
+            read(reader)
+            damage(sorted((real_bucket.cache_dir / "blocks").iterdir()))
+            reader = reader if is_open else real_bucket.open("r")
+            read(reader), read(reader)
+            assert requests_for(real_bucket, lambda: read(reader)) == 0, name  # noqa: B023
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(bucket):
+    fill(bucket)
+    bucket.cache_dir.mkdir()
+    (bucket.cache_dir / "blocks").write_text("in the way")
+    assert actions(bucket.open("r")) == list(range(40))
+    with pytest.raises(dr.UsageError, match="cache_dir"):
+        bucket.open("r", cache_dir=bucket.cache_dir / "blocks")
+
+
+def test_the_default_cache_is_a_private_folder_of_the_user(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    fill(bucket)
+    bucket.open("r", cache_dir=None).sample(4)
+    assert disk_use(tmp_path / "home/diskreplay") > 0
+    assert (tmp_path / "home/diskreplay").stat().st_mode & 0o077 == 0

@@ -1,0 +1,198 @@
+"""A disk that is full, or fails."""
+
+import errno
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+from diskreplay import health
+from diskreplay.backends import local
+from tests.stores import SCHEMA, add_rounds, ticks_in
+from tests.support import ROOT, disk_use, fingerprint
+
+pytestmark = pytest.mark.usefixtures("no_sync")
+
+
+class Quota:
+    """Once `fill` is called, the store cannot grow past its size then."""
+
+    def __init__(self, path, monkeypatch):
+        self.limit, self._path = None, path
+        stage = local.LocalBackend._staged
+
+        def staged(objects, key, parts, durable):
+            size = sum(memoryview(part).nbytes for part in parts)
+            if self.limit is not None and disk_use(path) + size > self.limit:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return stage(objects, key, parts, durable)
+
+        monkeypatch.setattr(local.LocalBackend, "_staged", staged)
+
+    def fill(self):
+        self.limit = disk_use(self._path)
+
+
+def noise(count, seed=0):
+    return {"x": np.random.default_rng(seed).random((count, 4))}
+
+
+@pytest.mark.parametrize("reopen", [False, True])
+def test_a_full_disk_can_be_read_and_freed(reopen, path, monkeypatch):
+    quota, steps = Quota(path, monkeypatch), noise(150_000)
+    buffer = dr.open(path, flush_every=None)
+    buffer.extend(steps)
+    buffer.compact()
+    if reopen:
+        buffer.close()
+    quota.fill()
+    buffer = dr.open(path, flush_every=None) if reopen else buffer
+    np.testing.assert_array_equal(buffer.get(buffer.ids())["x"], steps["x"])
+    buffer.delete(range(60_000))  # A whole segment, and too few for the index to shrink.
+    buffer.flush()
+    assert disk_use(path) < quota.limit - 500_000
+    buffer.extend(noise(1000, seed=1))
+    buffer.flush()
+    quota.limit = None
+    buffer.close()
+    with dr.open(path, "r") as reader:
+        assert len(reader) == 91_000
+    assert health.verify(path).ok
+
+
+def test_steps_that_do_not_fit_wait_in_memory_until_there_is_room(path, monkeypatch, tiny):
+    quota = Quota(path, monkeypatch)
+    with dr.open(path, schema=SCHEMA, flush_every=None) as buffer:
+        add_rounds(buffer, 0, 4)
+        buffer.flush()
+        quota.fill()
+        with pytest.raises(OSError, match="No space left") as caught:
+            add_rounds(buffer, 4, 20)
+        assert isinstance(caught.value, dr.Error)
+        held = ticks_in(buffer)
+        assert list(held) == list(range(len(held)))
+        assert list(ticks_in(path)) == list(range(12))
+        quota.limit = None
+        buffer.flush()
+        assert ticks_in(path) == held
+        add_rounds(buffer, 30, 10)
+    assert len(ticks_in(path)) == len(held) + 30
+    assert health.verify(path).ok
+
+
+def test_a_checkpoint_that_does_not_fit_leaves_the_one_that_it_would_replace(path, monkeypatch):
+    quota = Quota(path, monkeypatch)
+    with dr.open(path, flush_every=None) as buffer:
+        buffer.extend(noise(10))
+        buffer.checkpoint("latest", metadata={"at": 1})
+        quota.fill()
+        buffer.extend(noise(50_000))
+        with pytest.raises(OSError, match="No space left"):
+            buffer.checkpoint("latest", metadata={"at": 2})
+        assert buffer.checkpoints == {"latest": {"at": 1}}
+        quota.limit = None
+    with dr.open(path, "r", checkpoint="latest") as reader:
+        assert len(reader) == 10
+
+
+@pytest.mark.parametrize("failing", [0, 1], ids=["file", "folder"])
+def test_after_a_failed_sync_the_buffer_reads_but_writes_nothing_until_reopened(
+    failing, path, monkeypatch
+):
+    buffer = dr.open(path, schema=SCHEMA, flush_every=None)
+    add_rounds(buffer, 0, 2)
+    buffer.flush()
+    add_rounds(buffer, 2, 1)
+    syncs = iter(range(10**6))
+
+    def sync(descriptor):
+        if next(syncs) == failing:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(dr.Error, match="could not sync"):
+        buffer.flush()
+    before = fingerprint(path / "_log/commits")
+    assert len(ticks_in(buffer)) == 9
+    for write in (buffer.flush, buffer.clear, lambda: add_rounds(buffer, 3, 1), buffer.close):
+        with pytest.raises(dr.Error, match="reopen the store"):
+            write()
+    assert fingerprint(path / "_log/commits") == before
+    with dr.open(path) as buffer:
+        assert len(ticks_in(buffer)) == (6, 9)[failing]
+        buffer.clear()
+    assert health.verify(path).ok
+
+
+def test_a_commit_that_lands_but_reports_failure_is_not_taken_for_another_writers(
+    path, monkeypatch, tiny
+):
+    def no_descriptors(folder):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    with dr.open(path, schema=SCHEMA, flush_every=None) as buffer:
+        add_rounds(buffer, 0, 3)
+        with monkeypatch.context() as patch, pytest.raises(dr.Error, match="open files"):
+            patch.setattr(local, "_sync_folder", no_descriptors)
+            buffer.checkpoint("unsure")
+        add_rounds(buffer, 3, 9)
+        buffer.delete([2])
+        buffer.flush()
+        assert ticks_in(path).keys() == set(range(36)) - {2}
+    assert health.verify(path).ok
+
+
+def test_a_file_system_without_hard_links_works(path, monkeypatch):
+    def link(source, target):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+    monkeypatch.setattr(os, "link", link)
+    with dr.open(path, schema=SCHEMA) as buffer:
+        add_rounds(buffer, 0, 3)
+    assert len(ticks_in(path)) == 9
+
+
+ON_A_SMALL_DISK = """
+import contextlib, subprocess, sys
+import numpy as np
+import diskreplay as dr
+from diskreplay import health
+
+disk = sys.argv[1]
+path, steps = disk + "/store", np.random.default_rng(0).random((30_000, 64))
+with dr.open(path, cache="8MB") as buffer:
+    buffer.extend({"x": steps})
+with contextlib.suppress(OSError), open(disk + "/filler", "wb", 0) as filler:
+    while True:
+        filler.write(bytes(4096))
+with dr.open(path) as buffer:
+    assert (buffer.get(buffer.ids())["x"] == steps).all()
+    buffer.delete(range(15_000))
+    buffer.flush()
+    buffer.extend({"x": steps[:1000]})
+del buffer
+subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
+with dr.open(path, "r", sampler=dr.Prioritized()) as reader:
+    reader.update_priorities([20_000], 1e30)
+    assert (reader.sample(4)["x"] == steps[20_000]).all() and len(reader) == 16_000
+assert health.verify(path).ok
+try:
+    dr.open(path)
+except dr.Error as error:
+    print(error)
+"""
+
+
+def test_a_real_disk_that_is_full_and_then_read_only(tmp_path):
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = 'mount -t tmpfs -o size=24m tmpfs "$0"'
+    if not shutil.which("unshare") or subprocess.run([*private, mount, tmp_path]).returncode:
+        pytest.skip("this system lets no user mount a small disk")
+    command = [*private, mount + ' && "$1" -c "$2" "$0"', tmp_path, sys.executable, ON_A_SMALL_DISK]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    assert "Read-only file system" in result.stdout
