@@ -29,7 +29,8 @@ def isolated(test):
             _require_only_loopback()
             return test(*arguments, **fixtures)
         node = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
-        status, output = run([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", node])
+        options = "-q", "--slow", "-p", "no:cacheprovider"
+        status, output = run([sys.executable, "-m", "pytest", *options, node])
         assert status == 0 and "1 passed" in output, output
         return None
 
