@@ -51,7 +51,8 @@ def compact(store: StoreArgument) -> None:
 
     No step, id or later draw changes. What a checkpoint keeps stays on disk.
     """
-    from diskreplay.curation import edits, overview
+    from diskreplay.curation import edits
+    from diskreplay.store import overview
 
     before = overview.describe(store)
     edits.compact(store)

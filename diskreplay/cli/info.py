@@ -28,8 +28,8 @@ def info(stores: StoresArgument, as_json: JsonFlag = False) -> None:
 
     Gives the counts, fields, sizes, compression, checkpoints and writer, as of the last commit.
     """
-    from diskreplay.curation import overview
     from diskreplay.multi import find_stores
+    from diskreplay.store import overview
     from diskreplay.urls import absolute_url
 
     urls = find_stores(stores)

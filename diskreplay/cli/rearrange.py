@@ -29,10 +29,10 @@ def copy(store: StoreArgument, dest: NewStore) -> None:
     The copy has the same ids, priorities, random state, checkpoints and connector state. Every
     byte is checked on the way. Beside a writer, it is the store at one commit.
     """
-    from diskreplay.curation import copy
+    from diskreplay.curation import regroup
 
     with progress("copying") as report:
-        copy.copy(store, dest, report)
+        regroup.copy(store, dest, report)
     _report(dest)
 
 
@@ -92,7 +92,7 @@ def _shares(fractions: str | None, parts: int) -> list[Any]:
 
 
 def _report(url: str) -> None:
-    from diskreplay.curation.overview import describe
+    from diskreplay.store.overview import describe
 
     made = describe(url)
     counts = f"{counted(made['episodes'], 'episode')}, {counted(made['steps'], 'step')}"

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.backends.registry import open_backend
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
-from diskreplay.curation.overview import newest_commit, timestamp
 from diskreplay.curation.source import Source, chosen
-from diskreplay.errors import LockedError, UsageError
+from diskreplay.errors import UsageError
 from diskreplay.store.checkpoints import BEFORE_REWIND, known_checkpoint
+from diskreplay.store.overview import require_no_writer, timestamp
 
 # Told what is about to be lost. It raises to refuse.
 Confirm = Callable[[str], None]
@@ -42,7 +41,7 @@ def delete(
 
 
 def compact(url: str) -> None:
-    _require_no_writer(url)
+    require_no_writer(url)
     with open_store(url, flush_every=None) as buffer:
         buffer.compact()
 
@@ -91,24 +90,15 @@ def rewind(url: str, name: str, confirm: Confirm) -> None:
 
 
 def _planning(url: str) -> Source:
-    _require_no_writer(url)
+    require_no_writer(url)
     return Source(url)
 
 
 def _writer(planned: Source, checkpoint: str | None = None) -> Buffer:
     """A question may wait long for its answer, which holds only for the store as it was."""
-    if _require_no_writer(planned.address) != planned.commit:
+    if require_no_writer(planned.address) != planned.commit:
         raise UsageError(f"{planned.url} has changed meanwhile; nothing was done, so run it again")
     return open_store(planned.address, flush_every=None, checkpoint=checkpoint)
-
-
-def _require_no_writer(url: str) -> str:
-    """Returns the newest commit's digest. Unlike opening, this never creates a store."""
-    backend = open_backend(url)
-    digest = newest_commit(backend).digest
-    if writer := backend.writer():
-        raise LockedError(f"{backend.url} has a writer ({writer}); try again once it has closed")
-    return digest
 
 
 def _checkpoint(source: Source, name: str) -> str:

@@ -1,7 +1,7 @@
-"""Merging stores and splitting one, by writing their episodes into new stores."""
+"""Making new stores from old ones: a copy, a merge, or the parts of a split."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from fractions import Fraction
 
 import numpy as np
@@ -9,12 +9,20 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
-from diskreplay.curation.destinations import Destination, new_stores
 from diskreplay.curation.replayer import Replayer
 from diskreplay.curation.source import Source
 from diskreplay.errors import SchemaError, UsageError
+from diskreplay.store.overview import require_store
+from diskreplay.store.transfer import Progress, transfer
+from diskreplay.transaction import Destination, new_stores
 
-Progress = Callable[[int, int], None]
+
+def copy(url: str, target: str, progress: Progress) -> None:
+    """The store's newest commit, exactly, with its checkpoints."""
+    require_store(url)
+    with new_stores([target], [url]) as (new,):
+        if transfer(url, new.workplace, new.claim, progress):
+            open_store(new.workplace, flush_every=None).close()  # Plain zarr needs steps sealed.
 
 
 def merge(urls: Sequence[str], target: str, progress: Progress) -> None:
@@ -25,7 +33,7 @@ def merge(urls: Sequence[str], target: str, progress: Progress) -> None:
         for source in sources:
             _require_same_fields(model, source)
         advance = _counter(sources, progress)
-        with new_stores([target], urls) as (destination,), _created(destination, model) as buffer:
+        with new_stores([target], urls) as (new,), _store_like(model, new) as buffer:
             replayer = Replayer(buffer, advance)
             for source in sources:
                 replayer.add(source, source.episodes)
@@ -40,7 +48,7 @@ def split(
         advance = _counter([source], progress)
         with new_stores(targets, [url]) as destinations:
             for destination, rows in zip(destinations, parts, strict=True):
-                with _created(destination, source) as buffer:
+                with _store_like(source, destination) as buffer:
                     Replayer(buffer, advance).add(source, source.episodes[rows])
 
 
@@ -59,17 +67,8 @@ def _deal(count: int, shares: Sequence[Fraction], seed: int) -> list[Array]:
     return [np.sort(rows) for rows in np.split(shuffled, np.cumsum(sizes)[:-1])]
 
 
-@contextmanager
-def _created(destination: Destination, model: Source) -> Iterator[Buffer]:
-    like = model.buffer
-    options = {"schema": like.schema, "sampler": like.sampler, "flush_every": None}
-    with open_store(destination.workplace, "x", **options) as buffer:  # type: ignore[arg-type]
-        destination.is_claimed = True
-        try:
-            yield buffer
-        except BaseException:
-            buffer._abandon()  # Closing would commit, and a part must not pass for the whole.
-            raise
+def _store_like(model: Source, destination: Destination) -> AbstractContextManager[Buffer]:
+    return destination.new_store(schema=model.buffer.schema, sampler=model.buffer.sampler)
 
 
 def _counter(sources: Sequence[Source], progress: Progress) -> Callable[[int], None]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import buffer, checks
+from diskreplay import buffer, checks, transaction
 from diskreplay.batch import Episode
 from diskreplay.errors import UsageError
-from diskreplay.formats import destination, registry
+from diskreplay.formats import registry
 from diskreplay.formats.job import Job, Progress, Report, names
 from diskreplay.formats.layout import Fields
 from diskreplay.formats.recording import Recording, runs, with_next_obs
@@ -53,7 +53,7 @@ def export_dataset(
         if path.is_relative_to(getattr(source, "url", path / "inner")):
             raise UsageError(f"{path} is inside the store; choose a place outside it")
         stored = _stored_names(source, job)
-        with destination.staged(path) as scratch:
+        with transaction.new_path(path) as scratch:
             episodes = _episodes(source, stored, job)
             fields = _fields(source.schema, stored, job)
             written = registry.WRITERS[format].write(episodes, fields, scratch, job)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay import checks, transaction
 from diskreplay.buffer import Buffer
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.formats import destination, registry
+from diskreplay.formats import registry
 from diskreplay.formats.job import Job, Progress, Report, names
 from diskreplay.formats.recording import FLAGS, Recording, as_flags, nested, runs, with_next_obs
 from diskreplay.schema.field import Field, varies
@@ -74,7 +74,7 @@ def import_dataset(
         fields = list(first.columns)
         declared = {name: field for name, field in job.declared.items() if name in fields}
         episodes_left, first = chain([first], episodes), None
-        with destination.transaction(store, declared, storage_options) as buffer:
+        with transaction.adding(store, declared, storage_options) as buffer:
             _add_all(episodes_left, buffer, evict, job)
     return job.report(format, fields)
 

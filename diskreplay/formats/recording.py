@@ -11,7 +11,6 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import limits
 from diskreplay.formats.job import Job
-from diskreplay.index.digests import digest_rows
 from diskreplay.schema.nesting import is_under
 
 FLAGS = ("terminated", "truncated")
@@ -77,11 +76,9 @@ def as_flags(name: str, column: Array) -> Array:
 def runs(episode: Recording, breaks: Iterable[int] = ()) -> Iterator[Recording]:
     """The episode in unbroken parts: also cut where `next_obs` is not the following `obs`."""
     cuts, length = set(breaks), len(episode)
-    observed = [name for name in episode.under("obs") if f"next_{name}" in episode.columns]
-    if observed and length > 1:
-        seen = digest_rows([episode.columns[name][1:] for name in observed], length - 1)
-        due = digest_rows([episode.columns[f"next_{name}"][:-1] for name in observed], length - 1)
-        cuts.update((np.flatnonzero(seen != due) + 1).tolist())
+    for name in episode.under("obs") if length > 1 else ():
+        if (after := episode.columns.get(f"next_{name}")) is not None:
+            cuts.update(row + 1 for row in _unlike_rows(episode.columns[name][1:], after[:-1]))
     for start, stop in pairwise([0, *sorted(cuts), length]):
         yield episode.part(start, stop)
 
@@ -137,6 +134,19 @@ def flattened(node: Any, name: str) -> dict[str, Any]:
         return {name: node}
     children = node.items() if isinstance(node, dict) else enumerate(node)
     return {k: v for key, child in children for k, v in flattened(child, f"{name}/{key}").items()}
+
+
+def _unlike_rows(one: Array, other: Array) -> list[int]:
+    """By their bytes, as a store compares them, so that NaN equals NaN."""
+    if object in (one.dtype, other.dtype) or one[:1].nbytes != other[:1].nbytes:
+        pairs = enumerate(zip(one, other, strict=True))
+        return [row for row, (a, b) in pairs if _content(a) != _content(b)]
+    a, b = (np.ascontiguousarray(c).reshape(len(c), -1).view(np.uint8) for c in (one, other))
+    return np.flatnonzero((a != b).any(axis=1)).tolist()
+
+
+def _content(value: Any) -> str | bytes:
+    return value if isinstance(value, str) else np.asarray(value).tobytes()
 
 
 def _tuple_if_numbered(group: dict[str, Any]) -> Any:

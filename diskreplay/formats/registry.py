@@ -7,7 +7,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from diskreplay.backends.backend import FOLDER
 from diskreplay.errors import Error, UsageError
 from diskreplay.formats import (
     d4rl,
@@ -24,6 +23,7 @@ from diskreplay.formats import (
     robomimic,
 )
 from diskreplay.formats.containers.text import by_number
+from diskreplay.store.overview import is_store_folder
 from diskreplay.urls import absolute_url
 
 # A reader has `matches(path)` and `read(path, job)`. The more particular ones come first.
@@ -69,7 +69,7 @@ def locate(path: Path, format: str | None) -> tuple[Path, str]:
     """The dataset at a path, or the only one in the folders under it, and its format."""
     if not (path.is_file() or path.is_dir()):
         raise UsageError(f"there is no file or folder {path}")
-    if (path / FOLDER).is_dir():
+    if is_store_folder(path):
         raise UsageError(f"{path} is a diskreplay store already; see `diskreplay copy` and `merge`")
     found = list(islice(_search(path, [format] if format else list(READERS)), _LISTED + 1))
     if len(found) > 1:
@@ -104,7 +104,7 @@ def _search(root: Path, formats: list[str]) -> Iterator[tuple[Path, str]]:
         path, depth = pending.popleft()
         if name := next((name for name in formats if _matches(path, name)), None):
             yield path, name
-        elif path.is_dir() and depth < _SEARCH_DEPTH and not (path / FOLDER).is_dir():
+        elif path.is_dir() and depth < _SEARCH_DEPTH and not is_store_folder(path):
             pending.extend(
                 (inner, depth + 1) for inner in sorted(path.glob("[!.]*"), key=by_number)
             )

@@ -62,9 +62,9 @@ def collect(
         options = {"capacity": capacity, "storage_options": storage_options, "seed": seed}
         buffer = open_for(store, plain[0].observation_space, plain[0].action_space, **options)
         stack.callback(buffer.flush if buffer is store else buffer.close)
-        recorded = [Record(env, buffer, stream=row) for row, env in enumerate(plain)]
+        recorded = [_Recorded(env, buffer, stream=row) for row, env in enumerate(plain)]
         for env in reversed(recorded):
-            stack.callback(env._recording.close)
+            stack.callback(env.close)
         player = _Player(recorded, act, _seeds(seed, len(plain), buffer.stats()["added"]))
         report = progress or (lambda done, total: None)
         stack.callback(lambda: report(player.done, steps))
@@ -92,8 +92,14 @@ def load_policy(policy: Policy | str) -> Policy:
     return found
 
 
+class _Recorded(Record):
+    def close(self) -> None:
+        """Leaves the environment open: the steps are committed first, in case closing it hangs."""
+        self._recording.close()
+
+
 class _Player:
-    def __init__(self, envs: list[Record], policy: Any, seeds: list[int | None]) -> None:
+    def __init__(self, envs: list[_Recorded], policy: Any, seeds: list[int | None]) -> None:
         self._envs = envs
         self._policy = policy
         self._seeds = seeds

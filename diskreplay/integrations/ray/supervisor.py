@@ -8,9 +8,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from diskreplay.backends.remote.settings import lease_seconds
 from diskreplay.errors import CorruptionError, Error, StorageError
 from diskreplay.integrations.ray.collector import Collector, Job
+from diskreplay.store.overview import dead_writer_seconds
 from diskreplay.urls import shown_url
 
 POLL_SECONDS = 0.2
@@ -59,7 +59,7 @@ class Supervisor:
         options = {"num_cpus": 1, **self._actor_options, "max_concurrency": 2, "max_restarts": 0}
         actor: Any = ray.remote(Collector).options(**options).remote(self._job)
         try:
-            patience = 0 if self._start is None else lease_seconds() + _LEASE_MARGIN_SECONDS
+            patience = 0 if self._start is None else dead_writer_seconds() + _LEASE_MARGIN_SECONDS
             opening = actor.open.remote(patience)
             while not _is_ready(opening):  # The cluster may have no room for it yet.
                 if self._stopping.is_set():

@@ -19,7 +19,8 @@ class SavesPart:
     ) -> Any:
         stock: Any = super()
         state = stock.get_state(components, not_components=not_components, **kwargs)
-        if stock._check_component(self._saved_as, components, not_components):
+        # RLlib has no public test of whether a component is asked for.
+        if stock._check_component(self._saved_as, components, not_components):  # noqa: SLF001
             state[self._saved_as] = self._saved_part().get_state()
         return state
 

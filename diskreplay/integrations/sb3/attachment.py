@@ -21,6 +21,7 @@ class Attachment:
     Attributes:
         options: arguments of `dr.open` that suit a reader and a writer alike.
         checkpoint: what a loaded buffer reads, until its first write rewinds the store to it.
+        is_displaced: whether another model in this process has taken the store over.
     """
 
     def __init__(self, url: Any, options: dict[str, Any], checkpoint: str | None = None) -> None:
@@ -29,7 +30,7 @@ class Attachment:
         self.checkpoint = checkpoint
         self.store: dr.Buffer | None = None
         self.is_writing = False
-        self._is_displaced = False
+        self.is_displaced = False
         _attachments[next(_serials)] = self
 
     @classmethod
@@ -79,7 +80,7 @@ class Attachment:
         )
         self.is_writing, self.checkpoint = True, None
         for rival in rivals:
-            rival._is_displaced = True
+            rival.is_displaced = True
         return self.store
 
     def save(self, capacity: int, keep_saves: int | None) -> str:
@@ -101,7 +102,7 @@ class Attachment:
         return [each for each in _attachments.values() if each.is_writing and each.url == self.url]
 
     def _require_undisplaced(self) -> None:
-        if self._is_displaced:
+        if self.is_displaced:
             raise dr.LockedError(
                 f"another model in this process has taken over the store at {self.url}; "
                 "give each model a path of its own"

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from diskreplay.backends.backend import COMMITS, FOLDER, Backend, MissingObject
 from diskreplay.backends.registry import open_backend
-from diskreplay.errors import CorruptionError
+from diskreplay.errors import CorruptionError, LockedError
 from diskreplay.schema.field import Field, field_to_json, item_bytes, varies
 from diskreplay.schema.schema import Schema, fields_from_json
 from diskreplay.storage.array import row_types
@@ -19,7 +20,7 @@ _AT_ONCE = 8
 
 def describe(url: str) -> dict[str, Any]:
     backend = open_backend(url)
-    commit = newest_commit(backend)
+    commit = _newest_commit(backend)
     try:
         report = _report(commit.header)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
@@ -46,7 +47,31 @@ def describe_all(urls: Sequence[str]) -> dict[str, Any]:
     return {**totals, "fields": shared, "stores": stores}
 
 
-def newest_commit(backend: Backend) -> Commit:
+def is_store_folder(path: Path) -> bool:
+    return (path / FOLDER).is_dir()
+
+
+def require_store(url: str) -> None:
+    _newest_commit(open_backend(url))
+
+
+def require_no_writer(url: str) -> str:
+    """Returns the newest commit's digest. Unlike opening, this never creates a store."""
+    backend = open_backend(url)
+    digest = _newest_commit(backend).digest
+    if writer := backend.writer():
+        raise LockedError(f"{backend.url} has a writer ({writer}); try again once it has closed")
+    return digest
+
+
+def dead_writer_seconds() -> float:
+    """How long a writer that was killed may still count as the store's writer."""
+    from diskreplay.backends.remote.settings import lease_seconds  # Local stores need no fsspec.
+
+    return lease_seconds()
+
+
+def _newest_commit(backend: Backend) -> Commit:
     """Its header alone. Refuses a place that holds no store."""
     log = Log(backend)
     number = log.newest()

@@ -1,16 +1,12 @@
 """An exact copy of a store's newest commit, with its checkpoints."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from diskreplay.backends.backend import FOLDER, Backend, MissingObject
 from diskreplay.backends.registry import open_backend
 from diskreplay.batch import Array
-from diskreplay.buffer import open as open_store
-from diskreplay.curation.destinations import Destination, new_stores
-from diskreplay.curation.overview import newest_commit
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.storage.array import ArraySpec
 from diskreplay.storage.commit import Commit
@@ -41,31 +37,23 @@ class _Copied(NamedTuple):
     size: int
 
 
-def copy(source: str, target: str, progress: Progress) -> None:
-    """Every byte is checked against its checksum on the way. Progress counts objects."""
-    origin = open_backend(source)
-    newest_commit(origin)
-    with new_stores([target], [source]) as (destination,):
-        with _claimed(destination) as backend:
-            state = _transfer(origin, backend, progress)
-        if len(state.tail_positions()):  # Plain zarr sees these steps only once they are sealed.
-            open_store(destination.workplace, flush_every=None).close()
+def transfer(source: str, target: str, claim: Callable[[], None], progress: Progress) -> bool:
+    """Copy into an empty place, checking each byte. True if some steps are not yet sealed.
 
-
-@contextmanager
-def _claimed(destination: Destination) -> Iterator[Backend]:
-    backend = open_backend(destination.workplace)
+    `claim` is called once we are the target's writer. Progress counts objects.
+    """
+    backend = open_backend(target)
     backend.lock()
     try:
         if Log(backend).newest() is not None or not backend.is_empty(but=FOLDER):
             raise UsageError(f"{backend.url} is no longer empty")
-        destination.is_claimed = True
-        yield backend
+        claim()
+        return len(_copy_newest(open_backend(source), backend, progress).tail_positions()) > 0
     finally:
         backend.unlock()
 
 
-def _transfer(origin: Backend, target: Backend, progress: Progress) -> State:
+def _copy_newest(origin: Backend, target: Backend, progress: Progress) -> State:
     """A writer may remove objects before we reach them. Each round copies only what is new."""
     copied: dict[str, _Copied] = {}
     for _ in range(_MAX_ROUNDS):
