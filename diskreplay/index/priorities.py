@@ -33,11 +33,16 @@ class Priorities:
         return self.table
 
     def tree(self, alpha: float, eps: float) -> PriorityTree:
+        """The tree to draw from. `UsageError` while a live priority is out of its range."""
         if self._tree is None or (self._tree.alpha, self._tree.eps) != (alpha, eps):
             tables = self._steps.data, self._values()
             tree = PriorityTree(len(self._steps.data), alpha, eps, self._scratch)
             in_blocks(self._steps.count, 8, lambda at: tree.refresh(*tables, np.r_[at]))
             self._tree = tree
+        self._tree.require_in_range(self._values())
+        if self._tree.is_too_large(self.highest) and self._tree.total:
+            # It has been lowered since, and new steps must not bring it back.
+            self.highest = float(self.read(np.flatnonzero(self._tree.leaves)).max())
         return self._tree
 
     def drop_tree(self) -> None:

@@ -9,17 +9,23 @@ import math
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.errors import UsageError
 from diskreplay.index.records import LIVE
 from diskreplay.native.intrinsics import kernel, prefetch
 from diskreplay.native.maps import scratch_array
 
 _FAN = 8  # One cache line of float64.
-# Leaves are capped so that 2**31 of them still have a finite sum.
-_LARGEST_LEAF = 1e298
+_LARGEST_LEAF = 1e298  # 2**31 of them still have a finite sum.
+_SMALLEST_LEAF = float(np.finfo(np.float64).tiny)  # Below this, floats lose digits.
+_ABOVE_ZERO = 5e-324
 
 
 class PriorityTree:
-    """A leaf is `(priority + eps) ** alpha` for a live step, and 0 otherwise."""
+    """A leaf is `(priority + eps) ** alpha` for a live step, and 0 otherwise.
+
+    One that is too large is infinite, and one that is too small stays above 0. So the root shows
+    whether any leaf is out of range.
+    """
 
     def __init__(self, room: int, alpha: float, eps: float, scratch: str | None) -> None:
         self.alpha, self.eps = alpha, eps
@@ -41,6 +47,26 @@ class PriorityTree:
     def least(self) -> float:
         return float(self._least[-1])
 
+    def is_too_large(self, priority: float) -> bool:
+        return self.alpha * math.log(max(priority + self.eps, 1.0)) > math.log(_LARGEST_LEAF)
+
+    def require_in_range(self, priorities: Array) -> None:
+        """Raise unless every step can be drawn in its true proportion."""
+        if self.total == math.inf:
+            leaf, fault = math.inf, f"over {_LARGEST_LEAF:g}"
+            remedy = "lower it with update_priorities, or open the store with a smaller alpha"
+        elif (leaf := self.least) < _SMALLEST_LEAF:
+            fault = f"under {_SMALLEST_LEAF:.1e}, but not 0"
+            remedy = "raise it with update_priorities, or open the store with a larger eps"
+        else:
+            return
+        priority = priorities[np.argmax(self.leaves == leaf)] if len(priorities) else 1.0
+        raise UsageError(
+            f"a step's priority of {priority:g} cannot be drawn in proportion: with "
+            f"alpha={self.alpha:g} and eps={self.eps:g}, (priority + eps) ** alpha is {fault}; "
+            + remedy
+        )
+
     def refresh(self, steps: Array, priorities: Array, positions: Array) -> None:
         """Recompute some leaves, and all above them. Positions of -1 are skipped."""
         tree = self._sums, self._least, self._starts
@@ -51,6 +77,13 @@ class PriorityTree:
         positions = np.zeros(len(masses), np.int64)
         _find(self._sums, self._starts, masses.astype(np.float64), positions)
         return positions
+
+
+def relative_weights(least: float, leaves: Array, beta: float) -> Array:
+    """`(least / leaves) ** beta` in float32, also where that quotient would underflow."""
+    if least < _SMALLEST_LEAF * _LARGEST_LEAF and least < _SMALLEST_LEAF * leaves.max():
+        return np.exp(beta * (math.log(least) - np.log(leaves))).astype(np.float32)
+    return ((least / leaves) ** beta).astype(np.float32)
 
 
 def _whole_groups(count: int) -> int:
@@ -72,9 +105,9 @@ def _refresh(
         prefetch(sums.ctypes.data + 8 * at)
     for at in positions:
         if at >= 0:
-            live = steps[at].flags & LIVE
-            priority = priorities[at] if len(priorities) else 1.0
-            sums[at] = min((priority + eps) ** alpha, _LARGEST_LEAF) if live else 0.0
+            base = (priorities[at] if len(priorities) else 1.0) + eps
+            leaf = max(base**alpha, min(base, _ABOVE_ZERO)) if steps[at].flags & LIVE else 0.0
+            sums[at] = leaf if leaf <= _LARGEST_LEAF else np.inf
     inner = starts[1]
     for level in range(len(starts) - 1):
         previous = -1

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.index.sum_tree import relative_weights
 from diskreplay.multi.numbering import SHIFT, Parts, joined, split, tagged
 from diskreplay.native.rng import fractions
 from diskreplay.options import Epochs, Prioritized, Sampler
@@ -85,7 +86,7 @@ class SetDrawer(Drawer):
             beta = self._annealed(sampler) if beta is None else beta
             self.calls += 1
             least = masses.min() if sampler.normalize == "batch" else least
-            return ((least / masses) ** beta).astype(np.float32)
+            return relative_weights(least, masses, beta)
         if isinstance(sampler, Epochs):
             self._pass = self._shuffler.draw(picker, self.generator, self._pass)
         else:

@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
-from diskreplay.index.sum_tree import PriorityTree
+from diskreplay.index.sum_tree import PriorityTree, relative_weights
 from diskreplay.native.rng import fractions, integers
 from diskreplay.sampling.picker import Picker
 
@@ -51,7 +51,7 @@ def from_positive_masses(
 
 def importance_weights(tree: PriorityTree, positions: Array, beta: float, by_batch: bool) -> Array:
     masses = tree.leaves.take(positions)
-    return (((masses.min() if by_batch else tree.least) / masses) ** beta).astype(np.float32)
+    return relative_weights(masses.min() if by_batch else tree.least, masses, beta)
 
 
 def choose(generator: Array, available: int, count: int, replace: bool) -> Array:
