@@ -16,6 +16,9 @@ from diskreplay.connectors.nearest import Points
 from diskreplay.connectors.nearest_bytes import BytePoints
 from diskreplay.connectors.observations import Parts, Shapes
 from diskreplay.errors import UsageError
+from diskreplay.store.connectors import SCORERS, Undo, restorer
+
+_BONUS = "intrinsic_reward"
 
 
 class _Curiosity(Configurable, ABC):
@@ -38,7 +41,10 @@ class _Curiosity(Configurable, ABC):
         self._reader = reader
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
-        """Set `intrinsic_reward` and, except on add, add it to `reward`. Padding gets 0."""
+        """Set `intrinsic_reward` and, except on add, add it to `reward`. Padding gets 0.
+
+        The bonuses of several curiosities add up. A stored `intrinsic_reward` is replaced.
+        """
         batch = observations.as_batch(batch)
         if self._needs_reading(batch):
             bonus = np.zeros(batch.ids.shape)
@@ -52,8 +58,17 @@ class _Curiosity(Configurable, ABC):
             bonus = self._bonus(self._newest_frames(parts, leading), leading)
             bonus = bonus if batch.mask is None else np.where(batch.mask, bonus, 0.0)
         if "reward" in batch and not batch.arriving:
-            batch["reward"] = _with_bonus(batch, bonus)
-        batch["intrinsic_reward"] = bonus
+            if observations.has_offsets(batch, "reward"):
+                raise UsageError(
+                    "curiosity cannot add to 'reward' with offsets; use it with on='add'"
+                )
+            batch["reward"] = _with_bonus(batch, "reward", bonus)
+        earlier = vars(batch).get(SCORERS, ())
+        if earlier and id(self) not in earlier and _BONUS in batch:
+            batch[_BONUS] = _with_bonus(batch, _BONUS, bonus)
+        else:
+            batch[_BONUS], earlier = bonus, ()
+        vars(batch)[SCORERS] = (*earlier, id(self))
         return batch
 
     def observe(self, episode: Mapping[str, Any]) -> None:
@@ -153,6 +168,9 @@ class EuclideanCuriosity(_Curiosity):
             raise UsageError(f"the state has {len(rows)} observations, but memory={self.memory}")
         self._shapes, self._rows, self._points = shapes, rows, None
 
+    def __savepoint__(self) -> Undo:
+        return restorer(self, "_shapes", "_rows", "_points")
+
     def _novelty(self, parts: Parts) -> Array:
         distances = self._distances(_vectors(parts))
         if not np.isfinite(distances).all():
@@ -187,6 +205,10 @@ class CountCuriosity(_Curiosity):
         field: what to count: "obs", a part such as "obs/position", or any other field.
     """
 
+    # The empty end of a linked list of [counter, cells counted, next change]. Only a savepoint
+    # holds an earlier link, so changes are forgotten once nothing can undo them.
+    _next_change: list[Any] | None = None
+
     def __init__(self, coeff: float = 1.0, *, bin_size: Any = None, field: str = "obs") -> None:
         super().__init__(coeff, field)
         self.bin_size = None if bin_size is None else _checked_bin_size(bin_size)
@@ -213,12 +235,32 @@ class CountCuriosity(_Curiosity):
         self._visits = Counter(dict(zip(cells.tolist(), visits.tolist(), strict=True)))
         self._shapes = shapes
 
+    def __savepoint__(self) -> Undo:
+        self._next_change = first = [] if self._next_change is None else self._next_change
+        restore = restorer(self, "_shapes", "_visits", "_next_change")
+
+        def undo() -> None:
+            change = first
+            while change:
+                visits, cells, change = change
+                visits.subtract(cells)
+                for cell in set(cells):
+                    if not visits[cell]:
+                        del visits[cell]
+            first.clear()
+            restore()
+
+        return undo
+
     def _novelty(self, parts: Parts) -> Array:
         visits = [self._visits.get(cell, 0) for cell in self._cells(parts)]
         return 1 / np.sqrt(np.array(visits, np.float64) + 1)
 
     def _remember(self, parts: Parts) -> None:
-        self._visits.update(self._cells(parts))
+        self._visits.update(cells := self._cells(parts))
+        if (change := self._next_change) is not None:
+            self._next_change = []
+            change += self._visits, cells, self._next_change
 
     def _cells(self, parts: Parts) -> list[int]:
         """A 64-bit hash of each observation."""
@@ -270,13 +312,11 @@ def _checked_bin_size(bin_size: Any) -> Any:
     return sizes.tolist()
 
 
-def _with_bonus(batch: Batch, bonus: Array) -> Array:
-    if observations.has_offsets(batch, "reward"):
-        raise UsageError("curiosity cannot add to 'reward' with offsets; use it with on='add'")
-    reward = checks.as_array(batch["reward"])
+def _with_bonus(batch: Batch, name: str, bonus: Array) -> Array:
+    reward = checks.as_array(batch[name])
     if reward.dtype.kind not in "biuf" or reward.shape[: bonus.ndim] != bonus.shape:
         raise UsageError(
-            f"'reward' is {reward.dtype}{list(reward.shape)}, where curiosity needs numbers for "
+            f"{name!r} is {reward.dtype}{list(reward.shape)}, where curiosity needs numbers for "
             f"steps of shape {list(bonus.shape)}"
         )
     total = reward + bonus.reshape(bonus.shape + (1,) * (reward.ndim - bonus.ndim))

@@ -11,6 +11,7 @@ from diskreplay.batch import Array, Batch, Episode
 from diskreplay.connectors import observations, trees
 from diskreplay.connectors.config import Configurable, register
 from diskreplay.errors import UsageError
+from diskreplay.store.connectors import Undo, restorer
 
 
 @register
@@ -64,6 +65,9 @@ class HindsightGoals(Configurable):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         seed, calls = trees.unpack(state, "seed", "calls")
         self.seed, self._calls = checks.seed(seed), checks.whole("calls", calls, least=0)
+
+    def __savepoint__(self) -> Undo:
+        return restorer(self, "seed", "_calls")
 
     def __call__(self, batch: Batch) -> Batch:
         self._check(batch)

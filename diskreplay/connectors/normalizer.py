@@ -13,6 +13,7 @@ from diskreplay.connectors.config import Configurable, register
 from diskreplay.connectors.observations import Parts
 from diskreplay.errors import UsageError
 from diskreplay.schema.nesting import is_under
+from diskreplay.store.connectors import Undo, restorer
 
 # Long episodes of images are converted to float64 about this many values at a time.
 _BLOCK = 2**21
@@ -115,6 +116,9 @@ class NormalizeObservations(Configurable):
                 raise UsageError(f"the state's mean and variance of {path!r} differ in shape")
             moments[path] = _Moments(steps, np.array(mean, float), np.array(variance, float))
         self._moments = moments
+
+    def __savepoint__(self) -> Undo:
+        return restorer(self, "_moments")
 
     def _with(self, parts: Parts, rows: Array) -> dict[str, _Moments]:
         result = {}

@@ -1,7 +1,9 @@
 """The connectors in use, and their state in the commits."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -10,6 +12,10 @@ from diskreplay.batch import Batch, Episode
 from diskreplay.errors import UsageError
 from diskreplay.storage.ledger import Ledger
 from diskreplay.store import connector_state
+
+Undo = Callable[[], None]
+# A hidden attribute of a batch: the ids of the curiosities whose bonuses `intrinsic_reward` sums.
+SCORERS = "_scorers"
 
 _bound: WeakValueDictionary[int, Any] = WeakValueDictionary()  # Each connector's reader, by its id.
 
@@ -87,14 +93,39 @@ class Chain:
         return bool(changed)
 
 
+@contextmanager
+def atomic(links: Sequence[Link]) -> Iterator[None]:
+    """If the block raises, each connector gets back the state that it had. Blocks may nest."""
+    undos = [_savepoint(link.connector) for link in links if _has_state(link)]
+    try:
+        yield
+    except BaseException:
+        with ExitStack() as stack:  # One that fails does not stop the others.
+            for undo in undos:
+                stack.callback(undo)
+        raise
+
+
+def restorer(connector: Any, *names: str) -> Undo:
+    """A savepoint of attributes that are only ever replaced, never changed in place."""
+    return partial(vars(connector).update, {name: getattr(connector, name) for name in names})
+
+
+def carry_scorers(source: Batch, target: Batch) -> None:
+    """Tell a batch that is made from another which curiosities have scored that one."""
+    if SCORERS in vars(source):
+        vars(target).setdefault(SCORERS, vars(source)[SCORERS])
+
+
 def run(links: list[Link], batch: Batch) -> Batch:
     for connector, _, name in links:
         result = connector(batch)
         if not isinstance(result, Mapping):
             raise UsageError(f"connector {name!r} returned {type(result).__name__}, not a Batch")
-        batch = (
-            result if isinstance(result, Batch) and result.ids is not None else _like(batch, result)
-        )
+        if not isinstance(result, Batch) or result.ids is None:
+            result = _like(batch, result)
+        carry_scorers(batch, result)
+        batch = result
     return batch
 
 
@@ -106,6 +137,16 @@ def _like(batch: Batch, fields: Mapping[str, Any]) -> Batch:
     if isinstance(fields, Batch):
         result.lengths = batch.lengths | fields.lengths
     return result
+
+
+def _savepoint(connector: Any) -> Undo:
+    """A built-in has a cheap one, which does not cover what a subclass's `state_dict` adds."""
+    for members in map(vars, type(connector).__mro__):
+        if "__savepoint__" in members:
+            return connector.__savepoint__()
+        if "state_dict" in members:
+            break
+    return partial(connector.load_state_dict, deepcopy(connector.state_dict()))
 
 
 def _bind(connector: Any, reader: Any) -> None:
