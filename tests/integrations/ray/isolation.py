@@ -7,6 +7,7 @@ runs any command that way.
 
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,11 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT, missing, stay_on_loopback
+
+OPTIONS = "-q", "-rs", "-p", "no:cacheprovider"
 
 _INSIDE = "DISKREPLAY_TESTS_ISOLATED"
 _SECONDS = 900
@@ -29,12 +34,17 @@ def isolated(test):
             _require_only_loopback()
             return test(*arguments, **fixtures)
         node = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
-        options = "-q", "--slow", "-p", "no:cacheprovider"
-        status, output = run([sys.executable, "-m", "pytest", *options, node])
-        assert status == 0 and "1 passed" in output, output
+        report(*run([sys.executable, "-m", "pytest", *OPTIONS, node, "--slow"]))
         return None
 
     return outer
+
+
+def report(status, output):
+    """Pass, skip or fail, as the inner pytest's one test did."""
+    if status == 0 and (skipped := re.search(r"^SKIPPED \[1\] \S+ (.*)", output, re.MULTILINE)):
+        pytest.skip(skipped[1])
+    assert status == 0 and "1 passed" in output, output
 
 
 @contextmanager
