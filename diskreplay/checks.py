@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,6 +15,8 @@ from diskreplay.errors import UsageError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_PLAIN = {np.ndarray, bool, int, float}
+_DEEPEST_LIST = 20  # More than any field has dimensions.
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -51,11 +54,37 @@ def as_array(value: Any) -> Array:
     """A NumPy array of an array, a list, a number, or a tensor on any device."""
     if type(value) is np.ndarray:
         return value
+    refuse_masked(value)
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":
             value = value.float()  # NumPy has no bfloat16; float32 holds each value exactly.
     return np.asarray(value)
+
+
+def refuse_masked(value: Any) -> None:
+    """NumPy drops a mask without a word, also from an array inside lists."""
+    level = [value]
+    for _ in range(_DEEPEST_LIST):
+        kinds = set(map(type, level)) - _PLAIN
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+            raise UsageError(
+                "a masked array would lose its mask; give array.filled(value) or array.compressed()"
+            )
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            return
+        level = [item for each in level if isinstance(each, list | tuple) for item in each]
+
+
+def misfits(value: Any, kinds: str, depth: int = 0) -> Iterator[Any]:
+    """The innermost parts of a value whose dtype is not of one of NumPy's `kinds`."""
+    holds_objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim
+    if holds_objects or isinstance(value, list | tuple):
+        for each in value if depth < _DEEPEST_LIST else ():
+            yield from misfits(each, kinds, depth + 1)
+    else:
+        with suppress(TypeError, ValueError, RuntimeError):
+            yield from [value] * (as_array(value).dtype.kind not in kinds)
 
 
 def numbers(name: str, value: Any, kinds: str, what: str) -> Array:
@@ -67,7 +96,8 @@ def numbers(name: str, value: Any, kinds: str, what: str) -> Array:
     except (TypeError, ValueError) as error:
         raise UsageError(f"{name} must be {what}: {error}") from None
     if array.size and array.dtype.kind not in kinds:
-        raise UsageError(f"{name} must be {what}, not {array.dtype} values: {value!r:.80}")
+        bad = next(misfits(value, kinds), value)
+        raise UsageError(f"{name} must be {what}, not {array.dtype} values: {bad!r:.80}")
     return array
 
 
@@ -129,7 +159,8 @@ def label(what: str, value: Any) -> int | str:
 
 def integer(value: Any) -> int | None:
     """The int in a Python or NumPy integer, or in an array or a tensor with no dimensions."""
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if getattr(value, "ndim", None) == 0 and not isinstance(value, np.ma.MaskedArray):
+        value = value.item()
     return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
 
 

@@ -89,7 +89,7 @@ class ActionQueue(Configurable):
         self._obs_size = _batch_size(obs)
 
     def _first_steps(self, path: str, plan: Any) -> Any:
-        plan = plan if hasattr(plan, "detach") else np.asarray(plan)
+        plan = plan if hasattr(plan, "detach") else checks.as_array(plan)
         if plan.ndim < 2 or plan.shape[1] < self.n_action_steps:
             raise UsageError(
                 f"the policy's {path} has shape {list(plan.shape)}; it must be [B, H, ...] with "

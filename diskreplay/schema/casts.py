@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.checks import as_array
-from diskreplay.errors import SchemaError
-from diskreplay.schema.field import Field, is_ragged, is_text
+from diskreplay.checks import as_array, misfits, refuse_masked
+from diskreplay.errors import SchemaError, UsageError
+from diskreplay.schema.field import Field, is_ragged, is_text, varies
+
+_NUMBERS = "biufc"
 
 
 def infer_field(name: str, values: Any) -> Field:
@@ -23,6 +25,8 @@ def infer_field(name: str, values: Any) -> Field:
 
 def cast_column(name: str, field: Field, values: Any, lenient: bool = False) -> Array:
     """A column of `field`. `lenient` lets rewards round, and lets any number be a flag."""
+    if varies(field) and isinstance(values, np.ndarray):
+        _refuse_masked(name, values)
     if is_text(field):
         return object_column([_text(name, value) for value in values])
     if is_ragged(field):
@@ -57,23 +61,32 @@ def _holds_text(values: Any) -> bool:
 def _numeric(name: str, values: Any) -> Array:
     try:
         if isinstance(values, np.ndarray) and values.dtype == object and values.ndim:
+            refuse_masked(values)
             values = list(values)
         if isinstance(values, list) and values and hasattr(values[0], "detach"):
             values = [as_array(value) for value in values]
         array = as_array(values)
+    except UsageError as error:
+        raise SchemaError(f"field {name!r}: {error}") from None
     except (ValueError, TypeError, RuntimeError) as error:
+        for bad in misfits(values, _NUMBERS):
+            raise _not_a_number(name, bad) from None
         raise SchemaError(
             f"field {name!r} is not a regular array; if its length varies, declare it ragged, "
             f"as in schema={{{name!r}: dr.Field((None, ...), dtype)}} ({error})"
         ) from None
-    if array.dtype.kind not in "biufc":
-        raise SchemaError(
-            f"field {name!r} holds {array.flat[0] if array.size else array.dtype!r:.60}, "
-            "where an array, a tensor or a number of at most 64 bits is due"
-        )
+    if array.dtype.kind not in _NUMBERS:
+        raise _not_a_number(name, next(misfits(values, _NUMBERS), array.dtype))
     if isinstance(values, list) and array.dtype == np.float64:
         _refuse_rounded_integers(name, values, array)
     return array
+
+
+def _refuse_masked(name: str, values: Any) -> None:
+    try:
+        refuse_masked(values)
+    except UsageError as error:
+        raise SchemaError(f"field {name!r}: {error}") from None
 
 
 def _refuse_rounded_integers(name: str, values: list[Any], array: Array) -> None:
@@ -109,6 +122,7 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any], lenient: bool) -> Array
 
 def _text(name: str, value: Any) -> str:
     if isinstance(value, np.ndarray) and value.ndim == 0:
+        _refuse_masked(name, value)
         value = value.item()
     if not isinstance(value, str):
         raise SchemaError(f"field {name!r} is text, and got {value!r:.60}")
@@ -122,6 +136,13 @@ def _ragged(name: str, field: Field, value: Any) -> Array:
     if array.ndim == 0 or array.shape[1:] != field.shape[1:]:
         raise _wrong_shape(name, field, array.shape)
     return np.array(_cast(name, array, field.dtype, False), order="C")
+
+
+def _not_a_number(name: str, value: Any) -> SchemaError:
+    return SchemaError(
+        f"field {name!r} holds {value!r:.60}, "
+        "where an array, a tensor or a number of at most 64 bits is due"
+    )
 
 
 def _wrong_shape(name: str, field: Field, shape: tuple[int, ...]) -> SchemaError:

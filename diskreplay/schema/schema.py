@@ -1,6 +1,7 @@
 """A store's fields, and the meaning of the ones with Gymnasium's names."""
 
 from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,15 @@ class Schema:
             return
         missing = [n for n in self.fields if n not in given and n not in self.mutable]
         extra = [name for name in given if name not in self.fields]
+        for name, other in product(missing[:8], extra):
+            if nesting.is_under(other, name):
+                raise SchemaError(
+                    f"field {name!r} is one value, not a dict or tuple with {other!r}"
+                )
+            if nesting.is_under(name, other):
+                raise SchemaError(
+                    f"field {other!r} is a dict or tuple with {name!r}, not one value"
+                )
         faults = [f"field {name!r} is missing" for name in missing]
         faults += [f"field {name!r} is not in the schema" for name in extra]
         if faults:
@@ -123,8 +133,9 @@ class Schema:
         for name in [*flags, *self.under("terminated"), *self.under("truncated")]:
             field = self.fields[name]
             if name not in flags or field.shape or varies(field):
+                got = field if name in flags else f"a dict or tuple with {name!r}"
                 raise SchemaError(
-                    f"field {name!r}: a flag is one scalar a step, not {field}; "
+                    f"field {name.partition('/')[0]!r}: a flag is one scalar a step, not {got}; "
                     "give each agent or environment a stream of its own"
                 )
         for name in [*flags, *self.successors, *self.predecessors]:

@@ -23,7 +23,7 @@ def encode(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return ["list" if isinstance(value, list) else "tuple", [encode(item) for item in value]]
     if hasattr(value, "detach"):
-        return ["tensor", _encode_array(as_array(value))]
+        return ["tensor", _encode_array(value)]
     raise UsageError(
         f"a {type(value).__name__} cannot be stored; state may hold numbers, text, bytes, arrays "
         "and tensors, in dicts, lists and tuples"
@@ -48,7 +48,7 @@ def decode(stored: Any) -> Any:
 
 
 def _encode_array(value: Any) -> list[Any]:
-    array = np.asarray(value)
+    array = as_array(value)
     if array.dtype.kind not in "biufcSU":
         raise UsageError(f"an array of {array.dtype} cannot be stored in a connector's state")
     return [array.dtype.str, list(array.shape), base64.b64encode(array.tobytes()).decode()]

@@ -17,6 +17,7 @@ def checked_names(streams: Any, count: int) -> Sequence[Name]:
     """The streams of an `add_batch`."""
     if streams is None:
         return range(count)
+    checks.refuse_masked(streams)
     given = streams.tolist() if hasattr(streams, "tolist") else streams
     if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != count:
         raise UsageError(f"streams must name one stream for each of the {count} rows")

@@ -145,4 +145,6 @@ def _squeezes_to(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 
 
 def _copy(value: Any) -> Any:
-    return map_leaves(lambda leaf: leaf if isinstance(leaf, str) else np.array(leaf), value)
+    return map_leaves(
+        lambda leaf: leaf if isinstance(leaf, str) else checks.as_array(leaf).copy(), value
+    )

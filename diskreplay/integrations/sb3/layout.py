@@ -8,6 +8,7 @@ from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 
 import diskreplay as dr
 from diskreplay.batch import Array
+from diskreplay.checks import refuse_masked
 from diskreplay.integrations.sb3.stacks import WHOLE, Stacking, Tip
 
 # An observation is held as a dict of arrays. One that is a single array has the key None.
@@ -179,6 +180,7 @@ def nested(parts: dict[Key, Any]) -> Any:
 
 def shaped(name: str, given: Any, shape: tuple[int, ...], dtype: Any) -> Array:
     """Axes of length 1 come and go in Stable-Baselines3. No other difference is allowed."""
+    refuse_masked(given)
     values = np.asarray(given, dtype)
     if values.shape == shape:
         return values
