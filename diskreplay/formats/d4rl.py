@@ -9,7 +9,7 @@ from diskreplay.formats.containers import hdf5
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import FLAGS, Recording
-from diskreplay.formats.table import Table, usual_names
+from diskreplay.formats.table import FlatTable, usual_names
 
 # D4RL's own helpers skip whatever is under "metadata".
 _ENDS, _METADATA = "metadata/episode_ends", "metadata/episode_metadata"
@@ -37,7 +37,7 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
         ends = columns.pop(_ENDS, None) or columns.pop("episode_ends", None)
         metadata = columns.pop(_METADATA, None)
         names = usual_names(columns)
-        table = Table(path.name, columns, names, ends, metadata, facts, is_episode=False)
+        table = FlatTable(path.name, columns, names, ends, metadata, facts, is_episode=False)
         yield from table.episodes(job)
 
 

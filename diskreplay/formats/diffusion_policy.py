@@ -16,7 +16,7 @@ from diskreplay.formats import layout, limits
 from diskreplay.formats.containers import zarrs
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording
-from diskreplay.formats.table import Table, usual_names
+from diskreplay.formats.table import FlatTable, usual_names
 from diskreplay.schema.nesting import is_under
 
 _ENDS, _METADATA = "meta/episode_ends", "diskreplay/episode_metadata"
@@ -52,7 +52,7 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
             else:
                 job.note(f"{name!r} is left out: it is not step data, and is large or incomplete")
         missing = {c: a.lost_rows() for c, a in columns.items() if job.choose(c, names[c])}
-        table = Table(path.name, columns, names, ends, metadata, facts, missing=missing)
+        table = FlatTable(path.name, columns, names, ends, metadata, facts, missing=missing)
         yield from table.episodes(job)
 
 

@@ -11,7 +11,7 @@ from diskreplay.formats.containers import npy
 from diskreplay.formats.containers.text import files_in, parse_json, text_column
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording
-from diskreplay.formats.table import Table, usual_names
+from diskreplay.formats.table import FlatTable, usual_names
 
 _ENDS, _METADATA = "episode_ends", "episode_metadata"
 
@@ -37,7 +37,9 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
                 job.adopt(parse_json(columns.pop(layout.MANIFEST).read()[0], "the manifest"))
                 metadata = columns.pop(_METADATA, None)
             ends = columns.pop(_ENDS, None)
-            yield from Table(file.name, columns, usual_names(columns), ends, metadata).episodes(job)
+            yield from FlatTable(file.name, columns, usual_names(columns), ends, metadata).episodes(
+                job
+            )
 
 
 def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job: Job) -> list[str]:

@@ -10,12 +10,12 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.formats import boundaries, layout, limits
+from diskreplay.formats import layout, limits
 from diskreplay.formats.containers import arrow
 from diskreplay.formats.containers.text import files_in, parse_json, plain
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording
-from diskreplay.formats.table import Table, usual_names
+from diskreplay.formats.table import MARKERS, FlatTable, usual_names
 from diskreplay.schema.field import is_ragged
 
 _EPISODE, _METADATA = "episode_id", "episode_metadata"
@@ -52,7 +52,7 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
         for part in schema
         for leaf in arrow.leaves(part.name, arrow.pa().nulls(0, part.type))
     }
-    episodes = Table(path.name, columns, usual_names(columns)).episodes(job)
+    episodes = FlatTable(path.name, columns, usual_names(columns)).episodes(job)
     metadata = _episode_metadata(files) if manifest else iter(())
     for episode in episodes:
         episode.metadata = next(metadata, episode.metadata)
@@ -61,7 +61,7 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
 
 def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job: Job) -> list[str]:
     fields = layout.held(fields, job, "Parquet", without=("complex", "zero-sized"))
-    reserved = (_METADATA, *boundaries.MARKERS)
+    reserved = (_METADATA, *MARKERS)
     columns = layout.columns_for(fields, str, reserved)
     manifest = {layout.MANIFEST: json.dumps(layout.manifest(fields, columns))}
     with closing(arrow.Appender(path, manifest)) as file:

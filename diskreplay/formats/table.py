@@ -1,7 +1,7 @@
-"""Reading the formats that keep all episodes in one array a field."""
+"""Flat tables, which keep all episodes in one array a field, and where their episodes end."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.formats import boundaries, limits
+from diskreplay.formats import limits
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import FLAGS, Columns, Recording, as_flags
@@ -34,6 +34,10 @@ _SPELLINGS = {
 }
 _BLOCK_BYTES = 2**22
 _MAX_FACT_VALUES = 4096
+_LAST_ROWS = ("episode_terminals", "is_last")
+_FIRST_ROWS = ("episode_starts", "is_first")
+_LABELS = ("episode_id", "episode_index", "episode", "eps_id")
+MARKERS = (*_LAST_ROWS, *_FIRST_ROWS, *_LABELS)
 
 
 class Column(Protocol):
@@ -61,7 +65,7 @@ def usual_names(columns: Collection[str]) -> dict[str, str]:
 
 
 @dataclass
-class Table:
+class FlatTable:
     """A file's columns, and what else it says.
 
     Attributes:
@@ -84,7 +88,7 @@ class Table:
     def episodes(self, job: Job) -> Iterator[Recording]:
         chosen = {c: name for c in self.columns if (name := job.choose(c, self.names[c]))}
         if not job.declared and self.ends is None and not job.ends_at:
-            chosen.pop(boundaries.marker_among(self.columns), None)
+            chosen.pop(_marker_among(self.columns), None)
         limits.check_rows(rows := self._row_count(chosen))
         chosen = self._per_step(chosen, rows, job)
         ends, flags = self._find_ends(rows, chosen, job)
@@ -153,13 +157,13 @@ class Table:
         if sources.get("terminated") in ("done", "dones") and "truncated" in flags:
             flags["terminated"] = flags["terminated"] & ~flags["truncated"]  # Done is either.
         if self.ends is not None:
-            ends = boundaries.checked_ends(self.ends.read(), rows)
+            ends = _checked_ends(self.ends.read(), rows)
             job.count("rows after the last episode left out", rows - ends.max(initial=0))
             return ends, flags
         stepwise = [name for name, column in self.columns.items() if column.shape[:1] == (rows,)]
-        last = boundaries.marked_ends(stepwise, lambda name: self.columns[name].read(), job)
+        last = _marked_ends(stepwise, lambda name: self.columns[name].read(), job)
         if last is None:
-            last = boundaries.flagged_ends(flags, rows, list(sources.values()), job)
+            last = _flagged_ends(flags, rows, list(sources.values()), job)
             if not (job.episode_length or "next_obs" in _tops(chosen) or "truncated" in flags):
                 self._doubt_time_limits(last, job)
         elif "terminated" in flags and "truncated" not in flags and not job.declared:
@@ -225,7 +229,7 @@ def _tops(chosen: Mapping[str, str]) -> set[str]:
 def _settled(last: Array, flags: Columns, sources: Mapping[str, str], job: Job) -> Array:
     """The ends, with any time limit. `flags` gains it too, and a copy of any that disagrees."""
     if job.episode_length:
-        timed_out = boundaries.with_time_limit(last, job.episode_length)
+        timed_out = _with_time_limit(last, job.episode_length)
         flags.setdefault("terminated", np.zeros(len(last), bool))
         flags["truncated"] = flags.get("truncated", False) | (timed_out & ~last)
         last = last | timed_out
@@ -235,3 +239,60 @@ def _settled(last: Array, flags: Columns, sources: Mapping[str, str], job: Job) 
             flags[f"source_{column}"] = flags[name]
             job.note(f"{column!r} is also set inside episodes; source_{column} keeps it as is")
     return np.flatnonzero(last) + 1
+
+
+def _marker_among(names: Collection[str]) -> str:
+    """The column that is there to mark episodes, or "" if none is."""
+    return next((name for name in MARKERS if name in names), "")
+
+
+def _checked_ends(ends: Array, rows: int) -> Array:
+    """Cumulative and exclusive ends, as a file lists them."""
+    if ends.ndim != 1 or ends.dtype.kind not in "iu":
+        raise UsageError("episode_ends must be a list of whole numbers")
+    ends = ends.astype(np.int64)
+    if (np.diff(ends, prepend=0) < 0).any() or (len(ends) and ends[-1] > rows):
+        raise UsageError(f"episode_ends must rise, and stay within the {rows:,} rows")
+    return ends
+
+
+def _marked_ends(names: Collection[str], read: Callable[[str], Array], job: Job) -> Array | None:
+    """For each row, whether a column made for the purpose ends an episode there."""
+    if job.ends_at:
+        if unknown := [name for name in job.ends_at if name not in names]:
+            raise UsageError(f"--ends-at: there is no {unknown[0]!r} among {', '.join(names)}")
+        return np.logical_or.reduce([as_flags(name, read(name)) for name in job.ends_at])
+    if not (name := _marker_among(names)):
+        return None
+    values = read(name)
+    if name in _LAST_ROWS:
+        return as_flags(name, values)
+    if name in _FIRST_ROWS:
+        return np.append(as_flags(name, values)[1:], False)
+    labels = values.reshape(len(values))
+    last = np.append(labels[1:] != labels[:-1], False)
+    if len(np.unique(labels)) != last.sum() + 1:
+        raise UsageError(f"the rows of an episode are not together; sort them by {name!r} and time")
+    return last
+
+
+def _flagged_ends(flags: Columns, rows: int, sources: list[str], job: Job) -> Array:
+    """The rows with a flag, unless the flags look like something other than endings."""
+    last = np.logical_or.reduce([np.zeros(rows, bool), *flags.values()])
+    terminated = flags.get("terminated", np.zeros(rows, bool))
+    repeats = int((terminated[1:] & terminated[:-1]).sum())
+    if repeats >= max(3, terminated.sum() / 3) and not last.all():
+        raise UsageError(
+            f"{sources[0]!r} is set on {repeats:,} rows that follow another such row, so it may "
+            "mark a goal and no reset; name the columns that end an episode, as in "
+            + " or ".join(f"--ends-at {name}" for name in sources[::-1])
+        )
+    job.count("episodes of one step, where a flag follows a flag", repeats)
+    return last
+
+
+def _with_time_limit(last: Array, limit: int) -> Array:
+    """The rows where an episode that has not ended reaches `limit` steps."""
+    rows = np.arange(len(last))
+    starts = np.maximum.accumulate(np.where(np.append(True, last[:-1]), rows, 0))
+    return (rows - starts + 1) % limit == 0

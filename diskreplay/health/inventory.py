@@ -1,11 +1,21 @@
-"""What is left of a store whose newest commit cannot be loaded: commits, labels and segments."""
+"""What is left of a store whose newest commit cannot be loaded: its objects, and what they say.
 
+A delta names records by position, which means nothing once a commit before it is lost. But it holds
+those records whole, ids included, so each intact part is still evidence.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from diskreplay.backends.backend import Backend
+from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
-from diskreplay.health.evidence import UNREADABLE, follow_ledger
+from diskreplay.index import records as r
+from diskreplay.index.table import Table
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import labels
 from diskreplay.storage.catalog import Catalog, Segment
@@ -13,15 +23,30 @@ from diskreplay.storage.commit import Commit
 from diskreplay.storage.labels import Label
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
+from diskreplay.storage.tail import TAIL
 from diskreplay.store import checkpoints, manifest
 from diskreplay.store.config import Config
+from diskreplay.store.state import NONSENSE
+
+UNKNOWN = -2
+
+# `previous` is the id of the stream's step before: -1 if that is gone, or UNKNOWN.
+SIGHTING = np.dtype(
+    [("id", "<i8"), ("episode", "<i8"), ("row", "<i8"), ("previous", "<i8"), ("flags", "u1")]
+)
+UNREADABLE = CorruptionError, *NONSENSE
+
+_STEPS = Table("steps", r.STEP, None)
+_EPISODES = Table("episodes", r.EPISODE, None)
 
 
-class Remains:
-    """Attributes:
-    commits: those whose headers are intact, by number.
-    about: the newest header or label that describes the store: its uid, config and schema.
-    catalog: every segment that a label or a commit lists, and that has any object left.
+class Inventory:
+    """The commits, labels and segments that can still be read.
+
+    Attributes:
+        commits: those whose headers are intact, by number.
+        about: the newest header or label that describes the store: its uid, config and schema.
+        catalog: every segment that a label or a commit lists, and that has any object left.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -47,7 +72,7 @@ class Remains:
         """A ledger as all the commits tell it, those of older chains included."""
         ledger = Ledger()
         for commit in self.commits.values():
-            follow_ledger(ledger, name, commit)
+            _follow_ledger(ledger, name, commit)
         return ledger
 
     def _accounts(self) -> list[dict[str, Any]]:
@@ -86,3 +111,150 @@ class Remains:
                 manifest.check_segment(catalog, segment)
                 if is_new and present & set(catalog.keys_of(segment)):
                     catalog.add(segment)
+
+
+class Evidence:
+    """Each list is in order of time, so the last word on an id counts.
+
+    Attributes:
+        values: for each other table with a record a step, ids and their values.
+        tails: commits that hold steps' values, with those steps' ids.
+        complete_below: a step with a lower id that was never sighted is not live.
+        is_complete: no word on any step has been lost.
+    """
+
+    def __init__(self, tables: Mapping[str, Table]) -> None:
+        self.sightings = [np.zeros(0, SIGHTING)]
+        self.episodes = [np.zeros(0, r.EPISODE)]
+        self.values: dict[str, list[tuple[Array, Array]]] = {name: [] for name in tables}
+        self.ledgers = {
+            name: Ledger() for name in ("segments", "connectors", "episodes", "streams")
+        }
+        self.tails: list[tuple[Commit, Array]] = []
+        self.complete_below = 0
+        self.is_complete = True
+        self._tables = tables
+        self._ids = np.zeros(0, np.int64)  # By position, with -1 where unknown.
+        self._squeezed = 0  # How many records had been squeezed out when `_ids` held.
+        self._is_in_step = True  # Whether `_ids` holds for the commit before the next.
+
+    def add(self, commit: Commit | None) -> None:
+        """Take in the chain's next commit, or note that its header is lost."""
+        if commit is None:
+            self._is_in_step = self.is_complete = False
+            return
+        try:
+            self._add_steps(commit)
+        except UNREADABLE:
+            self._is_in_step = self.is_complete = False
+        for part in ("changed", "added"):
+            with suppress(*UNREADABLE):
+                self.episodes.append(_records(_EPISODES, commit, part))
+        for name in self._tables if self._is_in_step else ():
+            self.values[name] += self._values(self._tables[name], commit)
+        for name, ledger in self.ledgers.items():
+            _follow_ledger(ledger, name, commit)
+
+    def _add_steps(self, commit: Commit) -> None:
+        count = commit.header["index"]["tables"]["steps"]
+        start = count - (_count(_STEPS, commit, "added") if commit.has("steps/added") else 0)
+        if not 0 <= start <= count <= commit.header["index"]["counters"]["added"] + 2**24:
+            raise ValueError("its counts disagree")
+        ids = np.concatenate([self._older_ids(commit, start), np.full(count - start, -1)])
+        changed, added = self._part(commit, "changed"), self._part(commit, "added")
+        if len(changed):
+            with suppress(*UNREADABLE):
+                ids[_STEPS.changed_by(commit)] = changed["id"]
+        ids[count - len(added) :] = added["id"]
+        self.sightings += [_sighted(changed, ids), _sighted(added, ids)]
+        self._ids, self._squeezed, self._is_in_step = ids, _squeezed(commit), True
+        if commit.has("tail/slots"):
+            in_tail = (added["flags"] & r.LIVE != 0) & (added["row"] >= TAIL)
+            self.tails.append((commit, added["id"][in_tail]))
+        if self.is_complete:
+            self.complete_below = int(commit.header["index"]["counters"]["next_id"])
+
+    def _older_ids(self, commit: Commit, count: int) -> Array:
+        """The ids at the positions that a commit inherits. Those that it squeezes out are dead."""
+        with suppress(*UNREADABLE):
+            ids = self._ids
+            if self._is_in_step and commit.has("steps/kept"):
+                kept = np.unpackbits(commit.blob("steps/kept"), count=len(ids)).view(bool)
+                dead = np.zeros(np.count_nonzero(ids[~kept] >= 0), SIGHTING)
+                dead["id"], dead["previous"] = ids[~kept & (ids >= 0)], UNKNOWN
+                self.sightings.append(dead)
+                ids = ids[kept]
+            if self._is_in_step and len(ids) == count:
+                return ids
+        self.is_complete = False
+        ids = self._ids[:count] if _squeezed(commit) == self._squeezed else self._ids[:0]
+        return np.concatenate([ids, np.full(count - len(ids), -1)])
+
+    def _part(self, commit: Commit, part: str) -> Array:
+        try:
+            return _records(_STEPS, commit, part)
+        except UNREADABLE:
+            self.is_complete = False
+            return np.zeros(0, r.STEP)
+
+    def _values(self, table: Table, commit: Commit) -> Iterator[tuple[Array, Array]]:
+        with suppress(*UNREADABLE):
+            changed = _records(table, commit, "changed")
+            yield self._ids[table.changed_by(commit).reshape(len(changed))], changed
+        with suppress(*UNREADABLE):
+            added = _records(table, commit, "added")
+            yield self._ids[len(self._ids) - len(added) :].reshape(len(added)), added
+
+
+def _follow_ledger(ledger: Ledger, name: str, commit: Commit) -> None:
+    with suppress(*UNREADABLE):
+        part = f"ledger/{name}"
+        entries: dict[str, Any] = (
+            json.loads(commit.blob(part).tobytes()) if commit.has(part) else {}
+        )
+        if commit.is_snapshot:
+            ledger.clear()
+        ledger.apply(entries)
+
+
+def last_of_each(ids: Array) -> Array:
+    """Where each distinct id occurs last, in order of id."""
+    order = ids.argsort(kind="stable")
+    return order[np.append(np.diff(ids[order]) != 0, True)[: len(ids)]]
+
+
+def look_up(known: Array, wanted: Array) -> tuple[Array, Array]:
+    """Which of the wanted ids are known, and where each of those occurs last."""
+    last = last_of_each(known)
+    at = np.searchsorted(known[last], wanted)
+    found = np.append(known[last], -1)[at] == wanted
+    found &= at < len(last)
+    return found, last[at[found]]
+
+
+def _squeezed(commit: Commit) -> int:
+    """While this stays the same, so do positions."""
+    counters = commit.header["index"]["counters"]
+    return counters["added"] - counters["end"]
+
+
+def _count(table: Table, commit: Commit, part: str) -> int:
+    return commit.sizes(f"{table.name}/{part}")[1] // max(table.record_bytes, 1)
+
+
+def _records(table: Table, commit: Commit, part: str) -> Array:
+    if not commit.has(f"{table.name}/{part}"):
+        return table.data[:0]
+    return table.records_in(commit, part, _count(table, commit, part))
+
+
+def _sighted(steps: Array, ids: Array) -> Array:
+    sightings = np.zeros(len(steps), SIGHTING)
+    for name in ("id", "episode", "row", "flags"):
+        sightings[name] = steps[name]
+    is_live = steps["flags"] & r.LIVE != 0
+    has_none = (steps["before"] < 0) | (steps["flags"] & r.GAP_BEFORE != 0)
+    previous = ids[np.where(is_live & ~has_none, steps["before"], 0)]
+    sightings["previous"] = np.where(has_none, -1, np.where(previous < 0, UNKNOWN, previous))
+    sightings["previous"][~is_live] = UNKNOWN
+    return sightings

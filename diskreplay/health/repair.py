@@ -13,7 +13,7 @@ from diskreplay.backends.backend import Backend, Bytes
 from diskreplay.backends.registry import open_backend
 from diskreplay.errors import LockedError
 from diskreplay.health import salvage
-from diskreplay.health.evidence import last_of_each
+from diskreplay.health.inventory import last_of_each
 from diskreplay.health.reports import Report
 from diskreplay.health.verify import Progress, Survey
 from diskreplay.storage import commit, labels

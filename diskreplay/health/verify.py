@@ -12,8 +12,7 @@ from diskreplay.backends.registry import open_backend
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.health import plain_zarr, salvage
-from diskreplay.health.evidence import UNREADABLE
-from diskreplay.health.inventory import Remains
+from diskreplay.health.inventory import UNREADABLE, Inventory
 from diskreplay.health.rebuild import Rebuilt, rebuild
 from diskreplay.health.reports import Fault, Report, loss_of
 from diskreplay.index import records as r
@@ -76,7 +75,7 @@ class Survey:
             if self._now().checkpoints.get(name) != entry:  # The writer has let go of it.
                 self._forget_missing(range(entry["base"], entry["commit"] + 1))
                 return None
-            rebuilt = rebuild(self._remains, entry["commit"], entry=entry)
+            rebuilt = rebuild(self._inventory, entry["commit"], entry=entry)
             state, lost = rebuilt.state, [(rebuilt.lost_ids, rebuilt.lost_episodes)]
             self._note(f"Checkpoint {name!r} is rebuilt, so it does not resume exactly.")
         elif not self._is_touched(state, entry):
@@ -86,11 +85,11 @@ class Survey:
         return state
 
     @cached_property
-    def _remains(self) -> Remains:
-        remains = Remains(self.backend)
+    def _inventory(self) -> Inventory:
+        inventory = Inventory(self.backend)
         if self._is_loaded:  # Then a segment that it does not list is an orphan.
-            remains.catalog = self.state.catalog
-        return remains
+            inventory.catalog = self.state.catalog
+        return inventory
 
     def _is_touched(self, state: State, entry: dict[str, Any]) -> bool:
         live = state.live_segments().keys()
@@ -110,7 +109,7 @@ class Survey:
                 self._is_loaded = True
                 return state
             if self._newest() == newest:  # Otherwise the writer may have folded the chain.
-                return self._adopt(rebuild(self._remains, newest, self._is_closed()))
+                return self._adopt(rebuild(self._inventory, newest, self._is_closed()))
 
     def _newest(self) -> int:
         note = self._log.note()
@@ -162,19 +161,19 @@ class Survey:
                 del self._commit_faults[number]
 
     def _adopt(self, rebuilt: Rebuilt) -> State:
-        state, remains = rebuilt.state, self._remains
+        state, inventory = rebuilt.state, self._inventory
         self._lost.append((rebuilt.lost_ids, rebuilt.lost_episodes))
         self.report.notes += rebuilt.notes
         episodes = np.unique(rebuilt.lost_episodes[rebuilt.lost_episodes >= 0]).tolist()
         for fault in filter(None, self._commit_faults.values()):
             fault.episodes = episodes
-        newest = remains.commits.get(state.number)
+        newest = inventory.commits.get(state.number)
         names = newest.header.get("checkpoints") if newest else None
         names = names if isinstance(names, dict) else None
-        for name, entry in remains.ledger("checkpoints").items():
+        for name, entry in inventory.ledger("checkpoints").items():
             with suppress(*UNREADABLE):
                 manifest.check_checkpoints({name: entry}, state.number)
-                if entry["commit"] in remains.commits if names is None else name in names:
+                if entry["commit"] in inventory.commits if names is None else name in names:
                     state.checkpoints[name] = entry
         for name in sorted((names or {}).keys() - state.checkpoints.keys()):
             self._note(f"Checkpoint {name!r} is lost.")

@@ -7,7 +7,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.checks import as_array, misfits, refuse_masked
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.schema.field import Field, is_ragged, is_text, varies
+from diskreplay.schema.field import Field, is_ragged, is_text
 
 _NUMBERS = "biufc"
 
@@ -25,9 +25,8 @@ def infer_field(name: str, values: Any) -> Field:
 
 def cast_column(name: str, field: Field, values: Any, lenient: bool = False) -> Array:
     """A column of `field`. `lenient` lets rewards round, and lets any number be a flag."""
-    if varies(field) and isinstance(values, np.ndarray):
-        _refuse_masked(name, values)
     if is_text(field):
+        _refuse_masked(name, values)
         return object_column([_text(name, value) for value in values])
     if is_ragged(field):
         return object_column([_ragged(name, field, value) for value in values])
@@ -122,7 +121,6 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any], lenient: bool) -> Array
 
 def _text(name: str, value: Any) -> str:
     if isinstance(value, np.ndarray) and value.ndim == 0:
-        _refuse_masked(name, value)
         value = value.item()
     if not isinstance(value, str):
         raise SchemaError(f"field {name!r} is text, and got {value!r:.60}")

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from diskreplay.errors import UsageError
-from diskreplay.viewer.follower import Follower
 from diskreplay.viewer.playback import Playback
+from diskreplay.viewer.watcher import Watcher
 
 _MAX_PAGE = 500
 _OPEN_EPISODES = 8
@@ -32,12 +32,12 @@ class Api:
 
     def __init__(self, source: Any, title: str) -> None:
         self._source = source
-        self._follower = Follower(source)
+        self._watcher = Watcher(source)
         self._playbacks: dict[str, Playback] = {}
         self._lock = threading.Lock()
         self.routes: dict[str, Any] = {
-            "summary": lambda query: {**self._follower.summary(), "title": title},
-            "charts": lambda query: self._follower.listing.charts(),
+            "summary": lambda query: {**self._watcher.summary(), "title": title},
+            "charts": lambda query: self._watcher.listing.charts(),
             "episodes": self._episodes,
             "episode": self._episode,
             "frames": lambda query: self._playback(query).frames(*_place(query)),
@@ -51,7 +51,7 @@ class Api:
         }
 
     def close(self) -> None:
-        self._follower.stop()
+        self._watcher.stop()
         self._source.close()
 
     def _episodes(self, query: Query) -> Any:
@@ -60,11 +60,11 @@ class Api:
             raise UsageError(f"limit must be from 1 to {_MAX_PAGE}, not {limit}")
         order = query.text("sort", "id"), bool(query.whole("descending", "0"))
         offset = query.whole("offset", "0")
-        return self._follower.listing.page(*order, query.text("ended", ""), offset, limit)
+        return self._watcher.listing.page(*order, query.text("ended", ""), offset, limit)
 
     def _episode(self, query: Query) -> Any:
         episode_id = query.whole("id")
-        row = self._follower.listing.describe(episode_id) or {}
+        row = self._watcher.listing.describe(episode_id) or {}
         return {**row, **self._open(episode_id).describe()}
 
     def _playback(self, query: Query) -> Playback:

@@ -15,7 +15,7 @@ _MAX_CHANNELS = 16
 _PROBED_FRAMES = 8
 
 
-class Layout(NamedTuple):
+class Geometry(NamedTuple):
     """`stacked`: a first dimension holds several pictures. `channel_axis`: -1, -3 or None."""
 
     height: int
@@ -24,7 +24,7 @@ class Layout(NamedTuple):
     stacked: bool = False
 
 
-def layout_of(field: Field) -> Layout | None:
+def geometry_of(field: Field) -> Geometry | None:
     """None if the field does not look like a picture."""
     shape = field.shape
     if varies(field) or field.dtype.kind == "c" or 0 in shape or not 2 <= len(shape) <= 4:
@@ -32,18 +32,20 @@ def layout_of(field: Field) -> Layout | None:
     # Small float matrices are poses and key points. Small integer ones are grid worlds.
     least = 16 if field.dtype.kind == "f" else 5
     if len(shape) == 2:
-        return Layout(*shape, None) if min(shape) >= least else None
+        return Geometry(*shape, None) if min(shape) >= least else None
     a, b, c = shape[-3:]
     if c <= min(a, _MAX_CHANNELS) and min(a, b) >= least:
-        return Layout(a, b, -1, len(shape) == 4)
+        return Geometry(a, b, -1, len(shape) == 4)
     if a <= _MAX_CHANNELS and min(b, c) >= least:
-        return Layout(b, c, -3, len(shape) == 4)
+        return Geometry(b, c, -3, len(shape) == 4)
     return None
 
 
 def camera_names(schema: Mapping[str, Field]) -> list[str]:
     return [
-        name for name, field in schema.items() if layout_of(field) and not repeats_obs(name, schema)
+        name
+        for name, field in schema.items()
+        if geometry_of(field) and not repeats_obs(name, schema)
     ]
 
 
@@ -56,7 +58,7 @@ class Camera:
     """One field of one episode. `low` is black and `high` white in all of its frames."""
 
     name: str
-    layout: Layout
+    geometry: Geometry
     channels: slice
     low: float
     high: float
@@ -66,19 +68,19 @@ class Camera:
     def probe(cls, source: Any, name: str, ids: Array) -> Self:
         """Choose the channels and the range from a few frames, spread over the episode."""
         field = source.schema[name]
-        layout = layout_of(field)
-        assert layout is not None
+        geometry = geometry_of(field)
+        assert geometry is not None
         count = min(len(ids), _PROBED_FRAMES, sources.steps_in(4 * sources.PIECE_BYTES, field))
         chosen = ids[np.linspace(0, len(ids) - 1, count).astype(np.int64)]
-        frames = _channels_last(sources.read(source, name, chosen), layout)
+        frames = _channels_last(sources.read(source, name, chosen), geometry)
         channels, channel_note = _channels_to_show(frames)
         low, high = _range_of(frames[..., channels])
         notes = [
-            f"last of {field.shape[0]} frames" if layout.stacked else "",
+            f"last of {field.shape[0]} frames" if geometry.stacked else "",
             channel_note,
             "" if (low, high) == (0, 255) else f"{low:.3g} to {high:.3g}",
         ]
-        return cls(name, layout, channels, low, high, ", ".join(filter(None, notes)))
+        return cls(name, geometry, channels, low, high, ", ".join(filter(None, notes)))
 
     @property
     def depth(self) -> int:
@@ -86,7 +88,7 @@ class Camera:
 
     def pictures(self, values: Array) -> Array:
         """`[steps, height, width, 1 or 3]` bytes. NaN is black."""
-        frames = _channels_last(values, self.layout)[..., self.channels]
+        frames = _channels_last(values, self.geometry)[..., self.channels]
         if frames.dtype == np.uint8 and (self.low, self.high) == (0, 255):
             return np.ascontiguousarray(frames)
         with np.errstate(all="ignore"):
@@ -94,11 +96,11 @@ class Camera:
             return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8, order="C")
 
 
-def _channels_last(values: Array, layout: Layout) -> Array:
-    values = values[:, -1] if layout.stacked else values
-    if layout.channel_axis is None:
+def _channels_last(values: Array, geometry: Geometry) -> Array:
+    values = values[:, -1] if geometry.stacked else values
+    if geometry.channel_axis is None:
         return values[..., None]
-    return np.moveaxis(values, layout.channel_axis, -1)
+    return np.moveaxis(values, geometry.channel_axis, -1)
 
 
 def _channels_to_show(frames: Array) -> tuple[slice, str]:

@@ -12,7 +12,7 @@ from diskreplay.schema.field import Field, is_text, varies
 from diskreplay.viewer import sources
 from diskreplay.viewer.listing import Report
 from diskreplay.viewer.numbers import bucket_starts, plottable, shown
-from diskreplay.viewer.pictures import Camera, layout_of, repeats_obs
+from diskreplay.viewer.pictures import Camera, geometry_of, repeats_obs
 
 LINES = 8  # In one plot. The player pages through a field that has more.
 _PLOT_POINTS = 600
@@ -104,7 +104,7 @@ class Playback:
             panel |= {"lines": _size(field), "page": LINES}
         if panel["kind"] == "camera":
             camera = self._camera(name)
-            height, width = (-(-side // _stride(camera)) for side in camera.layout[:2])
+            height, width = (-(-side // _stride(camera)) for side in camera.geometry[:2])
             panel |= {"height": height, "width": width, "depth": camera.depth, "note": camera.note}
         return panel
 
@@ -128,7 +128,7 @@ class Playback:
 
 
 def _kind(field: Field) -> str:
-    return "text" if varies(field) else "camera" if layout_of(field) else "plot"
+    return "text" if varies(field) else "camera" if geometry_of(field) else "plot"
 
 
 def _size(field: Field) -> int:
@@ -145,7 +145,7 @@ def _block_steps(field: Field) -> int:
 
 
 def _stride(camera: Camera) -> int:
-    return -(-max(camera.layout[:2]) // _MAX_SIDE)
+    return -(-max(camera.geometry[:2]) // _MAX_SIDE)
 
 
 def _lines(values: Array, first: int) -> Array:

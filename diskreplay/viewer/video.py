@@ -1,8 +1,10 @@
 """An episode as a GIF or an MP4 file."""
 
 import os
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from fractions import Fraction
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,9 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array
-from diskreplay.errors import NotEnoughData, UsageError
-from diskreplay.viewer import encoding, sources
-from diskreplay.viewer.pictures import Camera, camera_names, layout_of
+from diskreplay.errors import NotEnoughData, StorageError, UsageError, import_extra
+from diskreplay.viewer import sources
+from diskreplay.viewer.pictures import Camera, camera_names, geometry_of
 from diskreplay.viewer.returns import has_returns, sum_rewards
 
 _MAX_FPS = {".gif": 50, ".mp4": 1000}  # Browsers slow a faster GIF down to 10 frames a second.
@@ -23,6 +25,7 @@ _COMFORTABLE_SIDE = 256
 _PALETTE_SAMPLES = 16
 
 Progress = Callable[[int, int], None] | None
+_GREYS = np.arange(256, dtype=np.uint32) * 0x010101
 
 
 def render(
@@ -56,8 +59,8 @@ def render(
         is_gif = target.suffix.lower() == ".gif"
         size = _output_size(cameras, scale, even=not is_gif)
         samples = _frames(source, cameras, ids[:: len(ids) // _PALETTE_SAMPLES + 1])
-        encoder = encoding.Gif(size, fps, samples) if is_gif else encoding.Mp4(size, fps)
-        encoding.write(target, encoder, _frames(source, cameras, ids, progress))
+        encoder = Gif(size, fps, samples) if is_gif else Mp4(size, fps)
+        _write(target, encoder, _frames(source, cameras, ids, progress))
     return {
         "path": str(target),
         "episode": episode_id,
@@ -110,7 +113,7 @@ def _choose_fields(source: Any, fields: Iterable[str] | str | None) -> list[str]
     cameras = camera_names(schema)
     names = [fields] if isinstance(fields, str) else list(fields or cameras)
     for name in names:
-        if name not in schema or not layout_of(schema[name]):
+        if name not in schema or not geometry_of(schema[name]):
             why = f"has shape {schema[name].shape}" if name in schema else "does not exist"
             raise UsageError(
                 f"the field {name!r} {why}; fields with pictures: {', '.join(cameras) or 'none'}"
@@ -122,8 +125,8 @@ def _choose_fields(source: Any, fields: Iterable[str] | str | None) -> list[str]
 
 
 def _output_size(cameras: list[Camera], scale: float | None, even: bool) -> tuple[int, int]:
-    width = sum(camera.layout.width for camera in cameras)
-    height = max(camera.layout.height for camera in cameras)
+    width = sum(camera.geometry.width for camera in cameras)
+    height = max(camera.geometry.height for camera in cameras)
     scale = scale or max(min(-(-_COMFORTABLE_SIDE // height), _MAX_SIDE // width), 1)
     width, height = max(round(width * scale), 1), max(round(height * scale), 1)
     if max(width, height) > _MAX_SIDE:
@@ -137,8 +140,8 @@ def _frames(
     """RGB frames, read a piece at a time, so that a long episode need not fit in memory."""
     schema, names = source.schema, [camera.name for camera in cameras]
     size = min(sources.steps_in(sources.PIECE_BYTES // len(names), schema[n]) for n in names)
-    height = max(camera.layout.height for camera in cameras)
-    lefts = np.cumsum([0] + [camera.layout.width for camera in cameras])
+    height = max(camera.geometry.height for camera in cameras)
+    lefts = np.cumsum([0] + [camera.geometry.width for camera in cameras])
     for start in range(0, len(ids), size):
         batch = source.get(ids[start : start + size], fields=names)
         for step in range(batch.size):
@@ -149,3 +152,88 @@ def _frames(
             yield frame
             if progress:
                 progress(start + step + 1, len(ids))
+
+
+class Encoder:
+    def __init__(self, size: tuple[int, int], fps: float) -> None:
+        self.av, self.pillow = import_extra("av", "formats"), import_extra("PIL.Image", "formats")
+        self.size, self.rate = size, Fraction(fps).limit_denominator(1001)
+
+    def resized(self, image: Any) -> Any:
+        """Enlarged pixels stay sharp."""
+        methods = self.pillow.Resampling
+        return image.resize(
+            self.size, methods.BOX if self.size[0] < image.width else methods.NEAREST
+        )
+
+
+class Mp4(Encoder):
+    def open(self, path: Path) -> tuple[Any, Any]:
+        container = self.av.open(str(path), "w", format="mp4", options={"movflags": "faststart"})
+        if "libx264" in self.av.codecs_available:
+            stream = container.add_stream("libx264", self.rate, {"crf": "18", "preset": "veryfast"})
+        else:
+            stream = container.add_stream("mpeg4", self.rate, {"qmax": "4"})
+        stream.pix_fmt = "yuv420p"
+        return container, stream
+
+    def convert(self, frame: Array) -> Any:
+        return self.av.VideoFrame.from_image(self.resized(self.pillow.fromarray(frame)))
+
+
+class Gif(Encoder):
+    """Frames that fit one palette, found in `samples`, are stored as their changes alone.
+
+    Each other frame gets a palette of its own, which is exact up to 256 colours.
+    """
+
+    def __init__(self, size: tuple[int, int], fps: float, samples: Iterable[Array]) -> None:
+        super().__init__(size, fps)
+        seen = np.unique(np.concatenate([np.unique(_codes(frame)) for frame in samples]))
+        self._shared = _GREYS if len(seen) > 256 or np.isin(seen, _GREYS).all() else seen
+
+    def open(self, path: Path) -> tuple[Any, Any]:
+        container = self.av.open(str(path), "w", format="gif")
+        stream = container.add_stream("gif", self.rate)
+        stream.pix_fmt = "pal8"
+        return container, stream
+
+    def convert(self, frame: Array) -> Any:
+        if self.size[0] < frame.shape[1]:
+            frame = np.asarray(self.resized(self.pillow.fromarray(frame)))
+        indices, colours = self._indexed(frame)
+        indices = np.asarray(self.resized(self.pillow.fromarray(indices)))
+        # As bytes: alpha, red, green, blue. Spare entries repeat the colours.
+        palette = (np.resize(colours, 256) | 0xFF000000).astype(">u4").view(np.uint8)
+        return self.av.VideoFrame.from_ndarray((indices, palette.reshape(256, 4)), format="pal8")
+
+    def _indexed(self, frame: Array) -> tuple[Array, Array]:
+        codes = _codes(frame)
+        indices = np.searchsorted(self._shared[:-1], codes).astype(np.uint8)
+        if np.array_equal(self._shared[indices], codes):
+            return indices, self._shared
+        image = self.pillow.fromarray(frame).quantize(256)
+        return np.asarray(image), _codes(np.reshape(image.getpalette(), (-1, 3)))
+
+
+def _write(target: Path, encoder: Gif | Mp4, frames: Iterable[Array]) -> None:
+    """The file appears whole or not at all."""
+    partial = target.absolute().with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        container, stream = encoder.open(partial)
+        with container:
+            stream.width, stream.height = encoder.size
+            for frame in frames:
+                container.mux(stream.encode(encoder.convert(frame)))
+            container.mux(stream.encode())
+        partial.replace(target)
+    except encoder.av.FFmpegError as error:
+        raise StorageError(f"could not write {target}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _codes(rgb: Array) -> Array:
+    """Each colour as one number, 0xRRGGBB."""
+    wide = rgb.astype(np.uint32)
+    return wide[..., 0] << 16 | wide[..., 1] << 8 | wide[..., 2]

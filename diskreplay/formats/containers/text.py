@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import limits
+from diskreplay.multi.discovery import natural_order
 from diskreplay.schema.casts import object_column
 
 _PADDING = " \t\r\n\ufeff\x1a"
@@ -25,14 +27,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def parse_json(text: Any, where: str) -> Any:
     _check_size(text, where)
-    try:
+    with _parsing(where):
         value = json.loads(decoded(text).strip(_PADDING))
-    except RecursionError:
-        raise _too_deep(where) from None
-    except ValueError as error:
-        raise UsageError(f"{where} is not valid JSON: {error}") from None
-    _check_depth(value, where)
-    return value
+    return _shallow(value, where)
 
 
 def json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -81,8 +78,7 @@ def plain(value: Any) -> Any:
 
 def by_number(name: Any) -> list[Any]:
     """A sort key that puts episode_2 before episode_10."""
-    parts = re.split(r"([0-9]+)", str(name))
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+    return natural_order(str(name))[0]
 
 
 def files_in(folder: Path, *patterns: str) -> list[Path]:
@@ -95,14 +91,9 @@ def _indented(text: str, where: str) -> list[Any]:
     _check_size(text, where)
     values, at = [], 0
     while start := _NOT_PADDING.search(text, at):
-        try:
+        with _parsing(where):
             value, at = json.JSONDecoder().raw_decode(text, start.start())
-        except RecursionError:
-            raise _too_deep(where) from None
-        except ValueError as error:
-            raise UsageError(f"{where} is not valid JSON: {error}") from None
-        _check_depth(value, where)
-        values.append(value)
+        values.append(_shallow(value, where))
     return values
 
 
@@ -117,13 +108,23 @@ def _check_size(text: Any, where: str) -> None:
         raise UsageError(f"{where} is over the limit of {limits.MAX_JSON_BYTES // 2**20} MiB")
 
 
-def _check_depth(value: Any, where: str) -> None:
+@contextmanager
+def _parsing(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise _too_deep(where) from None
+    except ValueError as error:
+        raise UsageError(f"{where} is not valid JSON: {error}") from None
+
+
+def _shallow(value: Any, where: str) -> Any:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(limits.MAX_JSON_DEPTH):
         groups = (node.values() if type(node) is dict else node for node in level)
         level = [child for group in groups for child in group if type(child) in (dict, list)]
         if not level:
-            return
+            return value
     raise _too_deep(where)
 
 

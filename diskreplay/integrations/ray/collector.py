@@ -15,7 +15,7 @@ _LOCK_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Job:
+class Recipe:
     """`import_path` is the driver's, so that a policy's module is found as it is there."""
 
     env_id: str
@@ -36,29 +36,30 @@ class Collector:
 
     _buffer: Buffer
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
         self._added = 0
         self._stopping = threading.Event()
         self._closing = threading.Lock()
         self._is_open = False
-        sys.path += [folder for folder in job.import_path if folder not in sys.path]
+        sys.path += [folder for folder in recipe.import_path if folder not in sys.path]
 
     def open(self, patience: float) -> int:
         """Become the writer, waiting this many seconds for a dead one's lease to run out."""
         from diskreplay.integrations.gymnasium import make_env, rollout, wrappers
 
-        job, deadline = self._job, time.monotonic() + patience
+        recipe, deadline = self._recipe, time.monotonic() + patience
         with self._explaining():  # A wrong name must fail before any store is made.
-            if job.policy is not None:
-                rollout.load_policy(job.policy)
-            with make_env(job.env_id) as env:
+            if recipe.policy is not None:
+                rollout.load_policy(recipe.policy)
+            with make_env(recipe.env_id) as env:
                 spaces = env.observation_space, env.action_space
-        options: dict[str, Any] = {"capacity": job.capacity, "seed": job.seed, "flush_every": None}
-        options["storage_options"] = job.storage_options
+        options: dict[str, Any] = {"capacity": recipe.capacity, "seed": recipe.seed}
+        options |= {"storage_options": recipe.storage_options, "flush_every": None}
         while not self._is_open:
             try:
-                self._buffer, self._is_open = wrappers.open_for(job.url, *spaces, **options), True
+                self._buffer = wrappers.open_for(recipe.url, *spaces, **options)
+                self._is_open = True
             except LockedError:
                 if time.monotonic() >= deadline:
                     raise
@@ -70,17 +71,17 @@ class Collector:
         """Collect up to this count, or until stopped, and close the store. Returns the count."""
         from diskreplay.integrations.gymnasium import collect
 
-        job, start = self._job, self._added
+        recipe, start = self._recipe, self._added
 
         def note(done: int, total: int) -> None:
             self._added = start + done
 
         try:
             if start < goal:
-                settings = goal - start, job.envs, job.seed, job.policy
+                settings = goal - start, recipe.envs, recipe.seed, recipe.policy
                 stop = self._stopping.is_set
                 with self._explaining():
-                    collect(job.env_id, self._buffer, *settings, progress=note, stop=stop)
+                    collect(recipe.env_id, self._buffer, *settings, progress=note, stop=stop)
         finally:
             with self._closing:
                 self._buffer.close()
@@ -100,4 +101,4 @@ class Collector:
 
     def _explaining(self) -> AbstractContextManager[None]:
         """The driver may not be able to import the error that a policy raises."""
-        return explaining_failures(f"the collector of {shown_url(self._job.url)}")
+        return explaining_failures(f"the collector of {shown_url(self._recipe.url)}")

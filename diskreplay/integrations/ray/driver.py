@@ -13,7 +13,7 @@ import ray
 
 from diskreplay import checks
 from diskreplay.errors import UsageError, import_extra
-from diskreplay.integrations.ray.collector import Job
+from diskreplay.integrations.ray.collector import Recipe
 from diskreplay.integrations.ray.supervisor import POLL_SECONDS, Supervisor
 from diskreplay.multi.discovery import stores_at
 from diskreplay.multi.numbering import MAX_STORES
@@ -67,9 +67,9 @@ def collect(
     def supervisor(number: int) -> Supervisor:
         url = f"{root}/collector-{number:03d}"
         own_seed = None if seed is None else seed + number * envs
-        job = Job(env_id, url, envs, own_seed, policy, capacity, options, import_path)
+        recipe = Recipe(env_id, url, envs, own_seed, policy, capacity, options, import_path)
         share = steps // workers + (number < steps % workers)
-        return Supervisor(job, share, flush_every, dict(actor_options or {}), stopping)
+        return Supervisor(recipe, share, flush_every, dict(actor_options or {}), stopping)
 
     supervisors = [supervisor(number) for number in range(min(workers, steps))]
 

@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from diskreplay.errors import CorruptionError, Error, StorageError
-from diskreplay.integrations.ray.collector import Collector, Job
+from diskreplay.integrations.ray.collector import Collector, Recipe
 from diskreplay.store.overview import dead_writer_seconds
 from diskreplay.urls import shown_url
 
@@ -26,16 +26,16 @@ class Supervisor:
 
     def __init__(
         self,
-        job: Job,
+        recipe: Recipe,
         steps: int,
         flush_every: float,
         actor_options: dict[str, Any],
         stopping: threading.Event,
     ) -> None:
         self.done = 0
-        self._job, self._steps, self._flush_every = job, steps, flush_every
+        self._recipe, self._steps, self._flush_every = recipe, steps, flush_every
         self._actor_options, self._stopping = actor_options, stopping
-        self._name = shown_url(job.url)
+        self._name = shown_url(recipe.url)
         self._start: int | None = None  # The store's count before this run.
 
     def run(self) -> None:
@@ -57,7 +57,7 @@ class Supervisor:
 
     def _try(self) -> None:
         options = {"num_cpus": 1, **self._actor_options, "max_concurrency": 2, "max_restarts": 0}
-        actor: Any = ray.remote(Collector).options(**options).remote(self._job)
+        actor: Any = ray.remote(Collector).options(**options).remote(self._recipe)
         try:
             patience = 0 if self._start is None else dead_writer_seconds() + _LEASE_MARGIN_SECONDS
             opening = actor.open.remote(patience)

@@ -1,6 +1,8 @@
-"""The map-style dataset."""
+"""The map-style dataset, and the checks on what either dataset reads."""
 
-from collections.abc import Iterator
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,6 @@ import diskreplay as dr
 from diskreplay import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.integrations.torch.samples import Rows, combined
-from diskreplay.integrations.torch.sources import checked_options, readable
 
 _BLOCK = 2**14
 _MOST_CELLS = 2**21
@@ -125,3 +126,27 @@ def _spread(values: Array, mask: Array) -> Array:
     result = np.full(shape, "" if values.dtype == object else 0, values.dtype)
     result[mask] = values
     return result
+
+
+def readable(source: Any) -> Any:
+    """Open an address, or commit a writer's steps: a forked worker sees only what is committed."""
+    if isinstance(source, str | os.PathLike):
+        return dr.open(source, "r")
+    if not hasattr(source, "sample_sequences"):
+        raise dr.UsageError(
+            "a dataset reads a path, a buffer, a view, or the result of open_many or mix, "
+            f"not {type(source).__name__}"
+        )
+    source.flush()
+    return source
+
+
+def checked_options(
+    owner: str, call: Callable[..., Any], options: Mapping[str, Any], without: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """Refuse now what would otherwise fail inside a worker."""
+    known = [name for name in list(inspect.signature(call).parameters)[1:] if name not in without]
+    for name in options:
+        if name not in known:
+            raise dr.UsageError(f"{owner} does not take {name!r} here, only {', '.join(known)}")
+    return dict(options)

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from diskreplay import checks
 from diskreplay.batch import Batch
-from diskreplay.integrations.torch.sources import checked_options, readable
+from diskreplay.integrations.torch.dataset import checked_options, readable
 
 
 class IterableReplayDataset(IterableDataset[Batch]):

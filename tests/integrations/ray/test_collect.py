@@ -19,7 +19,7 @@ from tests.support import cli, episode, need, python
 need("ray")
 
 from diskreplay.integrations.ray import collect, read_stores
-from diskreplay.integrations.ray.collector import Collector, Job
+from diskreplay.integrations.ray.collector import Collector, Recipe
 from tests.integrations.ray.worlds import ENV
 
 pytestmark = pytest.mark.timeout(900)
@@ -173,8 +173,8 @@ def test_a_prefix_that_cannot_hold_the_stores_is_refused(path, no_cluster):
 
 
 def test_a_restarted_collector_waits_for_the_last_writer_to_let_go(path):
-    job = Job("CartPole-v1", str(path), 1, 0, None, None, {}, ())
-    first, second = Collector(job), Collector(job)
+    recipe = Recipe("CartPole-v1", str(path), 1, 0, None, None, {}, ())
+    first, second = Collector(recipe), Collector(recipe)
     assert first.open(patience=0) == 0
     with pytest.raises(dr.LockedError):
         second.open(patience=0)

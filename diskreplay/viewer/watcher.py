@@ -15,7 +15,7 @@ _LONGEST_PAUSE = 10.0
 _ROUNDS_BETWEEN_CHECKS = 15
 
 
-class Follower:
+class Watcher:
     def __init__(self, source: Any) -> None:
         self._source = source
         self._returns = Returns(source)
@@ -24,7 +24,7 @@ class Follower:
         self._revision = time.time_ns() // 10**6  # A page left open notices a restart too.
         self._list_episodes()
         self._wanted.set()
-        self._thread = threading.Thread(target=self._follow, name="viewer-follower", daemon=True)
+        self._thread = threading.Thread(target=self._follow, name="viewer-watcher", daemon=True)
         self._thread.start()
 
     def summary(self) -> Report:
