@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from diskreplay import legacy as _legacy
 from diskreplay.errors import (
     CorruptionError,
     Error,
@@ -24,6 +25,8 @@ if _TYPE_CHECKING:
     from diskreplay.view import View
 
 __version__ = "1.0.0"
+
+_legacy.install()
 
 __all__ = [
     "Batch",

@@ -125,12 +125,13 @@ class Episode(Batch):
         id: the episode's id.
         metadata: the JSON given to `add_episode` or `end_episode`, or an empty dict.
         ended: "terminated", "truncated", "cut" or "open".
+        gaps: the rows that come right after removed steps, in the middle of the episode.
     """
 
     id: int = -1
     metadata: Any = None
     ended: str = "open"
-    _positions: Any = None  # Rises by 1 from step to step, and by more where some were removed.
+    gaps: Any = None
 
 
 def _map(function: Callable[[Any], Any], node: Any) -> Any:

@@ -1,24 +1,22 @@
 """`open`, and the `Buffer` that it returns."""
 
 import os
+import weakref
 from collections.abc import Callable, Mapping
-from copy import deepcopy
-from typing import Any, Self, TypeVar
+from copy import copy, deepcopy
+from typing import Any, Self, TypeVar, cast
 
 from diskreplay import checks
 from diskreplay.batch import Array, Episode
-from diskreplay.copies import Copyable
 from diskreplay.errors import UsageError
 from diskreplay.handle import Handle
-from diskreplay.options import Eviction, Sampler
-from diskreplay.store import edits, summary
-from diskreplay.store.arrivals import Given
-from diskreplay.store.config import Config
-from diskreplay.store.population import Draws
-from diskreplay.store.recovery import Request
+from diskreplay.options import Config, Eviction, Request, SamplerOption
+from diskreplay.schema.steps import Given, RowOptions
+from diskreplay.store import edits
+from diskreplay.store.recovery import open_store
 from diskreplay.urls import absolute_url
+from diskreplay.view import StoreSource, View
 
-Result = TypeVar("Result")
 Connector = TypeVar("Connector", bound=Callable[..., Any])
 Step = Mapping[str, Any]
 
@@ -29,7 +27,7 @@ def open(
     *,
     capacity: int | None = None,
     eviction: Eviction | None = None,
-    sampler: Sampler | None = None,
+    sampler: SamplerOption | None = None,
     schema: Mapping[str, Any] | None = None,
     max_uses: int | None = None,
     seed: int | None = None,
@@ -67,17 +65,17 @@ def open(
         checkpoint,
         checks.mapping("storage_options", storage_options),
     )
-    buffer = Buffer()
-    buffer._attach(Handle(request))
-    return buffer
+    return Buffer(Handle(open_store(request)))
 
 
-class Buffer(Copyable):
+class Buffer(StoreSource):
     """An open store. Get one from `open`.
 
     It is safe to share between threads. A pickled or forked copy is a reader at the last commit.
     One that is dropped, or still open at exit, is closed.
     """
+
+    _handle: Handle
 
     def add(
         self,
@@ -89,19 +87,20 @@ class Buffer(Copyable):
         **fields: Any,
     ) -> int:
         """Add one step, given as a mapping or as keywords. Returns its id, or -1 if turned away."""
-        handle = self._handle or self._open()[0]
-        writer = handle.writer or handle.require_writer()
+        writer = (self._handle.store or self._store()).writer or self._store().require_writer()
         if step is not None:
             fields = step if type(step) is dict and not fields else _merged(step, fields)
-        with handle.store.lock:
-            step_id = writer.adder.add(fields, stream, priority)
+        step_id = writer.add(fields, stream, priority)
         if writer.advice.due:
             writer.advice.give()
         return step_id
 
     def extend(self, steps: Step, *, stream: int | str = 0, priority: Any = None) -> Array:
         """Add consecutive steps of one stream, time first. They may span episodes."""
-        return self._add(lambda adder: adder.extend(Given.many(steps), stream, priority))
+        writer = self._store().require_writer()
+        ids = writer.extend(Given.many(steps), stream, priority)
+        writer.advice.give()
+        return ids
 
     def add_batch(
         self,
@@ -121,100 +120,105 @@ class Buffer(Copyable):
             autoreset: "next_step" skips each stream's row after its episode ends.
             final_obs: replaces `next_obs` in the rows that end an episode.
         """
-        options = streams, mask, priority, autoreset, final_obs
-        return self._add(lambda adder: adder.add_batch(Given.many(steps), *options))
+        writer = self._store().require_writer()
+        options = RowOptions(streams, mask, priority, autoreset, final_obs)
+        ids = writer.add_batch(Given.many(steps), options)
+        writer.advice.give()
+        return ids
 
     def add_episode(self, steps: Step, *, stream: int | str = 0, metadata: Any = None) -> int:
         """Add a whole episode. `obs` may hold T + 1 rows, in place of `next_obs`.
 
         Returns the episode's id, or -1 if eviction turned it away.
         """
-        return self._add(lambda adder: adder.add_episode(Given.episode(steps), stream, metadata))
+        writer = self._store().require_writer()
+        episode_id = writer.add_episode(Given.episode(steps), stream, metadata)
+        writer.advice.give()
+        return episode_id
 
     def end_episode(self, stream: int | str = 0, *, metadata: Any = None) -> None:
         """Cut the stream's open episode. With none open, its last one takes the metadata."""
-        self._add(lambda adder: adder.end_episode(stream, metadata))
+        writer = self._store().require_writer()
+        writer.end_episode(stream, metadata)
+        writer.advice.give()
 
     def update(self, ids: Any, **fields: Any) -> int:
         """Set mutable fields. Ids that are gone are skipped; returns how many were not."""
-        return self._edit(edits.update, ids, fields)
+        return edits.update(self._store(), ids, fields)
 
     def annotate(self, field: str, fn: Callable[[Episode], Any]) -> None:
         """Fill a mutable field, new or not, with `fn(episode)` for each episode."""
-        self._edit(edits.annotate, field, fn)
+        edits.annotate(self._store(), field, fn)
 
     def update_priorities(self, ids: Any, values: Any) -> int:
         """Set raw priorities. Ids that are gone are skipped; returns how many were not.
 
         The last of repeated ids wins, and `[n]` values spread over `[n, length]` ids.
         """
-        return self._run(lambda draws: edits.update_priorities(draws.store, ids, values))
+        return edits.update_priorities(self._store(), *edits.checked_priorities(ids, values))
 
     def priorities(self, ids: Any) -> Array:
         """Raw priorities. `KeyError` for an id that is gone."""
-        return self._run(lambda draws: edits.read_priorities(draws.store, ids))
+        ids = checks.id_array("ids", ids)
+        return edits.require_priorities(ids, edits.read_priorities(self._store(), ids))
 
     def delete(self, ids: Any) -> int:
         """Remove steps. Ids that are gone are skipped; returns how many were removed."""
-        return self._edit(edits.delete, ids)
+        return edits.delete(self._store(), ids)
 
     def delete_episodes(self, ids: Any) -> int:
         """Remove episodes, and return how many. If any does not exist, none is removed."""
-        return self._edit(edits.delete_episodes, ids)
+        return edits.delete_episodes(self._store(), ids)
 
     def expire(self, field: str, *, below: float) -> int:
         """Remove the steps whose `field` is less than `below`, and return how many."""
-        return self._edit(edits.expire, field, below)
+        return edits.expire(self._store(), field, below)
 
     def clear(self) -> None:
         """Remove every step. The schema, the settings and the checkpoints stay."""
-        self._edit(edits.clear)
+        edits.clear(self._store())
 
     def resize(self, n: int | None) -> None:
         """Change the capacity, evicting at once if need be."""
-        self._edit(edits.resize, n)
+        edits.resize(self._store(), n)
 
     def compact(self) -> None:
         """Give back now all the disk space that no checkpoint pins. Changes no result."""
-        self._open()[0].require_writer().compact()
+        self._store().require_writer().committer.compact()
 
     def use(self, connector: Connector, on: str = "sample", name: str | None = None) -> Connector:
         """Chain a connector, to run on every draw or, with `on="add"`, on what is stored.
 
         Its state is part of each commit, and is restored here by `name` (default: its class's).
         """
-        handle = self._open()[0]
-        if on == "add":
-            handle.require_writer()
-
-        def chain(draws: Draws) -> None:
-            store = draws.store
-            store.chain.use(connector, on, name, store.state.connectors, self._connector_reader())
-            if handle.writer:
-                handle.writer.adder.leave_short_path()
-
-        self._run(chain)
+        store = self._store()
+        with store.reading() as state:
+            if on == "add":
+                store.require_writer()
+            store.chain.use(connector, on, name, state.connectors, View(weakref.ref(self._handle)))
+            if store.writer:
+                store.writer.leave_short_path()
         return connector
 
     def checkpoint(self, name: str, *, metadata: Any = None) -> None:
         """Commit under a name, which pins the steps and copies none. A name in use is replaced."""
-        self._open()[0].require_writer().checkpoint(name, metadata)
+        self._store().require_writer().committer.checkpoint(name, metadata)
 
     def delete_checkpoint(self, name: str) -> None:
         """Forget a checkpoint, and free the space that only it pinned."""
-        self._open()[0].require_writer().delete_checkpoint(name)
+        self._store().require_writer().committer.delete_checkpoint(name)
 
     @property
     def checkpoints(self) -> dict[str, Any]:
         """Each checkpoint's metadata, by name, oldest first."""
-        entries = self._run(lambda draws: dict(draws.store.state.checkpoints))
+        entries = self._store().run(lambda state: dict(state.checkpoints))
         names = sorted(entries, key=lambda name: entries[name]["commit"])
         return {name: deepcopy(entries[name]["metadata"]) for name in names}
 
     @property
     def url(self) -> str:
         """The store's absolute path or URL."""
-        return self._open()[0].store.backend.url
+        return self._store().backend.url
 
     @property
     def capacity(self) -> int | None:
@@ -224,12 +228,12 @@ class Buffer(Copyable):
     @property
     def eviction(self) -> Eviction:
         """What is kept."""
-        return self._config().eviction
+        return cast(Eviction, self._config().eviction)
 
     @property
-    def sampler(self) -> Sampler:
+    def sampler(self) -> SamplerOption:
         """What is drawn."""
-        return self._config().sampler
+        return cast(SamplerOption, self._config().sampler)
 
     @property
     def max_uses(self) -> int | None:
@@ -238,7 +242,13 @@ class Buffer(Copyable):
 
     def stats(self) -> dict[str, Any]:
         """Lifetime counts of steps, the store's size, and this buffer's use of its cache."""
-        return self._run(lambda draws: summary.stats(draws.store))
+        store = self._store()
+        return store.run(store.stats)
+
+    def close(self) -> None:
+        """Commit, leave the store readable by plain zarr, and release it. Safe to repeat."""
+        self._population = None
+        self._handle.close()
 
     def __enter__(self) -> Self:
         return self
@@ -246,41 +256,17 @@ class Buffer(Copyable):
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def __copy__(self) -> Self:
+        return type(self)(copy(self._handle))
+
     def __repr__(self) -> str:
-        if self._handle is None or self._handle.store.closed:
-            return f"<diskreplay.Buffer, {'not yet opened' if self._ticket else 'closed'}>"
+        store = self._handle.store
+        if store is None or store.is_closed:
+            return f"<diskreplay.Buffer, {'not yet opened' if self._handle.ticket else 'closed'}>"
         return f"<diskreplay.Buffer {self.url!r}, {len(self)} steps>"
 
-    def _abandon(self) -> None:
-        """Close without committing, so that the store stays at its last commit."""
-        handle = self._open()[0]
-        self._finalizer.detach()
-        handle.require_writer().abandon()
-
-    def _config(self) -> Any:
-        return self._run(lambda draws: draws.store.state.config)
-
-    def _add(self, call: Callable[[Any], Result]) -> Result:
-        handle = self._open()[0]
-        writer = handle.require_writer()
-        with handle.store.lock, handle.store.shield:
-            result = call(writer.adder)
-        writer.advice.give(depth=1)
-        return result
-
-    def _edit(self, change: Callable[..., Result], *arguments: Any) -> Result:
-        writer = self._open()[0].require_writer()
-
-        def edit(draws: Draws) -> Result:
-            writer.faults.raise_fatal()
-            schema = draws.store.state.schema
-            try:
-                return change(draws.store, *arguments)
-            finally:
-                if draws.store.state.schema is not schema:
-                    writer.adder.leave_short_path()
-
-        return self._run(edit)
+    def _config(self) -> Config:
+        return self._store().run(lambda state: state.config)
 
 
 def _merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:

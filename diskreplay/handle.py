@@ -1,78 +1,170 @@
-"""A store as one process has it open: as its writer, or as a reader."""
+"""A buffer's hold on its store. In a pickle or a forked child it becomes a *copy*: a reader at the
+last commit, with a random sequence of its own."""
 
+import os
+import secrets
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import replace
+from multiprocessing.context import get_spawning_popen
+from typing import NamedTuple, Protocol
 
-from diskreplay.backends.backend import MissingObject
 from diskreplay.errors import UsageError
-from diskreplay.store.follower import Follower
-from diskreplay.store.population import Draws
-from diskreplay.store.recovery import Request, open_reader, open_writer
-from diskreplay.store.writer import Writer
+from diskreplay.native.rng import derive_seed
+from diskreplay.native.signals import Shield
+from diskreplay.options import Config, Request
+from diskreplay.store.connectors import Link
+from diskreplay.store.recovery import open_store
+from diskreplay.store.store import Store
 
-Result = TypeVar("Result")
+
+class Forkable(Protocol):
+    copies: int  # Counts pickles and forks, so that each copy gets another seed.
+
+    def become_copy(self) -> None:
+        """Called in a forked child."""
+
+
+_loads: Counter[int] = Counter()
+_forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
+_inherited: list[Store] = []
+
+
+class Ticket(NamedTuple):
+    """All that is needed to open a copy. `request.seed` sets it apart from the others."""
+
+    request: Request
+    links: list[Link]
+
+    @classmethod
+    def of(cls, store: Store) -> "Ticket":
+        config, seed = Config(sampler=store.request.config.sampler), store.seed_for_copies()
+        checkpoint = None if store.is_writable else store.request.checkpoint
+        request = replace(store.request, mode="r", config=config, checkpoint=checkpoint, seed=seed)
+        return cls(request, list(store.chain.on_sample))
+
+    def varied(self, label: int) -> "Ticket":
+        seed = derive_seed(self.request.seed or 0, label) or 1
+        return self._replace(request=replace(self.request, seed=seed))
+
+
+class Origin(NamedTuple):
+    """Where a pickle was made, so that its loads can be told apart."""
+
+    pid: int
+    token: int
+    is_for_one_process: bool
+
+    @classmethod
+    def here(cls) -> "Origin":
+        return cls(os.getpid(), secrets.randbits(64), get_spawning_popen() is not None)
+
+    def label(self) -> int:
+        """Repeatable, unless any number of other processes might load the same bytes."""
+        if self.pid != os.getpid() and not self.is_for_one_process:
+            return secrets.randbits(64)
+        _loads[self.token] += 1
+        return _loads[self.token]
 
 
 class Handle:
-    """`copy_seed` is 0 in the buffer that was opened, and tells its copies apart."""
+    """Holds a store or, in a copy that has not been used yet, the ticket to open it.
 
-    def __init__(self, request: Request, copy_seed: int = 0) -> None:
-        self.request = request
-        self.copy_seed = copy_seed
-        self.writer: Writer | None = None
-        self._has_news = False  # Since the last `refresh`.
-        self._follower: Follower | None = None
-        if request.mode == "r":
-            self.store, self._follower = open_reader(request)
-        else:
-            self.store, self.writer = open_writer(request)
-        self.draws = Draws(self.store, None, None, for_connector=False)
+    A buffer and its views share one. When the last of them is dropped, the store is closed.
+    """
 
-    def run(self, draws: Draws, read: Callable[[Draws], Result]) -> Result:
-        """A reader that misses an object catches up: the writer may have evicted it."""
-        with self.store.lock:
-            while True:
-                self.store.settle()
-                drawer = draws.drawer
-                mark = drawer.mark()
-                try:
-                    return read(draws)
-                except BaseException as error:
-                    drawer.rewind(mark)
-                    if not (isinstance(error, MissingObject) and self._catch_up()):
-                        raise
+    def __init__(self, source: Store | Ticket) -> None:
+        self.store: Store | None = None
+        self.ticket = source if isinstance(source, Ticket) else None
+        self.copies = 0
+        self._opening = threading.Lock()
+        if isinstance(source, Store):
+            self._attach(source)
+        follow_forks(self)
 
-    def refresh(self) -> bool:
-        with self.store.lock:
-            self._catch_up()
-            has_news, self._has_news = self._has_news, False
-            return has_news
-
-    def _catch_up(self) -> bool:
-        self.store.settle()
-        if self._follower is None or not self._follower.refresh():
-            return False
-        self._has_news = True
-        self.store.chain.follow(self.store.state.connectors)
-        return True
-
-    def require_writer(self) -> Writer:
-        if self.writer is None:
-            why = "a pickled or forked copy" if self.copy_seed else "opened with mode='r'"
-            raise UsageError(f"this buffer only reads {self.store.backend.url}: it is {why}")
-        return self.writer
+    def open_copy(self, make_reader: Callable[[], object]) -> Store:
+        """`make_reader` gives what a connector reads through."""
+        with Shield(), self._opening:
+            if self.store is None:
+                request, links = self._require_ticket()
+                self._attach(store := open_store(request, request.seed or 1))
+                with store.reading() as state:
+                    for link in links:
+                        store.chain.attach(link, state.connectors, make_reader())
+            assert self.store is not None
+            return self.store
 
     def close(self) -> None:
-        if self.writer:
-            self.writer.close()
-        with self.store.lock:
-            self.store.shut()
-            self.draws = Draws(self.store, None, None, for_connector=False)
+        with Shield():
+            self.ticket = None
+            if self.store:
+                self._finalizer.detach()
+                self.store.close()
 
-    def close_unreferenced(self) -> None:
-        """The collector may run this on one of our own threads, which closing would wait for."""
-        if threading.current_thread().name.startswith("diskreplay"):
-            threading.Thread(target=self.close).start()
-        else:
-            self.close()
+    def become_copy(self) -> None:
+        self._opening = threading.Lock()
+        is_open = not self.store.is_closed if self.store else self.ticket is not None
+        self.ticket = self._next_ticket() if is_open else None
+        if self.store:
+            self._finalizer.detach()
+            leave_to_parent(self.store)
+            self.store = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        with Shield():
+            if self.store:
+                self.store.counters()  # Refuses one that is closed.
+                self.store.flush()
+            self.copies += 1
+            return _load_copy, (None, self._next_ticket(), Origin.here())
+
+    def _attach(self, store: Store) -> None:
+        self._finalizer = weakref.finalize(self, _close_dropped, store)
+        self.store = store
+
+    def _require_ticket(self) -> Ticket:
+        if self.ticket is None:
+            raise UsageError("this buffer is closed; dr.open gives an open one")
+        return self.ticket
+
+    def _next_ticket(self) -> Ticket:
+        return (Ticket.of(self.store) if self.store else self._require_ticket()).varied(self.copies)
+
+
+def follow_forks(forkable: Forkable) -> None:
+    _forkables.add(forkable)
+
+
+def leave_to_parent(store: Store) -> None:
+    """In a forked child, the parent's threads, locks and maps must never be touched again."""
+    store.backend.abandon()
+    _inherited.append(store)
+
+
+def _load_copy(kind: Callable[[Handle], object] | None, ticket: Ticket, origin: Origin) -> object:
+    """Release 1.0 pickled the buffer itself, and gives its class as `kind`."""
+    handle = Handle(ticket.varied(origin.label()))
+    return kind(handle) if kind else handle
+
+
+def _close_dropped(store: Store) -> None:
+    """The collector may run this on one of our own threads, which closing would wait for."""
+    if threading.current_thread().name.startswith("diskreplay"):
+        threading.Thread(target=store.close).start()
+    else:
+        store.close()
+
+
+def _before_fork() -> None:
+    for forkable in list(_forkables):
+        forkable.copies += 1
+
+
+def _after_fork_in_child() -> None:
+    for forkable in list(_forkables):
+        forkable.become_copy()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

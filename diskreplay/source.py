@@ -1,59 +1,55 @@
-"""The reading calls."""
+"""The reading calls, which buffers, views and sets of stores all have."""
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array, Batch, Episode
-from diskreplay.errors import UsageError
+from diskreplay.episodes import Episodes
+from diskreplay.errors import NoSuchEpisode, UsageError
+from diskreplay.legacy import Unpickled
 from diskreplay.prefetch import prefetched
+from diskreplay.sampling.groups import GroupShape
+from diskreplay.sampling.population import Drawn, Population, Take
+from diskreplay.sampling.sampler import choose_episodes, choose_steps
+from diskreplay.sampling.window import Fields, Offsets, Reach, WindowOptions, checked_length
+from diskreplay.schema.field import Field
+from diskreplay.store import connectors
 
 Result = TypeVar("Result")
-Fields = Iterable[str] | str | None
-Offsets = Mapping[str, Iterable[int]] | None
-# A draw that has been chosen and read. Calling it runs the connectors and counts the uses.
-Delivery = Callable[[], Any]
+Narrowed = TypeVar("Narrowed")
 
 
-class Source(Protocol):
-    """One store or several, for the length of a call. A draw moves generators and nothing else."""
-
-    @property
-    def size(self) -> int: ...
-
-    def ids(self) -> Array: ...
-
-    def get(self, ids: Any, options: tuple[Any, ...]) -> Batch: ...
-
-    def sample(self, n: Any, options: tuple[Any, ...], replace: bool, beta: Any) -> Delivery: ...
-
-    def sample_sequences(
-        self, n: Any, length: Any, pad: bool, across: bool, beta: Any, fields: Any
-    ) -> Delivery: ...
-
-    def sample_groups(
-        self, n: Any, by: Any, size: Any, pad: bool, replace: bool, fields: Any
-    ) -> Delivery: ...
-
-    def sample_episodes(self, n: Any) -> Delivery: ...
-
-
-class Readable(ABC):
-    """What can be drawn from: a buffer, a view, or several stores as one."""
+class Source(ABC, Unpickled, Generic[Narrowed]):
+    """What can be drawn from. `Narrowed` is the type of its views."""
 
     @abstractmethod
-    def _run(self, read: Callable[[Source], Result]) -> Result:
-        """Call `read` under every lock that it needs. If it raises, no generator has moved."""
+    def flush(self) -> None: ...
+
+    @abstractmethod
+    def refresh(self) -> bool: ...
+
+    @property
+    def episodes(self) -> Episodes:
+        """The episodes: `len`, iteration, and `[episode id]`."""
+        return Episodes(self._run)
+
+    @property
+    def schema(self) -> dict[str, Field]:
+        """The fields by name. Before its first step, a store has the declared ones."""
+        return self._run(lambda population: population.fields())
 
     def __len__(self) -> int:
-        return self._run(lambda draws: draws.size)
+        return self._run(lambda population: population.size)
 
     def ids(self) -> Array:
         """The ids of the live steps, oldest first."""
-        return self._run(lambda draws: draws.ids())
+        return self._run(lambda population: population.ids())
 
     def sample(
         self,
@@ -80,8 +76,32 @@ class Readable(ABC):
             beta: overrides a prioritized sampler's for this call.
             fields: read only these.
         """
-        options = n_step, gamma, stack, offsets, fields
-        return self._run(lambda draws: draws.sample(n, options, replace, beta)())
+        options = WindowOptions(n_step, gamma, stack, offsets, fields)
+
+        def take(population: Population, count: int) -> tuple[Batch, Array]:
+            window = population.window(options)
+            places, weights = choose_steps(population, count, window.reach, replace, beta)
+            batch = population.read_windows(places, window)
+            batch.weights = weights
+            return batch, places
+
+        return self._draw(n, take)
+
+    def _draw(self, n: int, take: Take) -> Any:
+        """Every kind of draw: choose and read, run the connectors, and only then count uses."""
+        n = checks.whole("n", n)
+
+        def draw(population: Population) -> Drawn:
+            try:
+                drawn = population.draw(n, take)
+            finally:
+                population.release()
+            with connectors.atomic(population.links):
+                result = drawn.connect()
+                drawn.count()
+            return result
+
+        return self._run(draw)
 
     def get(
         self,
@@ -93,8 +113,24 @@ class Readable(ABC):
         offsets: Offsets = None,
         fields: Fields = None,
     ) -> Batch:
-        """Read steps by id, cut as by `sample`. `KeyError` if any of a window is gone."""
-        return self._run(lambda draws: draws.get(ids, (n_step, gamma, stack, offsets, fields)))
+        """Read steps by id, with the same window options as `sample`. Raises `KeyError` if a step
+        or any of its window is gone."""
+        ids = np.atleast_1d(checks.id_array("ids", ids))
+        if ids.ndim != 1:
+            raise UsageError(f"get takes a list of ids, not an array of shape {ids.shape}")
+
+        def read(population: Population) -> Batch:
+            places = population.find(ids)
+            if (gone := places < 0).any():
+                raise KeyError(f"there is no step with id {ids[gone][0]}")
+            window = population.window(WindowOptions(n_step, gamma, stack, offsets, fields))
+            if not (whole := population.is_whole(places, window.reach)).all():
+                raise KeyError(f"the window of step {ids[~whole][0]} has lost a step")
+            batch = population.read_windows(places, window)
+            batch.weights = np.ones(len(ids), np.float32)
+            return batch
+
+        return self._run(read)
 
     def sample_sequences(
         self,
@@ -112,8 +148,21 @@ class Readable(ABC):
             pad: let any step start a sequence, and fill its end with zeros; see `mask`.
             across_episodes: run on into the stream's next episodes, and add the field `is_first`.
         """
-        options = pad, across_episodes, beta, fields
-        return self._run(lambda draws: draws.sample_sequences(n, length, *options)())
+        length = checked_length("length", length)
+        reach = Reach(0, length - 1, not pad, bool(across_episodes), length)
+
+        def take(population: Population, count: int) -> tuple[Batch, Array]:
+            if reach.across and population.names_episodes:
+                raise UsageError("across_episodes would leave a view of chosen episodes")
+            population.allow(reach)
+            names = population.schema.select(fields)
+            starts, weights = choose_steps(population, count, reach, True, beta)
+            places = population.walk(starts, reach)
+            batch = population.read_steps(places, names, mark_firsts=reach.across)
+            batch.weights = weights
+            return batch, places
+
+        return self._draw(n, take)
 
     def sample_groups(
         self,
@@ -131,11 +180,28 @@ class Readable(ABC):
             size: take a random run of this many members, in place of all.
             pad: with `size`, also draw smaller groups.
         """
-        return self._run(lambda draws: draws.sample_groups(n, by, size, pad, replace, fields)())
+        shape = GroupShape(None if size is None else checked_length("size", size), pad, replace)
+
+        def take(population: Population, count: int) -> tuple[Batch, Array]:
+            names, generator = population.schema.select(fields), population.draws.generator
+            places = population.groups(by).draw(generator, count, shape, population.quota)
+            batch = population.read_steps(places, names)
+            batch.weights = np.ones(count, np.float32)
+            return batch, places
+
+        return self._draw(n, take)
 
     def sample_episodes(self, n: int) -> list[Episode]:
         """Draw, equally likely and with replacement, episodes that have lost no step."""
-        return self._run(lambda draws: draws.sample_episodes(n)())
+
+        def take(population: Population, count: int) -> tuple[list[Episode], Array]:
+            records = choose_episodes(population, count)
+            episodes = population.read_episodes(records)
+            for episode in episodes:
+                episode.weights = np.ones(episode.size, np.float32)
+            return episodes, population.episode_places(records)
+
+        return self._draw(n, take)
 
     def batches(self, n: int, *, prefetch: int = 2, **options: Any) -> Generator[Batch, None, None]:
         """Endless results of `sample`, or of `sample_sequences` if `options` has `length`.
@@ -149,3 +215,49 @@ class Readable(ABC):
             raise UsageError(f"batches passes its options to {call.__name__}: {error}") from None
         draw = partial(call, checks.whole("n", n), **options)
         return prefetched(draw, checks.whole("prefetch", prefetch, least=0))
+
+    def view(
+        self, *, last: int | None = None, episodes: Any = None, seed: int | None = None
+    ) -> Narrowed:
+        """The reading calls over a subset, with a generator and a pass of its own.
+
+        Args:
+            last: the newest this many steps, whichever they are at each call. They are divided
+                among a set's stores by size, and among a mix's sources by share.
+            episodes: the ids of some episodes. In a mix, a source with none loses its share.
+            seed: seeds the view. By default its seed follows from this one's.
+        """
+        last = None if last is None else checks.whole("last", last)
+        ids = None if episodes is None else np.unique(checks.id_array("episodes", episodes))
+        seed = None if seed is None else checks.seed(seed)
+
+        def narrow(population: Population) -> Narrowed:
+            if ids is not None and (gone := population.find_episodes(ids, anywhere=True) < 0).any():
+                raise NoSuchEpisode(f"there is no episode {ids[gone][0]}")
+            return self._narrow(population, last, ids, seed)
+
+        return self._run(narrow)
+
+    @abstractmethod
+    def _run(self, call: Callable[[Population], Result]) -> Result:
+        """`attempt` a call under every lock that it needs, with signal handlers held back."""
+
+    @abstractmethod
+    def _narrow(
+        self, population: Population, last: int | None, episodes: Array | None, seed: int | None
+    ) -> Narrowed: ...
+
+
+def attempt(population: Population, call: Callable[[Population], Result]) -> Result:
+    """Make a call that, if it raises, has moved no generator."""
+    mark = population.draws.mark()
+    try:
+        return call(population)
+    except BaseException:
+        population.draws.rewind(mark)
+        raise
+
+
+def run(source: Source[Any], call: Callable[[Population], Result]) -> Result:
+    """Call with a source's population, for the library's other packages."""
+    return source._run(call)  # noqa: SLF001

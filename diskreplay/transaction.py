@@ -17,6 +17,7 @@ from diskreplay.errors import Error, UsageError
 from diskreplay.schema.field import Field
 from diskreplay.storage.log import Log
 from diskreplay.urls import absolute_url, shown_url
+from diskreplay.view import store_of
 
 
 class Destination:
@@ -140,7 +141,7 @@ def _writer(url: str, mode: str, storage_options: Any, **options: Any) -> Iterat
         yield buffer
         buffer.flush()
     except BaseException:
-        buffer._abandon()  # Closing would commit, and a part must not pass for the whole.
+        store_of(buffer).close(commit=False)  # A part must not pass for the whole.
         raise
     buffer.close()
 

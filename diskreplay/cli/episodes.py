@@ -62,12 +62,12 @@ def episodes(
     metadata = dict(map(_condition, where or ()))
 
     from diskreplay.curation.episodes import Filter, list_episodes
-    from diskreplay.curation.source import Source
+    from diskreplay.store.scan import Scan
 
     bounds = (min_length, max_length), (min_return, max_return)
     wanted = Filter(ended or (), stream or (), *bounds, metadata)
     limit = _TABLE_ROWS if limit is None and not (as_json or ids) else limit or None
-    with Source(store) as source:
+    with Scan(store) as source:
         rows, matching = list_episodes(source, wanted, sort, reverse, limit)
     if as_json:
         terminal.print_json(rows)

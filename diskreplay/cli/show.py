@@ -48,9 +48,9 @@ def show(
         raise typer.BadParameter("choose one of --ids, --episodes and --top")
 
     from diskreplay.curation import steps
-    from diskreplay.curation.source import Source
+    from diskreplay.store.scan import Scan
 
-    with Source(store) as source:
+    with Scan(store) as source:
         if step_ranges:
             picked = steps.by_id(source, step_ranges)
         elif episode_ranges:

@@ -29,10 +29,10 @@ def stats(
     Reads every step. Gives each field's range, mean and count of NaNs and infinities, and
     histograms of returns, episode lengths and priorities.
     """
-    from diskreplay.curation.source import Source
     from diskreplay.curation.statistics import statistics
+    from diskreplay.store.scan import Scan
 
-    with Source(store) as source, terminal.progress("reading") as report:
+    with Scan(store) as source, terminal.progress("reading") as report:
         result = statistics(source, terminal.items_of(fields) or None, bins, report)
     if as_json:
         terminal.print_json(result)

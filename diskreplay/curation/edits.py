@@ -7,10 +7,11 @@ import numpy as np
 
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
-from diskreplay.curation.source import Source, chosen
+from diskreplay.curation.steps import chosen
 from diskreplay.errors import UsageError
 from diskreplay.store.checkpoints import BEFORE_REWIND, known_checkpoint
 from diskreplay.store.overview import require_no_writer, timestamp
+from diskreplay.store.scan import Scan
 
 # Told what is about to be lost. It raises to refuse.
 Confirm = Callable[[str], None]
@@ -47,7 +48,7 @@ def compact(url: str) -> None:
 
 
 def list_checkpoints(url: str) -> list[dict[str, Any]]:
-    with Source(url) as source:
+    with Scan(url) as source:
         entries = sorted(source.checkpoints.items(), key=lambda pair: pair[1]["commit"])
     return [
         {"name": name, "steps": e["steps"], "time": timestamp(e["time"]), "metadata": e["metadata"]}
@@ -80,7 +81,7 @@ def delete_checkpoints(url: str, names: Sequence[str], confirm: Confirm) -> None
 def rewind(url: str, name: str, confirm: Confirm) -> None:
     with _planning(url) as source:
         plan = (
-            f"This rewinds {source.url} from {len(source.buffer):,} steps to "
+            f"This rewinds {source.url} from {source.size:,} steps to "
             f"{_checkpoint(source, name)}. What it leaves becomes checkpoint {BEFORE_REWIND!r}"
         )
     if BEFORE_REWIND in source.checkpoints and name != BEFORE_REWIND:
@@ -89,19 +90,19 @@ def rewind(url: str, name: str, confirm: Confirm) -> None:
     _writer(source, checkpoint=name).close()
 
 
-def _planning(url: str) -> Source:
+def _planning(url: str) -> Scan:
     require_no_writer(url)
-    return Source(url)
+    return Scan(url)
 
 
-def _writer(planned: Source, checkpoint: str | None = None) -> Buffer:
+def _writer(planned: Scan, checkpoint: str | None = None) -> Buffer:
     """A question may wait long for its answer, which holds only for the store as it was."""
     if require_no_writer(planned.address) != planned.commit:
         raise UsageError(f"{planned.url} has changed meanwhile; nothing was done, so run it again")
     return open_store(planned.address, flush_every=None, checkpoint=checkpoint)
 
 
-def _checkpoint(source: Source, name: str) -> str:
+def _checkpoint(source: Scan, name: str) -> str:
     entry = source.checkpoints[known_checkpoint(source.checkpoints, name)]
     return f"checkpoint {name!r} ({entry['steps']:,} steps)"
 

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.curation.source import Source, ending
 from diskreplay.errors import UsageError
-from diskreplay.index import records as r
 from diskreplay.schema.field import varies
+from diskreplay.store.scan import ENDINGS, Scan, ending
 
 Bounds = tuple[float | None, float | None]
 
@@ -29,7 +28,7 @@ class Filter:
 
 
 def list_episodes(
-    source: Source, wanted: Filter, sort: str, reverse: bool, limit: int | None
+    source: Scan, wanted: Filter, sort: str, reverse: bool, limit: int | None
 ) -> tuple[list[dict[str, Any]], int]:
     """Up to `limit` rows, and how many episodes match. Ids rise; lengths and returns fall."""
     records = source.episodes[_matches(source, wanted)]
@@ -50,21 +49,21 @@ def list_episodes(
     return [_row(source, *pair) for pair in zip(shown, values, strict=True)], len(records)
 
 
-def has_returns(source: Source) -> bool:
+def has_returns(source: Scan) -> bool:
     reward = source.schema and source.schema.fields.get("reward")
     if not reward or varies(reward):
         return False
     return math.prod(reward.shape) == 1 and reward.dtype.kind != "c"
 
 
-def with_returns(source: Source, records: Array) -> tuple[Array, Array]:
+def with_returns(source: Scan, records: Array) -> tuple[Array, Array]:
     """The records and the sums of their rewards, both less what a writer has removed meanwhile."""
     steps = source.steps(records["id"])
     order = np.argsort(records["id"])
     owners = order[np.searchsorted(records["id"], steps.episodes, sorter=order)]
     by_age = np.argsort(steps.ids, kind="stable")  # So that each chunk is decoded once.
     sums, lengths = np.zeros(len(records)), np.zeros(len(records), np.int32)
-    for rows, columns in source.scan(steps.ids[by_age], ["reward"]):
+    for rows, columns in source.blocks(steps.ids[by_age], ["reward"]):
         with np.errstate(all="ignore"):
             np.add.at(sums, owners[by_age[rows]], columns["reward"].ravel().astype(np.float64))
         np.add.at(lengths, owners[by_age[rows]], np.int32(1))
@@ -73,11 +72,11 @@ def with_returns(source: Source, records: Array) -> tuple[Array, Array]:
     return records[lengths > 0], sums[lengths > 0]
 
 
-def _matches(source: Source, wanted: Filter) -> Array:
+def _matches(source: Scan, wanted: Filter) -> Array:
     records = source.episodes
     kept = _within(records["live"], wanted.length)
     if wanted.ended:
-        kept &= np.isin(records["ended"], [r.ENDINGS.index(name) for name in wanted.ended])
+        kept &= np.isin(records["ended"], [ENDINGS.index(name) for name in wanted.ended])
     if wanted.streams:
         numbers = np.unique(records["stream"]).tolist()
         named = [number for number in numbers if str(source.stream_name(number)) in wanted.streams]
@@ -107,7 +106,7 @@ def _within(values: Array, bounds: Bounds) -> Array:
     return kept
 
 
-def _row(source: Source, record: Any, total: float | None) -> dict[str, Any]:
+def _row(source: Scan, record: Any, total: float | None) -> dict[str, Any]:
     return {
         "id": int(record["id"]),
         "length": int(record["live"]),

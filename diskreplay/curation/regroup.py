@@ -10,9 +10,9 @@ from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.curation.replayer import Replayer
-from diskreplay.curation.source import Source
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.store.overview import require_store
+from diskreplay.store.scan import Scan
 from diskreplay.store.transfer import Progress, transfer
 from diskreplay.transaction import Destination, new_stores
 
@@ -28,7 +28,7 @@ def copy(url: str, target: str, progress: Progress) -> None:
 def merge(urls: Sequence[str], target: str, progress: Progress) -> None:
     """The episodes of each store in turn. The first with fields gives the declarations."""
     with ExitStack() as stack:
-        sources = [stack.enter_context(Source(url)) for url in urls]
+        sources = [stack.enter_context(Scan(url)) for url in urls]
         model = next((source for source in sources if source.schema), sources[0])
         for source in sources:
             _require_same_fields(model, source)
@@ -43,7 +43,7 @@ def split(
     url: str, targets: Sequence[str], shares: Sequence[Fraction], seed: int, progress: Progress
 ) -> None:
     """Deal the episodes out at random, in proportion to `shares`. Each part keeps their order."""
-    with Source(url) as source:
+    with Scan(url) as source:
         parts = _deal(len(source.episodes), shares, seed)
         advance = _counter([source], progress)
         with new_stores(targets, [url]) as destinations:
@@ -67,11 +67,11 @@ def _deal(count: int, shares: Sequence[Fraction], seed: int) -> list[Array]:
     return [np.sort(rows) for rows in np.split(shuffled, np.cumsum(sizes)[:-1])]
 
 
-def _store_like(model: Source, destination: Destination) -> AbstractContextManager[Buffer]:
-    return destination.new_store(schema=model.buffer.schema, sampler=model.buffer.sampler)
+def _store_like(model: Scan, destination: Destination) -> AbstractContextManager[Buffer]:
+    return destination.new_store(schema=model.known_fields, sampler=model.sampler)
 
 
-def _counter(sources: Sequence[Source], progress: Progress) -> Callable[[int], None]:
+def _counter(sources: Sequence[Scan], progress: Progress) -> Callable[[int], None]:
     done, total = 0, sum(int(source.episodes["live"].sum()) for source in sources)
 
     def advance(steps: int) -> None:
@@ -81,7 +81,7 @@ def _counter(sources: Sequence[Source], progress: Progress) -> Callable[[int], N
     return advance
 
 
-def _require_same_fields(model: Source, other: Source) -> None:
+def _require_same_fields(model: Scan, other: Scan) -> None:
     if not (model.schema and other.schema):
         return
     ours, theirs = model.schema.fields, other.schema.fields

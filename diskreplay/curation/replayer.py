@@ -8,10 +8,9 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
-from diskreplay.curation.source import Listing, Source, ending
 from diskreplay.errors import UsageError
-from diskreplay.index import records as r
 from diskreplay.schema.schema import Columns, Schema
+from diskreplay.store.scan import Scan, StepList, ending
 
 
 class Replayer:
@@ -28,14 +27,14 @@ class Replayer:
         self._stand_ins: list[Array] = []
         self._latest: Columns = {}  # The last step written of the episode under way.
 
-    def add(self, source: Source, records: Array) -> None:
+    def add(self, source: Scan, records: Array) -> None:
         """`records` are some of the source's episodes, oldest first."""
         if source.schema is None:
             return
         steps, done = source.steps(records["id"]), 0
         self._has_priorities |= bool((steps.priorities != 1).any())
         ends = np.cumsum(records["live"], dtype=np.int64)
-        for rows, columns in source.scan(steps.ids, source.fields()):
+        for rows, columns in source.blocks(steps.ids, source.fields()):
             if not np.array_equal(rows, np.arange(done, done + len(rows))):
                 break
             first, last = np.searchsorted(ends, [done, done + len(rows)], "right")
@@ -44,7 +43,7 @@ class Replayer:
                 piece = {name: each[start - done : stop - done] for name, each in columns.items()}
                 self._add_piece(source, records[at], steps.take(slice(start, stop)), piece)
                 if stop == ends[at]:
-                    self._finish(source, records[at], int(steps.flags[stop - 1]))
+                    self._finish(source, records[at], steps.take(stop - 1).precedes_gap)
             done += len(rows)
             self._advance(len(rows))
         if done != records["live"].sum() or done != len(steps.ids):
@@ -56,14 +55,14 @@ class Replayer:
             self._buffer.delete(np.concatenate(self._stand_ins))
             self._stand_ins = []
 
-    def _add_piece(self, source: Source, record: Any, steps: Listing, columns: Columns) -> None:
+    def _add_piece(self, source: Scan, record: Any, steps: StepList, columns: Columns) -> None:
         schema, stream = source.schema, source.stream_name(record["stream"])
         assert schema is not None
         if stream in self._open_streams:  # Only a stream's last episode can stay open.
             self._open_streams.remove(stream)
             self._buffer.end_episode(stream)
         priorities, stand_ins = steps.priorities, None
-        gaps = np.flatnonzero(steps.flags & (r.GAP_BEFORE | r.FIRST) == r.GAP_BEFORE)
+        gaps = np.flatnonzero(steps.follows_gap)
         if len(gaps):
             stand_ins = gaps + np.arange(len(gaps))
             columns = _with_stand_ins(schema, columns, gaps, self._latest)
@@ -74,16 +73,16 @@ class Replayer:
             self._stand_ins.append(ids[stand_ins])
         self._latest = {name: column[-1:] for name, column in columns.items()}
 
-    def _finish(self, source: Source, record: Any, last_flags: int) -> None:
+    def _finish(self, source: Scan, record: Any, has_lost_end: Any) -> None:
         schema, stream = source.schema, source.stream_name(record["stream"])
         assert schema is not None
-        if last_flags & (r.GAP_AFTER | r.LAST) == r.GAP_AFTER:
+        if has_lost_end:
             final = _final_stand_in(schema, self._latest, ending(record))
             self._stand_ins.append(self._buffer.extend(schema.nest(final), stream=stream))
         self._latest, metadata = {}, source.metadata(record["id"])
-        if record["ended"] == r.OPEN:
+        if ending(record) == "open":
             self._open_streams.add(stream)
-        elif record["ended"] == r.CUT or metadata != {}:
+        elif ending(record) == "cut" or metadata != {}:
             self._buffer.end_episode(stream, metadata=None if metadata == {} else metadata)
 
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.curation.episodes import has_returns, with_returns
-from diskreplay.curation.source import Source
-from diskreplay.index import records as r
 from diskreplay.schema.field import Field, is_ragged, is_text
+from diskreplay.store.scan import ENDINGS, Scan
 
 _PIECE = 2**16  # Values widened to float64 at once, which stay in the CPU's cache.
 _LONG_TAIL = 20  # From this ratio of the maximum to the median, even bins would show one bar.
@@ -63,23 +62,23 @@ class Summary:
 
 
 def statistics(
-    source: Source, fields: Sequence[str] | None, bins: int, progress: Callable[[int, int], None]
+    source: Scan, fields: Sequence[str] | None, bins: int, progress: Callable[[int, int], None]
 ) -> dict[str, Any]:
     """Text counts by its length, and complex numbers by their magnitude."""
     names, records = source.fields(fields), source.episodes
     returns = with_returns(source, records)[1] if has_returns(source) else None
     steps, summaries = source.steps(), {name: Summary() for name in names}
-    for rows, columns in source.scan(steps.ids, names):
+    for rows, columns in source.blocks(steps.ids, names):
         assert source.schema is not None
         for name, summary in summaries.items():
             summary.add(_numbers(source.schema.fields[name], columns[name]))
         if len(rows):
             progress(int(rows[-1]) + 1, len(steps.ids))
-    endings = np.bincount(records["ended"], minlength=len(r.ENDINGS)).tolist()
+    endings = np.bincount(records["ended"], minlength=len(ENDINGS)).tolist()
     return {
         "steps": len(steps.ids),
         "episodes": len(records),
-        "ended": dict(zip(r.ENDINGS, endings, strict=True)),
+        "ended": dict(zip(ENDINGS, endings, strict=True)),
         "fields": {name: summary.report() for name, summary in summaries.items()},
         "returns": None if returns is None else _distribution(returns, bins),
         "lengths": _distribution(records["live"], bins),

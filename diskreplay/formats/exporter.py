@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
 from diskreplay import buffer, checks, transaction
 from diskreplay.batch import Episode
 from diskreplay.errors import UsageError
@@ -17,11 +15,11 @@ from diskreplay.formats.recording import Recording, runs, with_next_obs
 from diskreplay.options import Prioritized
 from diskreplay.schema.casts import object_column
 from diskreplay.schema.nesting import is_under
-from diskreplay.view import StoreReadable
+from diskreplay.view import StoreSource
 
 
 def export_dataset(
-    store: str | os.PathLike[str] | StoreReadable,
+    store: str | os.PathLike[str] | StoreSource,
     dest: str | os.PathLike[str],
     format: str,
     *,
@@ -63,12 +61,12 @@ def export_dataset(
 
 
 def _reading(store: Any, storage_options: Mapping[str, Any] | None) -> Any:
-    if isinstance(store, StoreReadable):
+    if isinstance(store, StoreSource):
         return nullcontext(store)
     return buffer.open(store, "r", storage_options=storage_options)
 
 
-def _stored_names(source: StoreReadable, job: Job) -> dict[str, str]:
+def _stored_names(source: StoreSource, job: Job) -> dict[str, str]:
     """The store's name for each field to export. A lone `done` is what formats call terminated."""
     if not len(source):
         raise UsageError("the store has no steps to export")
@@ -87,7 +85,7 @@ def _fields(schema: Fields, stored: Mapping[str, str], job: Job) -> Fields:
     return fields
 
 
-def _episodes(source: StoreReadable, stored: Mapping[str, str], job: Job) -> Iterator[Recording]:
+def _episodes(source: StoreSource, stored: Mapping[str, str], job: Job) -> Iterator[Recording]:
     ids = source.episodes.ids().tolist()
     job.total = len(ids)
     for episode_id in ids:
@@ -98,7 +96,7 @@ def _episodes(source: StoreReadable, stored: Mapping[str, str], job: Job) -> Ite
             continue
         columns = {name: _column(episode, own) for name, own in stored.items()}
         whole = Recording(f"episode {episode_id}", columns, episode.metadata)
-        for number, part in enumerate(runs(whole, _holes(episode))):
+        for number, part in enumerate(runs(whole, episode.gaps.tolist())):
             job.count("cuts made where an episode has lost steps", number > 0)
             part = with_next_obs(part, job) if job.derive_next_obs else part
             if len(part):
@@ -114,7 +112,3 @@ def _column(episode: Episode, name: str) -> Any:
         return episode[name]
     pairs = zip(episode[name], episode.lengths[name], strict=True)
     return object_column([value[:length] for value, length in pairs])
-
-
-def _holes(episode: Episode) -> list[int]:
-    return (np.flatnonzero(np.diff(episode._positions) != 1) + 1).tolist()

@@ -25,7 +25,7 @@ from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
 from diskreplay.storage.tail import TAIL
 from diskreplay.store import checkpoints, manifest
-from diskreplay.store.config import Config
+from diskreplay.options import Config
 from diskreplay.store.state import NONSENSE
 
 UNKNOWN = -2

@@ -22,13 +22,13 @@ from diskreplay.index.index import SLACK, Index
 from diskreplay.index.records import EPOCH
 from diskreplay.index.table import Table
 from diskreplay.native.rng import integers
-from diskreplay.sampling.sampler import Drawer
+from diskreplay.options import Config
+from diskreplay.sampling.sampler import DrawState
 from diskreplay.storage import labels
 from diskreplay.storage.catalog import bounded
 from diskreplay.storage.log import MAX_CHAIN
 from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store import manifest
-from diskreplay.store.config import Config
 from diskreplay.store.state import State
 
 _NOWHERE = 2 * TAIL
@@ -110,7 +110,7 @@ class _Rebuilder:
             state.config = replace(state.config, declared={})
         if header:
             index = header["index"]
-            state.drawer = Drawer.from_json(manifest.checked_draws(header["draws"]))
+            state.draws = DrawState.from_json(manifest.checked_draws(header["draws"]))
             counts = [bounded(name, index["counters"][name], 2**62) for name in r.COUNTERS]
             state.index.counters[:], state.index.generator[0] = counts, index["generator"]
             state.index.priorities.highest = float(np.clip(index["highest_priority"], 0, 1e308))

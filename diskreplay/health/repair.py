@@ -28,7 +28,6 @@ from diskreplay.store.committer import CLOSED_RESERVE
 from diskreplay.store.faults import Faults
 from diskreplay.store.sealer import Sealer
 from diskreplay.store.state import State
-from diskreplay.store.store import Store
 
 
 def repair(
@@ -90,7 +89,7 @@ def _seal_tail(backend: Backend, state: State) -> None:
         return
     positions = state.index.live_positions()
     positions = positions[state.index.steps.data["row"][positions] >= TAIL]
-    sealer = Sealer(Store(backend, state, 0, writable=True), Faults())
+    sealer = Sealer(backend, state, Faults())
     plans = sealer.plan(positions, state.index.steps.data["row"][positions] - TAIL)
     sealer.install(sealer.write(state.tail.columns, plans))
     state.tail, state.unsealed_from = Tail(state.schema, 0), state.index.next_id

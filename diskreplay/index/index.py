@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import UsageError
 from diskreplay.index import links, lookup
 from diskreplay.index import records as r
 from diskreplay.index.priorities import Priorities
@@ -83,16 +82,6 @@ class Index:
     def tables(self) -> list[Table]:
         return [*self.step_tables(), self.episodes, self.streams, self.segments]
 
-    def tables_for_kernels(self) -> tuple[Array, ...]:
-        steps, episodes, streams, segments = self.steps, self.episodes, self.streams, self.segments
-        if len(self._key_bounds) * links.KEY_BLOCK <= len(episodes.data):
-            self._key_bounds = np.full(len(episodes.data) // links.KEY_BLOCK + 1, r.NO_THRESHOLD)
-        return (
-            *(steps.data, steps.dirty, episodes.data, episodes.dirty, streams.data, streams.dirty),
-            *(segments.data, segments.dirty, self.uses.data, self.counters, self._removed),
-            self._key_bounds,
-        )
-
     def find(self, ids: Array) -> Array:
         """Each id's position, or -1 if it is gone."""
         positions = np.empty(ids.shape, np.int64)
@@ -162,9 +151,8 @@ class Index:
         ids, done = np.empty(len(events), np.int64), 0
         while done < len(ids):
             start = self._make_room(len(ids) - done)
-            rules = self.generator, *keeping, self.segment_shift
             arrivals = owners[done:], events[done:], slot + done, ids[done:]
-            count = links.place(self.tables_for_kernels(), *rules, *arrivals)
+            count = links.place(self._for_kernels(), self.generator, *keeping, *arrivals)
             end = self.steps.count = self.uses.count = int(self.counters[r.END])
             self.episodes.count = int(self.counters[r.EPISODES])
             kept: Any = slice(done, done + count)
@@ -181,25 +169,31 @@ class Index:
         """End a stream's open episode, if it has one."""
         stream = self.streams.data[owner]
         if stream["ended"] == r.OPEN:
-            links.cut_episode(self.tables_for_kernels(), owner)
+            links.cut_episode(self._for_kernels(), owner)
             stream["ended"] = r.CUT
         self.streams.dirty[owner] = CHANGED
         self.version += 1
 
+    def cut_all(self) -> None:
+        for owner in np.flatnonzero(self.streams.data["ended"][: self.streams.count] == r.OPEN):
+            self.cut(int(owner))
+
     def remove(self, positions: Array, by_hand: bool) -> int:
-        tables = self.tables_for_kernels()
-        count = links.remove(tables, positions.flatten(), self.segment_shift, by_hand)
+        count = links.remove(self._for_kernels(), positions.flatten(), by_hand)
         if count:  # There is room again, so the episode reservoir stops turning episodes away.
             self.counters[r.THRESHOLD] = r.NO_THRESHOLD
             self.counters[r.OFFERED] *= len(self) > 0
             self._after_removal()
         return count
 
+    def count_uses(self, positions: Array) -> None:
+        """Add a use to each of these positions that is not padding."""
+        self.counters[r.SAMPLED] += links.count_uses(self.uses.data, self.uses.dirty, positions)
+
     def fit(self, keeping: Keeping) -> None:
         """Evict down to a new capacity."""
         if len(self) > keeping.capacity:
-            tables = self.tables_for_kernels()
-            links.evict_down_to(tables, self.generator, *keeping, self.segment_shift)
+            links.evict_down_to(self._for_kernels(), self.generator, *keeping)
             self._after_removal()
 
     def relocate(self, segment: int, ids: Array, rows: Array) -> None:
@@ -207,7 +201,7 @@ class Index:
         self.segments.reserve(segment + 1)
         self.segments.count = max(self.segments.count, segment + 1)
         rows = rows + (segment << self.segment_shift)
-        links.relocate(self.tables_for_kernels(), self.find(ids), rows, self.segment_shift)
+        links.relocate(self._for_kernels(), self.find(ids), rows)
 
     def drop_dead_episodes(self, lazily: bool) -> Array:
         """Forget the ended episodes that have no live step, and return their ids.
@@ -237,6 +231,16 @@ class Index:
         self.layout += 1
         self.priorities.drop_tree()
 
+    def _for_kernels(self) -> links.Tables:
+        steps, episodes, streams, segments = self.steps, self.episodes, self.streams, self.segments
+        if len(self._key_bounds) * links.KEY_BLOCK <= len(episodes.data):
+            self._key_bounds = np.full(len(episodes.data) // links.KEY_BLOCK + 1, r.NO_THRESHOLD)
+        return links.Tables(
+            *(steps.data, steps.dirty, episodes.data, episodes.dirty, streams.data, streams.dirty),
+            *(segments.data, segments.dirty, self.uses.data, self.counters, self._removed),
+            *(self._key_bounds, self.segment_shift),
+        )
+
     def _make_room(self, arriving: int) -> int:
         """Prepare for new steps, and return the position of the first."""
         if self.steps.count == self.counters[r.LIMIT]:
@@ -250,8 +254,6 @@ class Index:
 
     def _squeeze(self) -> None:
         live = len(self)
-        if live == r.MAX_POSITIONS:
-            raise UsageError(f"a store holds at most {live} steps; use several with open_many")
         if live < self.steps.count:
             keep = (self.steps.data["flags"][: self.steps.count] & r.LIVE).view(bool)
             self.renumber_links(keep)

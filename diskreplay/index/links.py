@@ -1,15 +1,14 @@
 """Kernels that add steps to the index and remove them.
 
-`tables` is the tuple that `Index.tables_for_kernels` makes. Every changed record is marked dirty,
-and every removed position is noted in `removed`, whose first entry counts them.
+Every changed record is marked dirty, and every removed position is noted.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 from diskreplay.batch import Array
 from diskreplay.index import records as r
 from diskreplay.index.lookup import find
-from diskreplay.native.intrinsics import kernel
+from diskreplay.native.intrinsics import kernel, prefetch
 from diskreplay.native.rng import next_below
 from diskreplay.storage.tail import TAIL
 
@@ -21,6 +20,30 @@ BEGINS_ON_FINAL_OBS = 16
 
 # The episode reservoir keeps an upper bound on the live keys in each block of this many records.
 KEY_BLOCK = 256
+
+
+class Tables(NamedTuple):
+    """The index as kernels take it.
+
+    Attributes:
+        removed: a count of the positions removed, and then as many of them as fit.
+        key_bounds: one for each `KEY_BLOCK` episodes.
+        shift: log2 of the rows in a segment.
+    """
+
+    steps: Array
+    step_marks: Array
+    episodes: Array
+    episode_marks: Array
+    streams: Array
+    stream_marks: Array
+    segments: Array
+    segment_marks: Array
+    uses: Array
+    counters: Array
+    removed: Array
+    key_bounds: Array
+    shift: int
 
 
 @kernel
@@ -42,74 +65,71 @@ def find_boundaries(streams: Array, owners: Array, obs: Array, after: Array, eve
 
 
 @kernel
-def cut_episode(tables: Any, owner: int) -> None:
-    steps, step_marks, episodes, episode_marks, streams, _, _, _, _, counters = tables[:10]
-    stream = streams[owner]
-    record = find(episodes, counters[r.EPISODES], stream.episode)
-    episodes[record].ended = r.CUT
-    episode_marks[record] = 1
+def cut_episode(tables: Tables, owner: int) -> None:
+    stream = tables.streams[owner]
+    record = find(tables.episodes, tables.counters[r.EPISODES], stream.episode)
+    tables.episodes[record].ended = r.CUT
+    tables.episode_marks[record] = 1
     if stream.last >= 0 and not stream.gap:
-        steps[stream.last].flags |= r.LAST
-        step_marks[stream.last] = 1
+        tables.steps[stream.last].flags |= r.LAST
+        tables.step_marks[stream.last] = 1
 
 
 @kernel
-def _unlink(tables: Any, at: int, shift: int) -> None:
-    steps, step_marks, episodes, episode_marks, streams, stream_marks = tables[:6]
-    segments, segment_marks, _, counters, removed = tables[6:11]
+def _unlink(tables: Tables, at: int) -> None:
+    steps, counters = tables.steps, tables.counters
     step = steps[at]
     step.flags &= ~r.LIVE
-    step_marks[at] = 1
-    record = find(episodes, counters[r.EPISODES], step.episode)
-    episode = episodes[record]
+    tables.step_marks[at] = 1
+    record = find(tables.episodes, counters[r.EPISODES], step.episode)
+    episode = tables.episodes[record]
     episode.live -= 1
     if episode.first == at:
         episode.first = step.after if episode.live else -1
-    episode_marks[record] = 1
+    tables.episode_marks[record] = 1
     if step.before >= 0:
         steps[step.before].after = step.after
         steps[step.before].flags |= r.GAP_AFTER
-        step_marks[step.before] = 1
+        tables.step_marks[step.before] = 1
     if step.after >= 0:
         steps[step.after].before = step.before
         steps[step.after].flags |= r.GAP_BEFORE
-        step_marks[step.after] = 1
+        tables.step_marks[step.after] = 1
     else:
-        streams[episode.stream].last = step.before
-        streams[episode.stream].gap = 1
-        stream_marks[episode.stream] = 1
+        tables.streams[episode.stream].last = step.before
+        tables.streams[episode.stream].gap = 1
+        tables.stream_marks[episode.stream] = 1
     if step.row < TAIL:
-        segments[step.row >> shift] -= 1
-        segment_marks[step.row >> shift] = 1
+        tables.segments[step.row >> tables.shift] -= 1
+        tables.segment_marks[step.row >> tables.shift] = 1
     counters[r.LIVE_STEPS] -= 1
     counters[r.LIVE_EPISODES] -= episode.live == 0
     while counters[r.HEAD] < counters[r.END] and not steps[counters[r.HEAD]].flags & r.LIVE:
         counters[r.HEAD] += 1
-    removed[0] += 1
-    if removed[0] < len(removed):
-        removed[removed[0]] = at
+    tables.removed[0] += 1
+    if tables.removed[0] < len(tables.removed):
+        tables.removed[tables.removed[0]] = at
 
 
 @kernel
-def _evict(tables: Any, at: int, shift: int) -> None:
-    uses, counters = tables[8], tables[9]
-    counters[r.EVICTED] += 1
-    counters[r.USES_AT_EVICTION] += uses[at]
-    _unlink(tables, at, shift)
+def _evict(tables: Tables, at: int) -> None:
+    tables.counters[r.EVICTED] += 1
+    tables.counters[r.USES_AT_EVICTION] += tables.uses[at]
+    _unlink(tables, at)
 
 
 @kernel
-def remove(tables: Any, positions: Array, shift: int, by_hand: bool) -> int:
+def remove(tables: Tables, positions: Array, by_hand: bool) -> int:
     """Remove those of the positions that are live, and say how many were."""
-    steps, counters = tables[0], tables[9]
+    counters = tables.counters
     before = counters[r.LIVE_STEPS]
     for at in positions:
-        if at >= 0 and steps[at].flags & r.LIVE:
+        if at >= 0 and tables.steps[at].flags & r.LIVE:
             if by_hand:
                 counters[r.DELETED] += 1
-                _unlink(tables, at, shift)
+                _unlink(tables, at)
             else:
-                _evict(tables, at, shift)
+                _evict(tables, at)
     return before - counters[r.LIVE_STEPS]
 
 
@@ -130,65 +150,69 @@ def _largest_key(episodes: Array, count: int, bounds: Array) -> int:
 
 
 @kernel
-def _evict_episode(tables: Any, shift: int) -> None:
+def _evict_episode(tables: Tables) -> None:
     """Evict the episode with the largest key, and turn away larger keys from now on."""
-    _, _, episodes, _, streams, stream_marks, _, _, _, counters = tables[:10]
-    episode = episodes[_largest_key(episodes, counters[r.EPISODES], tables[11])]
+    counters = tables.counters
+    episode = tables.episodes[
+        _largest_key(tables.episodes, counters[r.EPISODES], tables.key_bounds)
+    ]
     while episode.live:
-        _evict(tables, episode.first, shift)
+        _evict(tables, episode.first)
     # An episode too long to fit by itself must not shut out all that follow it.
     counters[r.THRESHOLD] = episode.key if counters[r.LIVE_STEPS] else r.NO_THRESHOLD
-    if streams[episode.stream].episode == episode.id:
-        streams[episode.stream].turned_away = 1
-        stream_marks[episode.stream] = 1
+    if tables.streams[episode.stream].episode == episode.id:
+        tables.streams[episode.stream].turned_away = 1
+        tables.stream_marks[episode.stream] = 1
 
 
 @kernel
-def evict_down_to(tables: Any, generator: Array, rule: int, capacity: int, shift: int) -> None:
-    steps, counters = tables[0], tables[9]
+def evict_down_to(tables: Tables, generator: Array, rule: int, capacity: int) -> None:
+    counters = tables.counters
     while counters[r.LIVE_STEPS] > capacity:
         at = counters[r.HEAD]
         if rule == r.EPISODE_RESERVOIR:
-            _evict_episode(tables, shift)
+            _evict_episode(tables)
             continue
         if rule == r.STEP_RESERVOIR:
             at += next_below(generator, counters[r.END] - at)
-        if steps[at].flags & r.LIVE:
-            _evict(tables, at, shift)
+        if tables.steps[at].flags & r.LIVE:
+            _evict(tables, at)
 
 
 @kernel
-def _begin_episode(tables: Any, generator: Array, rule: int, owner: int) -> None:
-    _, _, episodes, _, streams, _, _, _, _, counters = tables[:10]
-    episode = episodes[counters[r.EPISODES]]
+def _begin_episode(tables: Tables, generator: Array, rule: int, owner: int) -> None:
+    counters = tables.counters
+    episode = tables.episodes[counters[r.EPISODES]]
     episode.id = counters[r.NEXT_EPISODE]
     episode.key = next_below(generator, 2**53) if rule == r.EPISODE_RESERVOIR else 0
     episode.length, episode.live, episode.first, episode.stream = 0, 0, -1, owner
-    streams[owner].episode = episode.id
-    streams[owner].turned_away = episode.key >= counters[r.THRESHOLD]
+    tables.streams[owner].episode = episode.id
+    tables.streams[owner].turned_away = episode.key >= counters[r.THRESHOLD]
     counters[r.EPISODES] += 1
     counters[r.NEXT_EPISODE] += 1
 
 
 @kernel
-def _link(tables: Any, record: int, row: int, event: int) -> None:
-    steps, step_marks, episodes, _, streams, _, _, _, uses, counters = tables[:10]
-    at, episode = counters[r.END], episodes[record]
-    step, stream = steps[at], streams[episode.stream]
+def _link(tables: Tables, record: int, row: int, event: int) -> None:
+    counters = tables.counters
+    at, episode = counters[r.END], tables.episodes[record]
+    step, stream = tables.steps[at], tables.streams[episode.stream]
     step.id, step.row, step.episode = counters[r.NEXT_ID], row, episode.id
     step.before, step.after = stream.last, -1
     step.flags = r.LIVE | r.GAP_BEFORE * stream.gap | r.FIRST * (event & BEGINS != 0)
     step.flags |= r.LAST * (event & ENDING != r.OPEN) | r.TERMINAL * (
         event & ENDING == r.TERMINATED
     )
-    uses[at] = 0
+    tables.uses[at] = 0
     if stream.last >= 0:
-        steps[stream.last].after = at
-        step_marks[stream.last] = 1
+        tables.steps[stream.last].after = at
+        tables.step_marks[stream.last] = 1
     stream.last, stream.gap = at, 0
     if episode.live == 0:
         episode.first = at
-        tables[11][record // KEY_BLOCK] = max(tables[11][record // KEY_BLOCK], episode.key)
+        tables.key_bounds[record // KEY_BLOCK] = max(
+            tables.key_bounds[record // KEY_BLOCK], episode.key
+        )
         counters[r.LIVE_EPISODES] += 1
     episode.live += 1
     for counter in (r.END, r.NEXT_ID, r.LIVE_STEPS, r.ADDED):
@@ -197,25 +221,22 @@ def _link(tables: Any, record: int, row: int, event: int) -> None:
 
 @kernel
 def place(
-    tables: Any,
+    tables: Tables,
     generator: Array,
     rule: int,
     capacity: int,
-    shift: int,
     owners: Array,
     events: Array,
     slot: int,
     ids: Array,
 ) -> int:
     """Offer steps that lie in the tail from `slot` on. Stops at the limit; returns how many."""
-    steps, step_marks, episodes, episode_marks, streams, stream_marks, _, _, _, counters = tables[
-        :10
-    ]
+    episodes, counters = tables.episodes, tables.counters
     for i in range(len(events)):
         if counters[r.END] == counters[r.LIMIT]:
             return i
-        stream = streams[owners[i]]
-        stream_marks[owners[i]] = 1
+        stream = tables.streams[owners[i]]
+        tables.stream_marks[owners[i]] = 1
         if events[i] & CUTS_PREVIOUS:
             cut_episode(tables, owners[i])
         if events[i] & BEGINS:
@@ -223,39 +244,38 @@ def place(
         record = find(episodes, counters[r.EPISODES], stream.episode)
         episodes[record].length += 1
         episodes[record].ended = events[i] & ENDING
-        episode_marks[record] = 1
+        tables.episode_marks[record] = 1
         counters[r.OFFERED] += 1
         admit = not stream.turned_away
         if rule == r.STEP_RESERVOIR and counters[r.LIVE_STEPS] >= capacity:
             admit = next_below(generator, counters[r.OFFERED]) < capacity
-            evict_down_to(tables, generator, rule, capacity - admit, shift)
+            evict_down_to(tables, generator, rule, capacity - admit)
         ids[i] = counters[r.NEXT_ID] if admit else -1
         if admit:
             _link(tables, record, TAIL + slot + i, events[i])
             if counters[r.LIVE_STEPS] > capacity:
-                evict_down_to(tables, generator, rule, capacity, shift)
+                evict_down_to(tables, generator, rule, capacity)
         else:
             stream.gap = 1
             if stream.last >= 0:
-                steps[stream.last].flags |= r.GAP_AFTER
-                step_marks[stream.last] = 1
+                tables.steps[stream.last].flags |= r.GAP_AFTER
+                tables.step_marks[stream.last] = 1
     return len(events)
 
 
 @kernel
-def relocate(tables: Any, positions: Array, rows: Array, shift: int) -> None:
+def relocate(tables: Tables, positions: Array, rows: Array) -> None:
     """Point steps at their rows in a new segment."""
-    steps, step_marks, _, _, _, _, segments, segment_marks = tables[:8]
     for i in range(len(positions)):
         if positions[i] >= 0:
-            step = steps[positions[i]]
+            step = tables.steps[positions[i]]
             if step.row < TAIL:
-                segments[step.row >> shift] -= 1
-                segment_marks[step.row >> shift] = 1
+                tables.segments[step.row >> tables.shift] -= 1
+                tables.segment_marks[step.row >> tables.shift] = 1
             step.row = rows[i]
-            segments[step.row >> shift] += 1
-            segment_marks[step.row >> shift] = 1
-            step_marks[positions[i]] = 1
+            tables.segments[step.row >> tables.shift] += 1
+            tables.segment_marks[step.row >> tables.shift] = 1
+            tables.step_marks[positions[i]] = 1
 
 
 @kernel
@@ -263,3 +283,16 @@ def renumber(links: Array, kept_so_far: Array) -> None:
     """A dead record's stale link may lead anywhere."""
     for i in range(len(links)):
         links[i] = kept_so_far[links[i]] - 1 if 0 <= links[i] < len(kept_so_far) else -1
+
+
+@kernel
+def count_uses(uses: Array, marks: Array, positions: Array) -> int:
+    for at in positions:
+        prefetch(uses.ctypes.data + 4 * at)
+    count = 0
+    for at in positions:
+        if at >= 0:
+            uses[at] += uses[at] < 0xFFFFFFFF
+            marks[at] = 1
+            count += 1
+    return count

@@ -3,37 +3,36 @@
 import os
 import secrets
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any
 
 import numpy as np
 
 from diskreplay import checks
 from diskreplay.backends.backend import MissingObject
+from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.multi import discovery
-from diskreplay.multi.joined import Joined, checked_episodes
-from diskreplay.multi.members import Fleet
-from diskreplay.multi.numbering import LOCAL, SHIFT, Parts, apportion, require_same_fields
-from diskreplay.multi.picking import SetDrawer
-from diskreplay.multi.pooled import PooledDraws
+from diskreplay.multi.members import Members
+from diskreplay.multi.numbering import LOCAL, SHIFT, apportion
+from diskreplay.multi.store_set import StoreSet
+from diskreplay.multi.union import Parts, Union, require_same_fields
 from diskreplay.native.rng import derive_seed
-from diskreplay.options import Sampler, Uniform
-from diskreplay.sampling.scope import Subset
-from diskreplay.store.config import Config
+from diskreplay.options import Config, SamplerOption, Uniform
+from diskreplay.sampling.population import Population
+from diskreplay.sampling.sampler import DrawState
+from diskreplay.sampling.scope import Subset, narrowed
+from diskreplay.source import Result, attempt
 from diskreplay.store.connectors import Chain
-from diskreplay.store.population import Draws
 from diskreplay.urls import absolute_url
 
 __all__ = ["Many", "open_many"]
-
-Result = TypeVar("Result")
 
 
 def open_many(
     urls_or_glob: Any,
     mode: str = "r",
     *,
-    sampler: Sampler | None = None,
+    sampler: SamplerOption | None = None,
     seed: int | None = None,
     refresh_every: float | None = 1.0,
     allow_empty: bool = False,
@@ -57,26 +56,24 @@ def open_many(
     for name in [*refused, *([f"mode={mode!r}"] if mode != "r" else [])]:
         raise UsageError(f"open_many does not take {name}: it only reads, and dr.open writes")
     Config.checked(None, None, sampler, None, None)
-    drawer = SetDrawer(secrets.randbits(64) if seed is None else checks.seed(seed))
+    draw_state = DrawState(secrets.randbits(64) if seed is None else checks.seed(seed))
     options = {
         "cache_dir": None if cache_dir is None else absolute_url(cache_dir),
         "checkpoint": checkpoint,
         "storage_options": dict(storage_options or {}),
     }
-    fleet = Fleet(
+    members = Members(
         discovery.addresses(urls_or_glob),
         options,
         sampler,
         checks.byte_size("cache", cache),
         None if refresh_every is None else checks.number("refresh_every", refresh_every),
     )
-    fleet.refresh(must_find=not allow_empty)
-    many = Many(fleet, None, drawer, Chain())
-    many._is_view = False
-    return many
+    members.refresh(must_find=not allow_empty)
+    return Many(members, None, draw_state, Chain(), is_view=False)
 
 
-class Many(Joined):
+class Many(StoreSet["Many"]):
     """Several stores as one, or a view of them. Get one from `open_many`.
 
     It is safe to share between threads. A pickled or forked copy knows the steps by the same ids,
@@ -84,124 +81,101 @@ class Many(Joined):
     """
 
     def __init__(
-        self, fleet: Fleet, subset: Subset | None, drawer: SetDrawer, chain: Chain | None
+        self,
+        members: Members,
+        subset: Subset | None,
+        draw_state: DrawState,
+        chain: Chain | None,
+        is_view: bool = True,
     ) -> None:
-        self._fleet, self._subset, self._drawer, self._chain = fleet, subset, drawer, chain
-        self._copy_seed = fleet.copy_seed
-        self._draws: PooledDraws | None = None
-        self._version, self._is_view = -1, True
+        self._members, self._subset, self._is_view = members, subset, is_view
+        self._draw_state, self._chain, self._copy_seed = draw_state, chain, members.copy_seed
+        self._population: Union | None = None
+        self._version = -1
 
     @property
     def urls(self) -> list[str]:
         """The stores' absolute paths or URLs, in the order of their ids."""
-        return self._run(lambda draws: [part.store.backend.url for part in draws.parts.values()])
+        return self._run_on_union(lambda union: [p.store.backend.url for p in union.parts.values()])
 
     @property
-    def sampler(self) -> Sampler:
-        return self._fleet.sampler or Uniform()
-
-    def view(
-        self, *, last: int | None = None, episodes: Any = None, seed: int | None = None
-    ) -> Self:
-        """The same calls over a subset, with a generator and a pass of its own.
-
-        Args:
-            last: this many steps, the newest of each store, in proportion to the stores' sizes.
-            episodes: the ids of some episodes.
-            seed: seeds the view. By default its seed follows from this one's.
-        """
-        last = None if last is None else checks.whole("last", last)
-        seed = None if seed is None else checks.seed(seed)
-
-        def make(draws: PooledDraws) -> Any:
-            ids = None if episodes is None else checked_episodes(draws, episodes)
-            is_narrower = last is not None or ids is not None
-            subset = Subset(last, ids, self._subset) if is_narrower else self._subset
-            return type(self)(self._fleet, subset, self._drawer.child(seed), self._chain)
-
-        return self._run(make)
+    def sampler(self) -> SamplerOption:
+        return self._members.sampler or Uniform()
 
     def flush(self) -> None:
         """Does nothing, as in any reader."""
-        self._fleet.require_open()
+        with self._members.locked():
+            pass
 
     def refresh(self) -> bool:
         """Catch up with each store's newest commit, and with new stores. True if there were any."""
-        with self._fleet.lock:
-            self._fleet.require_open()
-            changed = self._fleet.refresh()
-            self._current()
+        with self._members.locked():
+            changed = self._members.refresh()
+            self._union()
             return changed
 
     def close(self) -> None:
         """Release the stores. A view leaves them open. Safe to repeat."""
-        with self._fleet.lock:
+        with self._members.locked(may_be_closed=True):
             if not self._is_view:
-                self._fleet.close()
-                self._draws = None
+                self._members.close()
+                self._population = None
 
     def __repr__(self) -> str:
-        if self._fleet.closed:
+        if self._members.closed:
             return "<diskreplay set of stores, closed>"
         return f"<diskreplay set of {len(self.urls)} stores, {len(self)} steps>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_draws": None}
+        return vars(self) | {"_population": None}
 
-    def _for_connectors(self) -> Self:
-        drawer = SetDrawer(self._drawer.for_connectors().child().seed)
-        return type(self)(self._fleet, None, drawer, None)
-
-    def _run(self, read: Callable[[Any], Result]) -> Result:
-        with self._fleet.lock, self._fleet.reading():
+    def _run(self, call: Callable[[Population], Result]) -> Result:
+        with self._members.reading():
             while True:
-                draws = self._current()
-                mark = self._drawer.mark()
                 try:
-                    return read(draws)
-                except BaseException as error:
-                    self._drawer.rewind(mark)
-                    if not (isinstance(error, MissingObject) and self._fleet.recover(error)):
+                    return attempt(self._union(), call)
+                except MissingObject as error:
+                    if not self._members.recover(error):
                         raise
 
-    def _current(self) -> PooledDraws:
-        fleet = self._fleet
-        if self._copy_seed != fleet.copy_seed:
-            state = self._drawer.seed, int(self._drawer.generator[0]), fleet.copy_seed
-            calls, self._drawer = self._drawer.calls, SetDrawer(derive_seed(*state))
-            self._drawer.calls, self._copy_seed = calls, fleet.copy_seed
-        if self._draws is None or self._version != fleet.version:
-            require_same_fields(fleet.stores.values())
-            drawing = self._chain, self._drawer, self.sampler, self._subset
-            self._draws, self._version = PooledDraws(self._parts(), *drawing), fleet.version
-        return self._draws
+    def _narrow(
+        self, population: Population, last: int | None, episodes: Array | None, seed: int | None
+    ) -> "Many":
+        subset = narrowed(self._subset, last, episodes)
+        return Many(self._members, subset, self._draw_state.child(seed), self._chain)
 
-    def _parts(self) -> Parts:
-        """A store's part is kept while it can be, for what it remembers of its steps."""
-        earlier = self._draws.parts if self._draws and self._subset is None else {}
-        parts = {}
-        for number, store in self._fleet.stores.items():
-            is_kept = number in earlier and earlier[number].store is store
-            for_connector = self._chain is None
-            parts[number] = earlier[number] if is_kept else Draws(store, None, None, for_connector)
-        return _narrowed(parts, self._subset)
+    def _for_connectors(self) -> "Many":
+        draw_state = DrawState(self._draw_state.for_connectors().child().seed)
+        return Many(self._members, None, draw_state, None)
+
+    def _union(self) -> Union:
+        members, draws = self._members, self._draw_state
+        if self._copy_seed != members.copy_seed:
+            seed = derive_seed(draws.seed, int(draws.generator[0]), members.copy_seed)
+            self._draw_state, self._copy_seed = draws.reseeded(seed), members.copy_seed
+        if self._population is None or self._version != members.version:
+            require_same_fields(members.parts.values())
+            parts = {n: p if self._chain else p.for_connectors() for n, p in members.parts.items()}
+            drawing = self._chain, self._draw_state, self.sampler
+            self._population = Union(_within(parts, self._subset), *drawing)
+            self._population.names_episodes = bool(self._subset and self._subset.names_episodes)
+            self._version = members.version
+        return self._population
 
 
-def _narrowed(parts: Parts, subset: Subset | None) -> Parts:
+def _within(parts: Parts, subset: Subset | None) -> Parts:
     if subset is None:
         return parts
-
-    def within(part: Draws, last: int | None, episodes: Any) -> Draws:
-        return Draws(part.store, Subset(last, episodes, part.subset), None, part.for_connector)
-
-    parts = _narrowed(parts, subset.parent)
+    parts = _within(parts, subset.parent)
     if (ids := subset.episodes) is not None:
-        parts = {n: within(part, None, ids[ids >> SHIFT == n] & LOCAL) for n, part in parts.items()}
+        parts = {
+            n: part.narrowed(None, ids[ids >> SHIFT == n] & LOCAL) for n, part in parts.items()
+        }
     sizes = np.array([part.size for part in parts.values()], np.int64)
     if subset.last is None or subset.last >= sizes.sum():
         return parts
-    quotas = apportion(subset.last, sizes * (subset.last / sizes.sum())).tolist()
+    counts = apportion(subset.last, sizes * (subset.last / sizes.sum())).tolist()
     return {
-        number: within(part, quota, None) if quota else within(part, None, sizes[:0])
-        for (number, part), quota in zip(parts.items(), quotas, strict=True)
+        number: part.narrowed(count, None) if count else part.narrowed(None, sizes[:0])
+        for (number, part), count in zip(parts.items(), counts, strict=True)
     }

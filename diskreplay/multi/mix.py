@@ -4,39 +4,30 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, cast
 
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.batch import Array, Batch, Episode
+from diskreplay.batch import Array, Batch
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.multi.batches import merge, relabel
-from diskreplay.multi.joined import Joined, JoinedDraws, checked_episodes
-from diskreplay.multi.numbering import (
-    LOCAL,
-    MAX_STORES,
-    SHIFT,
-    Numbering,
-    apportion,
-    require_same_fields,
-)
+from diskreplay.multi.numbering import LOCAL, MAX_STORES, SHIFT, Numbering, apportion
+from diskreplay.multi.store_set import StoreSet
+from diskreplay.multi.union import Union, require_same_fields
 from diskreplay.native.rng import derive_seed
-from diskreplay.source import Delivery, Readable, Source
+from diskreplay.native.signals import Shield
+from diskreplay.sampling.population import Draw, Drawn, Population, Take
+from diskreplay.source import Result, Source, run
 from diskreplay.store.connectors import Chain
-from diskreplay.store.population import Draws, connected
-from diskreplay.view import StoreReadable
+from diskreplay.store.population import StorePopulation, connect
 
 __all__ = ["Mix", "mix"]
-
-Result = TypeVar("Result")
-
-_Relabel = Callable[[Array], Array]
 
 _MAX_SOURCES = 64
 
 
-def mix(sources: Iterable[Readable], shares: Iterable[float] | None = None) -> "Mix":
+def mix(sources: Iterable[Source[Any]], shares: Iterable[float] | None = None) -> "Mix":
     """Draw each batch from several sources in fixed shares, however large each one is.
 
     Args:
@@ -49,7 +40,7 @@ def mix(sources: Iterable[Readable], shares: Iterable[float] | None = None) -> "
     if not 0 < len(listed) <= _MAX_SOURCES:
         raise UsageError(f"mix takes a list of 1 to {_MAX_SOURCES} sources, not {sources!r:.80}")
     for source in listed:
-        if not isinstance(source, StoreReadable | Joined):
+        if not isinstance(source, Source):
             raise UsageError(f"mix takes what dr.open or dr.open_many gives, not {source!r:.80}")
     given = [1] * len(listed) if shares is None else shares
     values = checks.numbers("shares", given, "fiu", "numbers").astype(np.float64)
@@ -58,57 +49,22 @@ def mix(sources: Iterable[Readable], shares: Iterable[float] | None = None) -> "
     if not (values.min() >= 0 and 0 < values.sum() < np.inf):
         raise UsageError(f"shares must be finite, not negative and not all 0, not {shares!r}")
     result = Mix(listed, values, Numbering(), Chain())
-    result._run(lambda draws: None)
+    run(result, lambda population: None)  # Refuses sources whose fields differ.
     return result
 
 
-class Mix(Joined):
+class Mix(StoreSet["Mix"]):
     """Several sources drawn in fixed shares, or a view of them. Get one from `mix`."""
 
     def __init__(
-        self, sources: list[Any], shares: Array, numbering: Numbering, chain: Chain | None
+        self, sources: list[Source[Any]], shares: Array, numbering: Numbering, chain: Chain | None
     ) -> None:
         self._sources, self._numbering, self._chain = sources, numbering, chain
         self._shares = shares / (shares.sum() or 1)
         # The fraction of a row that each source is owed, so that shares are exact in the long run.
         self._owed = np.zeros(len(sources))
-        self._schemas: list[Any] = []
+        self._schemas: list[object] = []
         self._closed = False
-
-    def view(
-        self, *, last: int | None = None, episodes: Any = None, seed: int | None = None
-    ) -> Self:
-        """A mix of a view of each source.
-
-        Args:
-            last: each source's newest steps, up to its share of this many.
-            episodes: the ids of some episodes. A source with none of them loses its share.
-            seed: seeds the view. By default its seeds follow from the sources'.
-        """
-        last = None if last is None else checks.whole("last", last)
-        seed = None if seed is None else checks.seed(seed)
-
-        def make(draws: _MixedDraws) -> Any:
-            shares = self._shares
-            chosen: list[Any] = [None] * len(shares)
-            if episodes is not None:
-                ids = checked_episodes(draws, episodes)
-                chosen = [draws.own_ids(at, ids) for at in range(len(shares))]
-                shares = shares * [len(own) > 0 for own in chosen]
-            quotas: list[Any] = [None] * len(shares)
-            if last is not None and shares.any():
-                quotas = np.maximum(apportion(last, last * shares / shares.sum()), 1).tolist()
-            views = [
-                source.view(
-                    last=quotas[at],
-                    episodes=chosen[at],
-                    seed=None if seed is None else derive_seed(seed, at),
-                )
-                for at, source in enumerate(self._sources)
-            ]
-            return type(self)(views, shares, self._numbering, self._chain)
-
-        return self._run(make)
 
     def flush(self) -> None:
         """Commit the sources that are writers."""
@@ -129,106 +85,124 @@ class Mix(Joined):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_schemas": []}
 
-    def _for_connectors(self) -> Self:
-        sources = [
-            s._for_connectors() if isinstance(s, Joined) else s.view() for s in self._sources
-        ]
-        return type(self)(sources, self._shares, self._numbering, None)
+    def _run(self, call: Callable[[Population], Result]) -> Result:
+        """Runs inside a call on every source, so each one rewinds if any of them fails."""
 
-    def _open_sources(self) -> list[Any]:
+        def enter(entered: list[Population], population: Population) -> Result:
+            entered = [*entered, population]
+            if len(entered) < len(sources):
+                return run(sources[len(entered)], partial(enter, entered))
+            mixture = _Mixture(entered, self._shares, self._owed, self._numbering, self._chain)
+            schemas: list[object] = [part.state.schema for part in mixture.parts.values()]
+            if schemas != self._schemas:
+                require_same_fields(mixture.parts.values())
+                self._schemas = schemas
+            return call(mixture)
+
+        with Shield(), _turn[0]:
+            sources = self._open_sources()
+            return run(sources[0], partial(enter, []))
+
+    def _narrow(
+        self, population: Population, last: int | None, episodes: Array | None, seed: int | None
+    ) -> "Mix":
+        shares, each = self._shares, range(len(self._sources))
+        chosen: list[Any] = [None] * len(shares)
+        if episodes is not None:
+            chosen = [cast(_Mixture, population).own_ids(at, episodes) for at in each]
+            shares = shares * [len(own) > 0 for own in chosen]
+        counts: list[Any] = [None] * len(shares)
+        if last is not None and shares.any():
+            counts = np.maximum(apportion(last, last * shares / shares.sum()), 1).tolist()
+        seeds = [None if seed is None else derive_seed(seed, at) for at in each]
+        views = [
+            self._sources[at].view(last=counts[at], episodes=chosen[at], seed=seeds[at])
+            for at in each
+        ]
+        return Mix(views, shares, self._numbering, self._chain)
+
+    def _for_connectors(self) -> "Mix":
+        return Mix(list(map(self._reader_of, self._sources)), self._shares, self._numbering, None)
+
+    def _open_sources(self) -> list[Source[Any]]:
         if self._closed:
             raise UsageError("this mix is closed; dr.mix gives an open one")
         return self._sources
 
-    def _run(self, read: Callable[[Any], Result]) -> Result:
-        """Runs inside a call on every source, so each one rewinds if any of them fails."""
-        sources = self._open_sources()
 
-        def enter(entered: list[Any], draws: Any) -> Result:
-            entered = [*entered, draws]
-            if len(entered) < len(sources):
-                return sources[len(entered)]._run(partial(enter, entered))
-            mixed = _MixedDraws(self, entered)
-            schemas = [part.store.state.schema for part in mixed.parts.values()]
-            if schemas != self._schemas:
-                require_same_fields(part.store for part in mixed.parts.values())
-                self._schemas = schemas
-            return read(mixed)
+class _Mixture(Union):
+    """The union of the sources' stores. Each source makes its own share of a draw."""
 
-        with _turn[0]:
-            return sources[0]._run(partial(enter, []))
-
-
-class _MixedDraws(JoinedDraws):
-    def __init__(self, owner: Mix, sources: list[Any]) -> None:
-        self._owner = owner
-        self._sources = [
-            each.as_connectors_reader() if isinstance(each, Draws) and not owner._chain else each
+    def __init__(
+        self,
+        sources: list[Population],
+        shares: Array,
+        owed: Array,
+        numbering: Numbering,
+        chain: Chain | None,
+    ) -> None:
+        self.shares, self.owed = shares, owed
+        self._sources: list[Any] = [
+            each.for_connectors() if isinstance(each, StorePopulation) and not chain else each
             for each in sources
         ]
         # For each source, the number that each of its stores has in the mix.
-        self._numbers: list[dict[int, int]] = [{} for _ in sources]
+        self.numbers: list[dict[int, int]] = [{} for _ in sources]
         parts = {}
         for at, source in enumerate(self._sources):
-            for own, part in ({0: source} if isinstance(source, Draws) else source.parts).items():
-                number = owner._numbering.assign((at, own), own * len(sources) + at)
-                self._numbers[at][own], parts[number] = number, part
-        super().__init__(dict(sorted(parts.items())), owner._chain)
+            for own, part in (source.parts if isinstance(source, Union) else {0: source}).items():
+                number = numbering.assign((at, own), own * len(sources) + at)
+                self.numbers[at][own], parts[number] = number, part
+        super().__init__(dict(sorted(parts.items())), chain, sources[0].draws, sources[0].sampler)
+        self.links = [link for source in self._sources for link in source.links] + self.own_links
 
-    def sample(self, n: Any, *options: Any) -> Delivery:
-        return self._shared(n, lambda source, count: source.sample(count, *options), _stacked)
-
-    def sample_sequences(self, n: Any, *options: Any) -> Delivery:
-        return self._shared(
-            n, lambda source, count: source.sample_sequences(count, *options), _stacked
-        )
-
-    def sample_groups(self, n: Any, *options: Any) -> Delivery:
-        join = partial(_stacked, uneven=True)
-        return self._shared(n, lambda source, count: source.sample_groups(count, *options), join)
-
-    def sample_episodes(self, n: Any) -> Delivery:
-        return self._shared(n, lambda source, count: source.sample_episodes(count), _listed)
-
-    def _shared(
-        self, n: Any, draw: Callable[[Source, int], Delivery], join: Callable[[list[Any]], Any]
-    ) -> Delivery:
-        """No source's draw is delivered until every source has given its share."""
-        n, shares = checks.whole("n", n), self._owner._shares
-        if not shares.any():
+    def draw(self, n: int, take: Take) -> Draw:
+        if not self.shares.any():
             raise NotEnoughData("no source with a share has any of this view's episodes")
-        due, counts = self._owner._owed + n * shares, np.zeros(len(shares), np.int64)
-        counts[shares > 0] = apportion(n, due[shares > 0])
-        drawn = {}
+        due, counts = self.owed + n * self.shares, np.zeros(len(self.shares), np.int64)
+        counts[self.shares > 0] = apportion(n, due[self.shares > 0])
+        draws = {}
         for at in np.flatnonzero(counts).tolist():
             try:
-                drawn[at] = draw(self._sources[at], int(counts[at]))
+                draws[at] = self._sources[at].draw(int(counts[at]), take)
             except NotEnoughData as error:
                 reason = f"source {at} of the mix cannot give its share: {error}"
                 raise NotEnoughData(reason) from None
+        return _MixedDraw(self, draws, due - counts)
 
-        def deliver() -> Any:
-            pieces = [(drawn[at](), partial(_renumbered, self._numbers[at])) for at in drawn]
-            result = connected(self._connectors, join(pieces))
-            self._owner._owed = due - counts
-            return result
-
-        return deliver
+    def release(self) -> None:
+        for source in self._sources:
+            source.release()
 
     def own_ids(self, at: int, ids: Array) -> Array:
         """Those of the mix's ids that are one source's, as it knows them."""
-        own = _renumbered({number: own for own, number in self._numbers[at].items()}, ids)
+        own = _renumbered({number: own for own, number in self.numbers[at].items()}, ids)
         return own[own >= 0]
 
 
-def _stacked(pieces: list[tuple[Batch, _Relabel]], uneven: bool = False) -> Batch:
-    batches = [relabel(*piece) for piece in pieces]
-    edges = np.cumsum([0, *(batch.size for batch in batches)]).tolist()
-    return merge(batches, list(map(slice, edges, edges[1:])), uneven)
+class _MixedDraw:
+    def __init__(self, mixture: _Mixture, draws: dict[int, Draw], owed: Array) -> None:
+        self._mixture, self._draws, self._owed = mixture, draws, owed
 
+    def connect(self) -> Drawn:
+        """Each source runs its own connectors, and then the mix runs its own on all the rows."""
+        pieces: list[Any] = []
+        for at, draw in self._draws.items():
+            drawn, translate = draw.connect(), partial(_renumbered, self._mixture.numbers[at])
+            pieces += [
+                relabel(b, translate) for b in ([drawn] if isinstance(drawn, Batch) else drawn)
+            ]
+        if not isinstance(drawn, Batch):
+            return connect(self._mixture.own_links, pieces)
+        edges = np.cumsum([0, *(piece.size for piece in pieces)]).tolist()
+        is_uneven = len({piece.ids.shape[1:] for piece in pieces}) > 1  # As groups may be.
+        batch = merge(pieces, list(map(slice, edges, edges[1:])), is_uneven)
+        return connect(self._mixture.own_links, batch)
 
-def _listed(pieces: list[tuple[list[Episode], _Relabel]]) -> list[Episode]:
-    return [relabel(episode, ids) for episodes, ids in pieces for episode in episodes]
+    def count(self) -> None:
+        for draw in self._draws.values():
+            draw.count()
+        self._mixture.owed[:] = self._owed
 
 
 def _renumbered(numbers: dict[int, int], ids: Array) -> Array:

@@ -1,27 +1,16 @@
-"""The stores of a set, and the ids that tell their steps apart."""
+"""The numbers of a set's stores, and the ids that tell their steps apart."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import SchemaError, UsageError
-from diskreplay.store.population import Draws
-from diskreplay.store.store import Store
+from diskreplay.errors import UsageError
 
 # In a set, an id or a position has its store's number above this many bits.
 SHIFT = 52
 LOCAL = 2**SHIFT - 1
 MAX_STORES = 2 ** (63 - SHIFT)
-
-_MOST_THREADS = 32
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-# Each store's part of a set or of a view, by rising number.
-Parts = dict[int, Draws]
 
 
 class Numbering:
@@ -57,10 +46,6 @@ def split(values: Array) -> Iterator[tuple[int, Array, Array]]:
         yield int(ordered[start]), order[start:stop], own[start:stop]
 
 
-def joined(arrays: Iterable[Array], dtype: Any = np.int64) -> Array:
-    return np.concatenate([np.zeros(0, dtype), *arrays])
-
-
 def apportion(total: int, shares: Array) -> Array:
     """Whole numbers that add up to `total`, as near as can be to shares that do."""
     counts = np.maximum(np.floor(shares), 0).astype(np.int64)
@@ -68,29 +53,3 @@ def apportion(total: int, shares: Array) -> Array:
         counts[np.where(counts > 0, shares - counts, np.inf).argmin()] -= 1
     counts[(counts - shares).argsort(kind="stable")[: total - counts.sum()]] += 1
     return counts
-
-
-def each(work: Callable[[Item], Result], items: Sequence[Item], remote: bool) -> list[Result]:
-    """Buckets are asked side by side, so that a call waits for one round trip and not for many."""
-    if not remote or len(items) < 2:
-        return [work(item) for item in items]
-    with ThreadPoolExecutor(min(len(items), _MOST_THREADS), "diskreplay-many") as pool:
-        return list(pool.map(work, items))
-
-
-def require_same_fields(stores: Iterable[Store]) -> None:
-    """Compression may differ, and a store with no step yet fits any other."""
-    known = [store for store in stores if store.state.schema]
-    for store in known[1:]:
-        first, fields = known[0].schema.fields, store.schema.fields
-        for name in first | fields:
-            a, b = (_describe(each.get(name)) for each in (first, fields))
-            if a != b:
-                raise SchemaError(
-                    f"the stores' schemas differ: field {name!r} is {a} in "
-                    f"{known[0].backend.url}, and {b} in {store.backend.url}"
-                )
-
-
-def _describe(field: Any) -> str:
-    return "absent" if field is None else f"{field.dtype.name} of shape {field.shape}"

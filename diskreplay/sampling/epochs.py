@@ -1,13 +1,14 @@
 """Shuffled passes over the steps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.native.rng import integers
 from diskreplay.sampling.picker import Picker
-from diskreplay.sampling.ranks import RANKS
+from diskreplay.sampling.population import Ceiling
+from diskreplay.sampling.scope import RANKS
 
 # A pass is listed about this many steps at a time, which bounds its memory.
 STRETCH = 2**20
@@ -24,7 +25,7 @@ class Pass(NamedTuple):
     """
 
     key: int = 0
-    ceiling: Any = 0
+    ceiling: Ceiling = 0
     done: int = RANKS
     postponed: tuple[int, ...] = ()
 
@@ -41,13 +42,14 @@ class Shuffler:
         waiting = np.array(state.postponed, np.int64)
         seen, postponed = _offer(picker, waiting)
         postponed += waiting[seen:].tolist()
-        passes = 0
+        population, passes = picker.population, 0
         while picker.missing:
             if state.done == RANKS:
                 passes += 1
-                if passes == 2:  # A whole pass has not filled the batch. Can any number?
-                    picker.require(picker.eligible())
-                state = Pass(int(integers(generator, 0, 2**53, 1)[0]), picker.ceiling(), 0)
+                # A whole pass has not filled the batch. Can any number?
+                if passes > 1 and not len(picker.available(population.eligible(picker.reach))):
+                    break
+                state = Pass(int(integers(generator, 0, 2**53, 1)[0]), population.ceiling(), 0)
             ranks, ids = self._upcoming(picker, state)
             seen, repeats = _offer(picker, ids[: 2 * picker.missing + 64])
             postponed += repeats
@@ -56,8 +58,8 @@ class Shuffler:
 
     def _upcoming(self, picker: Picker, state: Pass) -> tuple[Array, Array]:
         if self._key != state.key or not self._start <= state.done < self._stop:
-            stop = min(state.done + RANKS // (picker.scope.size // STRETCH + 1), RANKS)
-            found = picker.ranked(state.key, state.ceiling, state.done, stop)
+            stop = min(state.done + RANKS // (picker.size // STRETCH + 1), RANKS)
+            found = picker.population.ranked(state.key, state.ceiling, state.done, stop)
             self._ranks, self._ids = found[:, found[0].argsort(kind="stable")]
             self._key, self._start, self._stop = state.key, state.done, stop
         first = np.searchsorted(self._ranks, state.done)
@@ -66,7 +68,7 @@ class Shuffler:
 
 def _offer(picker: Picker, ids: Array) -> tuple[int, list[int]]:
     """How many ids were looked at, and which of those the batch already had."""
-    places, before = picker.places(ids), picker.filled
+    places, before = picker.population.find(ids), picker.filled
     seen = picker.offer(places)
     if picker.replace or not before:
         return seen, []

@@ -1,6 +1,7 @@
 """Steps grouped by the value of a field."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,10 +10,19 @@ from diskreplay.errors import NotEnoughData
 from diskreplay.index.index import Index
 from diskreplay.index.table import in_blocks
 from diskreplay.native.intrinsics import kernel
-from diskreplay.native.rng import fractions
-from diskreplay.sampling.samplers import choose
+from diskreplay.native.rng import fractions, integers
+from diskreplay.sampling.quota import Quota
 from diskreplay.sampling.scope import Scope
+from diskreplay.sampling.window import Reach
 from diskreplay.storage.ragged import value_bytes
+
+
+class GroupShape(NamedTuple):
+    """The checked options of `sample_groups`."""
+
+    size: int | None
+    pad: bool
+    replace: bool
 
 
 class Groups:
@@ -41,22 +51,60 @@ class Groups:
         count = _sort_by_group(positions, codes, ranks, edges, self.members)
         self.edges, self._version = edges[: count + 1], index.version
 
-    def draw(self, generator: Array, n: int, size: int | None, pad: bool, replace: bool) -> Array:
-        """Positions of shape [n, width], with -1 on padding."""
-        starts, sizes = self.edges[:-1], np.diff(self.edges)
+    @classmethod
+    def merged(cls, stores: list["Groups"], places: Array) -> "Groups":
+        """The groups of several stores, whose members have these places, store after store."""
+        result, codes = cls(), []
+        for groups in stores:
+            values = list(groups.numbers)
+            own = groups.codes[groups.members[groups.edges[:-1]]].tolist()
+            shared = [result.numbers.setdefault(values[at], len(result.numbers)) for at in own]
+            codes.append(np.repeat(np.array(shared, np.int64), np.diff(groups.edges)))
+        result.members = places[np.concatenate(codes).argsort(kind="stable")]
+        result.edges = np.append(0, np.cumsum(np.bincount(np.concatenate(codes))))
+        return result
+
+    def draw(self, generator: Array, n: int, shape: GroupShape, quota: Quota | None) -> Array:
+        """Places of shape [n, width], with -1 on padding."""
+        places = self._propose(generator, n, shape)
+        if quota is None:
+            return places
+        rows = [row for row in places if quota.claim(row)]
+        while len(rows) < n:  # The rest come from what a next call would find.
+            kept = quota.left(self.members, Reach()) > 0
+            if rows and not shape.replace:
+                kept &= ~np.isin(self.codes[self.members], self.codes[[row[0] for row in rows]])
+            others: Groups = self._only(kept)
+            rest = others._propose(generator, n - len(rows), shape, quota.most)
+            rows += [row for row in rest if quota.claim(row)]
+        width = shape.size or max(np.count_nonzero(row >= 0) for row in rows)
+        return np.stack([np.append(row, np.full(width, -1))[:width] for row in rows])
+
+    def _propose(self, generator: Array, n: int, shape: GroupShape, max_uses: int = 0) -> Array:
+        (size, pad, replace), starts, sizes = shape, self.edges[:-1], np.diff(self.edges)
         if size and not pad:
             starts, sizes = starts[sizes >= size], sizes[sizes >= size]
         if len(sizes) < (1 if replace else n):
+            asked = f"{n} more groups within max_uses={max_uses}" if max_uses else f"{n} groups"
             which = f" of at least {size} steps" if size and not pad else ""
-            raise NotEnoughData(f"cannot draw {n} groups: there are {len(sizes)}{which}")
-        chosen = choose(generator, len(sizes), n, replace)
+            raise NotEnoughData(f"cannot draw {asked}: there are {len(sizes)}{which}")
+        if replace:
+            chosen = integers(generator, 0, len(sizes), n)
+        else:
+            chosen = fractions(generator, len(sizes)).argsort(kind="stable")[:n]
         starts, sizes = starts[chosen], sizes[chosen]
         if size:
             spare = np.maximum(sizes - size, 0)
             starts = starts + (fractions(generator, n) * (spare + 1)).astype(np.int64)
-        places = np.arange(size or sizes.max())
-        members = self.members.take(starts[:, None] + places, mode="clip")
-        return np.where(places < sizes[:, None], members, -1)
+        columns = np.arange(size or sizes.max())
+        members = self.members.take(starts[:, None] + columns, mode="clip")
+        return np.where(columns < sizes[:, None], members, -1)
+
+    def _only(self, kept: Array) -> "Groups":
+        result = Groups()
+        result.members = self.members[kept]
+        result.edges = np.unique(np.append(0, np.cumsum(kept))[self.edges])
+        return result
 
     def _encode(self, values: Array) -> Array:
         inverse = np.arange(len(values))

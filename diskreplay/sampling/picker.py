@@ -1,19 +1,22 @@
-"""Filling one batch from candidates, under the rules that every sampler shares."""
+"""Filling one batch from candidates, under the rules that every sampler shares.
 
-from typing import Any
+Candidates are proposed and the ineligible are rejected, which leaves the rest in their true
+proportions. When too few are accepted, the eligible steps are listed and drawn from directly.
+"""
 
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
-from diskreplay.index.index import Index
 from diskreplay.index.records import STEP
 from diskreplay.native.intrinsics import kernel, prefetch_span
-from diskreplay.sampling import ranks
-from diskreplay.sampling.reach import Reach, is_whole, whole
-from diskreplay.sampling.scope import Scope
+from diskreplay.native.rng import fractions
+from diskreplay.sampling.population import Population, Proposer
+from diskreplay.sampling.quota import charge, turns_left
+from diskreplay.sampling.window import Reach, is_whole
 
-_NO_TALLY = np.zeros((0, 2), np.int64)
+_NO_PLACES = np.zeros(0, np.int64)
+_NO_USES = np.zeros(0, np.uint32)
 _STEP_BYTES = STEP.itemsize
 
 
@@ -23,125 +26,129 @@ class Picker:
     A step may come once without replacement, and never more often than it has uses left.
     """
 
-    def __init__(
-        self, index: Index, scope: Scope, count: int, reach: Reach, replace: bool, max_uses: int
-    ) -> None:
-        self.index, self.scope, self.reach = index, scope, reach
-        self.replace, self.max_uses = replace, max_uses
-        self.is_limited = max_uses > 0 or not replace
-        if scope.size == 0 or (not replace and count > scope.size):
-            raise self._shortage(count, scope.size)
+    def __init__(self, population: Population, count: int, reach: Reach, replace: bool) -> None:
+        self.population, self.reach, self.replace = population, reach, replace
+        self.size, self._quota = population.size, population.quota
+        if self.size == 0 or (not replace and count > self.size):
+            raise self._shortage(count, self.size)
         self.picked = np.empty(count, np.int64)
-        self.filled = 0
-        # An open-addressed table of (position + 1, times picked).
-        slots = 2 << count.bit_length()
-        self._tally = np.zeros((slots, 2), np.int64) if self.is_limited else _NO_TALLY
-
-    @property
-    def missing(self) -> int:
-        return len(self.picked) - self.filled
+        self.filled, self.missing = 0, count
+        # An open-addressed set of the places picked, each plus 1.
+        self._taken = _NO_PLACES if replace else np.zeros(2 << count.bit_length(), np.int64)
+        self._earlier_claims = 0 if self._quota is None else len(self._quota)
 
     def offer(self, candidates: Array) -> int:
         """Take candidates in order until the batch is full. Returns how many were looked at."""
-        tables = self.index.steps.data, self.index.uses.data, self._tally
-        limits = *self.reach, self.replace, self.max_uses
-        self.filled, seen = _accept(*tables, candidates, self.picked, self.filled, *limits)
+        quota, reach, room = self._quota, self.reach, self.picked[self.filled :]
+        candidates, steps = self.population.screen(candidates, reach)
+        limit = (_NO_USES, 0) if quota is None else (quota.index.uses.data, quota.most)
+        count, seen = _accept(steps, candidates, room, self._taken, *limit, *reach)
+        if quota is not None:
+            quota.note(room[:count], reach)
+        self.filled, self.missing = self.filled + count, self.missing - count
         return seen
 
-    def eligible(self) -> Array:
-        positions = self.scope.positions(self.index)
-        return positions[whole(self.index, positions, self.reach)]
+    def fill_by_rejection(self, propose: Proposer) -> bool:
+        """Try until that has cost about as much as listing the eligible steps would."""
+        count, tried = self.missing, 0
+        budget = 8 * count + self.size // 16
+        if self.reach.full:  # Starts near an episode's end will fail; spares save a second round.
+            count += count // 4 + 4
+        while True:
+            self.offer(propose(count))
+            tried += count
+            if not self.missing or tried >= budget:
+                return not self.missing
+            count = min(2 * self.missing * tried // (self.filled + 1) + 8, budget)
 
-    def places(self, ids: Array) -> Array:
-        """Each id as a candidate: its position, or -1 if it is gone or out of scope."""
-        positions = self.index.find(ids)
-        return np.where(self.scope.holds(positions), positions, -1)
+    def fill_from(self, pool: Array, masses: Array) -> None:
+        """Draw the rest from some eligible places, in proportion to their masses."""
+        while self.missing and len(left := self.available(pool)):
+            edges = np.cumsum(masses[left])
+            shares = fractions(self.population.draws.generator, 2 * self.missing)
+            found = np.searchsorted(edges, shares * edges[-1], "right")
+            self.offer(pool[left[np.minimum(found, len(left) - 1)]])
 
-    def ceiling(self) -> Any:
-        """What tells the steps that exist now from later ones."""
-        return self.index.next_id
+    def available(self, pool: Array) -> Array:
+        """Which of these sorted places the batch may still take. Raises if they cannot fill it,
+        and gives none if it had to be filled by packing."""
+        turns = np.full(len(pool), self.missing if self.replace else 1)
+        if not self.replace:
+            turns[np.searchsorted(pool, self.picked[: self.filled])] = 0
+        if self._quota is not None:
+            turns = np.minimum(turns, self._quota.left(pool, self.reach))
+        if turns.sum() >= self.missing:
+            return np.flatnonzero(turns > 0)
+        if self._pack(pool):
+            return _NO_PLACES
+        raise self._shortage(len(self.picked), len(pool))
 
-    def ranked(self, key: int, ceiling: Any, start: int, stop: int) -> Array:
-        return ranks.ranked(self.index, self.scope, key, ceiling, start, stop)
-
-    def turns_left(self, positions: Array) -> Array:
-        """How many more times the batch may take each of these sorted positions."""
-        turns = np.full(len(positions), len(self.picked) if self.replace else 1)
-        if self.max_uses:
-            turns = np.minimum(turns, self.max_uses - self.index.uses.data[positions].astype("i8"))
-        if self.is_limited:
-            np.subtract.at(turns, np.searchsorted(positions, self.picked[: self.filled]), 1)
-        return turns
-
-    def require(self, pool: Array) -> None:
-        """Raise unless the batch can be filled from these sorted positions."""
-        if self.turns_left(pool).sum() < self.missing:
-            raise self._shortage(len(self.picked), len(pool))
+    def _pack(self, pool: Array) -> bool:
+        """Sequences chosen at random can leave gaps too short for the rest. Taking them from the
+        newest back fits as many as can be."""
+        if self._quota is None or self.reach.members == 1:
+            return False
+        self._quota.release(keep=self._earlier_claims)
+        self.filled, self.missing = 0, len(self.picked)
+        self.offer(pool[::-1].repeat(min(self._quota.most, self.missing)))
+        return not self.missing
 
     def _shortage(self, count: int, available: int) -> NotEnoughData:
-        if self.scope.size == 0:
+        if self.size == 0:
             return NotEnoughData("there are no steps to draw from")
         if available == 0:
             need = f"{self.reach.ahead + 1} consecutive steps" if self.reach.full else "its window"
             hint = "; pad=True allows shorter sequences" if self.reach.full else ""
-            return NotEnoughData(f"none of the {self.scope.size} steps has {need} intact{hint}")
-        rule = f"within max_uses={self.max_uses}" if self.replace else "without replacement"
-        return NotEnoughData(f"cannot draw {count} steps {rule}: only {available} are eligible")
+            return NotEnoughData(f"none of the {self.size} steps has {need} intact{hint}")
+        if self._quota is None or not self.replace:
+            asked = f"{count} steps without replacement"
+        elif self.reach.members == 1:
+            asked = f"{count} steps within max_uses={self._quota.most}"
+        else:
+            asked, available = f"{count} sequences within max_uses={self._quota.most}", self.filled
+        return NotEnoughData(f"cannot draw {asked}: only {available} are eligible")
 
 
 @kernel
-def _take_turn(tally: Array, at: int, turns: int) -> bool:
-    slot = (at * 40503) & (len(tally) - 1)
-    while tally[slot, 0] != 0 and tally[slot, 0] != at + 1:
-        slot = (slot + 1) & (len(tally) - 1)
-    if tally[slot, 1] >= turns:
-        return False
-    tally[slot, 0] = at + 1
-    tally[slot, 1] += 1
-    return True
+def _is_new(taken: Array, at: int) -> bool:
+    """Add a place to the set, and say whether it was absent."""
+    slot = (at * 40503) & (len(taken) - 1)
+    while taken[slot] != 0 and taken[slot] != at + 1:
+        slot = (slot + 1) & (len(taken) - 1)
+    is_new, taken[slot] = taken[slot] == 0, at + 1
+    return is_new
 
 
 @kernel
 def _accept(
     steps: Array,
-    uses: Array,
-    tally: Array,
     candidates: Array,
-    picked: Array,
-    filled: int,
+    room: Array,
+    taken: Array,
+    uses: Array,
+    max_uses: int,
     back: int,
     ahead: int,
     full: bool,
     across: bool,
-    replace: bool,
-    max_uses: int,
+    members: int,
 ) -> tuple[int, int]:
-    for i in range(min(len(candidates), len(picked) - filled)):
+    """Put fit candidates in `room`. Returns how many, and how many were looked at."""
+    for i in range(min(len(candidates), len(room)) if len(steps) else 0):
         # A stream's next steps often lie right behind it.
         prefetch_span(steps.ctypes.data + candidates[i] * _STEP_BYTES, (ahead + 1) * _STEP_BYTES)
-        prefetch_span(uses.ctypes.data + candidates[i] * 4, (ahead + 1) * 4)
-    for i in range(len(candidates)):
-        if filled == len(picked):
-            return filled, i
-        at = candidates[i]
-        if at < 0 or not is_whole(steps, at, back, ahead, full, across):
-            continue
-        turns = len(picked) if replace else 1
-        if max_uses:
-            turns = min(turns, max_uses - uses[at])
-        if len(tally) == 0 or _take_turn(tally, at, turns):
-            picked[filled] = at
-            filled += 1
-    return filled, len(candidates)
-
-
-@kernel
-def count_uses(uses: Array, dirty: Array, positions: Array) -> int:
-    """Add a use to each real position, and say how many there were."""
     count = 0
-    for at in positions:
-        if at >= 0:
-            uses[at] += uses[at] < 0xFFFFFFFF
-            dirty[at] = 1
+    for i in range(len(candidates)):
+        if count == len(room):
+            return count, i
+        at = candidates[i]
+        if at < 0 or (len(steps) and not is_whole(steps, at, back, ahead, full, across)):
+            continue
+        if max_uses and turns_left(steps, uses, at, members, across, max_uses) <= 0:
+            continue
+        if len(taken) == 0 or _is_new(taken, at):
+            if max_uses:
+                charge(steps, uses, at, members, across, 1)
+            room[count] = at
             count += 1
-    return count
+    return count, len(candidates)

@@ -1,86 +1,159 @@
-"""One source of draws: a generator, and the progress of beta and of the current pass."""
+"""The samplers, and the state that makes their draws repeat."""
 
-from typing import Any, Self
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from diskreplay import checks
 from diskreplay.batch import Array
-from diskreplay.native.rng import derive_seed, new_generator
-from diskreplay.options import Epochs, Prioritized, Sampler
+from diskreplay.errors import NotEnoughData
+from diskreplay.index.sum_tree import relative_weights
+from diskreplay.legacy import Unpickled
+from diskreplay.native.rng import derive_seed, integers, new_generator
+from diskreplay.options import Epochs, Prioritized, Uniform
 from diskreplay.sampling.epochs import Pass, Shuffler
 from diskreplay.sampling.picker import Picker
-from diskreplay.sampling.samplers import draw_prioritized, draw_uniform, importance_weights
+from diskreplay.sampling.population import Population
+from diskreplay.sampling.window import Reach
 
 _GENERATOR, _CHILDREN, _CONNECTORS = 1, 2, 3
 
-Mark = tuple[Any, int, Pass]
+
+class Mark(NamedTuple):
+    generator: int
+    calls: int
+    current_pass: Pass
 
 
-class Drawer:
+class DrawState(Unpickled):
+    """What one sequence of draws depends on, besides the steps.
+
+    Attributes:
+        calls: how many prioritized draws were made, which sets beta.
+    """
+
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.generator = new_generator(derive_seed(seed, _GENERATOR))
         self.calls = 0
+        self.current_pass, self.shuffler = Pass(), Shuffler()
         self._children = 0
-        self._for_connectors: Drawer | None = None
-        self._pass = Pass()
-        self._shuffler = Shuffler()
+        self._for_connectors: DrawState | None = None
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Drawer":
-        drawer = cls(stored["seed"])
-        drawer.rewind((stored["generator"], int(stored["calls"]), Pass(*stored["pass"])))
-        drawer._children = int(stored["children"])
-        drawer._for_connectors = stored["connectors"] and cls.from_json(stored["connectors"])
-        return drawer
+    def from_json(cls, stored: dict[str, Any]) -> "DrawState":
+        draws = cls(stored["seed"])
+        draws.rewind(Mark(stored["generator"], int(stored["calls"]), Pass(*stored["pass"])))
+        draws._children = int(stored["children"])
+        draws._for_connectors = stored["connectors"] and cls.from_json(stored["connectors"])
+        return draws
 
     def to_json(self) -> dict[str, Any]:
-        state: dict[str, Any] = {
+        return {
             "seed": self.seed,
             "generator": int(self.generator[0]),
             "calls": self.calls,
+            "connectors": self._for_connectors and self._for_connectors.to_json(),
+            "children": self._children,
+            "pass": self.current_pass,
         }
-        state["connectors"] = self._for_connectors and self._for_connectors.to_json()
-        return state | {"children": self._children, "pass": self._pass}
 
-    def child(self, seed: int | None = None) -> Self:
-        """An independent drawer, for a view. Taking one changes none of our draws."""
+    def child(self, seed: int | None = None) -> "DrawState":
+        """An independent state, for a view. Taking one changes none of our draws."""
         self._children += seed is None
         labels = (self.seed, _CHILDREN, self._children) if seed is None else (seed,)
         return self.reseeded(derive_seed(*labels))
 
-    def reseeded(self, seed: int) -> Self:
-        """A drawer with another random sequence, whose beta goes on from ours."""
-        drawer = type(self)(seed)
-        drawer.calls = self.calls
-        return drawer
+    def reseeded(self, seed: int) -> "DrawState":
+        """A state with another random sequence, whose beta goes on from ours."""
+        draws = DrawState(seed)
+        draws.calls = self.calls
+        return draws
 
-    def for_connectors(self) -> "Drawer":
+    def for_connectors(self) -> "DrawState":
         """What connectors draw with. It is stored with us, so their draws resume exactly too."""
-        self._for_connectors = self._for_connectors or Drawer(derive_seed(self.seed, _CONNECTORS))
+        if self._for_connectors is None:
+            self._for_connectors = DrawState(derive_seed(self.seed, _CONNECTORS))
         return self._for_connectors
 
     def mark(self) -> Mark:
-        return self.generator[0], self.calls, self._pass
+        return Mark(self.generator[0], self.calls, self.current_pass)
 
     def rewind(self, mark: Mark) -> None:
-        self.generator[0], self.calls, self._pass = mark
-        self._shuffler = Shuffler()  # It may have listed a pass that now never began.
+        self.generator[0], self.calls, self.current_pass = mark
+        self.shuffler = Shuffler()  # It may have listed a pass that now never began.
 
-    def draw(self, picker: Picker, sampler: Sampler, beta: float | None) -> Array:
-        """Fill the picker's batch, and return its weights."""
-        if isinstance(sampler, Prioritized):
-            tree = picker.index.priorities.tree(sampler.alpha, sampler.eps)
-            draw_prioritized(picker, self.generator, tree)
-            beta = self._annealed(sampler) if beta is None else beta
-            self.calls += 1
-            return importance_weights(tree, picker.picked, beta, sampler.normalize == "batch")
-        if isinstance(sampler, Epochs):
-            self._pass = self._shuffler.draw(picker, self.generator, self._pass)
-        else:
-            draw_uniform(picker, self.generator)
-        return np.ones(len(picker.picked), np.float32)
 
-    def _annealed(self, sampler: Prioritized) -> float:
-        progress = min(self.calls / sampler.beta_steps, 1.0) if sampler.beta_steps else 0.0
-        return sampler.beta + (1.0 - sampler.beta) * progress
+class Sampler(Protocol):
+    def __call__(self, option: Any, picker: Picker, beta: float | None, /) -> Array | None:
+        """Fill the picker's batch as `option` says, and return its weights, or None for ones."""
+
+
+def choose_steps(
+    population: Population, n: int, reach: Reach, replace: bool, beta: float | None
+) -> tuple[Array, Array]:
+    """The places of `n` steps whose windows are whole, and their weights."""
+    population.allow(reach)
+    beta = None if beta is None else checks.number("beta", beta)
+    picker, option = Picker(population, n, reach, bool(replace)), population.sampler
+    weights = _sampler_for(option.__class__)(option, picker, beta)  # type: ignore[arg-type]
+    return picker.picked, np.ones(n, np.float32) if weights is None else weights
+
+
+def choose_episodes(population: Population, n: int) -> Array:
+    """The records of `n` whole episodes, equally likely and with replacement."""
+    population.allow(Reach(ahead=1))
+    records, quota = population.episode_records(whole=True), population.quota
+    if not len(records):
+        lost = "; every episode has lost a step" if population.size else ""
+        raise NotEnoughData(f"there are no whole episodes to draw{lost}")
+    chosen = records[:0]
+    while len(chosen) < n:
+        drawn = records[integers(population.draws.generator, 0, len(records), n - len(chosen))]
+        if quota is None:
+            return drawn
+        fits = np.array([quota.claim(population.episode_places(one)) for one in drawn[:, None]])
+        chosen, records = np.append(chosen, drawn[fits]), np.setdiff1d(records, drawn[~fits])
+        if not len(records):
+            raise NotEnoughData(
+                f"cannot draw {n} episodes within max_uses={quota.most}: only {len(chosen)} fit"
+            )
+    return chosen
+
+
+def _uniform(option: Uniform, picker: Picker, beta: float | None) -> None:
+    if not picker.fill_by_rejection(picker.population.proposer()):
+        pool = picker.population.eligible(picker.reach)
+        picker.fill_from(pool, np.ones(len(pool)))
+
+
+def _prioritized(option: Prioritized, picker: Picker, beta: float | None) -> Array:
+    population, draws = picker.population, picker.population.draws
+    masses = population.masses(option.alpha, option.eps)
+    if masses.propose is None or not picker.fill_by_rejection(masses.propose):
+        eligible = population.eligible(picker.reach)
+        pool = eligible[masses.of(eligible) > 0]
+        if len(eligible) and not len(pool):
+            raise NotEnoughData("every eligible step has priority 0; raise some, or the eps")
+        picker.fill_from(pool, masses.of(pool))
+    if beta is None:
+        progress = min(draws.calls / option.beta_steps, 1.0) if option.beta_steps else 0.0
+        beta = option.beta + (1.0 - option.beta) * progress
+    draws.calls += 1
+    drawn = masses.of(picker.picked)
+    least = drawn.min() if option.normalize == "batch" else masses.least
+    return relative_weights(least, drawn, beta)
+
+
+def _epochs(option: Epochs, picker: Picker, beta: float | None) -> None:
+    draws = picker.population.draws
+    draws.current_pass = draws.shuffler.draw(picker, draws.generator, draws.current_pass)
+
+
+_SAMPLERS: dict[type, Sampler] = {Uniform: _uniform, Prioritized: _prioritized, Epochs: _epochs}
+
+
+@cache
+def _sampler_for(kind: type) -> Sampler:
+    return next(_SAMPLERS[base] for base in kind.__mro__ if base in _SAMPLERS)

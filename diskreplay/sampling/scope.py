@@ -1,4 +1,4 @@
-"""The steps that a view covers."""
+"""The steps of one store that a view covers."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +8,12 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.index.index import Index
 from diskreplay.index.lookup import start_of_newest
+from diskreplay.index.records import EPOCH, LIVE
+from diskreplay.native.intrinsics import kernel
+from diskreplay.native.rng import scramble
+
+# A step's *rank* is a keyed hash of its id, below this. Ranks shuffle steps with no memory.
+RANKS = 2**63 - 1
 
 
 class Scope(NamedTuple):
@@ -59,6 +65,10 @@ class Subset:
         return Scope(start, scope.hi, self.last)
 
 
+def narrowed(subset: Subset | None, last: int | None, episodes: Array | None) -> Subset | None:
+    return subset if last is None and episodes is None else Subset(last, episodes, subset)
+
+
 def everything(index: Index) -> Scope:
     return Scope(index.head, index.steps.count, len(index))
 
@@ -72,3 +82,26 @@ def episodes_in(index: Index, scope: Scope, whole: bool = False) -> Array:
     if whole:  # A scope that holds a step of an episode holds all its later ones.
         return chosen[scope.holds(records["first"][chosen])]
     return index.find_episodes(np.unique(index.steps.data["episode"][scope.positions(index)]))
+
+
+def ranked(index: Index, scope: Scope, key: int, ceiling: int, start: int, stop: int) -> Array:
+    """Rows of ranks and ids, for the steps below id `ceiling` with ranks from `start` to `stop`."""
+    hi = min(scope.hi, index.position_from(ceiling))
+    window = index.steps.data, scope.lo, hi, key, start, stop
+    found = np.empty((2, _collect(*window, np.empty((2, 0), np.int64))), np.int64)
+    _collect(*window, found)
+    return found[:, scope.holds(index.find(found[1]))]
+
+
+@kernel
+def _collect(steps: Array, lo: int, hi: int, key: int, start: int, stop: int, out: Array) -> int:
+    """Count the steps, and fill `out` if it has room. A rewind changes only an id's epoch."""
+    count = 0
+    for at in range(lo, hi):
+        mixed = scramble(scramble(np.uint64(steps[at].id % EPOCH)) ^ np.uint64(key))
+        rank = np.minimum(np.int64(mixed >> np.uint64(1)), RANKS - 1)
+        if start <= rank < stop and steps[at].flags & LIVE:
+            if out.shape[1]:
+                out[0, count], out[1, count] = rank, steps[at].id
+            count += 1
+    return count

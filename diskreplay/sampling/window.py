@@ -1,6 +1,7 @@
-"""Cutting a draw: from `stack`, `n_step` and `offsets` to the steps that each field reads."""
+"""Windows: the steps around a drawn one, found by following its stream's links."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,114 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.index.index import Index, Steps
-from diskreplay.index.records import TERMINAL
-from diskreplay.sampling import reach as links
-from diskreplay.sampling.reach import Reach
+from diskreplay.index.records import FIRST, GAP_AFTER, GAP_BEFORE, LAST, LIVE, TERMINAL
+from diskreplay.native.intrinsics import kernel
 from diskreplay.schema.field import varies
 from diskreplay.schema.schema import Schema
 
 MAX_WIDTH = 2**20
+
+Fields = Iterable[str] | str | None
+Offsets = Mapping[str, Iterable[int]] | None
+
+_LOST = -2
+_EDGE = -1
+
+
+class Reach(NamedTuple):
+    """How far a window extends from its step. It stops early at the episode's edges.
+
+    Attributes:
+        full: the window must not stop early going forward.
+        across: going forward, it passes into the stream's next episodes.
+        members: how many steps, from its own on, count as drawn. In a sequence, all do.
+    """
+
+    back: int = 0
+    ahead: int = 0
+    full: bool = False
+    across: bool = False
+    members: int = 1
+
+
+@kernel
+def _earlier(steps: Array, at: int) -> int:
+    if steps[at].flags & FIRST:
+        return _EDGE
+    return _LOST if steps[at].flags & GAP_BEFORE else steps[at].before
+
+
+@kernel
+def later(steps: Array, at: int, across: bool) -> int:
+    if steps[at].flags & LAST and not across:
+        return _EDGE
+    return _LOST if steps[at].flags & GAP_AFTER else steps[at].after
+
+
+@kernel
+def is_whole(steps: Array, start: int, back: int, ahead: int, full: bool, across: bool) -> bool:
+    if not steps[start].flags & LIVE:
+        return False
+    at = start
+    for _ in range(back):
+        at = _earlier(steps, at)
+        if at < 0:
+            break
+    if at == _LOST:
+        return False
+    at = start
+    for _ in range(ahead):
+        at = later(steps, at, across)
+        if at < 0:
+            return at == _EDGE and not full
+    return True
+
+
+@kernel
+def _mark_whole(
+    steps: Array, positions: Array, back: int, ahead: int, full: bool, across: bool, out: Array
+) -> None:
+    for i in range(len(positions)):
+        out[i] = positions[i] >= 0 and is_whole(steps, positions[i], back, ahead, full, across)
+
+
+@kernel
+def _walk(steps: Array, positions: Array, back: int, across: bool, out: Array) -> None:
+    for i in range(len(positions)):
+        out[i, back] = positions[i]
+        for k in range(back, 0, -1):
+            out[i, k - 1] = max(_earlier(steps, out[i, k]), -1) if out[i, k] >= 0 else -1
+        for k in range(back, out.shape[1] - 1):
+            out[i, k + 1] = max(later(steps, out[i, k], across), -1) if out[i, k] >= 0 else -1
+
+
+@kernel
+def _farthest(steps: Array, positions: Array, ahead: int) -> int:
+    farthest = 0
+    for at in positions:
+        taken = 0
+        while taken < ahead and later(steps, at, False) >= 0:
+            at, taken = later(steps, at, False), taken + 1
+        farthest = max(farthest, taken)
+    return farthest
+
+
+def whole(index: Index, positions: Array, reach: Reach) -> Array:
+    marks = np.empty(len(positions), bool)
+    _mark_whole(index.steps.data, positions, *reach[:4], marks)
+    return marks
+
+
+def walk(index: Index, positions: Array, reach: Reach) -> Array:
+    """Each window's positions, oldest first, with -1 past an edge. Its step is at `reach.back`."""
+    windows = np.empty((len(positions), reach.back + 1 + reach.ahead), np.int64)
+    _walk(index.steps.data, positions, reach.back, reach.across, windows)
+    return windows
+
+
+def _trimmed(index: Index, positions: Array, reach: Reach) -> Reach:
+    """The same windows, with no forward room that all of them would leave empty."""
+    return reach._replace(ahead=_farthest(index.steps.data, positions, reach.ahead))
 
 
 class Picks(NamedTuple):
@@ -40,7 +142,19 @@ def picks_of(schema: Schema, names: list[str], steps: Steps) -> Picks:
     return picks
 
 
-class Cut(NamedTuple):
+class WindowOptions(NamedTuple):
+    """The unchecked options of one `sample` or `get`."""
+
+    n_step: int
+    gamma: float
+    stack: int | None
+    offsets: Offsets
+    fields: Fields
+
+
+class Layout(NamedTuple):
+    """Where the values of some windows lie, and what the index alone says about them."""
+
     steps: Steps
     picks: Picks
     discounts: Array
@@ -48,11 +162,10 @@ class Cut(NamedTuple):
 
 
 class Window:
-    """The checked options of one `sample` or `get`."""
+    """Which of the steps around a drawn one each field is read from."""
 
-    def __init__(
-        self, schema: Schema, n_step: Any, gamma: Any, stack: Any, offsets: Any, fields: Any
-    ) -> None:
+    def __init__(self, schema: Schema, options: WindowOptions) -> None:
+        n_step, gamma, stack, offsets, fields = options
         self._schema = schema
         self.n_step = checks.whole("n_step", n_step)
         self.gamma = checks.number("gamma", gamma, 0, 1)
@@ -70,12 +183,20 @@ class Window:
             back = max([(self._stack or 1) - 1, *(-shift for shift in shifts)])
             self.reach = Reach(back, max([self.n_step - 1, *shifts]))
 
-    def cut(self, index: Index, positions: Array) -> Cut:
+    def over(self, schema: Schema) -> "Window":
+        """The same window in a store with the same fields, which it may hold differently."""
+        if schema is self._schema:
+            return self
+        twin: Window = copy(self)
+        twin._schema = schema
+        return twin
+
+    def locate(self, index: Index, positions: Array) -> Layout:
         steps = index.describe(positions)
         picks = picks_of(self._schema, self._names, steps)
         if self._is_plain:
-            return Cut(steps, picks, self._discounts.take(steps.flags), {})
-        reach = self.reach if self.n_step < 64 else links.trimmed(index, positions, self.reach)
+            return Layout(steps, picks, self._discounts.take(steps.flags), {})
+        reach = self.reach if self.n_step < 64 else _trimmed(index, positions, self.reach)
         around = _Around(index, positions, reach)
         last = np.minimum(around.newest, self.n_step - 1)
         valid = {}
@@ -89,7 +210,7 @@ class Window:
             valid[key] = (shifts >= around.oldest[:, None]) & (shifts <= around.newest[:, None])
         ends = around.steps.flags[np.arange(len(last)), reach.back + last] & TERMINAL
         discounts = np.where(ends, 0, self.gamma ** (last + 1.0)).astype(np.float32)
-        return Cut(steps, picks, discounts, valid)
+        return Layout(steps, picks, discounts, valid)
 
     def finish(self, values: dict[str, Array]) -> None:
         """Sum the rewards that were read, if there are several for each draw."""
@@ -140,7 +261,7 @@ class _Around:
 
     def __init__(self, index: Index, positions: Array, reach: Reach) -> None:
         self._back = reach.back
-        self.steps = index.describe(links.walk(index, positions, reach))
+        self.steps = index.describe(walk(index, positions, reach))
         real = self.steps.positions >= 0
         self.oldest = -real[:, : reach.back].sum(axis=1)
         self.newest = real[:, reach.back + 1 :].sum(axis=1)
@@ -159,7 +280,7 @@ class _Around:
         return self.steps.positions[:, columns], self.steps.refs[:, columns]
 
 
-def checked_length(name: str, value: Any) -> int:
+def checked_length(name: str, value: int) -> int:
     return _within_limit(name, checks.whole(name, value))
 
 
@@ -169,7 +290,7 @@ def _within_limit(name: str, width: int) -> int:
     return width
 
 
-def _checked_offsets(offsets: Any) -> dict[str, Array]:
+def _checked_offsets(offsets: Offsets) -> dict[str, Array]:
     if not isinstance(offsets, Mapping):
         raise UsageError(f"offsets must map field names to lists of shifts, not {offsets!r}")
     checked = {}

@@ -76,6 +76,18 @@ class RowReader:
         self._fill(wants, hot)
         return result
 
+    def value_bytes(self, name: str, refs: Array) -> int:
+        """The size of some values of a ragged or text field, from their offsets alone."""
+        home, in_tail = self._schema.predecessors.get(name, name), refs >= gather.TAIL_REFS
+        values = self._read_objects(name, refs[in_tail], False)
+        total, stored = sum(len(ragged.value_bytes(value)) for value in values), refs[~in_tail]
+        if len(stored):
+            bounds = np.empty((len(stored), 2), np.int64)
+            self._fill({home: [(stored, bounds.reshape(-1).view(np.uint8))]}, False)
+            spec = self._catalog.specs[f"{field_path(home)}/values"]
+            total += int(np.diff(bounds).sum()) * spec.row_bytes
+        return total
+
     def _fill(self, wants: dict[str, list[Want]], hot: bool) -> None:
         if self._spec_count != len(self._catalog.specs):  # The first seal lays the arrays out.
             self._sources, self._spec_count = {}, len(self._catalog.specs)

@@ -40,10 +40,10 @@ class Advice:
             if self._restarts >= _ENOUGH_RESTARTS and 2 * self._restarts >= self._starts:
                 self._note(_AUTORESET)
 
-    def give(self, depth: int = 0) -> None:
-        """Warn at the line that called the buffer, through `depth` private calls."""
+    def give(self) -> None:
+        """Warn at the line that called the buffer."""
         while self.due:
-            warnings.warn(self.due.pop(), stacklevel=3 + depth)
+            warnings.warn(self.due.pop(), stacklevel=3)
 
     def _note(self, message: str) -> None:
         if message not in self._given:

@@ -4,32 +4,56 @@ import errno
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from diskreplay import checks
 from diskreplay.backends.backend import SyncFailed
-from diskreplay.errors import CorruptionError, LockedError, StorageError
+from diskreplay.errors import CorruptionError, LockedError, StorageError, UsageError
 from diskreplay.storage import commit
 from diskreplay.storage.commit import Blob
 from diskreplay.storage.log import MAX_CHAIN
+from diskreplay.storage.tail import Tail
 from diskreplay.store import checkpoints, zarr_metadata
-from diskreplay.store.faults import Faults
+from diskreplay.store.compactor import Compactor
 from diskreplay.store.sealer import Sealer
-from diskreplay.store.state import commit_weight
-from diskreplay.store.store import Store
+from diskreplay.store.state import State, commit_weight
+
+if TYPE_CHECKING:
+    from diskreplay.store.store import Store
 
 OPEN_RESERVE = 2**20
 CLOSED_RESERVE = 2**15
-# A chain is folded once it outweighs a new snapshot by this factor, plus these bytes.
+# Deltas are folded into a snapshot once they outweigh one by this factor, plus these bytes.
 FOLD_WHILE_OPEN = 1.6, 2**20
 FOLD_AT_CLOSE = 1.2, 2**15
 
-Fold = tuple[float, int]
-# A last change to the state, given the commit's number and base, and a way to undo it.
-Edit = tuple[Callable[[int, int], None], Callable[[], None]]
+_SHORTEST_INTERVAL = 0.01
+_TIMER_PATIENCE = 0.5
 
 
-class _Landed(Exception):
-    """A commit that reported failure was made after all, and has the number that we wanted."""
+class Kind(Enum):
+    """Which commit to make."""
+
+    LIGHTER = auto()  # A delta, unless it is time to fold.
+    LAST = auto()  # The same, but folding sooner.
+    SNAPSHOT = auto()  # Made even if nothing has changed.
+    DELTA = auto()
+
+
+class _Newest(Enum):
+    """What the state's marks of change know about the newest commit."""
+
+    CONFIRMED = auto()
+    UNCONFIRMED = auto()  # It is durable, and they are yet to be told.
+    UNKNOWN = auto()  # It reported failure and landed anyway, so the next must be a snapshot.
+
+
+class _Edit(NamedTuple):
+    """A last change to the state, given the commit's number and base, and a way to undo it."""
+
+    apply: Callable[[int, int], None]
+    undo: Callable[[], None]
 
 
 class _Capture(NamedTuple):
@@ -39,6 +63,10 @@ class _Capture(NamedTuple):
     chains: list[range]
 
 
+class _Landed(Exception):
+    """A commit that reported failure was made after all, and has the number that we wanted."""
+
+
 class Committer:
     """The state is copied under the store's lock, and written while other calls go on.
 
@@ -46,37 +74,133 @@ class Committer:
         durable_next_id: the `next_id` of the newest commit.
     """
 
-    def __init__(self, store: Store, sealer: Sealer, faults: Faults) -> None:
-        self._store = store
-        self._sealer = sealer
-        self._faults = faults
+    def __init__(self, store: "Store", state: State, sealer: Sealer) -> None:
+        self._store, self._state, self._sealer = store, state, sealer
+        self._backend, self._log, self._faults = store.backend, store.log, store.faults
+        self._compactor = Compactor(store, sealer)
         self._writing = threading.Lock()  # Taken after the store's lock, never before it.
-        self._unconfirmed = self._must_fold = False
-        self._is_owed = False  # The last capture is not durable.
+        self._closing = threading.Event()
+        self._timer: threading.Thread | None = None
+        self._newest = _Newest.CONFIRMED
         self._in_doubt: set[str] = set()  # The digests of commits that reported failure.
         self._on_disk = set(store.log.numbers())
         self._doomed: list[str] = []
-        self._first_uncaptured = store.state.catalog.next_shard.get("", 0)
-        self._derived_is_stale = False
+        self._first_uncaptured = state.catalog.next_shard.get("", 0)
+        self._zarr_is_stale = False
         self._tail_step_bytes = self._ledger_bytes = 0
-        self.durable_next_id = store.state.index.next_id
+        self.durable_next_id = state.index.next_id
 
-    def commit(
-        self, snapshot: bool = False, fold: Fold | None = None, edit: Edit | None = None
-    ) -> None:
+    def flush_regularly(self, seconds: float) -> None:
+        def run() -> None:
+            while not self._closing.wait(max(seconds, _SHORTEST_INTERVAL)):
+                try:
+                    if self._state.is_dirty and not self._faults.fatal:
+                        self.flush()
+                except Exception as error:
+                    self._faults.note(error)
+
+        self._timer = threading.Thread(target=run, name="diskreplay-flush", daemon=True)
+        self._timer.start()
+
+    def flush(self) -> None:
+        """Commit first: on a full disk, that is what frees the room to compact."""
+        with self._faults.shield:
+            self._faults.raise_fatal()
+            had_changes = self._state.is_dirty
+            self.commit()
+            self._faults.latest = self._faults.fatal  # What a failure left unsaved is now saved.
+            if had_changes and self._compactor.tidy():
+                with suppress(StorageError):
+                    self.commit()
+
+    def compact(self) -> None:
+        self.commit()
+        with self._store.changing() as state:
+            self._sealer.seal_all()
+            state.drop_dead_episodes(lazily=False)
+        self._compactor.compact(self.commit)
+        self.commit(Kind.SNAPSHOT)
+
+    def checkpoint(self, name: str, metadata: Any) -> None:
+        if not isinstance(name, str) or not 0 < len(name) <= 200:
+            raise UsageError(f"a checkpoint's name is text of 1 to 200 characters, not {name!r}")
+        metadata = checks.json_value("metadata", {} if metadata is None else metadata)
+        with self._store.reading() as state:
+            replaced = state.checkpoints.get(name)
+
+            def enter(number: int, base: int) -> None:
+                entry = checkpoints.checkpoint_entry(state, number, base, metadata)
+                state.checkpoints[name] = entry
+
+            def restore() -> None:
+                state.checkpoints.pop(name, None)
+                state.checkpoints.update({name: replaced} if replaced else {})
+
+            # The old entry pins its segments until the new one is durable.
+            self.commit(edit=_Edit(enter, restore))
+            if replaced and checkpoints.unneeded_segments(state):
+                state.is_dirty = True
+                self.commit()
+
+    def delete_checkpoint(self, name: str) -> None:
+        with self._faults.shield:
+            with self._store.changing() as state:
+                self._faults.raise_fatal()
+                del state.checkpoints[checkpoints.known_checkpoint(state.checkpoints, name)]
+            self.flush()
+
+    def commit(self, kind: Kind = Kind.LIGHTER, edit: _Edit | None = None) -> None:
         """Commit, if anything changed. With an `edit`, the caller holds the store's lock."""
         with self._faults.shield:
             self._sealer.wait()
             try:
-                self._commit_once_in_step(snapshot or None, fold or FOLD_WHILE_OPEN, edit)
+                self._commit_once_in_step(kind, edit)
             except StorageError as error:
-                if snapshot or not self._can_use_reserve(error):
+                if kind is Kind.SNAPSHOT or not self._can_use_reserve(error):
                     raise
                 try:  # On a full disk, skip any fold and let a delta have the reserve.
-                    self._store.backend.keep_reserve(0)
-                    self._commit_once_in_step(False, FOLD_WHILE_OPEN, edit)
+                    self._backend.keep_reserve(0)
+                    self._commit_once_in_step(Kind.DELTA, edit)
                 finally:
-                    self._store.backend.keep_reserve(OPEN_RESERVE)
+                    self._backend.keep_reserve(OPEN_RESERVE)
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        """Stop the timer, and hold the store's lock with no compaction under way."""
+        self._closing.set()
+        if self._timer and self._timer is not threading.current_thread():
+            # It may be waiting for a lock that our caller holds. Then it will find us closed.
+            self._timer.join(_TIMER_PATIENCE)
+        with self._compactor.alone(), self._store.lock:
+            yield
+
+    def finish(self) -> None:
+        """Make the last commit, once every step is sealed, and write what plain zarr needs."""
+        state = self._state
+        if state.is_dirty and state.schema:
+            state.tail = Tail(state.schema, 0)
+            self._compactor.tidy()
+        self.commit(Kind.LAST)
+        self._backend.keep_reserve(CLOSED_RESERVE)
+        with self.after_last_commit():
+            zarr_metadata.write(self._backend, state)
+
+    @staticmethod
+    @contextmanager
+    def after_last_commit() -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            error.add_note("Every step is committed, but plain zarr cannot read the store yet.")
+            raise
+
+    def discard(self) -> None:
+        """Delete all that was written since the last commit."""
+        self.wait()
+        self._sealer.finish(retry=False)
+        if not self._faults.fatal:
+            self.discard_uncommitted(live_too=True)
+            self._backend.keep_reserve(CLOSED_RESERVE)
 
     def wait(self) -> None:
         with self._writing:
@@ -84,100 +208,101 @@ class Committer:
 
     def discard_uncommitted(self, live_too: bool = False) -> None:
         """Delete the segments that died before any commit listed them."""
-        state = self._store.state
-        numbers = (
-            state.catalog.segments.keys() if live_too else checkpoints.unneeded_segments(state)
-        )
+        state = self._state
+        numbers = state.catalog.segments if live_too else checkpoints.unneeded_segments(state)
         fresh = [number for number in numbers if number >= self._first_uncaptured]
         with suppress(StorageError):
-            self._store.backend.delete(self._unlist(fresh))
+            self._backend.delete(self._unlist(fresh))
 
     def collect_commits(self, chains: list[range]) -> None:
-        unneeded = checkpoints.unneeded_commits(self._on_disk, self._store.state.base, chains)
-        self._store.log.delete(unneeded)
+        unneeded = checkpoints.unneeded_commits(self._on_disk, self._state.base, chains)
+        self._log.delete(unneeded)
         self._on_disk.difference_update(unneeded)
 
     def _can_use_reserve(self, error: StorageError) -> bool:
-        state = self._store.state
+        state = self._state
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         has_chain = state.number >= 0 and state.number - state.base < MAX_CHAIN
         return is_full and has_chain and not isinstance(error, SyncFailed)
 
-    def _commit_once_in_step(self, whole: bool | None, fold: Fold, edit: Edit | None) -> None:
+    def _commit_once_in_step(self, kind: Kind, edit: _Edit | None) -> None:
         try:
-            self._commit(whole, fold, edit)
+            self._commit(kind, edit)
         except _Landed:
-            self._commit(True, fold, edit)
+            self._commit(Kind.SNAPSHOT, edit)
 
-    def _commit(self, whole: bool | None, fold: Fold, edit: Edit | None) -> None:
+    def _commit(self, kind: Kind, edit: _Edit | None) -> None:
         with ExitStack() as until_written:
-            with self._store.lock:
-                self._store.settle()
+            with self._store.reading():
                 until_written.enter_context(self._writing)
                 with self._undone_on_failure(edit):
-                    captured = self._capture(whole, fold, edit)
+                    captured = self._capture(kind, edit)
             if captured:
                 with self._undone_on_failure(edit):
                     self._publish(captured)
                 self._collect(captured)
 
     @contextmanager
-    def _undone_on_failure(self, edit: Edit | None) -> Iterator[None]:
+    def _undone_on_failure(self, edit: _Edit | None) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            self._store.changed = self._is_owed = True
+            self._state.is_dirty = True
             if edit:
-                edit[1]()
+                edit.undo()
             if isinstance(error, Exception):
                 self._faults.note(error, pending=False)
             raise
 
-    def _capture(self, whole: bool | None, fold: Fold, edit: Edit | None) -> _Capture | None:
-        store, state = self._store, self._store.state
+    def _capture(self, kind: Kind, edit: _Edit | None) -> _Capture | None:
+        state = self._state
         self._faults.raise_fatal()
-        if self._unconfirmed:
+        if self._newest is _Newest.UNCONFIRMED:
             state.confirm()
-            self._unconfirmed = False
+            self._newest = _Newest.CONFIRMED
+        self._sealer.end_overflow()
         self._sealer.finish(retry=False)
         self._faults.raise_fatal()
-        store.changed |= store.chain.save(state.connectors)
-        if not (store.changed or self._is_owed or whole or edit):
+        has_new_states = self._store.chain.save(state.connectors)
+        if not (state.is_dirty or has_new_states or edit or kind is Kind.SNAPSHOT):
             return None
         self._doomed += self._unlist(sorted(checkpoints.unneeded_segments(state)))
         state.drop_dead_episodes()
-        whole = self._must_fold or (self._should_fold(*fold) if whole is None else whole)
+        whole = self._newest is _Newest.UNKNOWN or self._should_fold(kind)
         if edit:
-            edit[0](state.number + 1, state.number + 1 if whole else state.base)
-        store.changed = self._is_owed = False
+            edit.apply(state.number + 1, state.number + 1 if whole else state.base)
+        state.is_dirty = False
         self._first_uncaptured = state.catalog.next_shard.get("", 0)
         header, blobs = state.capture(whole, self.durable_next_id)
         return _Capture(header, blobs, state.index.next_id, checkpoints.pinned_chains(state))
 
-    def _should_fold(self, factor: float, allowance: int) -> bool:
-        state = self._store.state
+    def _should_fold(self, kind: Kind) -> bool:
+        if kind in (Kind.SNAPSHOT, Kind.DELTA):
+            return kind is Kind.SNAPSHOT
+        state = self._state
+        factor, allowance = FOLD_AT_CLOSE if kind is Kind.LAST else FOLD_WHILE_OPEN
         snapshot = sum(table.count * table.record_bytes for table in state.index.tables())
         snapshot += self._ledger_bytes + self._tail_step_bytes * len(state.tail_positions())
         too_long = state.number - state.base >= MAX_CHAIN * 3 // 4
         return too_long or state.weight > factor * snapshot + allowance
 
     def _publish(self, captured: _Capture) -> None:
-        state, header = self._store.state, captured.header
+        state, header = self._state, captured.header
         parts, digest, sizes = commit.encode(header, captured.blobs)
         try:
-            self._store.log.publish(header["number"], parts)
+            self._log.publish(header["number"], parts)
         except LockedError:
             self._adopt_if_ours(header["number"])
             raise
         except BaseException:
             self._in_doubt.add(digest)
             raise
-        self._in_doubt, self._must_fold = set(), False
+        self._in_doubt, self._newest = set(), _Newest.UNCONFIRMED
         is_snapshot = header["base"] == header["number"]
         state.weight = (0 if is_snapshot else state.weight) + commit_weight(sizes, is_snapshot)
         state.number, state.base, state.digest = header["number"], header["base"], digest
         self._on_disk.add(state.number)
-        self._unconfirmed, self.durable_next_id = True, captured.next_id
+        self.durable_next_id = captured.next_id
         if "tail/slots" in sizes:
             stored = sum(size[0] for name, size in sizes.items() if name.startswith("tail/"))
             self._tail_step_bytes = stored * 8 // sizes["tail/slots"][1] + 1
@@ -187,29 +312,28 @@ class Committer:
             )
 
     def _adopt_if_ours(self, number: int) -> None:
-        """We no longer know what that commit held, so the next one is a snapshot."""
         with suppress(CorruptionError):
-            found = self._store.log.header(number) if self._in_doubt else None
+            found = self._log.header(number) if self._in_doubt else None
             if found and found.digest in self._in_doubt:
-                state = self._store.state
+                state = self._state
                 state.number, state.base, state.digest = number, found.header["base"], found.digest
                 self._on_disk.add(number)
-                self._in_doubt, self._must_fold = set(), True
+                self._in_doubt, self._newest = set(), _Newest.UNKNOWN
                 raise _Landed
 
     def _collect(self, captured: _Capture) -> None:
         """What cannot be deleted now is tried again after the next commit."""
         with suppress(StorageError):
-            if self._doomed and not self._derived_is_stale:
-                zarr_metadata.mark_stale(self._store.backend)
-                self._derived_is_stale = True
-            self._store.backend.delete(self._doomed)
+            if self._doomed and not self._zarr_is_stale:
+                zarr_metadata.mark_stale(self._backend)
+                self._zarr_is_stale = True
+            self._backend.delete(self._doomed)
             self._doomed = []
             self.collect_commits(captured.chains)
 
     def _unlist(self, numbers: list[int]) -> list[str]:
         """Take segments out of the catalog, and return their objects' keys."""
-        catalog, keys = self._store.state.catalog, []
+        catalog, keys = self._state.catalog, []
         for number in numbers:
             keys += catalog.keys_of(catalog.segments[number])
             catalog.remove(number)

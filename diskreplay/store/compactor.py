@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,7 +15,10 @@ from diskreplay.storage.catalog import Segment
 from diskreplay.storage.tail import step_bytes
 from diskreplay.store.checkpoints import pinned_segments
 from diskreplay.store.sealer import Sealer
-from diskreplay.store.store import Store
+from diskreplay.store.state import State
+
+if TYPE_CHECKING:
+    from diskreplay.store.store import Store
 
 # Each close leaves a short segment. They are merged once there are this many.
 MAX_SHORT_SEGMENTS = 16
@@ -27,7 +31,7 @@ _SHORT = 0.25
 class Compactor:
     """Steps keep their ids and positions, so compaction changes no result."""
 
-    def __init__(self, store: Store, sealer: Sealer) -> None:
+    def __init__(self, store: "Store", sealer: Sealer) -> None:
         self._store = store
         self._sealer = sealer
         self._busy = threading.RLock()  # Never waited for while the store's lock is held.
@@ -52,16 +56,16 @@ class Compactor:
         return copied
 
     def compact(self, commit: Callable[[], None]) -> None:
-        """Commits after each group, so that it needs room for only one."""
-        with self.alone():
-            for group in self._groups(thorough=True):
+        """Commits after each group, so that it needs room for only one, and lets signals in."""
+        for group in self._groups(thorough=True):
+            with self._store.faults.shield, self.alone():
                 self._copy_forward(group)
                 commit()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Keep other compactions out. One that is running needs the store's lock to finish, and
-        a signal handler or a connector may call with that held, so waiting lets go of it."""
+        a connector may call with that held, so waiting lets go of it."""
         with self._store.lock:
             while not self._busy.acquire(blocking=False):
                 threading.Condition(self._store.lock).wait(_POLL_SECONDS)
@@ -72,19 +76,17 @@ class Compactor:
 
     def _groups(self, thorough: bool) -> list[list[Segment]]:
         """The segments to rewrite, in groups that each fill about one new segment."""
-        with self._store.lock:
-            self._store.settle()
-            state = self._store.state
+        with self._store.reading() as state:
             live = state.live_segments()
             if not live:
                 return []
             # Copying a pinned segment would only take more space.
             numbers = live.keys() - pinned_segments(state) - (set() if thorough else self._damaged)
             segments = [state.catalog.segments[number] for number in sorted(numbers)]
-            full = self._steps_in_a_group()
+            full = self._steps_in_a_group(state)
             thin = [s for s in segments if live[s.number] < s.steps * (1 if thorough else _THIN)]
             if not thorough:
-                thin = [segment for segment in thin if not self._is_draining(segment)]
+                thin = [segment for segment in thin if not _is_draining(state, segment)]
             short = [s for s in segments if s.steps < full * _SHORT and _is_small(s)]
             if len(short) > (1 if thorough else MAX_SHORT_SEGMENTS):
                 thin += short
@@ -98,43 +100,37 @@ class Compactor:
             room -= live[segment.number]
         return [g for g in groups if len(g) > 1 or live[g[0].number] < g[0].steps]
 
-    def _is_draining(self, segment: Segment) -> bool:
-        """Whether a full FIFO is evicting from this segment, and will soon empty it anyway."""
-        state = self._store.state
-        rule, capacity = state.keeping
-        oldest_row = int(state.index.steps.data["row"][state.index.head])
-        is_oldest = oldest_row >> state.index.segment_shift == segment.number
-        return rule == FIFO and len(state.index) == capacity and is_oldest
-
-    def _steps_in_a_group(self) -> int:
-        fields = list(self._store.schema.fields.values())
-        in_budget = max(self._store.cache_bytes // 4, 2**20) // max(step_bytes(fields), 1)
-        return max(min(self._store.state.catalog.segment_rows * 7 // 8, in_budget), 1)
+    def _steps_in_a_group(self, state: State) -> int:
+        budget = max(self._store.request.cache_bytes // 4, 2**20)
+        in_budget = budget // max(step_bytes(list(state.known_fields.values())), 1)
+        return max(min(state.catalog.segment_rows * 7 // 8, in_budget), 1)
 
     def _copy_forward(self, group: list[Segment]) -> None:
-        store = self._store
-        with store.lock:
-            store.settle()
-            positions = np.concatenate([store.state.segment_positions(each) for each in group])
-            ids = store.state.index.steps.data["id"][np.sort(positions)]
-            size = self._steps_in_a_group()
+        with self._store.reading() as state:
+            positions = np.concatenate([state.segment_positions(each) for each in group])
+            ids = state.index.steps.data["id"][np.sort(positions)]
+            size = self._steps_in_a_group(state)
         for start in range(0, len(ids), size):
-            with store.shield:
+            with self._store.faults.shield:
                 self._copy_steps(ids[start : start + size])
 
     def _copy_steps(self, ids: Array) -> None:
-        store = self._store
-        with store.lock:
-            store.settle()
-            positions = store.state.index.find(ids)
+        with self._store.reading() as state:
+            positions, schema = state.index.find(ids), state.require_schema()
             positions = positions[positions >= 0]
-            names = [*store.schema.stored, *store.schema.predecessors]
-            columns = store.read_columns(names, positions)
+            columns = self._store.read_columns([*schema.stored, *schema.predecessors], positions)
             plans = self._sealer.plan(positions, np.arange(len(positions)))
         written = self._sealer.write(columns, plans)
-        with store.lock:
-            store.settle()
+        with self._store.changing():
             self._sealer.install(written)
+
+
+def _is_draining(state: State, segment: Segment) -> bool:
+    """Whether a full FIFO is evicting from this segment, and will soon empty it anyway."""
+    rule, capacity = state.keeping
+    oldest_row = int(state.index.steps.data["row"][state.index.head])
+    is_oldest = oldest_row >> state.index.segment_shift == segment.number
+    return rule == FIFO and len(state.index) == capacity and is_oldest
 
 
 def _is_small(segment: Segment) -> bool:

@@ -11,7 +11,7 @@ class Faults:
     def __init__(self) -> None:
         self.latest: Exception | None = None
         self.fatal: Exception | None = None
-        self.shield = Shield()
+        self.shield = Shield(guards_changes=True)
 
     def note(self, error: Exception, pending: bool = True, fatal: bool = False) -> None:
         """With `pending`, no caller has seen the error yet."""

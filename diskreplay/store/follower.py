@@ -9,13 +9,11 @@ import numpy as np
 from diskreplay.backends.backend import Backend, MissingObject
 from diskreplay.index import records as r
 from diskreplay.index.index import Index
-from diskreplay.options import Sampler
-from diskreplay.storage.cache import HotCache
+from diskreplay.options import SamplerOption
 from diskreplay.storage.commit import Commit
 from diskreplay.storage.log import Log
 from diskreplay.store.checkpoints import known_checkpoint
 from diskreplay.store.state import State, blaming
-from diskreplay.store.store import Store
 
 Result = TypeVar("Result")
 
@@ -45,65 +43,43 @@ def load(backend: Backend, checkpoint: str | None = None) -> State:
     return at_newest(log, read)
 
 
-class Follower:
-    """Keeps what is the reader's own: its generator, its sampler and the priorities that it set."""
+def catch_up(backend: Backend, before: State, sampler: SamplerOption | None) -> State | None:
+    """The state at the newest commit, or None if `before` is there. It may be `before` itself.
 
-    def __init__(self, store: Store, sampler: Sampler | None, is_pinned: bool) -> None:
-        self._store = store
-        self._sampler = sampler
-        self._is_pinned = is_pinned
+    It keeps what is the reader's own: its generator, its sampler and the priorities that it set.
+    """
+    log = Log(backend)
+    newest = at_newest(log, log.header)
+    if newest.digest == before.digest:
+        return None
+    state, draws, sampled = before, before.draws, before.index.counters[r.SAMPLED]
+    # Deltas leave the reader's priorities alone unless the writer has some too.
+    with blaming(newest):
+        own = _OwnPriorities(before) if "priorities" in newest.header["index"]["tables"] else None
+    if deltas := _deltas(log, before, newest):
+        state.follow(iter(deltas), share=True)
+    else:
+        state = load(backend)
+        own = (own or _OwnPriorities(before)) if state.uid == before.uid else None
+    state.draws = draws
+    state.index.counters[r.SAMPLED] = max(sampled, state.index.counters[r.SAMPLED])
+    state.config = replace(state.config, sampler=sampler or state.config.sampler)
+    if own:
+        own.restore(state.index)
+    return state
 
-    def refresh(self) -> bool:
-        """True if there was a newer commit. The caller holds the store's lock."""
-        store, before = self._store, self._store.state
-        if self._is_pinned:
-            return False
-        newest = at_newest(store.log, store.log.header)
-        if newest.digest == before.digest:
-            return False
-        with store.shield:
-            self._catch_up(newest)
-        return True
 
-    def _catch_up(self, newest: Commit) -> None:
-        store, before = self._store, self._store.state
-        drawer, sampled = before.drawer, before.index.counters[r.SAMPLED]
-        # Deltas leave the reader's priorities alone unless the writer has some too.
-        with blaming(newest):
-            own = (
-                _OwnPriorities(before) if "priorities" in newest.header["index"]["tables"] else None
-            )
-        if not self._apply_deltas(newest.header["base"], newest.header["number"]):
-            own, store.state = own or _OwnPriorities(before), load(store.backend)
-            if store.state.uid != before.uid:
-                store.cache, own = HotCache(store.cache.budget), None
-        state = store.state
-        state.drawer = drawer
-        state.index.counters[r.SAMPLED] = max(sampled, state.index.counters[r.SAMPLED])
-        state.config = replace(state.config, sampler=self._sampler or state.config.sampler)
-        if own:
-            own.restore(state.index)
-        store.release_unlisted()
-
-    def _apply_deltas(self, base: int, newest: int) -> bool:
-        """False if the state must be loaded anew."""
-        state, log = self._store.state, self._store.log
-        if base != state.base or newest <= state.number:
-            return False
-        try:
-            commits = list(log.read(state.number + 1, newest))
-            for commit in commits:  # The state must not be left halfway by a damaged one.
-                commit.verify()
-        except MissingObject:
-            return False
-        if commits[0].header["parent"] != state.digest:
-            return False
-        try:
-            state.follow(iter(commits), share=True)
-        except BaseException:
-            self._store.shut()
-            raise
-        return True
+def _deltas(log: Log, state: State, newest: Commit) -> list[Commit]:
+    """The commits that lead from the state to the newest one. None do if it must be loaded anew."""
+    if newest.header["base"] != state.base or newest.header["number"] <= state.number:
+        return []
+    try:
+        commits = list(log.read(state.number + 1, newest.header["number"]))
+        for commit in commits:  # The state must not be left halfway by a damaged one.
+            commit.verify()
+    except MissingObject:
+        return []
+    return commits if commits[0].header["parent"] == state.digest else []
 
 
 class _OwnPriorities:

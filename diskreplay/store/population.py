@@ -1,263 +1,292 @@
-"""Each kind of draw, from choosing steps to the finished batch."""
+"""The steps of one store, or of a view of it, as the reading calls see them."""
 
 from collections.abc import Callable
 from copy import copy
-from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from diskreplay import checks
 from diskreplay.batch import Array, Batch, Episode
-from diskreplay.errors import NotEnoughData, UsageError
+from diskreplay.errors import UsageError
 from diskreplay.index import records as r
-from diskreplay.options import Uniform
-from diskreplay.sampling import reach as links
+from diskreplay.index.index import Steps
+from diskreplay.native.rng import fractions, integers
+from diskreplay.options import SamplerOption, Uniform
+from diskreplay.sampling import window as windows
 from diskreplay.sampling.groups import Groups
-from diskreplay.sampling.picker import Picker, count_uses
-from diskreplay.sampling.reach import Reach
-from diskreplay.sampling.sampler import Drawer
-from diskreplay.sampling.samplers import choose
-from diskreplay.sampling.scope import Scope, Subset, episodes_in, everything
-from diskreplay.sampling.window import Window, checked_length, picks_of
+from diskreplay.sampling.population import Ceiling, Drawn, Masses, Population, Proposer, Take
+from diskreplay.sampling.sampler import DrawState
+from diskreplay.sampling.scope import Scope, Subset, episodes_in, everything, ranked
+from diskreplay.sampling.window import Fields, Reach, Window, WindowOptions, picks_of
+from diskreplay.schema.field import Field
+from diskreplay.schema.schema import Columns, Schema
+from diskreplay.storage import ragged
 from diskreplay.storage.tail import step_bytes
-from diskreplay.store import connectors, edits
-from diskreplay.store.store import Store, as_batch, with_steps
+from diskreplay.store import connectors
+from diskreplay.store.state import State
 
-Delivery = Callable[[], Any]
+if TYPE_CHECKING:
+    from diskreplay.store.store import Store
+
+Kind = TypeVar("Kind", bound=Batch)
+Value = TypeVar("Value")
 
 _SIMPLE = {int, float, str, type(None)}
+_FLAGS_AS_MASK = np.arange(256) & r.LIVE != 0
 
 
-class Draws:
-    """The `Source` for a subset of one store. The caller holds the store's lock.
+class StorePopulation(Population):
+    """It is used inside a block of its store, and remembers what it can until the steps change.
 
-    A *connector's* reader goes through the hot cache, runs no connectors and counts no uses.
+    A connector's reader goes through the hot cache, runs no connectors and counts no uses.
     """
 
     def __init__(
-        self, store: Store, subset: Subset | None, drawer: Drawer | None, for_connector: bool
+        self,
+        store: "Store",
+        state: State,
+        subset: Subset | None = None,
+        draws: DrawState | None = None,
+        for_connector: bool = False,
     ) -> None:
-        self.store = store
-        self.subset = subset
-        self.for_connector = for_connector
-        self._drawer = drawer
-        self._memos: dict[Any, tuple[Any, Any]] = {}
+        self.store, self.state, self.index = store, state, state.index
+        self.subset, self.for_connector = subset, for_connector
+        self.draws = draws or (state.draws.for_connectors() if for_connector else state.draws)
+        self.quota = None if for_connector else store.quota
+        self.links = [] if for_connector else store.chain.on_sample
+        self.names_episodes = subset is not None and subset.names_episodes
+        self._memos: dict[object, tuple[object, Any]] = {}
 
     @property
-    def drawer(self) -> Drawer:
-        stored = self.store.state.drawer
-        return self._drawer or (stored.for_connectors() if self.for_connector else stored)
+    def sampler(self) -> SamplerOption:
+        return self.state.config.sampler or Uniform()
 
     @property
     def scope(self) -> Scope:
-        index, subset = self.store.state.index, self.subset
+        index, subset = self.index, self.subset
         if subset is None:
             return everything(index)
-        return self.memo("scope", (index, index.version), lambda: subset.resolve(index))
+        return self._memo("scope", index.version, lambda: subset.resolve(index))
 
     @property
     def size(self) -> int:
-        return self.scope.size
+        return len(self.index) if self.subset is None else self.scope.size
 
-    def as_connectors_reader(self) -> Self:
+    @property
+    def schema(self) -> Schema:
+        return self.state.require_schema()
+
+    def narrowed(self, last: int | None, episodes: Array | None) -> "StorePopulation":
+        subset = Subset(last, episodes, self.subset)
+        return StorePopulation(self.store, self.state, subset, self.draws, self.for_connector)
+
+    def for_connectors(self) -> "StorePopulation":
+        """The same steps, as a connector reads them."""
         twin = copy(self)
-        twin.for_connector = True
+        twin.for_connector, twin.quota, twin.links = True, None, []
         return twin
 
-    def episode_records(self, whole: bool = False) -> Array:
-        index = self.store.state.index
-        validity = index, index.version
-        return self.memo(
-            ("episodes", whole), validity, lambda: episodes_in(index, self.scope, whole)
-        )
+    def fields(self) -> dict[str, Field]:
+        return dict(self.state.known_fields)
 
     def ids(self) -> Array:
-        index = self.store.state.index
-        return index.steps.data["id"][self.scope.positions(index)]
+        return self.index.steps.data["id"][self.scope.positions(self.index)]
 
-    def sample(self, n: Any, options: tuple[Any, ...], replace: bool, beta: Any) -> Delivery:
-        window = self.window(options)
-        positions, weights = self._draw(n, window.reach, replace, beta)
-        return self._delivery(self.cut(window, positions, weights), positions)
+    def find(self, ids: Array) -> Array:
+        return self._within(self.index.find(ids))
 
-    def get(self, ids: Any, options: tuple[Any, ...]) -> Batch:
-        ids, index = checked_id_list(ids), self.store.state.index
-        positions = index.find(ids)
-        if not (found := self.scope.holds(positions)).all():
-            raise KeyError(f"there is no step with id {ids[~found][0]}")
-        window = self.window(options)
-        if not (whole := links.whole(index, positions, window.reach)).all():
-            raise KeyError(f"the window of step {ids[~whole][0]} has lost a step")
-        return self.cut(window, positions, np.ones(len(ids), np.float32))
+    def proposer(self) -> Proposer:
+        (lo, hi, size, members), generator = self.scope, self.draws.generator
+        if members is None:
+            return lambda count: integers(generator, lo, hi, count)
+        return lambda count: members[integers(generator, 0, size, count)]
 
-    def sample_sequences(
-        self, n: Any, length: Any, pad: bool, across: bool, beta: Any, fields: Any
-    ) -> Delivery:
-        reach = sequence_reach(length, pad, across, self.subset)
-        self.allow(reach)
-        names = self.store.schema.select(fields)
-        starts, weights = self._draw(n, reach, True, beta)
-        return self._delivery(*self.read_sequences(names, starts, reach, weights))
+    def masses(self, alpha: float, eps: float) -> Masses:
+        tree, generator = self.index.priorities.tree(alpha, eps), self.draws.generator
 
-    def sample_groups(
-        self, n: Any, by: Any, size: Any, pad: bool, replace: bool, fields: Any
-    ) -> Delivery:
-        n, size = checks.whole("n", n), None if size is None else checked_length("size", size)
-        names = self.store.schema.select(fields)
-        positions = self.groups(by).draw(self.drawer.generator, n, size, pad, replace)
-        return self._delivery(self.read(names, positions, np.ones(n, np.float32)), positions)
+        def propose(count: int) -> Array:
+            return self._within(tree.find(fractions(generator, count) * tree.total))
 
-    def sample_episodes(self, n: Any) -> Delivery:
-        n, index = checks.whole("n", n), self.store.state.index
-        self.allow(Reach(ahead=1))
-        records = self.episode_records(whole=True)
-        records = records[choose_episodes(self.drawer, n, len(records), self.size)]
-        return self._delivery(self.read_episodes(records), index.episode_positions(records))
+        return Masses(tree.leaves.take, tree.least, propose if tree.total else None)
 
-    def groups(self, by: Any) -> Groups:
-        state, schema = self.store.state, self.store.schema
-        if schema.select([by]) != [by]:
-            raise UsageError(f"groups need a single field, and {by!r} has parts")
-        validity = state.index, state.index.layout, state.edits if by in schema.mutable else 0
-        groups: Groups = self.memo(("groups", by), validity, Groups)
-        groups.update(state.index, self.scope, lambda at: self.store.read_columns([by], at)[by])
-        return groups
+    def ceiling(self) -> int:
+        return self.index.next_id
 
-    def window(self, options: tuple[Any, ...]) -> Window:
-        """Checking the options costs as much as a small draw, so the usual ones are remembered."""
-        schema = self.store.schema
-        if _SIMPLE.issuperset(map(type, options)):
-            key = schema, options, tuple(map(type, options))
-            window = self.memo("window", key, lambda: Window(schema, *options))
-        else:
-            window = Window(schema, *options)
-        self.allow(window.reach)
-        return window
+    def ranked(self, key: int, ceiling: Ceiling, start: int, stop: int) -> Array:
+        assert isinstance(ceiling, int)
+        return ranked(self.index, self.scope, key, ceiling, start, stop)
 
     def allow(self, reach: Reach) -> None:
-        if (reach.back or reach.ahead) and self.store.state.keeping.rule == r.STEP_RESERVOIR:
+        if (reach.back or reach.ahead) and self.state.keeping.rule == r.STEP_RESERVOIR:
             raise UsageError(
                 "Reservoir(unit='step') keeps scattered steps, so it has no windows, sequences or "
                 "episodes to draw; use Reservoir(unit='episode')"
             )
 
-    def _draw(self, n: Any, reach: Reach, replace: bool, beta: Any) -> tuple[Array, Array]:
-        state = self.store.state
-        beta = None if beta is None else checks.number("beta", beta)
-        max_uses = state.config.max_uses or 0 if self._counts_uses() else 0
-        picker = Picker(
-            state.index, self.scope, checks.whole("n", n), reach, bool(replace), max_uses
-        )
-        return picker.picked, self.drawer.draw(picker, state.config.sampler or Uniform(), beta)
+    def is_whole(self, places: Array, reach: Reach) -> Array:
+        self.allow(reach)
+        return windows.whole(self.index, self._within(places), reach)
 
-    def cut(self, window: Window, positions: Array, weights: Array) -> Batch:
-        steps, picks, discounts, valid = window.cut(self.store.state.index, positions)
-        columns = self.store.read(picks, self.is_hot())
+    def screen(self, candidates: Array, reach: Reach) -> tuple[Array, Array]:
+        return candidates, self.index.steps.data
+
+    def eligible(self, reach: Reach) -> Array:
+        positions = self.scope.positions(self.index)
+        return positions[windows.whole(self.index, positions, reach)]
+
+    def groups(self, by: str) -> Groups:
+        if self.schema.select([by]) != [by]:
+            raise UsageError(f"groups need a single field, and {by!r} has parts")
+        validity = self.index.layout, self.state.edits if by in self.schema.mutable else 0
+        groups = self._memo(("groups", by), validity, Groups)
+        groups.update(self.index, self.scope, lambda at: self.store.read_columns([by], at)[by])
+        return groups
+
+    def window(self, options: WindowOptions) -> Window:
+        """Checking the options costs as much as a small draw, so the usual ones are remembered."""
+        schema, kinds = self.schema, tuple(map(type, options))
+        if not _SIMPLE.issuperset(kinds):
+            return Window(schema, options)
+        return self._memo("window", (schema, options, kinds), lambda: Window(schema, options))
+
+    def walk(self, starts: Array, reach: Reach) -> Array:
+        return windows.walk(self.index, starts, reach)
+
+    def read_windows(self, places: Array, window: Window) -> Batch:
+        steps, picks, discounts, valid = window.locate(self.index, places)
+        columns = self.store.read(picks, self._is_hot())
         window.finish(columns)
-        batch = with_steps(as_batch(Batch, self.store.schema, columns), steps)
-        batch.weights, batch.discounts, batch.valid = weights, discounts, valid
+        batch = self._as_batch(Batch, columns, steps)
+        batch.discounts, batch.valid = discounts, valid
         batch.n_step, batch.gamma = window.n_step, window.gamma
         return batch
 
-    def read(self, names: list[str], positions: Array, weights: Array) -> Batch:
-        schema, steps = self.store.schema, self.store.state.index.describe(positions)
-        columns = self.store.read(picks_of(schema, names, steps), self.is_hot())
-        batch = with_steps(as_batch(Batch, schema, columns), steps)
-        batch.weights = weights
+    def read_steps(self, places: Array, names: list[str], mark_firsts: bool = False) -> Batch:
+        steps = self.index.describe(places)
+        columns = self.store.read(picks_of(self.schema, names, steps), self._is_hot())
+        batch = self._as_batch(Batch, columns, steps)
+        if mark_firsts and "is_first" not in batch:
+            batch["is_first"] = steps.flags & r.FIRST != 0
         return batch
 
-    def read_sequences(
-        self, names: list[str], starts: Array, reach: Reach, weights: Array
-    ) -> tuple[Batch, Array]:
-        """The batch, and its steps' positions."""
-        index = self.store.state.index
-        positions = links.walk(index, starts, reach)
-        batch = self.read(names, positions, weights)
-        if reach.across and "is_first" not in batch:
-            batch["is_first"] = index.describe(positions).flags & r.FIRST != 0
-        return batch, positions
+    def episode_records(self, whole: bool = False) -> Array:
+        index = self.index
+        return self._memo(whole, index.version, lambda: episodes_in(index, self.scope, whole))
+
+    def find_episodes(self, ids: Array, anywhere: bool = False) -> Array:
+        records = self.index.find_episodes(ids)
+        if anywhere or self.subset is None:
+            return records
+        return np.where(np.isin(records, self.episode_records()), records, -1)
+
+    def episode_ids(self) -> Array:
+        return self.index.episodes.data["id"][self.episode_records()]
+
+    def episode_table(self) -> dict[str, Array]:
+        records, state = self.index.episodes.data[self.episode_records()], self.state
+        streams, metadata = np.empty((2, len(records)), object)
+        streams[:] = [state.stream_names[str(number)] for number in records["stream"].tolist()]
+        for row, episode_id in enumerate(records["id"].tolist()):
+            metadata[row] = state.metadata_of(episode_id)
+        return {
+            "id": records["id"].copy(),
+            "length": records["live"].astype(np.int64),
+            "ended": np.array(r.ENDINGS, object)[records["ended"]],
+            "stream": streams,
+            "metadata": metadata,
+        }
+
+    def episode_places(self, records: Array) -> Array:
+        return self.index.episode_positions(records)
 
     def read_episodes(self, records: Array) -> list[Episode]:
-        episodes = [self.store.read_episode(record, self.is_hot()) for record in records]
-        for episode in episodes:
-            episode.weights = np.ones(episode.size, np.float32)
-        return episodes
+        return [self._read_episode(record, None, self._is_hot()) for record in records]
 
-    def _delivery(self, drawn: Any, positions: Array) -> Delivery:
-        index = self.store.state.index
-        return partial(self._deliver, drawn, positions, (index, index.version))
+    def look_up_episode(self, record: int, fields: Fields, is_scan: bool) -> Episode:
+        hot = self.for_connector or self.subset is not None or not is_scan
+        return self._read_episode(record, fields, hot)
 
-    def _deliver(self, drawn: Any, positions: Array, chosen_at: tuple[Any, int]) -> Any:
-        """Run the connectors. Only when they succeed does the draw count."""
-        store, index = self.store, self.store.state.index
-        if self.for_connector:
-            return drawn
-        connectors = store.chain.on_sample
-        # A connector may change the store, and so may an earlier delivery to the same mix.
-        if connectors or chosen_at != (index, index.version):
-            ids = ids_in(drawn)
-            store.chain.rebind()
-            drawn = connected(connectors, drawn)
-            store.settle()
-            index = store.state.index
-            positions = index.find(ids)
-        if not store.writable:
-            index.counters[r.SAMPLED] += np.count_nonzero(positions >= 0)
-            return drawn
-        index.counters[r.SAMPLED] += count_uses(
-            index.uses.data, index.uses.dirty, positions.ravel()
-        )
-        edits.remove_used_up(store, positions)
-        store.changed = True
-        return drawn
+    def draw(self, n: int, take: Take) -> "_StoreDraw":
+        return _StoreDraw(self, *take(self, n))
 
-    def _counts_uses(self) -> bool:
-        return self.store.writable and not self.for_connector
+    def release(self) -> None:
+        if self.quota is not None:
+            self.quota.release()
 
-    def is_hot(self) -> bool:
+    def _within(self, positions: Array) -> Array:
+        if self.subset is None:
+            return positions
+        return np.where(self.scope.holds(positions), positions, -1)
+
+    def _read_episode(self, record: int, fields: Fields, hot: bool) -> Episode:
+        steps = self.index.describe(self.index.episode_positions(np.array([record])))
+        columns = self.store.read(picks_of(self.schema, self.schema.select(fields), steps), hot)
+        episode, entry = self._as_batch(Episode, columns, steps), self.index.episodes.data[record]
+        episode.id, episode.ended = int(entry["id"]), r.ENDINGS[entry["ended"]]
+        episode.metadata = self.state.metadata_of(episode.id)
+        episode.gaps = np.flatnonzero(steps.flags[1:] & r.GAP_BEFORE) + 1
+        return episode
+
+    def _as_batch(self, kind: type[Kind], columns: Columns, steps: Steps) -> Kind:
+        batch = as_batch(kind, self.schema, columns)
+        batch.ids, batch.episode_ids = steps.ids, steps.episodes
+        batch.mask = _FLAGS_AS_MASK.take(steps.flags)
+        return batch
+
+    def _is_hot(self) -> bool:
         """A view is worth caching when it fits, and its chunks cost something to get."""
         if self.for_connector or self.subset is None:
             return self.for_connector
-        store, specs = self.store, self.store.state.catalog.specs.values()
-        size = self.scope.size * step_bytes([store.schema.fields[n] for n in store.schema.stored])
-        is_costly = not store.backend.is_local or any(spec.codec for spec in list(specs))
+        store, schema, specs = self.store, self.schema, list(self.state.catalog.specs.values())
+        size = self.scope.size * step_bytes([schema.fields[name] for name in schema.stored])
+        is_costly = not store.backend.is_local or any(spec.codec for spec in specs)
         return is_costly and size <= store.cache.budget * 3 // 4
 
-    def memo(self, name: Any, validity: Any, make: Any) -> Any:
-        if name not in self._memos or self._memos[name][0] != validity:
-            self._memos[name] = validity, make()
-        return self._memos[name][1]
+    def _memo(self, name: object, validity: object, make: Callable[[], Value]) -> Value:
+        memo = self._memos.get(name)
+        if memo is None or memo[0] != validity:
+            memo = self._memos[name] = validity, make()
+        return memo[1]
 
 
-def checked_id_list(ids: Any) -> Array:
-    ids = np.atleast_1d(checks.id_array("ids", ids))
-    if ids.ndim != 1:
-        raise UsageError(f"get takes a list of ids, not an array of shape {ids.shape}")
-    return ids
+class _StoreDraw:
+    def __init__(self, population: StorePopulation, drawn: Drawn, positions: Array) -> None:
+        self._population, self._drawn, self._positions = population, drawn, positions.ravel()
+        self._ids = ids_in(drawn)
+        # A connector may change the store, and so may an earlier draw of the same mix.
+        self._version = population.index, population.index.version
+
+    def connect(self) -> Drawn:
+        if not (links := self._population.links):
+            return self._drawn
+        self._population.store.chain.rebind()
+        return connect(links, self._drawn)
+
+    def count(self) -> None:
+        if not self._population.for_connector:
+            self._population.store.count_uses(self._ids, self._positions, self._version)
 
 
-def sequence_reach(length: Any, pad: bool, across: bool, subset: Subset | None) -> Reach:
-    if across and subset and subset.names_episodes:
-        raise UsageError("across_episodes would leave a view of chosen episodes")
-    return Reach(0, checked_length("length", length) - 1, not pad, bool(across))
+def as_batch(kind: type[Kind], schema: Schema, columns: Columns) -> Kind:
+    """Nest flat columns into a batch, padding the ragged ones."""
+    lengths = {}
+    for name in schema.ragged:
+        if name in columns:
+            padded, lengths[name] = ragged.pad(schema.fields[name], columns[name])
+            columns = {**columns, name: padded}
+    batch = kind(schema.nest(columns))
+    batch.lengths = lengths
+    return batch
 
 
-def choose_episodes(drawer: Drawer, n: int, whole: int, steps: int) -> Array:
-    """`n` ranks among the `whole` episodes of a source that has this many steps."""
-    if not whole:
-        lost = "; every episode has lost a step" if steps else ""
-        raise NotEnoughData(f"there are no whole episodes to draw{lost}")
-    return choose(drawer.generator, whole, n, replace=True)
-
-
-def ids_in(drawn: Batch | list[Episode]) -> Array:
+def ids_in(drawn: Drawn) -> Array:
     """A flat copy of a draw's ids."""
-    batches = drawn if isinstance(drawn, list) else [drawn]
-    return np.concatenate([batch.ids.ravel() for batch in batches])
+    if type(drawn) is list:
+        return np.concatenate([episode.ids for episode in drawn])
+    return drawn.ids.flatten()  # type: ignore[union-attr]
 
 
-def connected(links: list[connectors.Link], drawn: Any) -> Any:
+def connect(links: list[connectors.Link], drawn: Any) -> Any:
     if isinstance(drawn, list):
         return [connectors.run(links, episode) for episode in drawn]
     return connectors.run(links, drawn)

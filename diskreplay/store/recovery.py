@@ -2,65 +2,42 @@
 
 import gc
 import secrets
-from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
 
 from diskreplay.backends.backend import COMMITS, FOLDER, Backend
 from diskreplay.backends.registry import open_backend
 from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.index import records as r
 from diskreplay.native.rng import derive_seed
+from diskreplay.options import Config, Request
 from diskreplay.storage.log import Log, Note
-from diskreplay.store import checkpoints, edits, follower
-from diskreplay.store.config import Config
-from diskreplay.store.follower import Follower
+from diskreplay.store import checkpoints, follower
+from diskreplay.store.committer import Kind
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
-from diskreplay.store.writer import Writer
 
 
-@dataclass(frozen=True)
-class Request:
-    """The checked arguments of `open`."""
-
-    url: str = field(repr=False)
-    mode: str
-    config: Config
-    seed: int | None
-    cache_bytes: int
-    cache_dir: str | None
-    flush_every: float | None
-    checkpoint: str | None
-    storage_options: dict[str, Any] = field(repr=False)
-
-
-def open_reader(request: Request) -> tuple[Store, Follower]:
+def open_store(request: Request, copy_seed: int = 0) -> Store:
     backend = open_backend(request.url, request.storage_options, request.cache_dir)
-    _find_store(backend, may_create=False)
-    state = follower.load(backend, request.checkpoint)
-    state.config = state.config.reopened(request.config, state.schema)
-    if request.seed is not None or request.checkpoint is None:
-        state.drawer = state.drawer.reseeded(derive_seed(_seed(request), 1))
-    store = Store(backend, state, request.cache_bytes, writable=False)
-    return store, Follower(store, request.config.sampler, request.checkpoint is not None)
-
-
-def open_writer(request: Request) -> tuple[Store, Writer]:
-    backend = open_backend(request.url, request.storage_options, request.cache_dir)
+    if request.mode == "r":
+        return Store(backend, _reader_state(backend, request), request, copy_seed)
     _check_mode(backend, request)  # Before locking, which writes.
     if backend.is_local and backend.writer():
         gc.collect()  # The writer may be a dropped buffer that only a reference cycle keeps.
     backend.lock()
     try:
-        store, writer = _start(backend, request, _check_mode(backend, request))
+        return _start_writer(backend, request, _check_mode(backend, request))
     except BaseException:
         backend.unlock()
         raise
-    if request.flush_every is not None:
-        writer.flush_regularly(request.flush_every)
-    return store, writer
+
+
+def _reader_state(backend: Backend, request: Request) -> State:
+    _find_store(backend, may_create=False)
+    state = follower.load(backend, request.checkpoint)
+    state.config = state.config.reopened(request.config, state.schema)
+    if request.seed is not None or request.checkpoint is None:
+        state.draws = state.draws.reseeded(derive_seed(_seed(request), 1))
+    return state
 
 
 def _check_mode(backend: Backend, request: Request) -> int | None:
@@ -82,7 +59,7 @@ def _find_store(backend: Backend, may_create: bool) -> int | None:
     return newest if may_create or newest is not None else log.require_newest()
 
 
-def _start(backend: Backend, request: Request, newest: int | None) -> tuple[Store, Writer]:
+def _start_writer(backend: Backend, request: Request, newest: int | None) -> Store:
     log = Log(backend)
     if newest is None:
         state = State(backend.scratch, request.config.with_defaults(), _seed(request))
@@ -90,36 +67,36 @@ def _start(backend: Backend, request: Request, newest: int | None) -> tuple[Stor
         state = State.load(log, newest, backend.scratch, share=False)
         if request.checkpoint is not None:
             state = _rewound(log, state, request.checkpoint)
-    store = Store(backend, state, request.cache_bytes, writable=True)
-    _resume(store, state.config.reopened(request.config, state.schema))
+    _resume(state, state.config.reopened(request.config, state.schema))
     # On a bucket the last writer may only be paused. Taking its next commit number stops it.
-    store.changed |= not backend.is_local
-    writer = Writer(store)
+    state.is_dirty |= not backend.is_local
+    store = Store(backend, state, request, 0)
+    committer = store.require_writer().committer
+
+    def clean_up() -> None:
+        checkpoints.sweep_orphans(backend, state)
+        committer.collect_commits(checkpoints.pinned_chains(state))
+
     if backend.is_local and request.checkpoint is None:  # On a full disk, this makes room.
-        _clean_up(store, writer)
-    writer.committer.commit(snapshot=newest is None or request.checkpoint is not None)
+        clean_up()
+    is_new_chain = newest is None or request.checkpoint is not None
+    committer.commit(Kind.SNAPSHOT if is_new_chain else Kind.LIGHTER)
     if state.number != newest:
-        _clean_up(store, writer)
+        clean_up()
     elif (note := log.note()) is None or note.number != newest:
         log.leave_note(Note(state.number, is_closed=False))
-    return store, writer
+    if request.flush_every is not None:
+        committer.flush_regularly(request.flush_every)
+    return store
 
 
-def _clean_up(store: Store, writer: Writer) -> None:
-    checkpoints.sweep_orphans(store.backend, store.state)
-    writer.committer.collect_commits(checkpoints.pinned_chains(store.state))
-
-
-def _resume(store: Store, config: Config) -> None:
-    state, index = store.state, store.state.index
-    store.changed, fewer_uses = config != state.config, config.max_uses != state.config.max_uses
+def _resume(state: State, config: Config) -> None:
+    state.is_dirty, fewer_uses = config != state.config, config.max_uses != state.config.max_uses
     state.config = config
     if fewer_uses:
-        edits.remove_used_up(store, index.live_positions())
+        state.remove_used_up(state.index.live_positions())
     if state.schema and not state.schema.successors:
-        # Nothing could show whether the next step continues an episode.
-        for owner in np.flatnonzero(index.streams.data["ended"][: index.streams.count] == r.OPEN):
-            index.cut(int(owner))
+        state.index.cut_all()  # Nothing could show whether the next step continues an episode.
 
 
 def _rewound(log: Log, head: State, name: str) -> State:
@@ -133,7 +110,7 @@ def _rewound(log: Log, head: State, name: str) -> State:
     leaving = checkpoints.checkpoint_entry(head, head.number, head.base, {"rewound_to": name})
     state.checkpoints[checkpoints.BEFORE_REWIND] = leaving
     if state.schema is None and head.schema is not None:
-        state.adopt_schema(head.schema)
+        state.adopt_schema(head.schema)  # The arrays on disk keep their types.
     state.index.counters[r.NEXT_ID], state.ids_open = head.index.next_id, head.ids_open
     state.number, state.digest, state.lineage = head.number, head.digest, head.number + 1
     return state

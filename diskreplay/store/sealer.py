@@ -4,14 +4,15 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 
+from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array
 from diskreplay.errors import StorageError
 from diskreplay.index.runs import plan_segments
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.segment import Plan, SegmentWriter
-from diskreplay.storage.tail import TAIL
+from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store.faults import Faults
-from diskreplay.store.store import Store
+from diskreplay.store.state import State
 
 Written = list[tuple[Plan, Segment]]
 
@@ -19,17 +20,17 @@ Written = list[tuple[Plan, Segment]]
 class Sealer:
     """One seal runs at a time. Its thread never takes the store's lock, so the holder may wait."""
 
-    def __init__(self, store: Store, faults: Faults) -> None:
-        self._store = store
-        self._faults = faults
-        self._writer = SegmentWriter(store.backend, store.state.catalog)
+    def __init__(self, backend: Backend, state: State, faults: Faults) -> None:
+        self._backend, self._state, self._faults = backend, state, faults
+        self._writer = SegmentWriter(backend, state.catalog)
+        self._usual_half: int | None = None  # Set while the tail overflows.
         self._thread: threading.Thread | None = None
         self._below_id: int | None = None  # What the unfinished seal covers.
         self._written: Written | None = None
 
     def start(self) -> None:
         """Begin sealing the whole tail. The last seal must have been finished."""
-        self._below_id = self._store.state.index.next_id
+        self._below_id = self._state.index.next_id
         plans, columns = self._plan_tail()
 
         def seal() -> None:
@@ -58,17 +59,35 @@ class Sealer:
             plans, columns = self._plan_tail()
             self._written = self.write(columns, plans)
         self.install(self._written)
-        self._store.state.unsealed_from = self._below_id
+        self._state.unsealed_from = self._below_id
         self._thread = self._below_id = self._written = None
 
     def seal_all(self) -> None:
         self.finish()
-        if len(self._store.state.tail_positions()):
-            self._below_id = self._store.state.index.next_id
+        if len(self._state.tail_positions()):
+            self._below_id = self._state.index.next_id
             self.finish()
+        if self._usual_half is not None:
+            self._state.tail = Tail(self._state.require_schema(), self._usual_half)
+            self._usual_half = None
+
+    def overflow(self, count: int) -> Tail:
+        """Give the tail `count` more slots, for the rest of a call in which a seal has failed."""
+        usual = self._state.tail
+        assert usual is not None
+        self._usual_half = usual.half
+        self._state.tail = Tail(self._state.require_schema(), usual.half + (count + 1) // 2)
+        for name, column in usual.columns.items():
+            self._state.tail.columns[name][: len(column)] = column
+        return self._state.tail
+
+    def end_overflow(self) -> None:
+        """Neither a commit nor another step fits beside a tail that overflows, so seal it."""
+        if self._usual_half is not None:
+            self.seal_all()
 
     def plan(self, positions: Array, sources: Array) -> list[Plan]:
-        state, paired = self._store.state, bool(self._store.schema.successors)
+        state, paired = self._state, bool(self._state.require_schema().successors)
         plans = plan_segments(state.index, positions, sources, state.catalog.segment_rows, paired)
         return [plan._replace(label=state.label(plan.ids, plan.rows)) for plan in plans]
 
@@ -77,23 +96,25 @@ class Sealer:
         written: Written = []
         try:
             for plan in plans:
-                written.append((plan, self._writer.write(self._store.schema, columns, plan)))
+                written.append(
+                    (plan, self._writer.write(self._state.require_schema(), columns, plan))
+                )
         except Exception as error:
             self._faults.note(error, pending=False)
             with suppress(StorageError):
                 for _, segment in written:
-                    self._store.backend.delete(self._store.state.catalog.keys_of(segment))
+                    self._backend.delete(self._state.catalog.keys_of(segment))
             raise
         return written
 
     def install(self, written: Written) -> None:
         for plan, segment in written:
-            self._store.state.catalog.add(segment)
-            self._store.state.index.relocate(segment.number, plan.ids, plan.rows)
-            self._store.changed = True
+            self._state.catalog.add(segment)
+            self._state.index.relocate(segment.number, plan.ids, plan.rows)
+            self._state.is_dirty = True
 
     def _plan_tail(self) -> tuple[list[Plan], Mapping[str, Array]]:
-        state = self._store.state
+        state = self._state
         assert state.tail is not None
         positions = state.tail_positions(below_id=self._below_id)
         slots = state.index.steps.data["row"][positions] - TAIL

@@ -5,17 +5,20 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.errors import NotEnoughData
 from diskreplay.index import persistence, runs
 from diskreplay.index import records as r
 from diskreplay.index.index import Index, Keeping
 from diskreplay.native.rng import derive_seed
-from diskreplay.options import Reservoir
-from diskreplay.sampling.sampler import Drawer
+from diskreplay.options import Config, Reservoir
+from diskreplay.sampling.sampler import DrawState
+from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Catalog, Segment, bounded
 from diskreplay.storage.commit import Blob, Commit
@@ -24,7 +27,6 @@ from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
 from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store import manifest
-from diskreplay.store.config import Config
 
 # Each commit is a file and a request, so none counts for less than this when deciding to fold.
 LEAST_COMMIT_WEIGHT = 4096
@@ -42,6 +44,8 @@ class State:
         unsealed_from: the live steps from this id on are in the tail.
         edits: rises whenever a mutable field changes.
         lineage: the number of the latest rewind's commit.
+        is_dirty: whether there is anything to commit.
+        is_torn: following a commit failed halfway, so this state must not be used.
     """
 
     def __init__(self, scratch: str | None, config: Config, seed: int = 0) -> None:
@@ -51,11 +55,11 @@ class State:
         self.schema: Schema | None = None
         self.tail: Tail | None = None
         self.index = Index(scratch, derive_seed(seed, 0))
-        self.drawer = Drawer(derive_seed(seed, 1))
+        self.draws = DrawState(derive_seed(seed, 1))
         self.catalog = Catalog()
         self.checkpoints, self.connectors = Ledger(), Ledger()
         self.episode_metadata, self.stream_names = Ledger(), Ledger()
-        self.ids_open = False
+        self.ids_open = self.is_dirty = self.is_torn = False
         self.unsealed_from = self.edits = self.lineage = 0
 
     @classmethod
@@ -70,6 +74,25 @@ class State:
         if isinstance(eviction, Reservoir):
             rule = r.STEP_RESERVOIR if eviction.unit == "step" else r.EPISODE_RESERVOIR
         return Keeping(rule, self.config.capacity or 2**62)
+
+    @property
+    def known_fields(self) -> dict[str, Field]:
+        """Before the first step, the declared ones."""
+        return self.schema.fields if self.schema else self.config.declared
+
+    def require_schema(self) -> Schema:
+        if self.schema is None:
+            raise NotEnoughData("the store has no steps yet")
+        return self.schema
+
+    def metadata_of(self, episode_id: int) -> Any:
+        metadata = self.episode_metadata.get(str(episode_id))
+        return {} if metadata is None else deepcopy(metadata)
+
+    def remove_used_up(self, positions: Array) -> None:
+        """Remove those of the positions that have reached `max_uses`."""
+        if max_uses := self.config.max_uses:
+            self.index.remove(positions[self.index.uses.data[positions] >= max_uses], by_hand=False)
 
     def ledgers(self) -> dict[str, Ledger]:
         return {
@@ -126,7 +149,7 @@ class State:
             "stored_bytes": dict(self.catalog.stored_bytes),
             "checkpoints": {name: entry["steps"] for name, entry in self.checkpoints.items()},
             "index": index,
-            "draws": self.drawer.to_json(),
+            "draws": self.draws.to_json(),
             "tail_half": self.tail.half if self.tail else 0,
         }
         marks = ("ids_open", "unsealed_from", "edits", "lineage")
@@ -140,16 +163,17 @@ class State:
             ledger.confirm()
 
     def follow(self, commits: Iterator[Commit], share: bool) -> None:
-        """Apply a snapshot, or deltas that continue this state. A failure leaves it unusable."""
-        commit, is_fresh = None, self.number < 0
+        """Apply a snapshot, or deltas that continue this state."""
+        commit, is_fresh, self.is_torn = None, self.number < 0, True
         for commit in commits:
             with blaming(commit):
                 self._apply(commit, share)
         if commit is not None:
             with blaming(commit):
-                self.drawer = Drawer.from_json(manifest.checked_draws(commit.header["draws"]))
+                self.draws = DrawState.from_json(manifest.checked_draws(commit.header["draws"]))
                 self.config = Config.from_json(commit.header["config"])
                 self.check(thoroughly=is_fresh)
+        self.is_torn = False
 
     def label(self, ids: Array, rows: Array) -> Label:
         """What a segment that holds these live steps at these rows says about itself."""
@@ -174,11 +198,12 @@ class State:
         self.catalog.segment_rows = rows
         self.index.segment_shift = max(rows.bit_length() - 1, 0)
 
-    def adopt_schema(self, schema: Schema) -> None:
-        """Give an empty state the fields of a later one: the arrays on disk keep their types."""
-        self.schema, self.tail = schema, Tail(schema, 0)
+    def adopt_schema(self, schema: Schema, tail_half: int = 0) -> None:
+        """Take these fields, with an empty tail."""
+        self.schema, self.tail = schema, Tail(schema, tail_half)
         for name in schema.mutable:
-            self.index.add_mutable(name, schema.fields[name])
+            if name not in self.index.mutable:
+                self.index.add_mutable(name, schema.fields[name])
 
     def check(self, thoroughly: bool) -> None:
         """Raise `ValueError` unless the parts agree. `thoroughly` takes a pass over the steps."""

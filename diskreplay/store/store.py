@@ -1,131 +1,287 @@
-"""An open store, as readers and the writer both see it."""
+"""An open store: the one owner of its state."""
 
 import threading
 from collections.abc import Callable
-from copy import deepcopy
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
-from diskreplay.backends.backend import Backend
-from diskreplay.batch import Array, Episode
-from diskreplay.errors import NotEnoughData, UsageError
-from diskreplay.index import records as r
-from diskreplay.index.index import Steps
+from diskreplay.backends.backend import Backend, MissingObject
+from diskreplay.batch import Array
+from diskreplay.errors import UsageError
+from diskreplay.index.records import COUNTERS, SAMPLED
+from diskreplay.native.rng import derive_seed
 from diskreplay.native.signals import Shield
+from diskreplay.options import Request
+from diskreplay.sampling.quota import Quota
 from diskreplay.sampling.window import Picks, picks_of
-from diskreplay.schema.schema import Columns, Schema
-from diskreplay.storage import ragged
+from diskreplay.schema.field import item_bytes, varies
+from diskreplay.schema.schema import Columns
 from diskreplay.storage.cache import HotCache
 from diskreplay.storage.log import Log
 from diskreplay.storage.reader import RowReader
+from diskreplay.store import follower
 from diskreplay.store.connectors import Chain
+from diskreplay.store.faults import Faults
 from diskreplay.store.state import State
+from diskreplay.store.writer import Writer
 
-_FLAGS_AS_MASK = np.arange(256) & r.LIVE != 0
+Result = TypeVar("Result")
+
+_TOTALS = "added", "evicted", "deleted", "sampled"
+
+
+class Guard:
+    """A block in which one thread has the state to itself, and signal handlers wait."""
+
+    __slots__ = "_lock", "_settle", "_shield", "_state"
+
+    def __init__(self, lock: threading.RLock, shield: Shield, settle: Callable[[], State]) -> None:
+        self._lock, self._shield, self._settle = lock, shield, settle
+
+    def __enter__(self) -> State:
+        self._shield.__enter__()
+        try:
+            self._lock.acquire()
+            try:
+                self._state = self._settle()
+            except BaseException:
+                self._lock.release()
+                raise
+        except BaseException:
+            self._shield.__exit__()
+            raise
+        return self._state
+
+    def __exit__(self, error: object, *details: object) -> None:
+        if self._shield.guards_changes and error is None:
+            self._state.is_dirty = True
+        self._lock.release()
+        self._shield.__exit__()
 
 
 class Store:
-    """Whoever uses any of this holds `lock`.
+    """The state is reached only through `reading` and `changing`, which may nest.
 
     Attributes:
-        changed: whether there is anything to commit.
-        settle: brings the index up to date with the steps added, or raises once closed.
+        copy_seed: 0 in the store that was opened, and tells its pickled and forked copies apart.
+        writer: None in a reader, and once closed.
+        lock: for the few callers that keep other threads out across several blocks.
     """
 
-    def __init__(self, backend: Backend, state: State, cache_bytes: int, writable: bool) -> None:
-        self.backend = backend
-        self.log = Log(backend)
-        self.state = state
-        self.writable = writable
-        self.cache_bytes = cache_bytes
+    def __init__(self, backend: Backend, state: State, request: Request, copy_seed: int) -> None:
+        self.backend, self.log, self.request = backend, Log(backend), request
+        self.copy_seed = copy_seed
+        self.lock, self.faults, self.chain = threading.RLock(), Faults(), Chain()
+        self.is_writable, self.is_closed = request.mode != "r", False
         # A writer's tail has the other half of the budget.
-        self.cache = HotCache(cache_bytes // 2 if writable else cache_bytes)
-        self.chain = Chain()
-        self.lock = threading.RLock()
-        self.shield = Shield()
-        self.changed = self.closed = False
-        self.settle: Callable[[], None] = lambda: None
+        self.cache = HotCache(request.cache_bytes // (2 if self.is_writable else 1))
+        self._state = state
+        self._read_shield = Shield()
+        self._has_news = False  # Since the last `refresh`.
         self._rows: RowReader | None = None
-        self._rows_serve: tuple[Any, ...] = ()
+        self._rows_serve: tuple[object, ...] = ()
         self._decoded_earlier = 0
+        self._varying_bytes: dict[tuple[int, int], int] = {}  # By segment and its live steps.
+        most = state.config.max_uses
+        self.quota = Quota(state.index, most) if most and self.is_writable else None
+        self.writer = Writer(self, state) if self.is_writable else None
 
-    @property
-    def schema(self) -> Schema:
-        if self.state.schema is None:
-            raise NotEnoughData("the store has no steps yet")
-        return self.state.schema
+    def reading(self) -> Guard:
+        """Take the lock, hold signal handlers back, and give the state with every step added."""
+        return Guard(self.lock, self._read_shield, self._settle)
 
-    @property
-    def chunks_decoded(self) -> int:
-        return self._decoded_earlier + (self._rows.chunks_decoded if self._rows else 0)
+    def changing(self) -> Guard:
+        """As `reading`, and the next commit is due if the block succeeds."""
+        return Guard(self.lock, self.faults.shield, self._settle)
+
+    def run(self, read: Callable[[State], Result]) -> Result:
+        """Call `read` in a `reading` block. A reader that misses an object catches up and tries
+        again, as the writer may have evicted it."""
+        with self.reading() as state:
+            while True:
+                try:
+                    return read(state)
+                except MissingObject:
+                    if not self._catch_up():
+                        raise
+                    state = self._state
+
+    def require_writer(self) -> Writer:
+        if (writer := self.writer) is not None:
+            return writer
+        if self.is_writable:
+            raise self._closed()
+        why = "a pickled or forked copy" if self.copy_seed else "opened with mode='r'"
+        raise UsageError(f"this buffer only reads {self.backend.url}: it is {why}")
+
+    def seed_for_copies(self) -> int:
+        """Takes no lock, as a forked child may find it held by a thread that it does not have."""
+        return derive_seed(self._state.draws.seed, int(self._state.draws.generator[0]))
+
+    # For callers inside a block
 
     def read(self, picks: Picks, hot: bool = False) -> Columns:
-        """Flat columns, in which ragged values are still objects."""
+        """Flat columns, in which ragged values are still objects. `hot` uses the hot cache."""
         values = self._row_reader().read(picks.refs, hot)
         for name, positions in picks.positions.items():
-            values[name] = self.state.index.mutable[name].data.take(positions, axis=0)
+            values[name] = self._state.index.mutable[name].data.take(positions, axis=0)
             values[name][positions < 0] = 0
         return values
 
     def read_columns(self, names: list[str], positions: Array, hot: bool = False) -> Columns:
-        return self.read(picks_of(self.schema, names, self.state.index.describe(positions)), hot)
+        state = self._state
+        return self.read(
+            picks_of(state.require_schema(), names, state.index.describe(positions)), hot
+        )
 
-    def read_episode(self, record: int, hot: bool = False, fields: Any = None) -> Episode:
-        index = self.state.index
-        steps = index.describe(index.episode_positions(np.array([record])))
-        columns = self.read(picks_of(self.schema, self.schema.select(fields), steps), hot)
-        episode = with_steps(as_batch(Episode, self.schema, columns), steps)
-        episode._positions = np.cumsum(1 + (steps.flags & r.GAP_BEFORE != 0))
-        entry = index.episodes.data[record]
-        episode.id, episode.ended = int(entry["id"]), r.ENDINGS[entry["ended"]]
-        episode.metadata = self.episode_metadata(episode.id)
-        return episode
+    def count_uses(self, ids: Array, positions: Array, version: tuple[object, int]) -> None:
+        """Count a draw, whose positions hold if the index is still at that version."""
+        state = self._settle()
+        if version != (state.index, state.index.version):
+            positions = state.index.find(ids)
+        if not self.is_writable:
+            self.count_reads(int(np.count_nonzero(positions >= 0)))
+            return
+        state.index.count_uses(positions)
+        state.is_dirty = True
+        if self.quota is not None:
+            with self.changing():
+                state.remove_used_up(positions[positions >= 0])
 
-    def episode_metadata(self, episode_id: int) -> Any:
-        return deepcopy(self.state.episode_metadata.get(str(episode_id), {}))
+    def count_reads(self, count: int) -> None:
+        """A reader counts only how many steps it has drawn."""
+        self._state.index.counters[SAMPLED] += count
 
-    def replace_cache(self, budget: int) -> None:
+    def stats(self, state: State) -> dict[str, float]:
+        counts = _counters(state)
+        return {
+            "steps": counts["live"],
+            "episodes": counts["live_episodes"],
+            **{name: counts[name] for name in _TOTALS},
+            "uses_at_eviction": counts["uses_at_eviction"] / max(counts["evicted"], 1),
+            "bytes": sum(self.backend.list().values()),
+            "raw_bytes": self._raw_bytes(state),
+            "cache_bytes": self.cache.size,
+            "cache_hits": self.cache.hits,
+            "cache_misses": self.cache.misses,
+            "chunks_decoded": self._chunks_decoded(),
+        }
+
+    def resize_cache(self, budget: int) -> None:
         self.cache, self._rows_serve = HotCache(budget), ()
 
     def release_unlisted(self) -> None:
+        """Unmap the shards that have left the catalog, so that their space comes back."""
         if self._rows:
             self._rows.release_unlisted()
 
-    def shut(self) -> None:
+    # Whole calls
+
+    def counters(self) -> dict[str, int]:
+        """The index's counters by name. Unlike `stats`, this lists no files."""
+        return self.run(_counters)
+
+    def refresh(self) -> bool:
+        with self.reading():
+            self._catch_up()
+            has_news, self._has_news = self._has_news, False
+            return has_news
+
+    def flush(self) -> None:
+        if self.is_writable:
+            self.require_writer().committer.flush()
+
+    def close(self, commit: bool = True) -> None:
+        """Let go of the store, even if committing fails. Without `commit`, it stays as its last
+        commit has it."""
+        with self.faults.shield:
+            writer = self.writer
+            if writer is None:
+                with self.lock:
+                    self._shut()
+                return
+            with writer.committer.stopped():
+                if not self.is_closed:
+                    try:
+                        writer.finish() if commit else writer.committer.discard()
+                    finally:
+                        writer.stop()
+                        self._shut()
+                        self.backend.unlock()
+
+    def _settle(self) -> State:
+        if self.writer is not None:
+            if self.writer.pending:
+                self.writer.enter_pending()
+        elif self.is_closed:
+            raise self._closed()
+        return self._state
+
+    def _closed(self) -> UsageError:
+        return UsageError(f"the buffer for {self.backend.url} is closed")
+
+    def _shut(self) -> None:
         """Let go of memory and maps, and refuse every later call."""
-
-        def refuse() -> None:
-            raise UsageError(f"the buffer for {self.backend.url} is closed")
-
-        self.closed, self.settle = True, refuse
-        self.state = State(None, self.state.config)
+        self.is_closed, self.writer, self.quota = True, None, None
+        self._state = State(None, self._state.config)
         self.cache, self._rows, self._rows_serve = HotCache(0), None, ()
 
+    def _catch_up(self) -> bool:
+        """In a reader, move on to the newest commit. True if there was a newer one."""
+        if self.is_writable or self.request.checkpoint is not None:
+            return False
+        before = self._state
+        with self.faults.shield:
+            try:
+                after = follower.catch_up(self.backend, before, self.request.config.sampler)
+            finally:
+                if before.is_torn:
+                    self._shut()
+            if after is None:
+                return False
+            self._state, self._has_news = after, True
+            if after is not before:
+                self._varying_bytes = {}
+            if after.uid != before.uid:
+                self.resize_cache(self.cache.budget)
+            self.release_unlisted()
+            self.chain.follow(after.connectors)
+        return True
+
+    def _raw_bytes(self, state: State) -> int:
+        """Ragged and text values are measured once for each segment, while it loses no step."""
+        fields = state.schema.fields if state.schema else {}
+        names = [name for name, field in fields.items() if varies(field)]
+        total = len(state.index) * sum(item_bytes(f) for f in fields.values() if not varies(f))
+
+        def measure(positions: Array) -> int:
+            refs = picks_of(state.require_schema(), names, state.index.describe(positions)).refs
+            return sum(self._row_reader().value_bytes(name, refs[name]) for name in names)
+
+        if not names:
+            return total
+        known, segments = self._varying_bytes, state.catalog.segments
+        self._varying_bytes = {
+            key: known.get(key) or measure(state.segment_positions(segments[key[0]]))
+            for key in state.live_segments().items()
+        }
+        return total + sum(self._varying_bytes.values()) + measure(state.tail_positions())
+
+    def _chunks_decoded(self) -> int:
+        return self._decoded_earlier + (self._rows.chunks_decoded if self._rows else 0)
+
     def _row_reader(self) -> RowReader:
-        state = self.state
-        serve = state.catalog, self.schema, state.tail
+        state = self._state
+        serve = state.catalog, state.schema, state.tail
         if self._rows is None or serve != self._rows_serve:
+            schema = state.require_schema()
             assert state.tail is not None
-            self._decoded_earlier = self.chunks_decoded
-            self._rows = RowReader(self.backend, state.catalog, self.schema, state.tail, self.cache)
+            self._decoded_earlier = self._chunks_decoded()
+            self._rows = RowReader(self.backend, state.catalog, schema, state.tail, self.cache)
             self._rows_serve = serve
         return self._rows
 
 
-def as_batch(kind: type[Any], schema: Schema, columns: Columns) -> Any:
-    """Nest flat columns into a batch, padding the ragged ones."""
-    lengths = {}
-    for name in schema.ragged:
-        if name in columns:
-            padded, lengths[name] = ragged.pad(schema.fields[name], columns[name])
-            columns = {**columns, name: padded}
-    batch = kind(schema.nest(columns))
-    batch.lengths = lengths
-    return batch
-
-
-def with_steps(batch: Any, steps: Steps) -> Any:
-    batch.ids, batch.episode_ids = steps.ids, steps.episodes
-    batch.mask = _FLAGS_AS_MASK.take(steps.flags)
-    return batch
+def _counters(state: State) -> dict[str, int]:
+    return dict(zip(COUNTERS, state.index.counters.tolist(), strict=True))

@@ -1,35 +1,28 @@
-"""Streams' names, and the numbers that the index knows them by."""
+"""Streams: their names, and where the steps that arrive on them begin and end episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.index import records as r
+from diskreplay.index.digests import digest_rows
+from diskreplay.index.links import CUTS_PREVIOUS, ENDING, find_boundaries
+from diskreplay.index.table import CHANGED
+from diskreplay.schema.schema import Schema
+from diskreplay.schema.steps import Arrival, Name
 from diskreplay.store.state import State
 
-Name = int | str
-
-
-def checked_names(streams: Any, count: int) -> Sequence[Name]:
-    """The streams of an `add_batch`."""
-    if streams is None:
-        return range(count)
-    checks.refuse_masked(streams)
-    given = streams.tolist() if hasattr(streams, "tolist") else streams
-    if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != count:
-        raise UsageError(f"streams must name one stream for each of the {count} rows")
-    names = [name if type(name) is int else checks.label("a stream", name) for name in given]
-    if len(set(names)) != count:
-        raise UsageError(f"streams names a stream twice: {names!r:.80}; use extend for one stream")
-    return names
+_NO_DIGESTS = np.zeros(0, np.uint64)
 
 
 class Streams:
+    """The index knows a stream by its number, and calls that the *owner* of its steps."""
+
     def __init__(self, state: State) -> None:
-        self._state = state
+        self._state, self._index = state, state.index
         self.numbers: dict[Name, int] = {name: int(n) for n, name in state.stream_names.items()}
         self._first_ones = np.zeros(0, np.int32)  # The numbers of streams 0, 1, 2 and so on.
 
@@ -44,6 +37,68 @@ class Streams:
 
     def register(self, name: Name) -> int:
         if name not in self.numbers:
-            self.numbers[name] = self._state.index.add_stream()
+            self.numbers[name] = self._index.add_stream()
             self._state.stream_names[str(self.numbers[name])] = name
         return self.numbers[name]
+
+    def cut(self, owner: int, metadata: Any = None) -> None:
+        """End a stream's open episode. Its latest one, open or not, takes any metadata."""
+        self._index.cut(owner)
+        episode = self._index.streams.data["episode"][owner : owner + 1]
+        if metadata is not None and self._index.find_episodes(episode)[0] >= 0:
+            self._state.episode_metadata[str(episode[0])] = metadata
+
+    def end_by_hand(self, owner: int, metadata: Any) -> None:
+        self.cut(owner, metadata)
+        stream = self._index.streams.data[owner]
+        if stream["awaits_reset"] and (metadata is None or self._state.require_schema().successors):
+            stream["awaits_reset"] = r.IF_ON_FINAL_OBS  # It may have been reset by hand.
+
+    def awaiting_reset(self, arrival: Arrival, owners: Array) -> Array:
+        """Which rows from a next-step environment are only the reset after an episode."""
+        records = self._index.streams.data
+        if not len(records):
+            return np.zeros(len(owners), bool)
+        awaits = np.where(owners >= 0, records["awaits_reset"][owners], r.NO)
+        rows = np.flatnonzero(awaits == r.IF_ON_FINAL_OBS)
+        if len(rows) and arrival.schema.successors:
+            columns = [arrival.columns[name][rows] for name in arrival.schema.successors]
+            awaits[rows[digest_rows(columns, len(rows)) == records["digest"][owners[rows]]]] = r.YES
+        return awaits == r.YES
+
+    def note_resets(self, owners: Array) -> None:
+        self._index.streams.data["awaits_reset"][owners] = r.NO
+        self._index.streams.dirty[owners] = CHANGED
+
+
+def find_events(
+    schema: Schema, columns: Mapping[str, Array], owners: Array, records: Array
+) -> Array:
+    """Where these steps begin and end episodes. Moves their streams' `records` along."""
+    events = np.zeros(len(owners), np.uint8)
+    for name, ending in ((schema.truncated, r.TRUNCATED), (schema.terminated, r.TERMINATED)):
+        if name:
+            events[columns[name].astype(bool, copy=False)] = ending
+    before = after = _NO_DIGESTS
+    if schema.successors:
+        before = digest_rows([columns[name] for name in schema.successors], len(owners))
+        after = digest_rows([columns[name] for name in schema.predecessors], len(owners))
+    find_boundaries(records, owners, before, after, events)
+    return events
+
+
+def only_ending(arrival: Arrival) -> int:
+    """How the one episode that these steps must be ends."""
+    records, owners = np.array([r.NEW_STREAM], r.STREAM), np.zeros(arrival.size, np.int32)
+    events = find_events(arrival.schema, arrival.columns, owners, records)
+    if (early := np.flatnonzero(events[:-1] & ENDING)).size:
+        raise UsageError(
+            f"add_episode takes one episode, but step {early[0]} of {arrival.size} ends one; "
+            "use extend for several"
+        )
+    if (breaks := np.flatnonzero(events[1:] & CUTS_PREVIOUS)).size:
+        raise UsageError(
+            f"add_episode takes one episode, but next_obs of step {breaks[0]} differs from the "
+            "obs of the step after it; use extend for several"
+        )
+    return int(events[-1] & ENDING) or r.CUT

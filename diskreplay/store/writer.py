@@ -1,158 +1,361 @@
-"""The one writer of a store: its parts, its commits, and its closing."""
+"""The one writer of a store: the calls that add steps, and how those reach the index."""
 
-import threading
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from diskreplay import checks
+from diskreplay.batch import Array, Batch
 from diskreplay.errors import StorageError, UsageError
-from diskreplay.storage.tail import Tail
-from diskreplay.store import checkpoints, zarr_metadata
-from diskreplay.store.adder import Adder
-from diskreplay.store.committer import CLOSED_RESERVE, FOLD_AT_CLOSE, Committer
-from diskreplay.store.compactor import Compactor
-from diskreplay.store.faults import Faults
-from diskreplay.store.intake import Intake
+from diskreplay.index import records as r
+from diskreplay.schema import steps
+from diskreplay.schema.field import varies
+from diskreplay.schema.schema import Schema, common_length
+from diskreplay.schema.steps import Arrival, Given, Name, RowOptions, StepCopier
+from diskreplay.storage.array import plan_segment_rows
+from diskreplay.storage.ragged import value_size
+from diskreplay.storage.tail import Tail, step_bytes
+from diskreplay.store import connectors, streams
+from diskreplay.store.advice import Advice
+from diskreplay.store.committer import OPEN_RESERVE, Committer
+from diskreplay.store.observers import Observers
+from diskreplay.store.population import as_batch
 from diskreplay.store.sealer import Sealer
-from diskreplay.store.store import Store
+from diskreplay.store.state import State
 
-_SHORTEST_INTERVAL = 0.01
-_TIMER_PATIENCE = 0.5
+if TYPE_CHECKING:
+    from diskreplay.store.store import Store
+
+LEAST_TAIL_BYTES = 2**20
+
+_MOST_PENDING = 1024
 
 
 class Writer:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.faults = Faults()
-        self._sealer = Sealer(store, self.faults)
-        self.committer = Committer(store, self._sealer, self.faults)
-        self._compactor = Compactor(store, self._sealer)
-        self._intake = Intake(store, self._sealer, self.committer)
-        self.adder = Adder(store, self._intake, self.faults)
-        self.advice = self._intake.advice
-        self._closing = threading.Event()
-        self._timer: threading.Thread | None = None
-        store.settle, store.shield = self._intake.drain, self.faults.shield
+    """Each adding call is all or nothing: it checks its steps, runs the connectors and makes room,
+    any of which may raise, and only then stores them, which cannot.
 
-    def flush_regularly(self, seconds: float) -> None:
-        def run() -> None:
-            while not self._closing.wait(max(seconds, _SHORTEST_INTERVAL)):
+    Attributes:
+        pending: the streams of single steps that wait in the tail, just before the cursor. They
+            enter the index together, when the store is next used.
+    """
+
+    def __init__(self, store: "Store", state: State) -> None:
+        self._store, self._state, self._faults = store, state, store.faults
+        self._sealer = Sealer(store.backend, state, store.faults)
+        self.committer = Committer(store, state, self._sealer)
+        self.advice = Advice()
+        self.pending: list[int] = []
+        self._pending_priorities: dict[int, float] = {}  # By slot, for those that have one.
+        self._streams = streams.Streams(state)
+        self._observers = Observers(store, state)
+        self._budget = max(store.request.cache_bytes // 4, LEAST_TAIL_BYTES)
+        self._tail: Tail | None = None  # None until the first step.
+        self._cursor = self._half_end = (
+            0  # The next free slot, and where its half of the tail ends.
+        )
+        self._taken = self._ragged_bytes = 0
+        # The short path: pending steps may fill slots below `_stop`, and get `_id_at_zero + slot`.
+        self._copier: StepCopier | None = None
+        self._stop = self._id_at_zero = 0
+        self._is_copying = False
+
+    def add(self, step: Mapping[str, Any], stream: Any, priority: Any) -> int:
+        """A step that plainly fits is copied to the tail, and nothing more.
+
+        That is too short to afford a shield. Handlers run only around calls, so the step takes
+        effect in lines that make none, and not if a handler has closed the path meanwhile.
+        """
+        with self._store.lock:
+            owner = self._streams.numbers.get(stream) if type(stream) in (int, str) else None
+            is_plain = priority is None or (isinstance(priority, float) and 0 <= priority < inf)
+            copier, slot = self._copier, self._cursor
+            is_open = slot < self._stop and self._faults.latest is None and not self._is_copying
+            if copier is not None and owner is not None and is_plain and is_open:
+                self._is_copying = True
                 try:
-                    if self._store.changed and not self.faults.fatal:
-                        self.flush()
-                except Exception as error:
-                    self.faults.note(error)
+                    is_copied = copier.copy(step, slot)
+                finally:
+                    self._is_copying = False
+                if is_copied and self._copier is copier:
+                    if priority is not None:
+                        self._pending_priorities[slot] = priority
+                    self._cursor, self._state.is_dirty = slot + 1, True
+                    step_id = self._id_at_zero + slot
+                    self.pending.append(owner)
+                    return step_id
+        with self._store.reading():
+            step_id = int(self.extend(Given.one(step), stream, priority)[0])
+            self._open_short_path()
+        return step_id
 
-        self._timer = threading.Thread(target=run, name="diskreplay-flush", daemon=True)
-        self._timer.start()
+    def extend(self, given: Given, stream: Any, priority: Any) -> Array:
+        with self._adding():
+            name, count = checks.label("a stream", stream), common_length(given.columns)
+            priorities = steps.checked_priorities(priority, count)
+            if count == 0:
+                return np.zeros(0, np.int64)
+            arrival = self._connect(self._check(given))
+            if self._store.chain.observers:
+                self._show_endings(arrival, self._streams.known([name]).repeat(count))
+            self._make_room(arrival)
+            owners = np.full(count, self._streams.register(name), np.int32)
+            return self._append(arrival, owners, priorities)
 
-    def flush(self) -> None:
-        """Commit first: on a full disk, that is what frees the room to compact."""
-        self.faults.raise_fatal()
-        had_changes = self._store.changed
-        self.committer.commit()
-        self.faults.latest = self.faults.fatal  # What an earlier failure left unsaved is now saved.
-        if had_changes and self._compactor.tidy():
-            with suppress(StorageError):
-                self.committer.commit()
+    def add_batch(self, given: Given, options: RowOptions) -> Array:
+        with self._adding():
+            count = common_length(given.columns)
+            names, offered, priorities, autoreset, final_obs = options.checked(count)
+            ids = np.full(count, -1, np.int64)
+            if count == 0:
+                return ids
+            arrival, known = self._check(given), self._streams.known(names)
+            resetting = np.zeros(count, bool)
+            if autoreset == "next_step":
+                resetting = offered & self._streams.awaiting_reset(arrival, known)
+            rows = np.flatnonzero(offered & ~resetting)
+            arrival = arrival.with_final_obs(final_obs, rows, is_due=autoreset == "same_step")
+            if len(rows):
+                arrival, owners = self._connect(arrival.take(rows)), known[rows]
+                if self._store.chain.observers:
+                    self._show_endings(arrival, np.where(owners < 0, -1 - rows, owners))
+                self._make_room(arrival)
+                for new in np.flatnonzero(owners < 0).tolist():
+                    owners[new] = self._streams.register(names[rows[new]])
+                priorities = None if priorities is None else priorities[rows]
+                unmanaged = autoreset is None and final_obs is None
+                ids[rows] = self._append(arrival, owners, priorities, unmanaged)
+            self._streams.note_resets(known[resetting])
+            return ids
 
-    def compact(self) -> None:
-        self.committer.commit()
-        with self._store.lock, self._store.shield:
-            self._store.settle()
-            self._intake.seal_all()
-            self._store.state.drop_dead_episodes(lazily=False)
-        self._compactor.compact(self.committer.commit)
-        self.committer.commit(snapshot=True)
-
-    def checkpoint(self, name: Any, metadata: Any) -> None:
-        if not isinstance(name, str) or not 0 < len(name) <= 200:
-            raise UsageError(f"a checkpoint's name is text of 1 to 200 characters, not {name!r}")
-        metadata = checks.json_value("metadata", {} if metadata is None else metadata)
-        with self._store.lock, self._store.shield:
-            self._store.settle()
-            state = self._store.state
-            replaced = state.checkpoints.get(name)
-
-            def restore() -> None:
-                state.checkpoints.pop(name, None)
-                state.checkpoints.update({name: replaced} if replaced else {})
-
-            def enter(number: int, base: int) -> None:
-                state.checkpoints[name] = checkpoints.checkpoint_entry(
-                    state, number, base, metadata
+    def add_episode(self, given: Given, stream: Any, metadata: Any) -> int:
+        with self._adding() as state:
+            name, count = checks.label("a stream", stream), common_length(given.columns)
+            metadata, (rule, capacity) = checks.json_value("metadata", metadata), state.keeping
+            if count == 0:
+                raise UsageError("an episode needs at least one step")
+            if rule == r.EPISODE_RESERVOIR and count > capacity:
+                raise UsageError(
+                    f"an episode of {count} steps cannot be kept within capacity {capacity}"
                 )
+            arrival = self._connect(self._check(given))
+            ending = streams.only_ending(arrival)
+            episode_id = int(state.index.counters[r.NEXT_EPISODE])
+            if self._store.chain.observers:
+                self._observers.show_open_episode(self._streams.numbers.get(name, -1))
+                self._observers.show_episode(
+                    arrival, list(range(count)), episode_id, ending, metadata
+                )
+            self._make_room(arrival)
+            owner = self._streams.register(name)
+            self._streams.cut(owner)
+            ids = self._append(arrival, np.full(count, owner, np.int32), None)
+            self._streams.cut(owner, metadata)
+            return episode_id if (state.index.find(ids) >= 0).any() else -1
 
-            # The old entry pins its segments until the new one is durable.
-            self.committer.commit(edit=(enter, restore))
-            if replaced and checkpoints.unneeded_segments(state):
-                self._store.changed = True
+    def end_episode(self, stream: Name, metadata: Any) -> None:
+        with self._adding():
+            name = checks.label("a stream", stream)
+            metadata, owner = (
+                checks.json_value("metadata", metadata),
+                self._streams.numbers.get(name),
+            )
+            if owner is not None:
+                self._observers.show_open_episode(owner, metadata)
+                self._streams.end_by_hand(owner, metadata)
+            elif metadata is not None:
+                raise UsageError(f"stream {name!r} has no episode to take the metadata")
+
+    def enter_pending(self) -> None:
+        with self._faults.shield:
+            owners, priorities = np.array(self.pending, np.int32), None
+            if given := self._pending_priorities:
+                priorities = np.full(len(owners), np.nan)
+                priorities[np.array(list(given)) - self._cursor] = list(given.values())
+            self.pending, self._pending_priorities = [], {}
+            self._enter(owners, priorities, False)
+
+    def leave_short_path(self) -> None:
+        """Called when the schema, the connectors or the store's being open changes."""
+        self._copier = None
+
+    def finish(self) -> None:
+        """Seal and commit everything, for `close`."""
+        with self._store.reading() as state:
+            self._faults.raise_fatal()
+            try:
+                self._sealer.seal_all()
+            except StorageError:
+                self.committer.commit()  # The steps may still fit as a delta, which may free room.
+                with self.committer.after_last_commit():
+                    self._sealer.seal_all()
+            if self._tail is not None:
+                state.ids_open, state.is_dirty = False, True
+            self.committer.finish()
+
+    def stop(self) -> None:
+        self._sealer.wait()
+        self.committer.wait()
+        self.leave_short_path()
+
+    @contextmanager
+    def _adding(self) -> Iterator[State]:
+        with self._store.changing() as state:
+            if self._store.chain.is_running or self._is_copying:
+                who = "a signal handler" if self._is_copying else "a connector"
+                raise UsageError(f"{who} cannot add to the buffer in the middle of another add")
+            self._faults.raise_latest()
+            with connectors.atomic(self._store.chain.links):
+                yield state
+
+    def _check(self, given: Given) -> Arrival:
+        is_for_connectors = bool(self._store.chain.on_add)
+        return given.cast(self._state.schema, self._state.config.declared, is_for_connectors)
+
+    def _connect(self, arrival: Arrival) -> Arrival:
+        """What the connectors make of some steps."""
+        chain = self._store.chain
+        if not chain.on_add:
+            return arrival
+        copies = {name: column.copy() for name, column in arrival.columns.items()}
+        batch = as_batch(Batch, arrival.schema, copies)
+        batch.arriving = True
+        with chain.running():
+            given = Given.many(connectors.run(chain.on_add, batch))
+        result = given.cast(self._state.schema, self._state.config.declared)
+        if result.size != arrival.size:
+            raise UsageError(f"the connectors turned {arrival.size} steps into {result.size}")
+        return result
+
+    def _show_endings(self, arrival: Arrival, owners: Array) -> None:
+        if self._tail is None and self._state.schema:  # After a crash, this changes the next id.
+            self._begin(arrival.schema)
+        self._observers.show_endings(arrival, owners)
+
+    def _make_room(self, arrival: Arrival) -> None:
+        """Do now all the writing that these steps will wait for, as far as it can be foreseen."""
+        state = self._state
+        self._store.require_writer()  # A connector may have closed it.
+        if min(len(state.index) + arrival.size, state.keeping.capacity) >= r.MAX_POSITIONS:
+            raise UsageError(
+                f"a store holds fewer than {r.MAX_POSITIONS} steps; use several with open_many"
+            )
+        if self._tail is None:
+            self._begin(arrival.schema)
+        self._sealer.end_overflow()
+        if self._tail is not state.tail:
+            self._use_tail()
+        if arrival.size > self._half_end - self._cursor or self._ragged_bytes >= self._budget:
+            self._sealer.finish()
+            if state.index.next_id - self.committer.durable_next_id > r.EPOCH // 2:
                 self.committer.commit()
 
-    def delete_checkpoint(self, name: Any) -> None:
-        with self._store.lock, self._store.shield:
-            self._store.settle()
-            self.faults.raise_fatal()
-            entries = self._store.state.checkpoints
-            del entries[checkpoints.known_checkpoint(entries, name)]
-            self._store.changed = True
-        self.flush()
+    def _begin(self, schema: Schema) -> None:
+        """Before the first step: size the tail, and make it durable that ids are being given."""
+        state = self._state
+        self._sealer.seal_all()
+        fits = max(self._budget // max(step_bytes(list(schema.fields.values())), 1), 1)
+        if not state.catalog.segment_rows:
+            stored = step_bytes([schema.fields[name] for name in schema.stored])
+            state.use_segment_rows(plan_segment_rows(stored, fits))
+        state.config = replace(state.config, declared={})
+        # An eighth of a segment is left for the rows that end runs.
+        state.adopt_schema(schema, min(fits, max(state.catalog.segment_rows * 7 // 8, 1)))
+        epoch, count = divmod(state.index.next_id, r.EPOCH)
+        added = state.index.counters[r.ADDED] % r.EPOCH
+        if state.ids_open or count != added:
+            state.index.counters[r.NEXT_ID] = (epoch + 2) * r.EPOCH + added
+        state.ids_open = state.is_dirty = True
+        self._store.backend.keep_reserve(OPEN_RESERVE)
+        self.committer.commit()
+        self._use_tail()
 
-    def close(self) -> None:
-        """Commit and let go. The lock is released even if that fails."""
-        self._end(self._finish)
+    def _use_tail(self) -> None:
+        assert self._state.tail is not None
+        self._tail, self._copier = self._state.tail, None
+        self._cursor, self._half_end, self._ragged_bytes = 0, self._tail.half, 0
 
-    def abandon(self) -> None:
-        """Let go without committing, and leave the store as its last commit has it."""
-        self._end(self._discard)
+    def _append(
+        self, arrival: Arrival, owners: Array, priorities: Array | None, unmanaged: bool = False
+    ) -> Array:
+        """Store steps and return their ids. Waits when sealing has fallen behind."""
+        ids, done, sizes = [], 0, _running_sizes(arrival)
+        while done < len(owners):
+            is_full = self._cursor == self._half_end or self._ragged_bytes >= self._budget
+            if is_full and not self._turn_over(len(owners) - done):
+                sizes = None
+            count = min(len(owners) - done, self._half_end - self._cursor)
+            if sizes is not None:
+                limit = sizes[done] + self._budget - self._ragged_bytes
+                count = min(count, int(np.searchsorted(sizes, limit)) - done)
+                self._ragged_bytes += int(sizes[done + count] - sizes[done])
+            part = slice(done, done + count)
+            for name, column in self._columns().items():
+                column[self._cursor : self._cursor + count] = arrival.columns[name][part]
+            self._cursor += count
+            given = None if priorities is None else priorities[part]
+            ids.append(self._enter(owners[part], given, unmanaged))
+            done += count
+        return ids[0] if len(ids) == 1 else np.concatenate(ids)
 
-    def _end(self, last_work: Callable[[], None]) -> None:
-        self._closing.set()
-        if self._timer and self._timer is not threading.current_thread():
-            # It may be waiting for a lock that our caller holds. Then it will find us closed.
-            self._timer.join(_TIMER_PATIENCE)
-        with self._store.shield, self._compactor.alone(), self._store.lock:
-            if self._store.closed:
-                return
-            try:
-                last_work()
-            finally:
-                self._sealer.wait()
-                self.committer.wait()
-                self.adder.leave_short_path()
-                self._store.shut()
-                self._store.backend.unlock()
+    def _turn_over(self, waiting: int) -> bool:
+        """Start sealing the full half of the tail, and go on in the other.
 
-    def _finish(self) -> None:
-        store, state = self._store, self._store.state
-        store.settle()
-        self.faults.raise_fatal()
+        If that one could not be sealed, the call has stored some steps and must not raise. So the
+        tail overflows to take the `waiting` ones, and the next call meets the failure.
+        """
+        assert self._tail is not None
+        half, self._stop = self._tail.half, 0
         try:
-            self._intake.seal_all()
-        except StorageError:
-            self.committer.commit()  # The steps may still fit, as a delta, and it may free room.
-            self._after_commit(self._intake.seal_all)
-        if self._intake.has_begun:
-            state.ids_open, store.changed = False, True
-        if store.changed and state.schema:
-            state.tail = Tail(state.schema, 0)
-            self._compactor.tidy()
-        self.committer.commit(fold=FOLD_AT_CLOSE)
-        store.backend.keep_reserve(CLOSED_RESERVE)
-        self._after_commit(lambda: zarr_metadata.write(store.backend, state))
+            self._sealer.finish()
+            self.committer.discard_uncommitted()
+            self._state.drop_dead_episodes()
+            self._sealer.start()
+        except Exception:
+            self._tail, self._copier = self._sealer.overflow(waiting), None
+            self._cursor, self._half_end, self._ragged_bytes = 2 * half, 2 * half + waiting, 0
+            return False
+        self._cursor = self._half_end % (2 * half)
+        self._half_end, self._ragged_bytes = self._cursor + half, 0
+        for column in self._tail.columns.values():
+            if column.dtype == object:
+                column[self._cursor : self._half_end] = None
+        return True
 
-    def _discard(self) -> None:
-        self.committer.wait()
-        self._sealer.finish(retry=False)
-        if not self.faults.fatal:
-            self.committer.discard_uncommitted(live_too=True)
-            self._store.backend.keep_reserve(CLOSED_RESERVE)
+    def _enter(self, owners: Array, priorities: Array | None, unmanaged: bool) -> Array:
+        """Enter the newest slots of the tail in the index."""
+        state, first = self._state, self._cursor - len(owners)
+        columns = {name: column[first : self._cursor] for name, column in self._columns().items()}
+        schema, records = state.require_schema(), state.index.streams.data
+        events = streams.find_events(schema, columns, owners, records)
+        ids = state.index.place(state.keeping, owners, events, first, priorities, columns)
+        self.advice.watch(events, unmanaged)
+        self._taken += len(owners)
+        self._id_at_zero = state.index.next_id - self._cursor
+        # Few steps wait at first, so that advice comes early.
+        self._stop = min(self._cursor + min(self._taken // 4 + 4, _MOST_PENDING), self._half_end)
+        return ids
 
-    @staticmethod
-    def _after_commit(work: Callable[[], None]) -> None:
-        try:
-            work()
-        except StorageError as error:
-            error.add_note("Every step is committed, but plain zarr cannot read the store yet.")
-            raise
+    def _columns(self) -> dict[str, Array]:
+        assert self._tail is not None
+        return self._tail.columns
+
+    def _open_short_path(self) -> None:
+        """Only under FIFO is a step's id known before the index has seen it."""
+        schema, chain = self._state.require_schema(), self._store.chain
+        is_simple = self._state.keeping.rule == r.FIFO and not (chain.on_add or chain.observers)
+        if self._copier is None and is_simple and StepCopier.suits(schema):
+            self._copier = StepCopier(schema, self._columns())
+
+
+def _running_sizes(arrival: Arrival) -> Array | None:
+    """The bytes of ragged and text values before each step, and after the last."""
+    names = [name for name, field in arrival.schema.fields.items() if varies(field)]
+    if not names:
+        return None
+    sizes = np.sum([list(map(value_size, arrival.columns[name])) for name in names], axis=0)
+    return np.concatenate([[0], np.cumsum(sizes)])

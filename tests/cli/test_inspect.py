@@ -102,7 +102,7 @@ def test_episodes_are_filtered_and_sorted(run, store, options, expected):
 
 
 def test_returns_follow_episodes_across_interleaved_streams_and_blocks(run, path, monkeypatch):
-    monkeypatch.setattr("diskreplay.curation.source.MAX_BLOCK_STEPS", 7)
+    monkeypatch.setattr("diskreplay.store.scan.MAX_BLOCK_STEPS", 7)
     random = np.random.default_rng(0)
     with dr.open(path, capacity=250) as buffer:
         for _ in range(100):
@@ -167,7 +167,7 @@ def test_show_prints_small_values_and_outlines_large_ones(run, path):
 
 
 def test_stats_match_numpy_across_blocks(run, path, monkeypatch):
-    monkeypatch.setattr("diskreplay.curation.source.MAX_BLOCK_STEPS", 16)
+    monkeypatch.setattr("diskreplay.store.scan.MAX_BLOCK_STEPS", 16)
     random = np.random.default_rng(0)
     x = 1e9 + random.normal(size=(100, 3)) + np.arange(100)[:, None]
     x[5, 0], x[70], x[99, 1] = np.nan, np.nan, -np.inf

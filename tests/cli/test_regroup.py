@@ -28,7 +28,7 @@ def test_merged_stores_split_again_into_disjoint_parts_that_cover_them(run, tmp_
 
 
 def test_declarations_nesting_and_varying_fields_survive(run, path, monkeypatch):
-    monkeypatch.setattr("diskreplay.curation.source.BLOCK_BYTES", 700)
+    monkeypatch.setattr("diskreplay.store.scan.BLOCK_BYTES", 700)
     schema = {
         "obs/points": dr.Field((None, 2), "int16", compression=None),
         "reward": dr.Field((), "float64", compression="blosc"),
@@ -65,7 +65,7 @@ def windows(url):
 @pytest.mark.parametrize("has_next_obs", [True, False])
 @pytest.mark.parametrize("block", [3, 1000])
 def test_lost_steps_stay_gaps_that_no_window_crosses(run, path, monkeypatch, block, has_next_obs):
-    monkeypatch.setattr("diskreplay.curation.source.MAX_BLOCK_STEPS", block)
+    monkeypatch.setattr("diskreplay.store.scan.MAX_BLOCK_STEPS", block)
     random = np.random.default_rng(block)
     with dr.open(path, capacity=140) as buffer:
         for t in range(50):
@@ -146,7 +146,7 @@ def test_steps_that_a_writer_takes_away_fail_a_merge(path, tiny, monkeypatch):
         buffer.add_episode(episode(1000, 100))
         buffer.flush()
 
-    monkeypatch.setattr("diskreplay.curation.source.MAX_BLOCK_STEPS", 10)
+    monkeypatch.setattr("diskreplay.store.scan.MAX_BLOCK_STEPS", 10)
     with dr.open(path, capacity=100, flush_every=None) as buffer:
         buffer.add_episode(episode(0, 100))
         buffer.flush()

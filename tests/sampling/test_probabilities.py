@@ -12,6 +12,7 @@ from scipy import stats
 
 import diskreplay as dr
 from diskreplay.index.sum_tree import PriorityTree
+from diskreplay.view import store_of
 from tests.support import episode
 
 
@@ -176,7 +177,8 @@ def test_beta_rises_to_one_and_weights_can_be_relative_to_the_batch(path):
 
 def tree_of(buf):
     """Forcing a draw, and reading the root, are not part of the public interface."""
-    tree = buf._open()[0].store.state.index.priorities.tree(buf.sampler.alpha, buf.sampler.eps)
+    with store_of(buf).reading() as state:
+        tree = state.index.priorities.tree(buf.sampler.alpha, buf.sampler.eps)
     assert isinstance(tree, PriorityTree)
     return tree
 

@@ -15,6 +15,7 @@ import pytest
 import diskreplay as dr
 from diskreplay import health
 from diskreplay.index import records
+from diskreplay.view import store_of
 from tests.stores import SCHEMA, add_rounds, commits, forge, in_child, ticks_in
 from tests.support import fingerprint
 
@@ -37,7 +38,7 @@ def store(path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("diskreplay.store.committer.FOLD_WHILE_OPEN", (0, 0))
         buffer.flush()
-    buffer._abandon()
+    store_of(buffer).close(commit=False)
     return path
 
 

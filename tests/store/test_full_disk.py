@@ -13,7 +13,7 @@ import diskreplay as dr
 from diskreplay import health
 from diskreplay.backends import local
 from tests.stores import SCHEMA, add_rounds, ticks_in
-from tests.support import ROOT, disk_use, fingerprint
+from tests.support import ROOT, disk_use, episode, fingerprint
 
 pytestmark = pytest.mark.usefixtures("no_sync")
 
@@ -196,3 +196,79 @@ def test_a_real_disk_that_is_full_and_then_read_only(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     assert "Read-only file system" in result.stdout
+
+
+def counted(start, count):
+    steps = episode(start, count)
+    return steps | {"note": [str(t) for t in steps["action"]]}
+
+
+ADDS = {
+    "add": lambda buf, steps: buf.add({name: column[0] for name, column in steps.items()}),
+    "extend": lambda buf, steps: buf.extend(steps, priority=2),
+    "add_batch": lambda buf, steps: buf.add_batch(steps, autoreset="disabled"),
+    "add_episode": lambda buf, steps: buf.add_episode(steps, metadata={"size": len(steps["obs"])}),
+}
+
+
+def everything_in(buf):
+    batch, table = buf.get(buf.ids()), buf.episodes.table()
+    columns = batch.ids, batch["obs"], batch["next_obs"], batch["note"], *table.values()
+    return [column.tolist() for column in (*columns, buf.priorities(batch.ids))]
+
+
+@pytest.mark.filterwarnings("ignore:most steps do not continue")
+@pytest.mark.parametrize("capacity", [None, 30])
+@pytest.mark.parametrize(
+    ("call", "size"), [("add", 1), *((call, n) for call in list(ADDS)[1:] for n in (5, 17, 100))]
+)
+def test_an_add_that_raises_has_added_nothing_and_any_other_all(
+    call, size, capacity, tmp_path, monkeypatch, tiny
+):
+    """The tail has two halves of 14 steps, so the longest calls meet the failure halfway."""
+    twin = dr.open(tmp_path / "twin", capacity=capacity, flush_every=None)
+    buffer = dr.open(tmp_path / "store", capacity=capacity, flush_every=None)
+    create, is_full = local.LocalBackend.create, False
+
+    def create_unless_full(backend, key, parts):
+        if is_full and backend.url == buffer.url:
+            raise dr.StorageError(errno.ENOSPC, "No space left")
+        create(backend, key, parts)
+
+    monkeypatch.setattr(local.LocalBackend, "create", create_unless_full)
+    refused = 0
+    for turn in range(50 if size < 10 else 8):
+        is_full, steps = turn > 0 and refused < 3, counted(1000 * turn, size)
+        try:
+            ADDS[call](buffer, steps)
+        except dr.StorageError:
+            refused += 1
+        else:
+            ADDS[call](twin, steps)
+        assert everything_in(buffer) == everything_in(twin)
+    assert refused >= 3 and not is_full
+    buffer.close(), twin.close()
+    with dr.open(tmp_path / "store", "r") as buffer, dr.open(tmp_path / "twin", "r") as twin:
+        assert everything_in(buffer) == everything_in(twin)
+    assert health.verify(tmp_path / "store").ok
+
+
+@pytest.mark.parametrize("ending", ["flush", "close", "clear"])
+def test_a_call_that_outgrew_the_tail_is_committed_once_there_is_room(
+    ending, path, monkeypatch, tiny
+):
+    quota, buffer = Quota(path, monkeypatch), dr.open(path, flush_every=None)
+    buffer.extend(counted(0, 3))
+    quota.fill()
+    buffer.extend(counted(3, 200))
+    with pytest.raises(dr.StorageError, match="No space left"):
+        buffer.flush()
+    quota.limit = None
+    getattr(buffer, ending)()
+    if ending == "clear":
+        buffer.flush()
+    with dr.open(path, "r") as reader:
+        found = reader.get(reader.ids())["action"].tolist()
+    assert found == ([] if ending == "clear" else list(range(203)))
+    buffer.close()
+    assert health.verify(path).ok

@@ -11,6 +11,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.backends import local
+from diskreplay.view import store_of
 from tests.stores import SCHEMA, add_rounds, ticks_in
 from tools.crash_loop.workload import Broken, Journal, Workload, settings
 
@@ -138,7 +139,7 @@ def test_recovery_syncs_a_killed_writers_commit_before_it_deletes_older_ones(
         patch.setattr("diskreplay.store.committer.FOLD_WHILE_OPEN", (0, 0))
         buffer.delete([0])
         buffer.flush()
-    buffer._abandon()
+    store_of(buffer).close(commit=False)
     with dr.open(path) as recovered:
         is_left = {file.relative_to(path.parent) for file in path.rglob("*")}.__contains__
         files = disk.after_power_cut(lambda: False)

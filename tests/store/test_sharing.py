@@ -13,6 +13,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay import health
+from diskreplay.view import store_of
 from tests.stores import SCHEMA, add_rounds, assert_right, ticks_in
 from tests.support import fingerprint
 from tools.crash_loop.workload import STREAMS, values
@@ -91,7 +92,7 @@ def test_a_reader_changes_no_file_even_of_a_crashed_store(path):
     buffer = dr.open(path, schema=SCHEMA, flush_every=None)
     add_rounds(buffer, 0, 10)
     buffer.checkpoint("here")
-    buffer._abandon()
+    store_of(buffer).close(commit=False)
     before = fingerprint(path)
     for checkpoint in (None, "here"):
         with dr.open(path, "r", checkpoint=checkpoint, sampler=dr.Prioritized()) as reader:
@@ -166,3 +167,32 @@ def test_a_connector_may_close_the_buffer_while_the_timer_waits_for_it(path):
         buffer.sample(1)
     with dr.open(path) as buffer:
         assert len(buffer) == 2
+
+
+BATCHES_ACROSS_A_FORK = """
+import os, signal, sys
+import numpy as np
+import diskreplay as dr
+
+buf = dr.open(sys.argv[1], seed=0)
+buf.extend({"x": np.arange(100_000)})
+buf.flush()
+sources = [buf, buf.view(last=90_000), dr.open_many(sys.argv[1]), dr.mix([buf, buf.view()])]
+streams = [source.batches(8) for source in sources]
+for stream in streams:
+    next(stream)
+child = os.fork()
+signal.alarm(60)
+if child:
+    assert os.waitpid(child, 0)[1] == 0
+for stream in streams:
+    for _ in range(5):
+        print(*next(stream)["x"], flush=True)
+if not child:
+    os._exit(0)
+"""
+
+
+def test_batches_go_on_in_a_forked_child_with_draws_of_its_own(path):
+    batches = python(BATCHES_ACROSS_A_FORK, path).splitlines()
+    assert len(set(batches)) == len(batches) == 40

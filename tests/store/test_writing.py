@@ -265,3 +265,20 @@ def test_a_connector_that_two_buffers_share_reads_the_one_that_runs_it(tmp_path)
         for x, buf in enumerate((first, second)):
             buf.add(x=x), buf.use(shared)
         assert [buf.sample(1)["x"][0] for buf in (first, second, first)] == [0, 1, 0]
+
+
+@pytest.mark.usefixtures("tiny")
+def test_raw_bytes_count_each_ragged_and_text_value_at_its_size(path):
+    values = [np.zeros(n % 9, np.int32) for n in range(61)]
+    steps = {"obs": values[:-1], "next_obs": values[1:], "note": ["é" * (n % 3) for n in range(60)]}
+
+    def size(ids):
+        return sum(8 + 2 * (i % 3) + values[i].nbytes + values[i + 1].nbytes for i in ids)
+
+    with dr.open(path, schema={"obs": dr.Field((None,), "int32")}, flush_every=None) as buf:
+        buf.extend(steps | {"time": np.arange(60)})
+        assert buf.stats()["raw_bytes"] == size(range(60))
+        buf.delete([8, 20, 59])
+        assert buf.stats()["raw_bytes"] == size(set(range(60)) - {8, 20, 59})
+    with dr.open(path, "r") as reader, dr.open_many(path) as many:
+        assert reader.stats()["raw_bytes"] == many.stats()["raw_bytes"] == size(reader.ids())

@@ -15,6 +15,7 @@ import numpy as np
 
 import diskreplay as dr
 from diskreplay.index.sum_tree import PriorityTree
+from diskreplay.view import store_of
 from tests import s3
 from tests.support import stay_on_loopback
 from tools.benchmarks import recordings
@@ -71,7 +72,7 @@ def index_costs(count: int, folder: Path) -> IndexCosts:
     with dr.open(folder / "index", flush_every=None) as writer:
         writer.extend(steps)
         writer.flush()
-        tables = writer._run(lambda draws: draws.store.state.index.step_tables())
+        tables = store_of(writer).run(lambda state: state.index.step_tables())
         plain = sum(table.data.itemsize for table in tables)
         tree = PriorityTree(count, 1, 0, None)
         prioritized = plain + 8 + (tree._sums.nbytes + tree._least.nbytes) / count
@@ -102,7 +103,7 @@ def write_costs(steps: Steps, commits: int, url: str, proxy: Any) -> tuple[float
             writer.flush()
             writes += len(proxy.requests) - proxy.count("GET")
             reads += proxy.count("GET")
-            listed = writer._run(lambda draws: draws.store.backend.list())
+            listed = store_of(writer).backend.list()
             uploaded += sum(each for key, each in listed.items() if key not in seen)
             seen |= listed
             proxy.requests.clear()
@@ -148,9 +149,9 @@ def measure(steps: Steps, window: dict[str, int], options: Any, server: Any) -> 
         reading = read_costs(url, window, server, proxy)
         local = local_seconds(steps, window, options.collectors, Path(folder))
     with dr.open(url, "r", storage_options=server.options) as reader:
-        listed = reader._run(lambda draws: draws.store.backend.list())
+        listed = store_of(reader).backend.list()
         stored = sum(size for key, size in listed.items() if not key.startswith(("_log", "_index")))
-        catalog = reader._run(lambda draws: draws.store.state.catalog)
+        catalog = store_of(reader).run(lambda state: state.catalog)
         files = len(catalog.specs) / catalog.segment_rows
         return Costs(stored / len(reader), files, *writing, *reading, local)
 

@@ -33,7 +33,7 @@ class Connection:
 def _close(files: Any, pid: int) -> None:
     async def close() -> None:
         with suppress(Exception):  # Only s3fs, once it has connected, needs telling.
-            await files._s3creator.__aexit__(None, None, None)
+            await files._s3creator.__aexit__(None, None, None)  # noqa: SLF001
         del loop.file_systems()[id(files)]
 
     if pid == os.getpid():

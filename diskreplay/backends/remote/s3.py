@@ -123,7 +123,8 @@ class S3Driver:
         where = {"Bucket": self._bucket} | ({} if key is None else {"Key": self._root + key})
         try:
             async with asyncio.timeout(_STALLED_SECONDS):
-                reply = await self._files._call_s3(method, self._files.req_kw, **where, **arguments)
+                call = self._files._call_s3  # noqa: SLF001
+                reply = await call(method, self._files.req_kw, **where, **arguments)
                 if stream := reply.get("Body"):
                     try:
                         reply["Body"] = await stream.read()

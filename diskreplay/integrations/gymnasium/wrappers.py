@@ -16,7 +16,7 @@ from diskreplay.buffer import open as open_store
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.integrations.gymnasium import spaces
 from diskreplay.integrations.gymnasium.spaces import conform, conform_batch, map_leaves
-from diskreplay.store.streams import checked_names
+from diskreplay.schema.steps import checked_names
 
 Store = Buffer | str | os.PathLike[str]
 

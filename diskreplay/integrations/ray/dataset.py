@@ -17,6 +17,7 @@ from diskreplay.multi.many import open_many
 from diskreplay.options import Uniform
 from diskreplay.schema.casts import object_column
 from diskreplay.schema.nesting import flatten
+from diskreplay.source import run
 from diskreplay.storage.tail import step_bytes
 from diskreplay.urls import shown_url
 
@@ -77,21 +78,21 @@ class _Plan:
     def of(cls, urls_or_glob: Any, fields: Any, options: dict[str, Any]) -> "_Plan":
         urls = {shown_url(url): url for url in find_stores(urls_or_glob, options)}
 
-        def survey(draws: Any) -> "_Plan":
-            names, extents = draws.schema.select(fields), []
+        def survey(union: Any) -> "_Plan":
+            names, extents = union.schema.select(fields), []
             for name in set(names) & set(_ORIGIN):
                 raise UsageError(f"field {name!r} has the name of a column that is added to it")
-            for part in draws.parts.values():
+            for part in union.parts.values():
                 if len(ids := part.ids()):
                     cuts = ids[:: math.ceil(len(ids) / _MOST_CUTS_IN_A_STORE)].tolist()
                     url = urls[part.store.backend.url]
                     extents.append(_Extent(url, len(ids), [*cuts, int(ids[-1]) + 1]))
-            size = step_bytes([draws.schema.fields[name] for name in names]) + 8 * len(_ORIGIN)
+            size = step_bytes([union.schema.fields[name] for name in names]) + 8 * len(_ORIGIN)
             return cls(extents, names, size, options)
 
         settings: dict[str, Any] = {"sampler": Uniform(), "refresh_every": None}
         with open_many(list(urls.values()), storage_options=options, **settings) as many:
-            return many._run(survey)
+            return run(many, survey)
 
     @property
     def steps(self) -> int:

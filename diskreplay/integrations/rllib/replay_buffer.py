@@ -16,12 +16,12 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.errors import NotEnoughData, UsageError
-from diskreplay.index import records as r
 from diskreplay.integrations import saves
 from diskreplay.integrations.rllib import episodes as convert
 from diskreplay.integrations.rllib.attachment import Attachment
 from diskreplay.options import Prioritized, Uniform
 from diskreplay.urls import absolute_url
+from diskreplay.view import store_of
 
 _LEAST_PRIORITY = 1e-12  # As in the stock buffer.
 _MOST_FRUITLESS_DRAWS = 10_000
@@ -166,34 +166,34 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         return self.get_num_timesteps()
 
     def get_num_timesteps(self, module_id: Any = None) -> int:
-        return self._count(r.LIVE_STEPS)
+        return self._count("live")
 
     def get_num_episodes(self, module_id: Any = None) -> int:
-        return self._count(r.LIVE_EPISODES)
+        return self._count("live_episodes")
 
     def get_added_timesteps(self, module_id: Any = None) -> int:
-        return self._count(r.ADDED)
+        return self._count("added")
 
     def get_num_episodes_evicted(self, module_id: Any = None) -> int:
-        return self._count(r.NEXT_EPISODE) - self._count(r.LIVE_EPISODES)
+        return self._count("next_episode") - self._count("live_episodes")
 
     def get_metrics(self) -> Any:
         counts = {
             names.NUM_ENV_STEPS_STORED: self.get_num_timesteps(),
             names.NUM_EPISODES_STORED: self.get_num_episodes(),
             names.NUM_ENV_STEPS_ADDED_LIFETIME: self.get_added_timesteps(),
-            names.NUM_ENV_STEPS_EVICTED_LIFETIME: self._count(r.EVICTED),
+            names.NUM_ENV_STEPS_EVICTED_LIFETIME: self._count("evicted"),
             names.NUM_ENV_STEPS_SAMPLED_LIFETIME: self.sampled_timesteps,
         }
         for name, count in counts.items():
             self.metrics.log_value(name, count, reduce="item")
         return self.metrics.reduce()
 
-    def _count(self, counter: int) -> int:
+    def _count(self, counter: str) -> int:
         """`stats` would list the store's files, on every training step."""
         if not self._attachment.exists():
             return 0
-        return int(self.store._run(lambda draws: draws.store.state.index.counters[counter]))
+        return store_of(self.store).counters()[counter]
 
     def _free_stream(self) -> int:
         """Streams are used again, so that there are only as many as there are environments."""

@@ -1,4 +1,4 @@
-"""A store opened to be read in bulk, beside any writer."""
+"""Reading a store in bulk, beside any writer. Other packages need nothing of the index but this."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -6,22 +6,26 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.buffer import open as open_store
-from diskreplay.errors import UsageError
 from diskreplay.index import records as r
+from diskreplay.options import Request
 from diskreplay.schema.field import varies
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.storage.ragged import value_size
 from diskreplay.storage.tail import step_bytes
-from diskreplay.store.population import Draws
+from diskreplay.store.recovery import open_store
+from diskreplay.store.state import State
+from diskreplay.urls import absolute_url
 
 BLOCK_BYTES = 2**24
 MAX_BLOCK_STEPS = 2**17
 
+ENDINGS = r.ENDINGS
+
+_CACHE_BYTES = 64 * 10**6
 _FIRST_RAGGED_BLOCK = 16
 
 
-class Listing(NamedTuple):
+class StepList(NamedTuple):
     """Steps as the index has them."""
 
     ids: Array
@@ -29,30 +33,48 @@ class Listing(NamedTuple):
     flags: Array
     priorities: Array
 
-    def take(self, rows: Any) -> "Listing":
-        return Listing(*(column[rows] for column in self))
+    @property
+    def follows_gap(self) -> Array:
+        """Which steps have lost the one before them in their episode."""
+        return self.flags & (r.GAP_BEFORE | r.FIRST) == r.GAP_BEFORE
+
+    @property
+    def precedes_gap(self) -> Array:
+        return self.flags & (r.GAP_AFTER | r.LAST) == r.GAP_AFTER
+
+    def take(self, rows: Any) -> "StepList":
+        return StepList(*(column[rows] for column in self))
 
 
-class Source:
-    """Lists are those of one commit. A read may find that a writer has since removed some steps."""
+class Scan:
+    """Lists are those of one commit. A read may find that a writer has since removed some steps.
+
+    Attributes:
+        episodes: a record for each, oldest first, with its `id`, `live` steps, `stream` and how it
+            `ended`, as an index into `ENDINGS`.
+    """
 
     def __init__(self, url: str) -> None:
-        self.buffer = open_store(url, "r", cache="64MB")
-        self.address, self.url = url, self.buffer.url  # Only the second is fit to show.
-        self._state = self.buffer._run(lambda draws: draws.store.state)
-        self.commit = self._state.digest
-        self.schema: Schema | None = self._state.schema
-        self.checkpoints = dict(self._state.checkpoints)
-        self._metadata = dict(self._state.episode_metadata)
-        self._stream_names = dict(self._state.stream_names)
-        records = self._state.index.episode_records()
-        self.episodes: Array = records[records["live"] > 0]
+        self._store = open_store(Request(absolute_url(url), "r", cache_bytes=_CACHE_BYTES))
+        self.address, self.url = url, self._store.backend.url  # Only the second is fit to show.
+        with self._store.reading() as state:
+            self.commit, self.size, self.sampler = (
+                state.digest,
+                len(state.index),
+                state.config.sampler,
+            )
+            self.schema: Schema | None = state.schema
+            self.known_fields, self.checkpoints = dict(state.known_fields), dict(state.checkpoints)
+            self._metadata = dict(state.episode_metadata)
+            self._stream_names = dict(state.stream_names)
+            records = state.index.episode_records()
+            self.episodes: Array = records[records["live"] > 0]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.buffer.close()
+        self._store.close()
 
     def metadata(self, episode_id: int) -> Any:
         return self._metadata.get(str(episode_id), {})
@@ -64,22 +86,22 @@ class Source:
         """The fields with these names, or nested under them. None is all."""
         return self.schema.select(names) if self.schema else []
 
-    def steps(self, episode_ids: Array | None = None) -> Listing:
+    def steps(self, episode_ids: Array | None = None) -> StepList:
         """All steps, oldest first, or those of some episodes, one episode after another."""
 
-        def listing(draws: Draws) -> Listing:
-            index = draws.store.state.index
+        def listing(state: State) -> StepList:
+            index = state.index
             if episode_ids is None:
                 positions = index.live_positions()
             else:
                 records = index.find_episodes(episode_ids)
                 positions = index.episode_positions(records[records >= 0])
             columns = (index.steps.data[name][positions] for name in ("id", "episode", "flags"))
-            return Listing._make([*columns, index.priorities.read(positions)])
+            return StepList._make([*columns, index.priorities.read(positions)])
 
-        return self.buffer._run(listing)
+        return self._store.run(listing)
 
-    def scan(self, ids: Array, names: list[str]) -> Iterator[tuple[Array, Columns]]:
+    def blocks(self, ids: Array, names: list[str]) -> Iterator[tuple[Array, Columns]]:
         """Blocks of bounded size: which of `ids` are still there, and their flat columns."""
         if self.schema is None:
             return
@@ -96,27 +118,13 @@ class Source:
             count = max(min(BLOCK_BYTES // (fixed + extra // count), 4 * count), 1)
 
     def _read(self, ids: Array, names: list[str]) -> tuple[Array, Columns]:
-        def read(draws: Draws) -> tuple[Array, Columns]:
-            positions = draws.store.state.index.find(ids)
+        def read(state: State) -> tuple[Array, Columns]:
+            positions = state.index.find(ids)
             rows = np.flatnonzero(positions >= 0)
-            return rows, draws.store.read_columns(names, positions[rows])
+            return rows, self._store.read_columns(names, positions[rows])
 
-        return self.buffer._run(read)
-
-
-def chosen(known: Array, wanted: Sequence[range], noun: str) -> Array:
-    """Those of the sorted ids that lie in the ranges, in the order asked. Each must hold one."""
-    parts = [known[:0]]
-    for span in wanted:
-        first = np.searchsorted(known, span.start)
-        parts.append(known[first : np.searchsorted(known, span.stop - 1, "right")])
-        if not len(parts[-1]):
-            name = span.start if span.stop - span.start == 1 else f"in {span.start}-{span.stop - 1}"
-            held = f"{len(known):,}, from {known[0]} to {known[-1]}" if len(known) else "none"
-            raise UsageError(f"there is no {noun} {name} (the store has {held})")
-    ids = np.concatenate(parts)
-    return ids[np.sort(np.unique(ids, return_index=True)[1])]
+        return self._store.run(read)
 
 
 def ending(record: Any) -> str:
-    return r.ENDINGS[record["ended"]]
+    return ENDINGS[record["ended"]]

@@ -1,0 +1,110 @@
+"""The calls that `open_many` and `mix` have beyond those of any source."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+
+from diskreplay import checks
+from diskreplay.batch import Array
+from diskreplay.errors import UsageError
+from diskreplay.multi.numbering import LOCAL, SHIFT, split
+from diskreplay.multi.union import Union
+from diskreplay.source import Narrowed, Result, Source
+from diskreplay.storage.ledger import Ledger
+from diskreplay.store import edits
+from diskreplay.store.connectors import Chain
+from diskreplay.store.store import Store
+
+Connector = TypeVar("Connector", bound=Callable[..., Any])
+
+_COUNTS = ("steps", "episodes", "added", "evicted", "deleted", "sampled", "bytes", "raw_bytes")
+_CACHE_COUNTS = ("cache_bytes", "cache_hits", "cache_misses", "chunks_decoded")
+
+
+class StoreSet(Source[Narrowed]):
+    """Several stores, or a view of them. Its population is a `Union`."""
+
+    _chain: Chain | None  # None in a connector's reader.
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def locate(self, id: int) -> tuple[str, int]:
+        """The address of a step's or an episode's store, and the id that it has there."""
+        id = checks.whole("id", id, least=0)
+        part = self._run_on_union(lambda union: union.parts.get(id >> SHIFT))
+        if part is None:
+            raise KeyError(f"id {id} belongs to none of these stores")
+        return part.store.backend.url, id & LOCAL
+
+    def priorities(self, ids: Any) -> Array:
+        """Raw priorities. `KeyError` for an id that is gone."""
+        ids = checks.id_array("ids", ids)
+        values = np.full(ids.size, np.nan)
+
+        def read(store: Store, rows: Array, own: Array) -> None:
+            values[rows] = edits.read_priorities(store, own)
+
+        self._for_each_store(ids.ravel(), read)
+        return edits.require_priorities(ids, values.reshape(ids.shape))
+
+    def update_priorities(self, ids: Any, values: Any) -> int:
+        """Set raw priorities. Ids that are gone are skipped; returns how many were not."""
+        ids, values = edits.checked_priorities(ids, values)
+
+        def update(store: Store, rows: Array, own: Array) -> int:
+            return edits.update_priorities(store, own, values[rows])
+
+        return sum(self._for_each_store(ids, update))
+
+    def use(self, connector: Connector, on: str = "sample", name: str | None = None) -> Connector:
+        """Chain a connector, to run on every draw. Its state is not stored."""
+        if on == "add":
+            raise UsageError("a set of stores only reads; use on='add' with a store's own writer")
+        if (chain := self._chain) is None:
+            raise UsageError("a connector's reader takes no connectors of its own")
+        self._run(lambda _: chain.use(connector, on, name, Ledger(), self._for_connectors()))
+        return connector
+
+    def stats(self) -> dict[str, Any]:
+        """The stores' own statistics added up, and how many `stores` there are."""
+
+        def add_up(union: Union) -> dict[str, Any]:
+            stores = {part.store: part.state for part in union.parts.values()}
+            rows = union.each(lambda store: store.stats(stores[store]), list(stores))
+            total = {name: sum(row[name] for row in rows) for name in _COUNTS + _CACHE_COUNTS}
+            uses = sum(row["uses_at_eviction"] * row["evicted"] for row in rows)
+            total["uses_at_eviction"] = uses / max(total["evicted"], 1)
+            return {"stores": len(rows), **total}
+
+        return self._run_on_union(add_up)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _for_connectors(self) -> Narrowed:
+        """The same steps, read with no connector."""
+
+    @staticmethod
+    def _reader_of(source: "Source[Any]") -> "Source[Any]":
+        return source._for_connectors() if isinstance(source, StoreSet) else source.view()  # noqa: SLF001
+
+    def _run_on_union(self, call: Callable[[Union], Result]) -> Result:
+        return self._run(lambda population: call(cast(Union, population)))
+
+    def _for_each_store(
+        self, ids: Array, call: Callable[[Store, Array, Array], Result]
+    ) -> list[Result]:
+        """Call with each store that has some of the ids, their rows, and its own ids for them."""
+
+        def visit(union: Union) -> list[Result]:
+            pieces = (piece for piece in split(ids) if piece[0] in union.parts)
+            return [call(union.parts[number].store, rows, own) for number, rows, own in pieces]
+
+        return self._run_on_union(visit)
