@@ -42,6 +42,17 @@ class StorageError(Error, OSError):
     """The disk or the bucket failed a request. What was committed is intact."""
 
 
+@contextmanager
+def storage_errors(action: str) -> Iterator[None]:
+    """Turn the system's errors into a `StorageError` that says what could not be done."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        raise StorageError(error.errno, f"could not {action}: {error}") from error
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -61,7 +61,7 @@ def dataset(name):
 
 def shrink(set_attribute):
     set_attribute("diskreplay.storage.array.MAX_SEGMENT_ROWS", 16)
-    set_attribute("diskreplay.storage.array.SMALL_CHUNK_BYTES", 64)
+    set_attribute("diskreplay.codecs.codec.SMALL_CHUNK_BYTES", 64)
     set_attribute("diskreplay.storage.array.VALUE_SHARD_CHUNKS", 2)
     set_attribute("diskreplay.native.maps.HEAP_LIMIT", 512)
     set_attribute("diskreplay.index.index.SLACK", 8)

@@ -14,17 +14,50 @@ COMMITS = "_log/commits"
 Bytes = Any
 
 
-class Span(NamedTuple):
-    """A byte range of an object that never changes. `tag` identifies the object's content."""
+class Ranges(NamedTuple):
+    """Parts of an object that never changes.
+
+    Attributes:
+        tag: identifies the object's content.
+        size: the object's, as it was written.
+        bounds: a start and a stop for each part, in order, within `size`.
+    """
 
     key: str
-    start: int
-    stop: int
     tag: str
+    size: int
+    bounds: Array
+
+
+class Permit:
+    """Lets a map be kept between reads, until the file behind it changes."""
+
+    is_revoked = False
+
+
+class Mapped(NamedTuple):
+    """An object's bytes, each at its own offset.
+
+    Attributes:
+        content: not of the size asked for if the object is not, or changed during the call.
+        bounds: the parts that may be touched: those asked for, and perhaps more.
+        version: differs between two objects that have had the same key, in a bucket.
+        permit: None for a copy in memory, which is not worth keeping after the read.
+    """
+
+    content: Array
+    bounds: Array
+    version: bytes
+    permit: Permit | None
+
+    def holds(self, starts: Array, stops: Array) -> Array:
+        """Which of some ranges may be touched."""
+        places = self.bounds[:, 0].searchsorted(starts, "right") - 1
+        return (places >= 0) & (stops <= self.bounds[places, 1])
 
 
 class Upload(NamedTuple):
-    """An object to write. With a `tag`, as in `Span`, a copy may be cached for reading."""
+    """An object to write. With a `tag`, as in `Ranges`, a copy may be cached for reading."""
 
     key: str
     parts: Sequence[Bytes]
@@ -63,11 +96,14 @@ class Backend(Protocol):
     def load(self, keys: Sequence[str]) -> Iterable[Array]:
         """Whole objects, in order, as byte arrays that are mapped when large."""
 
-    def read_spans(self, spans: Sequence[Span]) -> list[Bytes]:
-        """Byte ranges, requested together. One that passes the object's end comes back short."""
+    def map(self, wanted: Sequence[Ranges]) -> list[Mapped]:
+        """Bring parts of objects into memory, all at once. The caller verifies them."""
 
-    def forget(self, spans: Sequence[Span]) -> None:
-        """Drop any cached copy of ranges that proved damaged."""
+    def revocations(self) -> int:
+        """Revoke the permits of maps that are no longer safe, and count all revoked so far."""
+
+    def forget(self, ranges: Ranges) -> None:
+        """Drop any cached copy of an object that proved damaged."""
 
     def list(self, folder: str = "", after: str = "") -> dict[str, int]:
         """The key and size of every object under a folder, at any depth, that sorts after a key."""

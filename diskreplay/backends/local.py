@@ -11,7 +11,18 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from diskreplay.backends.backend import COMMITS, FOLDER, Bytes, Span, SyncFailed, Upload
+import numpy as np
+
+from diskreplay.backends.backend import (
+    COMMITS,
+    FOLDER,
+    Bytes,
+    Mapped,
+    Permit,
+    Ranges,
+    SyncFailed,
+    Upload,
+)
 from diskreplay.batch import Array
 from diskreplay.errors import LockedError, StorageError, UsageError
 from diskreplay.native.maps import map_file
@@ -41,7 +52,8 @@ class LocalBackend:
         return f"{self.url}/{key}"
 
     def read(self, key: str, limit: int) -> bytes:
-        return self.read_spans([Span(key, 0, limit, "")])[0]
+        with self._doing("read", key), open(self.path(key), "rb") as file:
+            return file.read(min(limit, os.fstat(file.fileno()).st_size))
 
     def load(self, keys: Sequence[str]) -> Iterator[Array]:
         for key in keys:
@@ -49,16 +61,18 @@ class LocalBackend:
                 content = map_file(self.path(key))
             yield content
 
-    def read_spans(self, spans: Sequence[Span]) -> builtins.list[Bytes]:
+    def map(self, wanted: Sequence[Ranges]) -> builtins.list[Mapped]:
         found = []
-        for key, start, stop, _ in spans:
-            with self._doing("read", key), open(self.path(key), "rb") as file:
-                size = min(stop, os.fstat(file.fileno()).st_size) - start
-                file.seek(start)
-                found.append(file.read(max(size, 0)))
+        for ranges in wanted:
+            with self._doing("read", ranges.key):
+                content = map_file(self.path(ranges.key), random_access=True)
+            found.append(Mapped(content, np.array([[0, len(content)]]), b"", Permit()))
         return found
 
-    def forget(self, spans: Sequence[Span]) -> None:
+    def revocations(self) -> int:
+        return 0
+
+    def forget(self, ranges: Ranges) -> None:
         """Files are read in place, so there is no copy to drop."""
 
     def list(self, folder: str = "", after: str = "") -> dict[str, int]:
@@ -109,16 +123,11 @@ class LocalBackend:
         with self._doing("write", LOCK):
             self._make_folder(self.path(FOLDER))
             descriptor = _open_in_place(self.path(LOCK), os.O_RDWR | os.O_CREAT)
-        for _ in range(10):  # `writer` holds the lock for an instant, to test it.
-            if _try_lock(descriptor, fcntl.LOCK_EX):
-                break
-            time.sleep(0.01)
-        else:
-            os.close(descriptor)
-            raise LockedError(
-                f"{self.url} already has a writer ({self.writer() or 'just closed'}); "
-                "close it, or open with mode='r'"
-            )
+            try:
+                self._wait_for_lock(descriptor)
+            except BaseException:
+                os.close(descriptor)
+                raise
         self._lock = descriptor
         self.scratch = self.scratch or self.path(FOLDER)
         with suppress(OSError):
@@ -138,7 +147,12 @@ class LocalBackend:
         self.abandon()
 
     def writer(self) -> str | None:
-        with suppress(OSError), open(self.path(LOCK), "rb") as file:
+        with (
+            self._doing("read", LOCK),
+            suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError),
+            open(self.path(LOCK), "rb") as file,
+            suppress(OSError),  # Where there are no locks, there is no writer.
+        ):
             if not _try_lock(file.fileno(), fcntl.LOCK_SH):
                 return file.read(200).decode(errors="replace") or "another process"
         return None
@@ -155,6 +169,16 @@ class LocalBackend:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
+
+    def _wait_for_lock(self, descriptor: int) -> None:
+        for _ in range(10):  # `writer` holds the lock for an instant, to test it.
+            if _try_lock(descriptor, fcntl.LOCK_EX):
+                return
+            time.sleep(0.01)
+        raise LockedError(
+            f"{self.url} already has a writer ({self.writer() or 'just closed'}); "
+            "close it, or open with mode='r'"
+        )
 
     def _recover(self) -> None:
         """Drop a killed writer's unfinished files, and sync the commit that it may have named.

@@ -5,7 +5,7 @@ from typing import Any
 
 from diskreplay.backends.backend import Backend
 from diskreplay.backends.local import LocalBackend
-from diskreplay.errors import UsageError
+from diskreplay.errors import UsageError, storage_errors
 from diskreplay.urls import absolute_url, shown_url
 
 
@@ -18,6 +18,7 @@ def open_backend(
         raise UsageError(f"cache_dir must be a local folder, not {shown_url(folder)}")
     if "://" not in url:
         return LocalBackend(url, folder)
-    from diskreplay.backends.remote.bucket import BucketBackend  # Local stores need no fsspec.
+    with storage_errors(f"open {shown_url(url)}"):
+        from diskreplay.backends.remote.bucket import BucketBackend  # Local stores need no fsspec.
 
-    return BucketBackend(url, storage_options or {}, folder)
+        return BucketBackend(url, storage_options or {}, folder)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-import zstandard
 
 from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array
@@ -16,11 +15,9 @@ from diskreplay.schema.schema import Schema
 from diskreplay.storage import ragged, shard
 from diskreplay.storage.array import ArraySpec, field_path
 from diskreplay.storage.catalog import Catalog, Segment
-from diskreplay.storage.shard import CRC_BYTES, Shard
+from diskreplay.storage.shard import CRC_BYTES, DIGEST_BYTES, Shard
 
 MISSING = "is missing"
-
-_DIGEST_BYTES = 32
 
 
 class Decoded(NamedTuple):
@@ -102,23 +99,21 @@ def decode(spec: ArraySpec, listed: Shard, content: Array | None, keep: bool) ->
         spans = shard.read_index("", spec, listed, content).tolist()
     except CorruptionError as error:
         problem, spans = problem or problem_in(error), _surviving_spans(spec, listed, content)
-    chunks = {}
+    rows = np.zeros((len(spans) * spec.chunk_rows, *spec.shape), spec.dtype) if keep else None
     for number, (start, size) in enumerate(spans):
-        try:
-            plain = shard.decode_chunk("", spec, number, content[start : start + size])
-        except CorruptionError as error:
-            problem = problem or problem_in(error)
-            continue
-        intact[number] = True
-        if keep:
-            chunks[number] = plain
-    return Decoded(problem, intact, _rows(spec, chunks, len(spans)) if keep else None)
+        chunk = shard.decode_chunk(spec, content[start : start + size])
+        intact[number] = chunk is not None
+        if chunk is None:
+            problem = problem or problem_in(shard.damaged_chunk("", number))
+        elif rows is not None:
+            rows[number * spec.chunk_rows :][: spec.chunk_rows] = chunk
+    return Decoded(problem, intact, rows)
 
 
 def own_listing(spec: ArraySpec, number: int, content: Array) -> Shard:
     """What a shard says of itself, for one that no commit lists."""
     start = shard.body_start(spec)
-    return Shard(number, len(content), bytes(content[start - _DIGEST_BYTES : start]).hex())
+    return Shard(number, len(content), bytes(content[start - DIGEST_BYTES : start]).hex())
 
 
 def _surviving_spans(spec: ArraySpec, listed: Shard, content: Array) -> list[list[int]]:
@@ -142,30 +137,9 @@ def _surviving_spans(spec: ArraySpec, listed: Shard, content: Array) -> list[lis
 
 def _chunk_size(spec: ArraySpec, rest: Array) -> int:
     """The size of the chunk that `rest` starts with, from the chunk alone. 0 if it is damaged."""
-    size = spec.chunk_bytes
-    if spec.codec is None:
-        return size + CRC_BYTES
-    try:
-        if spec.codec == "blosc":
-            size = int.from_bytes(rest[12:16].tobytes(), "little")
-        else:
-            size = _zstd_frame_size(rest)
-        shard.decode_chunk("", spec, 0, rest[: size + CRC_BYTES])
-    except (CorruptionError, zstandard.ZstdError):
-        return 0
-    return size + CRC_BYTES
-
-
-def _zstd_frame_size(rest: Array) -> int:
-    """A frame is a header, then blocks. Each starts with 24 bits: last, kind (2), and size."""
-    end, is_last = zstandard.frame_header_size(rest[:18].tobytes()), False
-    while not is_last and end < len(rest):
-        block = int.from_bytes(rest[end : end + 3].tobytes(), "little")
-        if not block:
-            break
-        is_last, is_one_repeated_byte = bool(block & 1), block >> 1 & 3 == 1
-        end += 3 + (1 if is_one_repeated_byte else block >> 3)
-    return end
+    size = spec.codec.stored_size(rest, spec.chunk_bytes) + CRC_BYTES
+    is_sure = not spec.codec.compresses or shard.decode_chunk(spec, rest[:size]) is not None
+    return size if is_sure else 0
 
 
 def _indexed_size(content: Array, number: int, start: int) -> int:
@@ -173,13 +147,6 @@ def _indexed_size(content: Array, number: int, start: int) -> int:
     entries = content[16 * number :][:24].tobytes().ljust(24, b"\0")
     offset, size, following = np.frombuffer(entries, "<i8").tolist()
     return size if offset == start and size > 0 and following == start + size else 0
-
-
-def _rows(spec: ArraySpec, chunks: dict[int, Array], count: int) -> Array:
-    plain = np.zeros((count, spec.chunk_bytes), np.uint8)
-    for number, chunk in chunks.items():
-        plain[number] = chunk
-    return np.ndarray((count * spec.chunk_rows, *spec.shape), spec.dtype, plain)
 
 
 def fitted(spec: ArraySpec, decoded: Decoded | None, rows: int) -> tuple[Array, Array | None]:

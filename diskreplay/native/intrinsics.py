@@ -3,15 +3,12 @@
 Addresses are plain int64 values. Nothing here checks bounds, so every kernel that uses it does.
 """
 
-import ctypes
 import platform
 import zlib
 from collections.abc import Callable
 from functools import cache
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
@@ -19,6 +16,8 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from diskreplay.errors import storage_errors
 
 _KERNEL_HOMES = "native", "storage", "index", "sampling"
 _LINE_BYTES = 64
@@ -48,9 +47,12 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     }
     function.__qualname__ += _sources_stamp()
     try:
-        return numba.njit(cache=True, **options)(function)
+        compiled: Any = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # No folder is writable, so each process compiles for itself.
-        return numba.njit(**options)(function)
+        compiled = numba.njit(**options)(function)
+    # The first call reads files, in the middle of whatever call of ours needs the kernel.
+    compiled.compile = storage_errors("load compiled code")(compiled.compile)
+    return compiled
 
 
 def _loader(kind: Any) -> Any:
@@ -186,34 +188,3 @@ def crc32c(address: int, size: int) -> int:
     for offset in range(words, size):
         crc = (crc >> 8) ^ _CRC_TABLES[0, (crc ^ load8(address + offset)) & 255]
     return crc ^ 0xFFFFFFFF
-
-
-class Zstd(NamedTuple):
-    """The addresses of libzstd's functions."""
-
-    create_compressor: int
-    compress: int
-    free_compressor: int
-    create_decompressor: int
-    decompress: int
-    free_decompressor: int
-
-
-@cache
-def libzstd() -> Zstd | None:
-    """The libzstd inside one of our dependencies, or None where neither exports it."""
-    names = ["createCCtx", "compressCCtx", "freeCCtx", "createDCtx", "decompressDCtx", "freeDCtx"]
-    for package, module in (("zstandard", "_cffi"), ("numcodecs", "zstd")):
-        home = find_spec(package)
-        found = home and PathFinder.find_spec(module, home.submodule_search_locations)
-        if found:
-            try:
-                library = ctypes.CDLL(found.origin)
-                return Zstd(*(address_of(getattr(library, f"ZSTD_{name}")) for name in names))
-            except (OSError, AttributeError):
-                continue
-    return None
-
-
-def address_of(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,10 +1,11 @@
-"""Memory maps that hold no file descriptor, so that thousands can stay open."""
+"""Memory: maps that hold no file descriptor, so that thousands can stay open, and batches."""
 
 import ctypes
 import mmap
 import os
 import tempfile
 import weakref
+from collections import deque
 
 import numpy as np
 
@@ -14,13 +15,18 @@ from diskreplay.batch import Array
 HEAP_LIMIT = 8 * 2**20
 
 _MAP_FIXED = 0x10
+_ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_LEAST_REUSED, _MOST_REUSED = 2**18, 2**24
+
+_spare: deque[Array] = deque(maxlen=4)
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_int64]
 libc.munmap.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+MADVISE = ctypes.cast(libc.madvise, ctypes.c_void_p).value
 
 
 class _Region:
@@ -39,18 +45,29 @@ class _Region:
 def map_file(path: str, random_access: bool = False) -> Array:
     """A file's bytes, read-only."""
     with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        if size == 0:
-            return np.zeros(0, np.uint8)
-        address = _mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        return map_descriptor(file.fileno(), os.fstat(file.fileno()).st_size, random_access)
+
+
+def map_descriptor(file: int, size: int, random_access: bool) -> Array:
+    if size == 0:
+        return np.zeros(0, np.uint8)
+    address = _mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, file, 0)
     if random_access:
         libc.madvise(address, size, mmap.MADV_RANDOM)
     return np.asarray(_Region(address, size, False))
 
 
+def sparse_bytes(size: int) -> Array:
+    """Zeroed bytes that take memory only in the pages that are written."""
+    address = _mmap(0, size, _READ_WRITE, _ANONYMOUS, -1, 0)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        libc.madvise(address, size, mmap.MADV_NOHUGEPAGE)
+    return np.asarray(_Region(address, size, True))
+
+
 def map_copy_on_write(path: str, offset: int, size: int, room: int) -> Array:
     """`room` writable bytes that start as part of a file, and share its pages until written."""
-    address = _mmap(0, room, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    address = _mmap(0, room, _READ_WRITE, _ANONYMOUS, -1, 0)
     region = _Region(address, room, True)
     with open(path, "rb", buffering=0) as file:
         _mmap(address, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, file.fileno(), offset)
@@ -77,6 +94,32 @@ def scratch_bytes(folder: str | None, size: int) -> Array:
 def scratch_array(folder: str | None, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Array:
     size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, scratch_bytes(folder, size))
+
+
+class _Loan:
+    """The base of every array over a block. When the last of them is gone, the block is spare."""
+
+    def __init__(self, block: Array) -> None:
+        self._block, self._home = block, _spare
+        self.__array_interface__ = block.__array_interface__
+
+    def __del__(self) -> None:
+        self._home.append(self._block)
+
+
+def empty_bytes(size: int) -> Array:
+    """Memory for a batch. Fresh pages cost a fault each, so large blocks are used again."""
+    if not _LEAST_REUSED <= size <= _MOST_REUSED:
+        return np.empty(size, np.uint8)
+    for _ in range(len(_spare)):
+        try:
+            block = _spare.popleft()
+        except IndexError:  # Another thread was quicker.
+            break
+        if len(block) == size:
+            return np.asarray(_Loan(block))
+        _spare.append(block)
+    return np.asarray(_Loan(np.empty(size, np.uint8)))
 
 
 def _mmap(address: int, size: int, protection: int, flags: int, file: int, offset: int) -> int:

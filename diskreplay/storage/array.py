@@ -7,20 +7,16 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import zstandard
 
+from diskreplay import codecs
 from diskreplay.batch import Array
+from diskreplay.codecs.codec import IMAGE_CHUNK_BYTES, Codec, rows_in
 from diskreplay.schema.field import Field, is_text, varies
 
-ZSTD_LEVEL = 3
 MAX_SEGMENT_ROWS = 2**16
 SEGMENT_BYTES = 64 * 2**20
-# A draw decodes a whole chunk. Images need several frames in one to compress; vectors do not.
-IMAGE_CHUNK_BYTES = 2**16
-SMALL_CHUNK_BYTES = 2**13
 VALUE_SHARD_CHUNKS = 256
 
-_IMAGE_BYTES = 2**10
 _TINY_ROW_BYTES = 16
 _WORTHWHILE_RATIO = 1.25
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\ud800-\udfff%\\:*?"<>|#\[\]{}]|^\.|^_(?=_)|^z(?=arr\.json$)')
@@ -33,7 +29,7 @@ class ArraySpec:
     path: str
     dtype: str
     shape: tuple[int, ...]
-    codec: str | None
+    codec: Codec
     chunk_rows: int
     shard_rows: int
 
@@ -53,14 +49,15 @@ class ArraySpec:
         return f"{self.path}/c.{shard}" + ".0" * len(self.shape)
 
     def to_json(self) -> list[Any]:
-        return [self.codec, self.chunk_rows, self.shard_rows]
+        return [self.codec.name, self.chunk_rows, self.shard_rows]
 
     def zarr_metadata(self, rows: int) -> dict[str, Any]:
         shape = [max(size, 1) for size in self.shape]
         as_bytes = {"name": "bytes", "configuration": {"endian": "little"}}
+        compressors = self.codec.zarr_codecs(np.dtype(self.dtype).itemsize)
         sharding = {
             "chunk_shape": [self.chunk_rows, *shape],
-            "codecs": [as_bytes, *self._compressors(), {"name": "crc32c"}],
+            "codecs": [as_bytes, *compressors, {"name": "crc32c"}],
             "index_codecs": [as_bytes, {"name": "crc32c"}],
             "index_location": "start",
         }
@@ -75,14 +72,6 @@ class ArraySpec:
             "fill_value": {"b": False, "c": [0, 0]}.get(np.dtype(self.dtype).kind, 0),
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         }
-
-    def _compressors(self) -> list[dict[str, Any]]:
-        settings = {
-            "zstd": {"level": ZSTD_LEVEL, "checksum": False},
-            "blosc": {"cname": "zstd", "clevel": ZSTD_LEVEL, "shuffle": "shuffle", "blocksize": 0}
-            | {"typesize": np.dtype(self.dtype).itemsize},
-        }
-        return [{"name": self.codec, "configuration": settings[self.codec]}] if self.codec else []
 
 
 def field_path(name: str) -> str:
@@ -102,37 +91,30 @@ def row_types(name: str, field: Field) -> dict[str, tuple[str, tuple[int, ...]]]
 
 def plan_array(path: str, sample: Array, compression: str | None, rows: int | None) -> ArraySpec:
     """Lay out an array from its first data. `rows` is None for a ragged field's values."""
-    row_bytes = max(sample.itemsize * math.prod(sample.shape[1:]), 1)
-    is_image = row_bytes >= _IMAGE_BYTES
-    chunk_rows = _rows_in(IMAGE_CHUNK_BYTES if is_image else SMALL_CHUNK_BYTES, row_bytes)
+    row_bytes = sample.itemsize * math.prod(sample.shape[1:])
+    codec = codecs.for_field(compression)
     if compression == "auto":
-        tiny = rows is not None and row_bytes <= _TINY_ROW_BYTES
-        compression = "zstd" if not tiny and _compresses(sample, chunk_rows) else None
-    if compression is None:
-        chunk_rows = _rows_in(SMALL_CHUNK_BYTES, row_bytes)
+        is_tiny = rows is not None and row_bytes <= _TINY_ROW_BYTES
+        codec = codec if not is_tiny and _gains(codec, sample, row_bytes) else codecs.RAW
+    chunk_rows = codec.chunk_rows(row_bytes)
     rows = rows or chunk_rows * VALUE_SHARD_CHUNKS
-    return ArraySpec(
-        path, sample.dtype.name, sample.shape[1:], compression, min(chunk_rows, rows), rows
-    )
+    return ArraySpec(path, sample.dtype.name, sample.shape[1:], codec, min(chunk_rows, rows), rows)
 
 
 def plan_segment_rows(row_bytes: int, tail_steps: int) -> int:
     """Rows in a segment: room for a tail's steps, within the limits on rows and bytes."""
     wanted = 1 << (tail_steps * 8 // 7).bit_length()
-    return max(2, min(wanted, MAX_SEGMENT_ROWS, _rows_in(SEGMENT_BYTES, max(row_bytes, 1))))
+    return max(2, min(wanted, MAX_SEGMENT_ROWS, rows_in(SEGMENT_BYTES, row_bytes)))
 
 
-def _rows_in(size: int, row_bytes: int) -> int:
-    return 1 << (max(size // row_bytes, 1).bit_length() - 1)
-
-
-def _compresses(sample: Array, chunk_rows: int) -> bool:
+def _gains(codec: Codec, sample: Array, row_bytes: int) -> bool:
+    chunk_rows = codec.chunk_rows(row_bytes)
     if len(sample) < 2 * chunk_rows and sample.nbytes < IMAGE_CHUNK_BYTES:
         return sample.dtype.kind not in "fc"  # Too little to measure, so go by the usual.
     starts = np.unique(np.linspace(0, max(len(sample) - chunk_rows, 0), 16).astype(int))
-    chunks = [sample[start : start + chunk_rows].tobytes() for start in starts]
-    packed = sum(len(zstandard.compress(chunk, ZSTD_LEVEL)) for chunk in chunks)
-    return sum(map(len, chunks)) >= _WORTHWHILE_RATIO * packed
+    chunks = [sample[start : start + chunk_rows] for start in starts]
+    packed = sum(len(codec.encode(chunk)) for chunk in chunks)
+    return sum(chunk.nbytes for chunk in chunks) >= _WORTHWHILE_RATIO * packed
 
 
 def _percent(match: re.Match[str]) -> str:

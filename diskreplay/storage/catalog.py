@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from diskreplay import codecs
 from diskreplay.errors import CorruptionError
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.array import ArraySpec, row_types
@@ -116,9 +117,10 @@ class Catalog:
             for path, number in stored["next_shard"].items()
         }
         ragged_values = {path[:-8] + "/values" for path in types if path.endswith("/offsets")}
-        for path, (codec, chunk_rows, shard_rows) in stored["arrays"].items():
-            if path not in types or codec not in (None, "zstd", "blosc"):
-                raise ValueError(f"array {path!r} with codec {codec!r} belongs to no field")
+        for path, (codec_name, chunk_rows, shard_rows) in stored["arrays"].items():
+            if path not in types:
+                raise ValueError(f"array {path!r} belongs to no field")
+            codec = codecs.named(codec_name)
             shard_rows = _rows(shard_rows, _MAX_SHARD_ROWS)
             if shard_rows != self.segment_rows and path not in ragged_values:
                 raise ValueError(f"a shard of {path!r} is not one segment long")

@@ -126,7 +126,7 @@ class Commit:
             return None
         try:
             return maps.map_copy_on_write(self._path, start, size, room)
-        except FileNotFoundError:  # The writer has folded it away, but we still hold its bytes.
+        except OSError:  # As when the writer has folded it away. We still hold its bytes.
             return None
 
     def verify(self) -> None:

@@ -1,7 +1,7 @@
 """Kernels that copy rows out of mapped shards and the tail.
 
 A *ref* names a value: twice the step's row, plus one for its `next_obs`; -1 asks for zeros.
-A kernel returns `DONE`, `UNMAPPED`, or the number of a row whose chunk is damaged.
+A *stretch* is consecutive rows of one chunk, with the address that they go to.
 """
 
 import mmap
@@ -24,13 +24,17 @@ from diskreplay.native.intrinsics import (
 from diskreplay.storage.shard import CRC_BYTES
 from diskreplay.storage.tail import TAIL
 
-DONE, UNMAPPED = -1, -2
+DONE = -1
 TAIL_REFS = 2 * TAIL
 
 # The entries of an array's `layout`.
 ROW_BYTES, CHUNK_SHIFT, SHARD_SHIFT, BODY_START, TAIL_SLOTS, TAIL_OWN, TAIL_NEXT = range(7)
-# The columns of its table of `shards`. CHECKED points to one byte for each chunk.
-ADDRESS, END, CHUNKS, CHECKED = range(4)
+# The columns of its table of `shards`. EDGES points to each chunk's offset and the last one's end,
+# and STATES to a byte for each chunk.
+ADDRESS, CHUNKS, EDGES, STATES = range(4)
+ABSENT, PRESENT, VERIFIED = range(3)
+# The columns of a table of `stretches`.
+ROW, COUNT, TARGET = range(3)
 
 _PAGE = mmap.PAGESIZE
 _WILL_NEED = mmap.MADV_WILLNEED
@@ -71,30 +75,26 @@ def _locate(layout: Array, shards: Array, row: int) -> tuple[int, int]:
 @kernel
 def _chunk_span(shards: Array, shard: int, chunk: int) -> tuple[int, int]:
     """A chunk's address and size, without its CRC."""
-    entry = shards[shard, ADDRESS] + 16 * chunk
-    return shards[shard, ADDRESS] + load64(entry), load64(entry + 8) - CRC_BYTES
+    edge = shards[shard, EDGES] + 8 * chunk
+    return shards[shard, ADDRESS] + load64(edge), load64(edge + 8) - load64(edge) - CRC_BYTES
 
 
 @kernel
-def advise(layout: Array, shards: Array, refs: Array, madvise: int) -> int:
-    """Have the system start reading every chunk, so that the disk works on all at once."""
-    previous = -1
-    for ref in refs:
-        row = (ref + 1) >> 1
-        if 0 <= ref < TAIL_REFS and row >> layout[CHUNK_SHIFT] != previous:
-            previous = row >> layout[CHUNK_SHIFT]
-            shard, chunk = _locate(layout, shards, row)
-            if shard < 0:
-                return UNMAPPED
-            start, size = _chunk_span(shards, shard, chunk)
-            slack = start % _PAGE
-            call(madvise, start - slack, slack + size + CRC_BYTES, _WILL_NEED, 0, 0, 0)
-    return DONE
+def _verify_once(state: int, start: int, size: int) -> bool:
+    """Whether an uncompressed chunk is there and intact. Only its first use tests that."""
+    if load8(state) == PRESENT and crc32c(start, size) == load32(start + size):
+        store8(state, VERIFIED)
+    return load8(state) == VERIFIED
 
 
 @kernel
-def _raw_address(layout: Array, shards: Array, ref: int, check: bool) -> int:
-    """Where a value of an uncompressed array lies: 0 if it is unmapped, -1 if damaged."""
+def _offset_in_chunk(layout: Array, row: int) -> int:
+    return (row & ((1 << layout[CHUNK_SHIFT]) - 1)) * layout[ROW_BYTES]
+
+
+@kernel
+def _raw_address(layout: Array, shards: Array, ref: int, verify: bool) -> int:
+    """Where a value of an uncompressed array lies, or 0 if it is unmapped or damaged."""
     if ref >= TAIL_REFS:
         return _tail_address(layout, ref)
     row = (ref + 1) >> 1
@@ -103,15 +103,13 @@ def _raw_address(layout: Array, shards: Array, ref: int, check: bool) -> int:
         return 0
     size = layout[ROW_BYTES] << layout[CHUNK_SHIFT]
     start = shards[shard, ADDRESS] + layout[BODY_START] + chunk * (size + CRC_BYTES)
-    if check and not load8(shards[shard, CHECKED] + chunk):
-        if crc32c(start, size) != load32(start + size):
-            return -1
-        store8(shards[shard, CHECKED] + chunk, 1)
-    return start + (row & ((1 << layout[CHUNK_SHIFT]) - 1)) * layout[ROW_BYTES]
+    if verify and not _verify_once(shards[shard, STATES] + chunk, start, size):
+        return 0
+    return start + _offset_in_chunk(layout, row)
 
 
 @kernel
-def _run_length(layout: Array, refs: Array, at: int, hi: int) -> int:
+def _stretch_length(layout: Array, refs: Array, at: int, hi: int) -> int:
     """How many refs from `at` on are consecutive rows of one chunk, as in a sequence."""
     ref, count = refs[at], 1
     if at + 1 < hi and refs[at + 1] == ref + 2 and 0 <= ref < TAIL_REFS:
@@ -124,9 +122,9 @@ def _run_length(layout: Array, refs: Array, at: int, hi: int) -> int:
 
 @kernel
 def _fetch_group(layout: Array, shards: Array, refs: Array, at: int, hi: int) -> int:
-    """Let the cache misses of the next runs overlap. Returns where they end."""
+    """Let the cache misses of the next stretches overlap. Returns where they end."""
     for _ in range(_GROUP):
-        count = _run_length(layout, refs, at, hi)
+        count = _stretch_length(layout, refs, at, hi)
         if refs[at] >= 0:
             source = _raw_address(layout, shards, refs[at], False)
             prefetch_span(source, count * layout[ROW_BYTES])
@@ -137,83 +135,115 @@ def _fetch_group(layout: Array, shards: Array, refs: Array, at: int, hi: int) ->
 
 
 @kernel
-def copy_raw(layout: Array, shards: Array, refs: Array, out: Array, lo: int, hi: int) -> int:
-    """Fill entries `lo` to `hi` of `out` from an uncompressed array.
-
-    A chunk's checksum is tested the first time that the chunk is touched.
-    """
+def copy_raw(layout: Array, shards: Array, refs: Array, out: Array, lo: int, hi: int) -> bool:
+    """Fill entries `lo` to `hi` of `out` from an uncompressed array, if all are at hand."""
     size, target = layout[ROW_BYTES], out.ctypes.data
     at = fetched = lo
     while at < hi:
         if fetched <= at:
             fetched = _fetch_group(layout, shards, refs, at, hi)
-        ref, count = refs[at], _run_length(layout, refs, at, hi)
+        ref, count = refs[at], _stretch_length(layout, refs, at, hi)
         if ref < 0:
             memset(target + at * size, size)
         else:
             source = _raw_address(layout, shards, ref, True)
-            if source <= 0:
-                return UNMAPPED if source == 0 else (ref + 1) >> 1
+            if source == 0:
+                return False
             _copy(target + at * size, source, count * size)
         at += count
-    return DONE
+    return True
+
+
+@kernel
+def list_stretches(layout: Array, refs: Array, out: Array, stretches: Array, end: int) -> int:
+    """Fill in zeros and tail values, and list the rest of `out` in `stretches`, from `end` on.
+
+    Returns the new end, or -1 for a ref outside the tail.
+    """
+    size, at = layout[ROW_BYTES], 0
+    while at < len(refs):
+        ref, count = refs[at], _stretch_length(layout, refs, at, len(refs))
+        target = out.ctypes.data + at * size
+        if ref < 0:
+            memset(target, size)
+        elif ref < TAIL_REFS:
+            stretches[end, ROW] = (ref + 1) >> 1
+            stretches[end, COUNT] = count
+            stretches[end, TARGET] = target
+            end += 1
+        elif _tail_address(layout, ref):
+            _copy(target, _tail_address(layout, ref), size)
+        else:
+            return -1
+        at += count
+    return end
+
+
+@kernel
+def list_lacking(layout: Array, shards: Array, stretches: Array, numbers: Array) -> int:
+    """Put in `numbers` the shards that lack a chunk of some sorted stretches, and count them."""
+    count = 0
+    for row in stretches[:, ROW]:
+        shard, chunk = _locate(layout, shards, row)
+        is_absent = shard < 0 or load8(shards[shard, STATES] + chunk) == ABSENT
+        if is_absent and (count == 0 or numbers[count - 1] != row >> layout[SHARD_SHIFT]):
+            numbers[count] = row >> layout[SHARD_SHIFT]
+            count += 1
+    return count
+
+
+@kernel
+def advise(layout: Array, shards: Array, stretches: Array, madvise: int) -> None:
+    """Have the system start reading every chunk, so that the disk works on all at once."""
+    previous = -1
+    for row in stretches[:, ROW]:
+        shard, chunk = _locate(layout, shards, row)
+        if shard >= 0 and row >> layout[CHUNK_SHIFT] != previous:
+            previous = row >> layout[CHUNK_SHIFT]
+            start, size = _chunk_span(shards, shard, chunk)
+            slack = start % _PAGE
+            call(madvise, start - slack, slack + size + CRC_BYTES, _WILL_NEED, 0, 0, 0)
+
+
+@kernel
+def scatter(layout: Array, chunk: int, stretches: Array, lo: int, hi: int) -> None:
+    """Copy stretches `lo` to `hi` out of the decoded chunk at an address."""
+    for i in range(lo, hi):
+        source = chunk + _offset_in_chunk(layout, stretches[i, ROW])
+        _copy(stretches[i, TARGET], source, stretches[i, COUNT] * layout[ROW_BYTES])
 
 
 @kernel
 def decode(
     layout: Array,
     shards: Array,
-    refs: Array,
-    order: Array,
-    first: Array,
-    second: Array,
-    decompress: int,
+    stretches: Array,
+    buffer: int,
+    unpack: int,
     context: int,
-    chunk_buffer: Array,
-    decoded: Array,
-) -> int:
-    """Fill the entries in `order`, which sorts refs by row, from a zstd array.
+    option: int,
+) -> tuple[int, int]:
+    """Fill sorted stretches. Each chunk is decoded once, into `buffer`, or read in place.
 
-    `refs` lists the entries of `first` and then those of `second`. Each chunk is decoded once,
-    into a buffer that stays in the CPU's cache, and counted in `decoded[0]`.
+    Returns `DONE` or the row of a damaged chunk, and the number of chunks decoded.
     """
-    size, held = layout[ROW_BYTES], -1
-    chunk_bytes, buffer = size << layout[CHUNK_SHIFT], chunk_buffer.ctypes.data
-    for i in order:
-        ref, offset = refs[i], i * size
-        in_first = offset < len(first)
-        target = (
-            first.ctypes.data + offset if in_first else second.ctypes.data + offset - len(first)
-        )
-        if ref < 0:
-            memset(target, size)
-            continue
-        if ref >= TAIL_REFS:
-            if _tail_address(layout, ref) == 0:
-                return UNMAPPED
-            _copy(target, _tail_address(layout, ref), size)
-            continue
-        row = (ref + 1) >> 1
+    room, held, plain, decoded = layout[ROW_BYTES] << layout[CHUNK_SHIFT], -1, buffer, 0
+    for i in range(len(stretches)):
+        row = stretches[i, ROW]
         if row >> layout[CHUNK_SHIFT] != held:
+            held = row >> layout[CHUNK_SHIFT]
             shard, chunk = _locate(layout, shards, row)
             if shard < 0:
-                return UNMAPPED
-            start, stored = _chunk_span(shards, shard, chunk)
-            if start < shards[shard, ADDRESS] or not 0 < stored <= shards[shard, END] - start - 4:
-                return row
-            if crc32c(start, stored) != load32(start + stored):
-                return row
-            if call(decompress, context, buffer, chunk_bytes, start, stored, 0) != chunk_bytes:
-                return row
-            held = row >> layout[CHUNK_SHIFT]
-            decoded[0] += 1
-        _copy(target, buffer + (row - (held << layout[CHUNK_SHIFT])) * size, size)
-    return DONE
-
-
-@kernel
-def scatter(source: int, rows: Array, out: Array, entries: Array) -> None:
-    """Copy some rows of the array at `source` to those entries of `out`."""
-    size = out.shape[1]
-    for i in range(len(rows)):
-        _copy(out.ctypes.data + entries[i] * size, source + rows[i] * size, size)
+                return row, decoded
+            start, size = _chunk_span(shards, shard, chunk)
+            if unpack:
+                is_good = crc32c(start, size) == load32(start + size)
+                if not is_good or call(unpack, context, buffer, room, start, size, option) != room:
+                    return row, decoded
+                decoded += 1
+            elif _verify_once(shards[shard, STATES] + chunk, start, size):
+                plain = start
+            else:
+                return row, decoded
+        scatter(layout, plain, stretches, i, i + 1)
+    return DONE, decoded

@@ -1,20 +1,15 @@
-"""The fast way to read: compiled gathers from the mapped shards of a local store."""
+"""The shards that a reader has mapped, as the tables that its kernels read."""
 
-import ctypes
-import resource
-import threading
 import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.backends.backend import Backend, MissingObject
+from diskreplay.backends.backend import Backend, Mapped, MissingObject, Ranges
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
-from diskreplay.native import maps
-from diskreplay.native.intrinsics import address_of, libzstd
-from diskreplay.native.threads import run_in_pieces
 from diskreplay.storage import gather, shard
 from diskreplay.storage.array import ArraySpec
 from diskreplay.storage.catalog import Catalog
@@ -22,168 +17,185 @@ from diskreplay.storage.catalog import Catalog
 # For the whole process: Linux allows 65,530 maps.
 MAX_MAPS = 24_000
 
-_PIECE_BYTES = 2**20
-_PIECE_CHUNKS = 48
-# Waiting for a page, 8 blocks, takes about as long as advice on 64 rows.
-_REFS_A_BLOCK = 8
-_MADVISE = address_of(maps.libc.madvise)
-_NOTHING = np.zeros(0, np.uint8)
 
-# Refs, and the bytes to fill with their values.
-Want = tuple[Array, Array]
+@dataclass
+class _Held:
+    """A shard's verified index, which outlasts its map. The kernels point into all of this."""
 
-
-class _Decoder(threading.local):
-    """Each thread's own zstd context and chunk buffer."""
-
-    def __init__(self) -> None:
-        zstd = libzstd()
-        self.buffer = np.empty(0, np.uint8)
-        self.alive = np.zeros(1)  # Dies with the thread.
-        if zstd:
-            self.decompress = zstd.decompress
-            self.context = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(zstd.create_decompressor)()
-            free = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_ssize_t)(zstd.free_decompressor)
-            weakref.finalize(self.alive, free, self.context).atexit = False
-
-
-_decoder = _Decoder()
+    edges: Array
+    version: bytes
+    mapped: Mapped | None = None
+    states: Array | None = None
 
 
 class MappedArray:
-    """One array's tables, as the kernels want them."""
+    """One array's tables. `tail` is its columns there: its own, and its `next_obs`'s."""
 
     def __init__(self, spec: ArraySpec, tail: Sequence[Array]) -> None:
         self.spec = spec
         self.shards = np.zeros((0, 4), np.int64)
-        self.held: dict[int, tuple[Array, Array]] = {}
+        self.held: dict[int, _Held] = {}
         shifts = spec.chunk_rows.bit_length() - 1, spec.shard_rows.bit_length() - 1
         in_tail = (len(tail[0]), tail[0].ctypes.data, tail[-1].ctypes.data) if tail else (0, 0, 0)
         self.layout = np.array([spec.row_bytes, *shifts, shard.body_start(spec), *in_tail])
         self._tail = tail
+        _arrays.add(self)
 
-    def enter(self, number: int, content: Array, chunks: int) -> None:
+    def lacking(self, stretches: Array) -> list[int]:
+        """The shards in which some of these sorted stretches are not mapped."""
+        numbers = np.empty(len(stretches), np.int64)
+        return numbers[: gather.list_lacking(self.layout, self.shards, stretches, numbers)].tolist()
+
+    def stored_chunk(self, row: int) -> Array:
+        number, offset = divmod(row, self.spec.shard_rows)
+        held, chunk = self.held[number], offset // self.spec.chunk_rows
+        assert held.mapped is not None
+        return held.mapped.content[held.edges[chunk] : held.edges[chunk + 1]]
+
+    def enter(self, number: int, mapped: Mapped) -> None:
         if number >= len(self.shards):
-            self.shards = np.pad(self.shards, ((0, number + 64), (0, 0)))
-        checked = np.zeros(chunks, np.uint8)
-        self.held[number] = content, checked
-        start = content.ctypes.data
-        self.shards[number] = start, start + len(content), chunks, checked.ctypes.data
+            grown = np.zeros((number + number // 8 + 64, 4), np.int64)
+            grown[: len(self.shards)] = self.shards
+            self.shards = grown
+        self.unmap(number)
+        held = self.held[number]
+        held.mapped, held.states = mapped, mapped.holds(held.edges[:-1], held.edges[1:]).view("u1")
+        tables = held.edges.ctypes.data, held.states.ctypes.data
+        self.shards[number] = mapped.content.ctypes.data, len(held.states), *tables
+
+    def unmap(self, number: int) -> None:
+        self.shards[number : number + 1] = 0
+        self.held[number].mapped = self.held[number].states = None
 
     def drop(self, number: int) -> None:
-        self.shards[number] = 0
-        del self.held[number]
+        self.shards[number : number + 1] = 0
+        self.held.pop(number, None)
 
 
-_arrays: "weakref.WeakSet[MappedArray]" = weakref.WeakSet()
+_arrays: weakref.WeakSet[MappedArray] = weakref.WeakSet()
 
 
-class MappedReader:
-    """Maps shards as they are needed. The caller makes sure that reads do not overlap."""
+class Job(NamedTuple):
+    """Stretches to read from an array, sorted by row."""
+
+    array: MappedArray
+    stretches: Array
+
+
+class Mapper:
+    """Maps shards as reads need them. Call `finish` after each read that used `map`."""
 
     def __init__(self, backend: Backend, catalog: Catalog) -> None:
+        self.arrays: dict[str, MappedArray] = {}
         self._backend = backend
         self._catalog = catalog
-        self._arrays: list[MappedArray] = []
-        self._cold = True
-        self._blocks_read = 0
-        self.chunks_decoded = 0
+        self._revocations = 0
+        self._copied: list[tuple[MappedArray, int]] = []
+        self._doubted: set[str] = set()
 
-    @staticmethod
-    def supports(spec: ArraySpec) -> bool:
-        return spec.codec is None or (spec.codec == "zstd" and libzstd() is not None)
+    def map(self, jobs: Sequence[Job]) -> None:
+        """Map every chunk that the jobs need. A bucket serves all arrays in each round.
 
-    def open(self, spec: ArraySpec, tail: Sequence[Array]) -> MappedArray:
-        self._arrays.append(MappedArray(spec, tail))
-        _arrays.add(self._arrays[-1])
-        return self._arrays[-1]
+        A shard's index takes one round and its chunks another, unless they came with it.
+        """
+        while True:
+            self.release_revoked()
+            lacking = [(job, n) for job in jobs for n in job.array.lacking(job.stretches)]
+            if not lacking:
+                return
+            self._make_room(jobs, len(lacking))
+            wanted = [self._wanted(job, number) for job, number in lacking]
+            try:
+                found = self._backend.map(wanted)
+            except FileNotFoundError as error:
+                raise MissingObject(f"{self._backend.url}/{error.filename} is missing") from None
+            for (job, number), mapped in zip(lacking, found, strict=True):
+                try:
+                    self._enter(job.array, number, mapped)
+                except CorruptionError as error:
+                    self._doubt(job.array, number, error)
+
+    def doubt_chunk(self, array: MappedArray, row: int) -> None:
+        number, offset = divmod(row, array.spec.shard_rows)
+        error = shard.damaged_chunk(self._name(array, number), offset // array.spec.chunk_rows)
+        self._doubt(array, number, error)
+
+    def finish(self) -> None:
+        self._doubted.clear()
+        while self._copied:
+            array, number = self._copied.pop()
+            held = array.held.get(number)
+            if held and held.mapped and held.mapped.permit is None:
+                array.unmap(number)
+
+    def release_revoked(self) -> None:
+        if (revocations := self._backend.revocations()) != self._revocations:
+            for array in self.arrays.values():
+                for number, held in array.held.items():
+                    if held.mapped and held.mapped.permit and held.mapped.permit.is_revoked:
+                        array.unmap(number)
+            self._revocations = revocations
 
     def release_unlisted(self) -> None:
         """Unmap the shards that have left the catalog, so that their space comes back."""
-        for array in self._arrays:
+        for array in self.arrays.values():
             for number in list(array.held):
                 if not self._catalog.has_shard(array.spec.path, number):
                     array.drop(number)
 
-    def read(self, requests: Sequence[tuple[MappedArray, list[Want]]]) -> None:
-        if self._cold:
-            for array, wants in requests:
-                for refs, _ in wants:
-                    self._advise(array, refs)
-        for array, wants in requests:
-            if array.spec.codec:
-                self._decode(array, wants)
-                continue
-            for refs, out in wants:
-                self._copy(array, refs, out)
-        # Advice costs a system call a chunk, so it is given only while many reads reach the disk.
-        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-        since, self._blocks_read = blocks - self._blocks_read, blocks
-        self._cold = since > 0 and since * _REFS_A_BLOCK > sum(len(w[0][0]) for _, w in requests)
-
-    def _advise(self, array: MappedArray, refs: Array) -> None:
-        def work(lo: int, hi: int) -> int:
-            return gather.advise(array.layout, array.shards, refs, _MADVISE)
-
-        self._run(array, refs, work, 1)
-
-    def _copy(self, array: MappedArray, refs: Array, out: Array) -> None:
-        args, pieces = (array.layout, array.shards, refs, out), len(out) // _PIECE_BYTES
-        if pieces > 1 or gather.copy_raw(*args, 0, len(refs)) != gather.DONE:
-            self._run(array, refs, partial(_copy_piece, array, refs, out), pieces)
-
-    def _decode(self, array: MappedArray, wants: list[Want]) -> None:
-        refs = np.concatenate([refs for refs, _ in wants])
-        outs = [out for _, out in wants] + [_NOTHING]
-        order = refs.argsort()
-        counts = []
-
-        def work(lo: int, hi: int) -> int:
-            if len(_decoder.buffer) < array.spec.chunk_bytes:
-                _decoder.buffer = np.empty(array.spec.chunk_bytes, np.uint8)
-            zstd = _decoder.decompress, _decoder.context, _decoder.buffer
-            counts.append(count := np.zeros(1, np.int64))
-            tables = array.layout, array.shards
-            return gather.decode(*tables, refs, order[lo:hi], *outs[:2], *zstd, count)
-
-        by_bytes = (len(outs[0]) + len(outs[1])) // _PIECE_BYTES
-        self._run(array, refs, work, max(by_bytes, len(wants[0][0]) // (2 * _PIECE_CHUNKS)))
-        self.chunks_decoded += sum(int(count[0]) for count in counts)
-
-    def _run(
-        self, array: MappedArray, refs: Array, work: Callable[[int, int], int], pieces: int
-    ) -> None:
-        results = set(run_in_pieces(work, len(refs), pieces))
-        if gather.UNMAPPED in results:
-            self._map(array, refs)
-            results = set(run_in_pieces(work, len(refs), pieces))
-        if gather.UNMAPPED in results:
-            name = f"{self._backend.url}/{array.spec.path}"
+    def _wanted(self, job: Job, number: int) -> Ranges:
+        spec, held = job.array.spec, job.array.held.get(number)
+        head = self._head(spec, number)
+        if held is None:
+            return head
+        rows, first = job.stretches[:, gather.ROW], number * spec.shard_rows
+        lo, hi = rows.searchsorted([first, first + spec.shard_rows])
+        chunks = np.unique((rows[lo:hi] - first) // spec.chunk_rows)
+        if chunks[-1] >= len(held.edges) - 1:
+            name = self._name(job.array, number)
             raise CorruptionError(f"the index points to a row that {name} does not have")
-        if (row := max(results)) != gather.DONE:
-            number, offset = divmod(row, array.spec.shard_rows)
-            name = self._backend.path(array.spec.key(number))
-            raise shard.damaged_chunk(name, offset // array.spec.chunk_rows)
+        return head._replace(bounds=held.edges[chunks[:, None] + (0, 1)])
 
-    def _map(self, array: MappedArray, refs: Array) -> None:
-        rows = (refs[(refs >= 0) & (refs < gather.TAIL_REFS)] + 1) >> 1
-        needed = set(np.unique(rows // array.spec.shard_rows).tolist())
-        excess = sum(len(other.held) for other in list(_arrays)) + len(needed) - MAX_MAPS
-        for other in sorted(self._arrays, key=lambda other: -len(other.held)):
-            spare = [number for number in other.held if other is not array or number not in needed]
+    def _head(self, spec: ArraySpec, number: int) -> Ranges:
+        listed = self._catalog.shard(spec.path, number)
+        if listed.size <= shard.body_start(spec):
+            name = f"{self._backend.url}/{spec.key(number)}"
+            raise CorruptionError(f"{name} is damaged: it is listed with no room for a chunk")
+        bounds = np.array([[0, shard.body_start(spec)]])
+        return Ranges(spec.key(number), listed.digest, listed.size, bounds)
+
+    def _enter(self, array: MappedArray, number: int, mapped: Mapped) -> None:
+        """Only a shard's head ties it to its commit, so the rest must be of the same version."""
+        name, listed = self._name(array, number), self._catalog.shard(array.spec.path, number)
+        shard.check_size(name, listed, len(mapped.content))
+        if number not in array.held:
+            index = shard.read_index(name, array.spec, listed, mapped.content)
+            array.held[number] = _Held(np.append(index[:, 0], listed.size), mapped.version)
+        elif mapped.version != array.held[number].version:
+            raise CorruptionError(f"{name} is damaged: it was replaced while it was being read")
+        array.enter(number, mapped)
+        if mapped.permit is None:
+            self._copied.append((array, number))
+
+    def _doubt(self, array: MappedArray, number: int, error: CorruptionError) -> None:
+        """The damage may be in a cached copy alone, so each read starts a shard afresh once."""
+        head = self._head(array.spec, number)
+        array.drop(number)
+        self._backend.forget(head)
+        if head.key in self._doubted:
+            raise error
+        self._doubted.add(head.key)
+
+    def _make_room(self, jobs: Sequence[Job], count: int) -> None:
+        excess = sum(len(array.held) for array in list(_arrays)) + count - MAX_MAPS
+        if excess <= 0:
+            return
+        needed = {a: set((s[:, gather.ROW] // a.spec.shard_rows).tolist()) for a, s in jobs}
+        for array in sorted(self.arrays.values(), key=lambda array: -len(array.held)):
+            spare = [number for number in array.held if number not in needed.get(array, ())]
             for number in spare[: max(excess, 0)]:
-                other.drop(number)
+                array.drop(number)
                 excess -= 1
-        for number in needed - array.held.keys():
-            listed = self._catalog.shard(array.spec.path, number)
-            name = self._backend.path(array.spec.key(number))
-            try:
-                content = maps.map_file(name, random_access=True)
-            except FileNotFoundError:
-                raise MissingObject(f"{name} is missing") from None
-            shard.check_size(name, listed, len(content))
-            array.enter(number, content, len(shard.read_index(name, array.spec, listed, content)))
 
-
-def _copy_piece(array: MappedArray, refs: Array, out: Array, lo: int, hi: int) -> int:
-    return gather.copy_raw(array.layout, array.shards, refs, out, lo, hi)
+    def _name(self, array: MappedArray, number: int) -> str:
+        return f"{self._backend.url}/{array.spec.key(number)}"

@@ -1,31 +1,44 @@
-"""Reading stored fields by ref, wherever their rows are and whatever their kind."""
+"""Reading stored fields by ref, wherever their rows are and whatever their kind.
 
-from collections.abc import Mapping
-from typing import NamedTuple
+An uncompressed field whose chunks are mapped is copied by one kernel. Any other read lists its
+stretches, sorts them by row, maps what they lack, and decodes each chunk once.
+"""
+
+import resource
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
+from diskreplay import codecs
 from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array
+from diskreplay.codecs.codec import IMAGE_BYTES
 from diskreplay.errors import CorruptionError
-from diskreplay.native.memory import empty_bytes
-from diskreplay.schema.field import Field, item_bytes, varies
+from diskreplay.native import maps
+from diskreplay.native.threads import run_in_pieces
+from diskreplay.schema.field import item_bytes, varies
 from diskreplay.schema.schema import Schema
-from diskreplay.storage import gather, ragged
-from diskreplay.storage.array import ArraySpec, field_path
-from diskreplay.storage.cache import HotCache
+from diskreplay.storage import gather, ragged, shard
+from diskreplay.storage.array import ArraySpec, field_path, row_types
+from diskreplay.storage.cache import HotCache, Key
 from diskreplay.storage.catalog import Catalog
-from diskreplay.storage.chunks import Chunk, ChunkReader
-from diskreplay.storage.mapped import MappedArray, MappedReader, Want
+from diskreplay.storage.gather import COUNT, DONE, ROW, TAIL_REFS
+from diskreplay.storage.mapped import Job, MappedArray, Mapper
 from diskreplay.storage.tail import Tail
 
+# The chunks that a read holds at once, when they are copies.
+PART_BYTES = 64 * 2**20
 
-class _Source(NamedTuple):
-    """The array behind a field. `mapped` is None where the fast way cannot serve it."""
+# The least work that is worth handing to another thread.
+_PIECE_BYTES = 2**20
+_PIECE_ROWS, _PIECE_STRETCHES = 96, 16
+# Waiting for a page, 8 blocks, takes about as long as advice on 64 rows.
+_REFS_A_BLOCK = 8
 
-    spec: ArraySpec
-    tail: list[Array]
-    mapped: MappedArray | None
+# Refs, and the bytes to fill with their values.
+_Want = tuple[Array, Array]
 
 
 class RowReader:
@@ -34,160 +47,247 @@ class RowReader:
     def __init__(
         self, backend: Backend, catalog: Catalog, schema: Schema, tail: Tail, cache: HotCache
     ) -> None:
-        self._is_local = backend.is_local
+        self.chunks_decoded = 0
         self._catalog = catalog
         self._schema = schema
         self._tail = tail
         self._cache = cache
-        self._mapped = MappedReader(backend, catalog)
-        self._chunks = ChunkReader(backend, catalog, cache)
-        self._sources: dict[str, _Source] = {}
-        self._spec_count = 0
+        self._mapper = Mapper(backend, catalog)
+        self._spec_count = self._blocks_read = 0
+        self._is_cold = True
         self._fixed = {
-            name: (schema.predecessors.get(name, name), field.shape, field.dtype, item_bytes(field))
+            name: (self._path(name), field.shape, field.dtype, item_bytes(field))
             for name, field in schema.fields.items()
             if not varies(field)
         }
 
-    @property
-    def chunks_decoded(self) -> int:
-        return self._mapped.chunks_decoded + self._chunks.chunks_decoded
-
     def release_unlisted(self) -> None:
-        self._mapped.release_unlisted()
+        self._mapper.release_unlisted()
 
     def read(self, refs: Mapping[str, Array], hot: bool) -> dict[str, Array]:
         """Each field's values, shaped like its refs. `hot` goes through the hot cache."""
-        if hot:
-            self._cache.begin_read(
-                [(name, each.size, each.flat[:1].tolist()) for name, each in refs.items()]
-            )
-        result = {}
-        wants: dict[str, list[Want]] = {}
+        self._begin(refs, hot)
+        arrays, in_place = self._mapper.arrays, not (hot or self._is_cold)
+        result, count = {}, 0
+        wants: dict[MappedArray, list[_Want]] = {}
         for name, chosen in refs.items():
+            count += chosen.size
             if name not in self._fixed:
                 result[name] = self._read_objects(name, chosen, hot)
                 continue
-            home, shape, dtype, size = self._fixed[name]
-            out = empty_bytes(chosen.size * size)
+            path, shape, dtype, size = self._fixed[name]
+            flat, out = chosen.ravel(), maps.empty_bytes(chosen.size * size)
             result[name] = np.ndarray(chosen.shape + shape, dtype, out)
-            if len(out):
-                wants.setdefault(home, []).append((chosen.ravel(), out))
-        self._fill(wants, hot)
+            array = arrays.get(path) or self._open(name, path)
+            if len(out) and not (in_place and _copy_in_place(array, flat, out)):
+                wants.setdefault(array, []).append((flat, out))
+        if wants:
+            self._fill([_job(array, wanted) for array, wanted in wants.items()], hot)
+        # Advice costs a system call a chunk, so it is given only while many reads reach the disk.
+        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        self._is_cold = (blocks - self._blocks_read) * _REFS_A_BLOCK > count
+        self._blocks_read = blocks
         return result
 
     def value_bytes(self, name: str, refs: Array) -> int:
         """The size of some values of a ragged or text field, from their offsets alone."""
-        home, in_tail = self._schema.predecessors.get(name, name), refs >= gather.TAIL_REFS
-        values = self._read_objects(name, refs[in_tail], False)
-        total, stored = sum(len(ragged.value_bytes(value)) for value in values), refs[~in_tail]
-        if len(stored):
-            bounds = np.empty((len(stored), 2), np.int64)
-            self._fill({home: [(stored, bounds.reshape(-1).view(np.uint8))]}, False)
-            spec = self._catalog.specs[f"{field_path(home)}/values"]
-            total += int(np.diff(bounds).sum()) * spec.row_bytes
-        return total
+        home, in_tail = self._schema.predecessors.get(name, name), refs >= TAIL_REFS
+        self._begin({}, False)
+        pending = self._read_objects(name, refs[in_tail], False)
+        bounds, values = self._read_bounds(home, refs[~in_tail], False)
+        stored = int(np.diff(bounds).sum()) * values.spec.row_bytes
+        return stored + sum(len(ragged.value_bytes(value)) for value in pending)
 
-    def _fill(self, wants: dict[str, list[Want]], hot: bool) -> None:
+    def _begin(self, refs: Mapping[str, Array], hot: bool) -> None:
         if self._spec_count != len(self._catalog.specs):  # The first seal lays the arrays out.
-            self._sources, self._spec_count = {}, len(self._catalog.specs)
-        fast, general = [], []
-        for name, wanted in wants.items():
-            source = self._sources.get(name) or self._open(name)
-            if source.mapped and not hot:
-                fast.append((source.mapped, wanted))
-            else:
-                general.append((source, wanted))
-        if fast:
-            self._mapped.read(fast)
-        if general:
-            self._fill_by_chunk(general, hot)
+            self._spec_count = len(self._catalog.specs)
+            self._mapper.arrays.clear()
+        self._mapper.release_revoked()
+        if hot:
+            self._cache.begin_read(
+                [(name, each.size, each.flat[:1].tolist()) for name, each in refs.items()]
+            )
 
-    def _open(self, name: str) -> _Source:
-        field, path = self._schema.fields[name], field_path(name)
-        names = [name, self._schema.successors.get(name, name)]
+    def _path(self, name: str) -> str:
+        return field_path(self._schema.predecessors.get(name, name))
+
+    def _open(self, name: str, path: str) -> MappedArray:
+        """One of a field's arrays. Until it is laid out, its rows are all in the tail."""
+        name = self._schema.predecessors.get(name, name)
+        field, names = self._schema.fields[name], [name, self._schema.successors.get(name, name)]
         tail = [] if varies(field) else [self._tail.columns[name] for name in names]
-        spec = self._catalog.specs.get(f"{path}/offsets" if varies(field) else path)
-        unsealed = spec is None
-        spec = spec or ArraySpec(path, field.dtype.name, field.shape, None, 1, 1)
-        is_fast = (self._is_local or unsealed) and self._mapped.supports(spec)
-        self._sources[name] = _Source(
-            spec, tail, self._mapped.open(spec, tail) if is_fast else None
-        )
-        return self._sources[name]
+        unsealed = ArraySpec(path, *row_types(name, field)[path], codecs.RAW, 1, 1)
+        self._mapper.arrays[path] = MappedArray(self._catalog.specs.get(path, unsealed), tail)
+        return self._mapper.arrays[path]
 
-    def _fill_by_chunk(self, requests: list[tuple[_Source, list[Want]]], hot: bool) -> None:
-        """All arrays' chunks are asked for at once, so a bucket can serve them together."""
-        chunks: list[Chunk] = []
-        takers: list[list[tuple[Array, Array, Array]]] = []
-        for (spec, tail, _), wants in requests:
-            places: dict[int, int] = {}
-            for refs, flat in wants:
-                out = flat.reshape(len(refs), -1)
-                stored = _fill_unstored(tail, refs, out)
-                numbers, offsets = np.divmod((refs[stored] + 1) >> 1, spec.chunk_rows)
-                for number, members in _groups(numbers):
-                    if places.setdefault(number, len(chunks)) == len(chunks):
-                        chunks.append((spec, number))
-                        takers.append([])
-                    takers[places[number]].append((out, stored[members], offsets[members]))
-        for place, plain in self._chunks.read(chunks, hot):
-            for out, entries, offsets in takers[place]:
-                gather.scatter(plain.ctypes.data, offsets, out, entries)
+    def _fill(self, jobs: list[Job], hot: bool) -> None:
+        if hot:
+            jobs = [self._copy_cached(job) for job in jobs]
+        is_mapped = not hot and not any(array.lacking(stretches) for array, stretches in jobs)
+        for part in [jobs] if is_mapped else _parts(jobs):
+            try:
+                if not is_mapped:
+                    self._mapper.map(part)
+                for array, stretches in part if self._is_cold else ():
+                    gather.advise(array.layout, array.shards, stretches, maps.MADVISE)
+                for job in part:
+                    while (row := self._decode(job, hot)) != DONE:
+                        self._mapper.doubt_chunk(job.array, row)
+                        self._mapper.map(part)
+            finally:
+                self._mapper.finish()
+
+    def _copy_cached(self, job: Job) -> Job:
+        """Serve what the hot cache has, and return the rest."""
+        (array, stretches), missed = job, np.zeros(len(job.stretches), bool)
+        for lo, hi in pairwise(_chunk_edges(job)):
+            chunk = self._cache.get(_cache_key(array.spec, int(stretches[lo, ROW])))
+            if chunk is None:
+                missed[lo:hi] = True
+            else:
+                gather.scatter(array.layout, chunk.ctypes.data, stretches, lo, hi)
+        return Job(array, stretches[missed])
+
+    def _decode(self, job: Job, hot: bool) -> int:
+        """Fill a job's stretches, on several threads. Returns `DONE`, or a damaged chunk's row."""
+        spec, count = job.array.spec, len(job.stretches)
+        kept: list[tuple[Key, Array]] = []
+        if hot or spec.codec.decoder() is None:
+            edges = _chunk_edges(job)
+            work, count = (
+                partial(_decode_by_codec, job, edges, kept if hot else None),
+                len(edges) - 1,
+            )
+            # Small rows cost more in Python, which threads cannot share, than in the codec.
+            pieces = 4 * count * spec.chunk_bytes // _PIECE_BYTES * (spec.row_bytes >= IMAGE_BYTES)
+        else:
+            work, rows = partial(_decode_by_kernel, job), int(job.stretches[:, COUNT].sum())
+            by_chunks = min(rows // _PIECE_ROWS, count // _PIECE_STRETCHES) * spec.codec.compresses
+            pieces = max(rows * spec.row_bytes // _PIECE_BYTES, by_chunks)
+        outcomes, decoded = zip(*run_in_pieces(work, count, min(pieces, count)), strict=True)
+        self.chunks_decoded += sum(decoded)
+        for key, chunk in sorted(kept, key=lambda entry: entry[0]):
+            self._cache.put(key, chunk)
+        return max(outcomes)
 
     def _read_objects(self, name: str, refs: Array, hot: bool) -> Array:
         home, flat = self._schema.predecessors.get(name, name), refs.ravel()
-        field = self._schema.fields[home]
         column = np.empty(len(flat), object)
-        column.fill(ragged.blank_value(field))
+        column.fill(ragged.blank_value(self._schema.fields[home]))
         for is_next, source in enumerate([home, self._schema.successors.get(home, home)]):
-            chosen = (flat >= gather.TAIL_REFS) & (flat & 1 == is_next)
-            column[chosen] = self._tail.columns[source][(flat[chosen] - gather.TAIL_REFS) >> 1]
-        stored = (flat >= 0) & (flat < gather.TAIL_REFS)
+            chosen = (flat >= TAIL_REFS) & (flat & 1 == is_next)
+            column[chosen] = self._tail.columns[source][(flat[chosen] - TAIL_REFS) >> 1]
+        stored = (flat >= 0) & (flat < TAIL_REFS)
         if stored.any():
-            bounds = np.empty(16 * int(stored.sum()), np.uint8)
-            self._fill({home: [(flat[stored], bounds)]}, hot)
-            column[stored] = self._read_values(home, field, bounds.view("i8").reshape(-1, 2), hot)
+            column[stored] = self._read_values(home, flat[stored], hot)
         return column.reshape(refs.shape)
 
-    def _read_values(self, name: str, field: Field, bounds: Array, hot: bool) -> Array:
-        spec = self._catalog.specs[f"{field_path(name)}/values"]
+    def _read_bounds(self, name: str, refs: Array, hot: bool) -> tuple[Array, MappedArray]:
+        """Where some values of a ragged field begin and end, and the array that has them."""
+        offsets, values = (
+            self._mapper.arrays.get(path) or self._open(name, path)
+            for path in row_types(name, self._schema.fields[name])
+        )
+        out = np.empty(16 * len(refs), np.uint8)
+        self._fill([_job(offsets, [(refs, out)])], hot)
+        return out.view(np.int64).reshape(-1, 2), values
+
+    def _read_values(self, name: str, refs: Array, hot: bool) -> Array:
+        bounds, values = self._read_bounds(name, refs, hot)
+        field, spec = self._schema.fields[name], values.spec
         lengths = bounds[:, 1] - bounds[:, 0]
-        for start, stop in bounds[lengths != 0].tolist() if spec.row_bytes else []:
-            if stop < start or not self._catalog.has_shard(
-                spec.path, (stop - 1) // spec.shard_rows
-            ):
+        flat = np.empty(0, np.uint8)
+        if spec.row_bytes and len(bounds := bounds[lengths != 0]):
+            ends = set(((bounds - (0, 1)) // spec.shard_rows).ravel().tolist())
+            if lengths.min() < 0 or not all(self._catalog.has_shard(spec.path, n) for n in ends):
                 raise CorruptionError(f"the offsets of field {name!r} point outside its values")
-        pieces: dict[int, list[tuple[int, int, int]]] = {}
-        end = 0
-        for start, stop in (bounds * spec.row_bytes).tolist():
-            while start < stop:
-                number, offset = divmod(start, spec.chunk_bytes)
-                size = min(stop - start, spec.chunk_bytes - offset)
-                pieces.setdefault(number, []).append((end, offset, size))
-                start, end = start + size, end + size
-        flat, numbers = np.empty(end, np.uint8), list(pieces)
-        for place, plain in self._chunks.read([(spec, number) for number in numbers], hot):
-            for target, offset, size in pieces[numbers[place]]:
-                flat[target : target + size] = plain[offset : offset + size]
+            flat = np.empty(int(lengths.sum()) * spec.row_bytes, np.uint8)
+            self._fill([_values_job(values, bounds, flat)], hot)
         return ragged.unpack(field, flat, lengths)
 
 
-def _fill_unstored(tail: list[Array], refs: Array, out: Array) -> Array:
-    """Fill in padding and tail values. Returns the entries that are left to fill."""
-    out[refs < 0] = 0
-    for is_next, column in enumerate(tail):
-        entries = np.flatnonzero((refs >= gather.TAIL_REFS) & (refs & 1 == is_next))
-        slots = (refs[entries] - gather.TAIL_REFS) >> 1
-        if slots.max(initial=-1) >= len(column):
+def _copy_in_place(array: MappedArray, refs: Array, out: Array) -> bool:
+    if array.spec.codec.compresses:
+        return False
+    if len(out) < 2 * _PIECE_BYTES:
+        return gather.copy_raw(array.layout, array.shards, refs, out, 0, len(refs))
+    work = partial(gather.copy_raw, array.layout, array.shards, refs, out)
+    return all(run_in_pieces(work, len(refs), len(out) // _PIECE_BYTES))
+
+
+def _job(array: MappedArray, wants: list[_Want]) -> Job:
+    """Fills in zeros and tail values, and lists the rest."""
+    stretches, end = np.empty((sum(len(refs) for refs, _ in wants), 3), np.int64), 0
+    for refs, out in wants:
+        if (end := gather.list_stretches(array.layout, refs, out, stretches, end)) < 0:
             raise CorruptionError("the index points outside the tail")
-        gather.scatter(column.ctypes.data, slots, out, entries)
-    return np.flatnonzero((refs >= 0) & (refs < gather.TAIL_REFS))
+    return Job(array, stretches.take(stretches[:end, ROW].argsort(), axis=0))
 
 
-def _groups(numbers: Array) -> list[tuple[int, Array]]:
-    """Each distinct number, with the places where it occurs."""
-    order = numbers.argsort()
-    distinct, starts = np.unique(numbers[order], return_index=True)
-    edges = [*starts.tolist(), len(order)]
-    return [(n, order[edges[i] : edges[i + 1]]) for i, n in enumerate(distinct.tolist())]
+def _values_job(array: MappedArray, bounds: Array, out: Array) -> Job:
+    """Ranges of rows, cut where chunks meet, that go to `out` end to end."""
+    size = array.spec.chunk_rows
+    pieces = (bounds[:, 1] - 1) // size - bounds[:, 0] // size + 1
+    starts, stops = bounds.repeat(pieces, axis=0).T
+    chunks = starts // size + np.arange(len(starts)) - (pieces.cumsum() - pieces).repeat(pieces)
+    rows = np.maximum(starts, chunks * size)
+    counts = np.minimum(stops, (chunks + 1) * size) - rows
+    targets = out.ctypes.data + (counts.cumsum() - counts) * array.spec.row_bytes
+    return Job(array, np.stack([rows, counts, targets], axis=1).take(rows.argsort(), axis=0))
+
+
+def _chunk_edges(job: Job) -> list[int]:
+    """Where each chunk's stretches begin, and where the last one's end."""
+    chunks = job.stretches[:, ROW] // job.array.spec.chunk_rows
+    inner = (np.flatnonzero(chunks[1:] != chunks[:-1]) + 1).tolist()
+    return [0, *inner, len(chunks)] if len(chunks) else [0]
+
+
+def _parts(jobs: list[Job]) -> Iterator[list[Job]]:
+    part, room = [], PART_BYTES
+    for job in filter(lambda job: len(job.stretches), jobs):
+        edges, size = _chunk_edges(job), job.array.spec.chunk_bytes
+        while len(edges) > 1:
+            count = min(-(-room // size), len(edges) - 1)
+            part.append(Job(job.array, job.stretches[edges[0] : edges[count]]))
+            edges, room = edges[count:], room - count * size
+            if room <= 0:
+                yield part
+                part, room = [], PART_BYTES
+    if part:
+        yield part
+
+
+def _decode_by_kernel(job: Job, lo: int, hi: int) -> tuple[int, int]:
+    array, stretches = job.array, job.stretches[lo:hi]
+    buffer, decoder = np.empty(array.spec.chunk_bytes, np.uint8), array.spec.codec.decoder()
+    assert decoder is not None
+    return gather.decode(array.layout, array.shards, stretches, buffer.ctypes.data, *decoder)
+
+
+def _decode_by_codec(
+    job: Job, edges: list[int], kept: list[tuple[Key, Array]] | None, first: int, last: int
+) -> tuple[int, int]:
+    """As `gather.decode`, for chunks `first` to `last`. Those to be `kept` are decoded whole."""
+    (array, stretches), spec = job, job.array.spec
+    for done, (lo, hi) in enumerate(pairwise(edges[first : last + 1])):
+        row = int(stretches[lo, ROW])
+        rows = _rows_in_chunk(spec, stretches[lo:hi]) if kept is None else None
+        chunk = shard.decode_chunk(spec, array.stored_chunk(row), rows)
+        if chunk is None:
+            return row, done
+        gather.scatter(array.layout, chunk.ctypes.data, stretches, lo, hi)
+        if kept is not None:
+            kept.append((_cache_key(spec, row), chunk))
+    return DONE, last - first
+
+
+def _rows_in_chunk(spec: ArraySpec, stretches: Array) -> Iterator[int]:
+    """Each once, in order. Lazy, as most codecs do not ask."""
+    rows = {row + i for row, count, _ in stretches.tolist() for i in range(count)}
+    yield from sorted(row % spec.chunk_rows for row in rows)
+
+
+def _cache_key(spec: ArraySpec, row: int) -> Key:
+    number, offset = divmod(row, spec.shard_rows)
+    return number, (offset // spec.chunk_rows + 1) * spec.chunk_rows, spec.path

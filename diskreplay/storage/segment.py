@@ -91,9 +91,9 @@ class SegmentWriter:
         self._catalog.next_shard[counter] = first + count
         return first
 
-    def _spec(self, path: str, rows: Array, codec: str | None, size: int | None) -> ArraySpec:
+    def _spec(self, path: str, rows: Array, compression: str | None, size: int | None) -> ArraySpec:
         if path not in self._catalog.specs:
-            self._catalog.specs[path] = plan_array(path, rows, codec, size)
+            self._catalog.specs[path] = plan_array(path, rows, compression, size)
         return self._catalog.specs[path]
 
 

@@ -5,21 +5,21 @@ chunks, each followed by its own CRC-32C. Zarr skips the SHA-256, which ties the
 """
 
 import hashlib
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
-import zstandard
 
 from diskreplay.backends.backend import Bytes
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
-from diskreplay.native.intrinsics import call, crc32c, kernel, libzstd, memcpy, store32
-from diskreplay.storage.array import ZSTD_LEVEL, ArraySpec
+from diskreplay.native.intrinsics import call, crc32c, kernel, memcpy, store32
+from diskreplay.storage.array import ArraySpec
 from diskreplay.storage.commit import byte_view
 
 CRC_BYTES = 4
-_DIGEST_BYTES = 32
+DIGEST_BYTES = 32
 
 
 class Shard(NamedTuple):
@@ -31,7 +31,7 @@ class Shard(NamedTuple):
 
 
 def body_start(spec: ArraySpec) -> int:
-    return 16 * spec.chunks_per_shard + CRC_BYTES + _DIGEST_BYTES
+    return 16 * spec.chunks_per_shard + CRC_BYTES + DIGEST_BYTES
 
 
 def encode_shard(spec: ArraySpec, rows: Array) -> tuple[list[Bytes], int, str]:
@@ -56,15 +56,15 @@ def encode_shard(spec: ArraySpec, rows: Array) -> tuple[list[Bytes], int, str]:
 def read_index(name: str, spec: ArraySpec, shard: Shard, start: Bytes) -> Array:
     """The verified (offset, size) of each chunk present, from a shard's first bytes."""
     head = bytes(start[: body_start(spec)])
-    if len(head) != body_start(spec) or not _crc_holds(head[:-_DIGEST_BYTES]):
+    if len(head) != body_start(spec) or not _crc_holds(head[:-DIGEST_BYTES]):
         raise CorruptionError(f"{name} is damaged: its index fails its checksum")
-    if head[-_DIGEST_BYTES:].hex() != shard.digest:
+    if head[-DIGEST_BYTES:].hex() != shard.digest:
         raise CorruptionError(f"{name} is damaged: it is not the shard that was committed")
     index = np.frombuffer(head, "<i8", 2 * spec.chunks_per_shard).reshape(-1, 2)
     index = index[: np.count_nonzero(index[:, 0] != -1)]
     offsets, sizes = index.T
     fits = (sizes > CRC_BYTES) & (sizes <= shard.size)
-    if spec.codec is None:
+    if not spec.codec.compresses:
         fits &= sizes == spec.chunk_bytes + CRC_BYTES
     ends = body_start(spec) + np.cumsum(sizes)
     if not (len(index) and fits.all() and ends[-1] == shard.size and all(offsets == ends - sizes)):
@@ -72,18 +72,11 @@ def read_index(name: str, spec: ArraySpec, shard: Shard, start: Bytes) -> Array:
     return index
 
 
-def decode_chunk(name: str, spec: ArraySpec, number: int, stored: Bytes) -> Array:
-    """A chunk's verified rows, as bytes."""
-    stored = bytes(stored)
-    if not _crc_holds(stored):
-        raise damaged_chunk(name, number)
-    try:
-        plain = _decompress(spec, stored[:-CRC_BYTES])
-    except (zstandard.ZstdError, RuntimeError):
-        raise damaged_chunk(name, number) from None
-    if len(plain) != spec.chunk_bytes:
-        raise damaged_chunk(name, number)
-    return np.frombuffer(plain, np.uint8)
+def decode_chunk(spec: ArraySpec, stored: Array, rows: Iterable[int] | None = None) -> Array | None:
+    """A verified chunk in which at least `rows` are filled, or None if it is damaged."""
+    content, out = stored.tobytes(), np.empty((spec.chunk_rows, *spec.shape), spec.dtype)
+    is_intact = _crc_holds(content) and spec.codec.decode(content[:-CRC_BYTES], out, rows)
+    return out if is_intact else None
 
 
 def verify_shard(name: str, spec: ArraySpec, shard: Shard, content: Array) -> None:
@@ -112,61 +105,35 @@ def _crc_holds(stored: bytes) -> bool:
     return len(stored) > CRC_BYTES and google_crc32c.value(stored[:-CRC_BYTES]) == crc
 
 
-def _blosc() -> Any:
-    from numcodecs import Blosc, blosc
-
-    blosc.use_threads = False  # Its shared context is safe neither in threads nor after a fork.
-    return Blosc("zstd", ZSTD_LEVEL, Blosc.SHUFFLE)
-
-
-def _decompress(spec: ArraySpec, packed: bytes) -> bytes:
-    """Sizes are checked first, so that a forged chunk cannot claim memory."""
-    if spec.codec == "zstd":
-        fits = zstandard.frame_content_size(packed) == spec.chunk_bytes
-        return zstandard.decompress(packed) if fits else b""
-    if spec.codec == "blosc":
-        sizes = [int.from_bytes(packed[at : at + 4], "little") for at in (4, 12)]
-        return _blosc().decode(packed) if sizes == [spec.chunk_bytes, len(packed)] else b""
-    return packed
-
-
 def _encode_chunks(spec: ArraySpec, plain: Array) -> tuple[Bytes, Array]:
     """Whole chunks, encoded end to end, and the size of each."""
-    chunks = plain.reshape(-1, spec.chunk_bytes)
-    zstd = libzstd()
-    if spec.codec == "blosc" or (spec.codec and zstd is None):
-        compress: Any = zstandard.ZstdCompressor(ZSTD_LEVEL).compress
-        compress = _blosc().encode if spec.codec == "blosc" else compress
-        packed = [_with_crc(bytes(compress(chunk.view(spec.dtype)))) for chunk in chunks]
+    chunks = plain.view(spec.dtype).reshape(-1, spec.chunk_rows, *spec.shape)
+    if (encoder := spec.codec.encoder()) is None:
+        packed = [_with_crc(spec.codec.encode(chunk)) for chunk in chunks]
         return b"".join(packed), np.array([len(chunk) for chunk in packed], np.int64)
     # One call for all chunks: taking the GIL back after each would stall behind the trainer.
     room = spec.chunk_bytes + spec.chunk_bytes // 128 + 128
     body, sizes = np.empty(room * len(chunks), np.uint8), np.empty(len(chunks), np.int64)
-    functions = zstd[:3] if zstd and spec.codec else (0, 0, 0)
-    end = _encode(plain.ctypes.data, spec.chunk_bytes, room, body.ctypes.data, sizes, *functions)
+    end = _encode(plain.ctypes.data, spec.chunk_bytes, room, body.ctypes.data, sizes, *encoder)
     if end < 0:
-        raise MemoryError(f"zstd could not compress a chunk of {spec.path}")
+        raise MemoryError(f"{spec.codec.name} could not compress a chunk of {spec.path}")
     return body[:end], sizes
 
 
 @kernel
 def _encode(
-    source: int, size: int, room: int, body: int, sizes: Array, make: int, pack: int, free: int
+    source: int, size: int, room: int, body: int, sizes: Array, pack: int, context: int, option: int
 ) -> int:
-    context = call(make, 0, 0, 0, 0, 0, 0) if pack else 0
-    end = -1 if pack and not context else 0
-    for chunk in range(len(sizes) if end == 0 else 0):
+    end = 0
+    for chunk in range(len(sizes)):
         start, stored = source + chunk * size, size
         if pack:
-            stored = call(pack, context, body + end, room - CRC_BYTES, start, size, ZSTD_LEVEL)
+            stored = call(pack, context, body + end, room - CRC_BYTES, start, size, option)
         else:
             memcpy(body + end, start, size)
         if stored < 0:
-            end = -1
-            break
+            return -1
         store32(body + end + stored, crc32c(body + end, stored))
         sizes[chunk] = stored + CRC_BYTES
         end += stored + CRC_BYTES
-    if context:
-        call(free, context, 0, 0, 0, 0, 0)
     return end

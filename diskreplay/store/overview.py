@@ -66,7 +66,7 @@ def require_no_writer(url: str) -> str:
 
 def dead_writer_seconds() -> float:
     """How long a writer that was killed may still count as the store's writer."""
-    from diskreplay.backends.remote.settings import lease_seconds  # Local stores need no fsspec.
+    from diskreplay.backends.remote.lease import lease_seconds  # Local stores need no fsspec.
 
     return lease_seconds()
 

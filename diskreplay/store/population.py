@@ -239,7 +239,7 @@ class StorePopulation(Population):
             return self.for_connector
         store, schema, specs = self.store, self.schema, list(self.state.catalog.specs.values())
         size = self.scope.size * step_bytes([schema.fields[name] for name in schema.stored])
-        is_costly = not store.backend.is_local or any(spec.codec for spec in specs)
+        is_costly = not store.backend.is_local or any(spec.codec.compresses for spec in specs)
         return is_costly and size <= store.cache.budget * 3 // 4
 
     def _memo(self, name: object, validity: object, make: Callable[[], Value]) -> Value:

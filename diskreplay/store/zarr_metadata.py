@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import codecs
 from diskreplay.backends.backend import Backend, Upload
 from diskreplay.batch import Array
 from diskreplay.storage.array import ArraySpec, field_path, row_types
@@ -82,12 +83,11 @@ def derived_specs(state: State) -> dict[str, ArraySpec]:
     chunk = min(rows, 2**13)
     columns = {"live": "bool", "id": "int64", "episode": "int64"}
     specs = {
-        f"/{name}": ArraySpec(f"{INDEX}/{name}", dtype, (), "blosc", chunk, rows)
+        f"/{name}": ArraySpec(f"{INDEX}/{name}", dtype, (), codecs.BLOSC, chunk, rows)
         for name, dtype in columns.items()
     }
     for name, table in state.index.mutable.items():
-        codec = state.schema.fields[name].compression  # type: ignore[union-attr]
-        codec = "zstd" if codec == "auto" else codec
+        codec = codecs.for_field(state.schema.fields[name].compression)  # type: ignore[union-attr]
         fitting = 1 << max(_CHUNK_BYTES // max(table.record_bytes, 1), 1).bit_length() - 1
         form = table.data.dtype.name, table.data.shape[1:]
         specs[name] = ArraySpec(field_path(name), *form, codec, min(fitting, rows), rows)
@@ -100,7 +100,7 @@ def stored_specs(state: State) -> list[ArraySpec]:
     for name in state.schema.stored if state.schema else []:
         types.update(row_types(name, state.schema.fields[name]))  # type: ignore[union-attr]
     specs = state.catalog.specs
-    return [specs.get(path) or ArraySpec(path, *types[path], None, 1, 1) for path in types]
+    return [specs.get(path) or ArraySpec(path, *types[path], codecs.RAW, 1, 1) for path in types]
 
 
 def derived_rows(state: State, name: str, segment: Segment) -> Array:

@@ -6,13 +6,18 @@ import pytest
 
 import diskreplay as dr
 from tests.backends.steps import actions, check, fill, noise
-from tests.support import disk_use, episode, python
+from tests.support import episode, python
 
 
 def requests_for(bucket, call):
     bucket.proxy.requests.clear()
     call()
     return len(bucket.proxy.requests)
+
+
+def space_in(folder):
+    """The disk space that files take, which leaves out their holes."""
+    return sum(512 * file.stat().st_blocks for file in folder.rglob("*") if file.is_file())
 
 
 def fill_with_frames(bucket, count=1000):
@@ -60,7 +65,7 @@ def test_without_a_cache_neighbours_share_a_request_and_little_else_is_read(buck
     assert requests_for(bucket, lambda: reader.get(reader.ids()[rows], fields=["frame"])) == 2
     assert bucket.proxy.sent < 41 * 8192
     assert np.array_equal(reader.get(reader.ids()[rows])["frame"], frames[rows])
-    assert disk_use(bucket.cache_dir) == 0
+    assert space_in(bucket.cache_dir) == 0
 
 
 def test_a_store_larger_than_the_cache_stays_within_the_bound(real_bucket, monkeypatch):
@@ -71,20 +76,24 @@ def test_a_store_larger_than_the_cache_stays_within_the_bound(real_bucket, monke
         real_bucket.proxy.sent = 0
         batch = reader.sample(32)
         assert np.array_equal(batch["frame"], frames[batch["number"]])
-        assert 0 < disk_use(real_bucket.cache_dir) <= 4_000_000
+        assert 0 < space_in(real_bucket.cache_dir) <= 4_000_000
     assert real_bucket.proxy.sent < 3_000_000  # A block for every miss would be 7 MB.
 
 
 def test_processes_share_one_bound(tmp_path):
     code = """if True:
         import os, sys
-        from diskreplay.backends.remote.disk_cache import DiskCache, block_name
-        cache = DiskCache(sys.argv[1], 200_000)
+        import numpy as np
+        from diskreplay.backends.backend import Ranges
+        from diskreplay.backends.remote.disk_cache import DiskCache
+        cache = DiskCache(sys.argv[1], "s3://bucket/run", 200_000)
         os.fork(), os.fork()
         for number in range(300):
-            name = block_name(os.getpid() * (number % 2), number)
-            cache.write(name, bytes(16), name.encode() * 300)
-            assert cache.read(name, [(64, 96)]) in (None, (bytes(16), [name.encode()]))
+            key = f"{os.getpid() * (number % 2):016}{number:016}"
+            wanted = Ranges(key, "tag", 9600, np.array([[64, 96]]))
+            cache.write(wanted, bytes(16), 0, key.encode() * 300)
+            mapped = cache.map(wanted)
+            assert mapped is None or mapped.content[64:96].tobytes() == key.encode()
         try:
             while True:
                 assert os.wait()[1] == 0
@@ -92,7 +101,7 @@ def test_processes_share_one_bound(tmp_path):
             pass
     """
     python(code, tmp_path)
-    assert 100_000 < disk_use(tmp_path) <= 200_000
+    assert 100_000 < space_in(tmp_path) <= 200_000
 
 
 def flip(files, at):
@@ -108,10 +117,21 @@ def rotate(files):
         file.write_bytes(content)
 
 
+def hollow(file):
+    """Turn all but the first page and the trailer into a hole, in place."""
+    content = file.read_bytes()
+    with file.open("r+b") as opened:
+        opened.truncate(min(4096, len(content)))
+        opened.seek(len(content) - 40)
+        opened.write(content[-40:])
+
+
 DAMAGE = {
-    "version": lambda files: flip(files, 20),
-    "index": lambda files: flip(files, 35),
-    "chunk": lambda files: flip(files, -9),
+    "version": lambda files: flip(files, -9),
+    "flag": lambda files: flip(files, -1),
+    "index": lambda files: flip(files, 3),
+    "chunk": lambda files: flip(files, -99),
+    "holes": lambda files: [hollow(file) for file in files if file.name != "tally"],
     "cut short": lambda files: [file.write_bytes(file.read_bytes()[:-9]) for file in files],
     "emptied": lambda files: [file.write_bytes(b"") for file in files],
     "swapped": rotate,
@@ -148,5 +168,5 @@ def test_the_default_cache_is_a_private_folder_of_the_user(bucket, tmp_path, mon
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     fill(bucket)
     bucket.open("r", cache_dir=None).sample(4)
-    assert disk_use(tmp_path / "home/diskreplay") > 0
+    assert space_in(tmp_path / "home/diskreplay") > 0
     assert (tmp_path / "home/diskreplay").stat().st_mode & 0o077 == 0

@@ -1,5 +1,6 @@
 """Requests that outlast passing faults, and whose errors name the object and no credential."""
 
+import errno
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ Result = TypeVar("Result")
 
 _COMPARED_BYTES = 8 * 2**20
 _KEYS_IN_A_DELETE = 1000
+_SYSTEM_FAULTS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.EACCES
 
 
 async def unguarded() -> None:
@@ -121,4 +123,6 @@ class Client:
             return GenericDriver(url, options)
         except Exception as error:
             reason = self._secrets.hide(str(error) or type(error).__name__)
-        raise UsageError(f"cannot open {self.url}: {reason}")
+            code = getattr(error, "errno", None)
+        message = f"cannot open {self.url}: {reason}"
+        raise StorageError(code, message) if code in _SYSTEM_FAULTS else UsageError(message)

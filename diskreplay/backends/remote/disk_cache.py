@@ -1,4 +1,8 @@
-"""Blocks of remote objects on the local disk, under one bound for all the processes that use it.
+"""Remote objects as sparse local files, under one bound for all the processes that use them.
+
+A file has its object's bytes at their own offsets, a block at a time. Its trailer follows: the
+file's name, the object's version, and a byte for each block that says whether it is there. A file
+only gains blocks, or is unlinked whole, so no process's eviction disturbs another's map.
 
 The cache is only ever a help: when the disk fails, reads miss and writes are skipped. It checks
 no content, as every chunk has its own checksum.
@@ -9,66 +13,117 @@ import hashlib
 import os
 import re
 import shutil
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from weakref import WeakValueDictionary
 
+import numpy as np
+
+from diskreplay import checks
+from diskreplay.backends.backend import Bytes, Mapped, Permit, Ranges
+from diskreplay.backends.remote.watcher import watcher
+from diskreplay.batch import Array
+from diskreplay.errors import UsageError
+from diskreplay.native import maps
+
+BLOCK_BYTES = 2**18
 VERSION_BYTES = 16
 
-_NAME = re.compile(r"[0-9a-f]{32}")
-_HEADER_BYTES = 16 + VERSION_BYTES  # The block's name, and the version of its object.
+_BOUND = "DISKREPLAY_DISK_CACHE"
+_NAME = re.compile(r"[0-9a-f]{32}|staged")  # Those of release 1.0 too, which count and age alike.
+_FLAGS_AT = 16 + VERSION_BYTES
 _PAGE = 4096
 _KEPT_SHARE = 0.9  # Eviction lists the folder, so it makes room for many blocks at once.
-_TOUCH_SECONDS = 1.0
+_TOUCH_SECONDS = 10
+_IN_USE_SECONDS = 60
 _LOCK_TRIES = 100
 
+Parts = list[tuple[int, int]]
 
-def block_name(*identity: object) -> str:
-    return hashlib.blake2b(repr(identity).encode(), digest_size=16).hexdigest()
+
+def bound() -> int:
+    text = os.environ.get(_BOUND) or "10GB"
+    return checks.byte_size(_BOUND, int(text) if text.isdecimal() else text)
+
+
+def local_folder(cache_dir: str | None) -> str | None:
+    """The folder for a store's local side, or None if no default one can be written to."""
+    if cache_dir is not None:
+        try:
+            os.makedirs(cache_dir, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cache_dir {cache_dir} cannot be used: {error.strerror}") from None
+        return cache_dir
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    for folder in f"{home}/diskreplay", f"{tempfile.gettempdir()}/diskreplay-{os.getuid()}":
+        with suppress(OSError):
+            os.makedirs(folder, 0o700, exist_ok=True)
+            if os.stat(folder).st_uid == os.getuid() and os.access(folder, os.W_OK):
+                return os.path.abspath(folder)
+    return None
 
 
 class DiskCache:
-    """One file a block. The least recently used leave first."""
+    """The files of one store, in a folder that others share."""
 
-    def __init__(self, folder: str, limit: int) -> None:
-        self._folder = folder
+    def __init__(self, home: str, url: str, limit: int) -> None:
+        self._folder = f"{home}/blocks"
+        self._url = url
         self._limit = limit
         self._lock_tries = _LOCK_TRIES
+        self._mapped: WeakValueDictionary[str, Permit] = WeakValueDictionary()
+        self._touched = time.monotonic()
 
-    def read(
-        self, name: str, ranges: Sequence[tuple[int, int]]
-    ) -> tuple[bytes, list[bytes]] | None:
-        """The version of a block's object and parts of the block, or None if it lacks any."""
-        try:
-            file = os.open(f"{self._folder}/{name}", os.O_RDONLY)
-            try:
-                header = os.pread(file, _HEADER_BYTES, 0)
-                parts = [os.pread(file, hi - lo, _HEADER_BYTES + lo) for lo, hi in ranges]
-                _touch(file)
-            finally:
-                os.close(file)
-        except OSError:
-            return None
-        is_whole = sum(map(len, parts)) == sum(hi - lo for lo, hi in ranges)
-        return (header[16:], parts) if is_whole and header[:16].hex() == name else None
+    def map(self, wanted: Ranges) -> Mapped | None:
+        """An object's file, if it has every wanted part and we would hear of a change to it."""
+        name = self._name(wanted)
+        if permit := watcher.permit(self._folder, name):
+            with suppress(OSError), self._opened(wanted, os.O_RDONLY) as (file, version, flags):
+                edges = np.flatnonzero(np.diff(np.frombuffer(b"\0" + flags + b"\0", np.uint8) == 1))
+                bounds = np.minimum(edges * BLOCK_BYTES, wanted.size).reshape(-1, 2)
+                content = maps.map_descriptor(file, wanted.size, random_access=True)
+                mapped = Mapped(content, bounds, version, permit)
+                if len(bounds) and mapped.holds(*wanted.bounds.T).all():
+                    self._mapped[name] = permit
+                    return mapped
+        return None
 
-    def write(self, name: str, version: bytes, content: bytes | memoryview) -> None:
-        cost, staged = _cost(_HEADER_BYTES + len(content)), f"{self._folder}/staged"
+    def revocations(self) -> int:
+        """Called for each read. Reading a map leaves no mark on its file, so this does."""
+        if time.monotonic() - self._touched > _TOUCH_SECONDS:
+            self._touched = time.monotonic()
+            for name in list(self._mapped):
+                _touch(f"{self._folder}/{name}")
+        return watcher.poll()
+
+    def read(self, wanted: Ranges, parts: Parts, content: Array) -> tuple[bytes, Parts]:
+        """Copy parts, each within a block, to `content`. Returns their version, and the rest."""
+        with suppress(OSError), self._opened(wanted, os.O_RDONLY) as (file, version, flags):
+            return version, [
+                (lo, hi)
+                for lo, hi in parts
+                if flags[lo // BLOCK_BYTES] != 1
+                or os.preadv(file, [content.data[lo:hi]], lo) < hi - lo
+            ]
+        return b"", parts
+
+    def write(self, whole: Ranges, version: bytes, number: int, block: Bytes) -> None:
+        cost = len(block) + -len(block) % _PAGE + 2 * _PAGE  # With a trailer, and the disk's own.
         with suppress(OSError), self._locked() as tally:
             used = _read_tally(tally)
             if used is None or used + cost > self._bound(used):
-                used = self._evict(cost)
+                used = self._evict(cost, is_full=used is not None)
             fits = used + cost <= self._bound(used)
             # Counted first: a kill leaves the tally too high, which the next eviction mends.
-            os.pwrite(tally, b"%020d" % (used + cost * fits) * 2, 0)
-            if fits:
-                with open(staged, "wb") as file:
-                    file.writelines([bytes.fromhex(name), version, content])
-                os.replace(staged, f"{self._folder}/{name}")
+            _write_tally(tally, used + cost * fits)
+            if fits and (grown := self._add(whole, version, number, block)) > cost:
+                _write_tally(tally, used + grown)  # This disk has no sparse files.
 
-    def drop(self, name: str) -> None:
+    def drop(self, whole: Ranges) -> None:
         with suppress(OSError):
-            os.unlink(f"{self._folder}/{name}")
+            os.unlink(f"{self._folder}/{self._name(whole)}")
 
     def room(self) -> int | None:
         """The bytes that can be added without evicting, or None if nothing can be kept."""
@@ -78,30 +133,69 @@ class DiskCache:
                 used = _read_tally(tally) or 0
             finally:
                 os.close(tally)
-            if bound := self._bound(used):
-                return max(int(bound * _KEPT_SHARE) - used, 0)
+            if most := self._bound(used):
+                return max(int(most * _KEPT_SHARE) - used, 0)
         return None
 
     def _bound(self, used: int) -> int:
         """Never more than half of the space that the disk would have without us."""
         return min(self._limit, (shutil.disk_usage(self._folder).free + used) // 2)
 
-    def _evict(self, needed: int) -> int:
-        """Make room, and return the bytes still in use."""
-        blocks = []
+    def _name(self, whole: Ranges) -> str:
+        identity = repr((self._url, whole.key, whole.tag, whole.size, BLOCK_BYTES))
+        return hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
+
+    @contextmanager
+    def _opened(self, whole: Ranges, mode: int) -> Iterator[tuple[int, bytes, bytes]]:
+        """An object's file, its version and its blocks' flags. `OSError` without a good trailer."""
+        name, length = self._name(whole), _FLAGS_AT + _blocks(whole)
+        file = os.open(f"{self._folder}/{name}", mode)
+        try:
+            trailer = os.pread(file, length, whole.size)
+            if len(trailer) < length or trailer[:16].hex() != name:
+                raise FileNotFoundError(name)
+            _touch(file)
+            yield file, trailer[16:_FLAGS_AT], trailer[_FLAGS_AT:]
+        finally:
+            os.close(file)
+
+    def _add(self, whole: Ranges, version: bytes, number: int, block: Bytes) -> int:
+        """Write a block, and then its flag. Returns the space that a new file took."""
+        with suppress(FileNotFoundError), self._opened(whole, os.O_RDWR) as (file, known, flags):
+            if known == version:
+                if flags[number] != 1 and os.pwrite(file, block, number * BLOCK_BYTES) == len(
+                    block
+                ):
+                    os.pwrite(file, b"\1", whole.size + _FLAGS_AT + number)
+                return 0
+        self.drop(whole)
+        name, flags = self._name(whole), bytes(n == number for n in range(_blocks(whole)))
+        with open(f"{self._folder}/{name}", "xb", buffering=0) as new:
+            if os.pwrite(new.fileno(), block, number * BLOCK_BYTES) == len(block):
+                os.pwrite(new.fileno(), bytes.fromhex(name) + version + flags, whole.size)
+            return 512 * os.fstat(new.fileno()).st_blocks
+
+    def _evict(self, needed: int, is_full: bool) -> int:
+        """Make room, and return the bytes to count as used.
+
+        The least recently used files leave first. Of those in use the largest do, as each of their
+        bytes serves the fewest reads.
+        """
+        files, in_use = [], time.time() - _IN_USE_SECONDS
         for name in filter(_NAME.fullmatch, os.listdir(self._folder)):
             with suppress(FileNotFoundError):
                 status = os.stat(f"{self._folder}/{name}")
-                blocks.append((status.st_mtime_ns, _cost(status.st_size), name))
-        used = sum(cost for _, cost, _ in blocks)
-        target = self._bound(used) * _KEPT_SHARE - needed
-        for _, cost, name in sorted(blocks):
+                files.append((min(status.st_mtime, in_use), -512 * status.st_blocks, name))
+        used = -sum(size for _, size, _ in files)
+        target = int(self._bound(used) * _KEPT_SHARE) - needed
+        for _, size, name in sorted(files):
             if used <= target:
                 break
             with suppress(FileNotFoundError):
                 os.unlink(f"{self._folder}/{name}")
-            used -= cost
-        return used
+            used += size
+        # What a large file frees beyond the target is not room: filling it at once would be churn.
+        return max(used, target) if is_full else used
 
     def _open_tally(self) -> int:
         os.makedirs(self._folder, 0o700, exist_ok=True)  # It may be deleted at any time.
@@ -133,11 +227,14 @@ def _read_tally(tally: int) -> int | None:
     return int(text[:20]) if text.isdigit() and text[:20] == text[20:] else None
 
 
-def _touch(file: int) -> None:
-    if time.time() - os.fstat(file).st_mtime > _TOUCH_SECONDS:
-        with suppress(OSError):
-            os.utime(file)
+def _write_tally(tally: int, used: int) -> None:
+    os.pwrite(tally, b"%020d" % used * 2, 0)
 
 
-def _cost(size: int) -> int:
-    return size + -size % _PAGE
+def _touch(file: int | str) -> None:
+    with suppress(OSError):
+        os.utime(file)
+
+
+def _blocks(whole: Ranges) -> int:
+    return -(-whole.size // BLOCK_BYTES)

@@ -10,7 +10,6 @@ from typing import Any
 import fsspec
 
 from diskreplay.backends.remote import loop
-from diskreplay.backends.remote.connection import Connection
 from diskreplay.backends.remote.driver import ATTEMPTS, Body, Failure, Guard, Page, Piece
 
 # Elsewhere, fsspec creates by looking and then writing, so two writers could both succeed.
@@ -23,7 +22,7 @@ class GenericDriver:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         fresh = {"skip_instance_cache": True, "use_listings_cache": False}
         self._files, root = fsspec.url_to_fs(url, **{**options, **fresh})
-        self._connection = Connection(self._files)
+        self._connection = loop.Connection(self._files)
         self._root = root.rstrip("/") + "/" if root else ""
         kinds = {kind.__name__ for kind in type(self._files).__mro__}
         self.creates_atomically = bool(kinds & _ATOMIC)

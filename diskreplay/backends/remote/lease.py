@@ -6,17 +6,21 @@ releasing it all create the next term, so of any two who try, exactly one succee
 
 import asyncio
 import errno
+import hashlib
 import json
 import math
+import os
 import re
 import secrets
+import socket
 import time
+import uuid
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from diskreplay.backends.remote.client import Client, unguarded
 from diskreplay.backends.remote.driver import Body
-from diskreplay.backends.remote.processes import Process
 from diskreplay.errors import Error, LockedError, StorageError, UsageError
 
 FOLDER = "_log/lease"
@@ -27,6 +31,43 @@ _RENEW_AFTER = 1 / 3
 _TRUSTED_FOR = 2 / 3
 _TERM_BYTES = 4096
 _SLOW_RENEWALS = 3
+_LEASE_SECONDS = "DISKREPLAY_LEASE_SECONDS"
+
+
+def lease_seconds() -> float:
+    text = os.environ.get(_LEASE_SECONDS) or "30"
+    with suppress(ValueError):
+        if 1 <= float(text) <= LONGEST_TERM:
+            return float(text)
+    raise UsageError(f"{_LEASE_SECONDS} must be from 1 to {LONGEST_TERM:g}, not {text!r}")
+
+
+class Process(NamedTuple):
+    """`realm` is the same for processes whose ids mean the same. `born` tells reused ids apart."""
+
+    host: str
+    pid: int
+    realm: str
+    born: str
+
+    @classmethod
+    def this(cls) -> "Process":
+        return cls(socket.gethostname(), os.getpid(), _realm(), _status(os.getpid())[1])
+
+    def is_known_dead(self) -> bool:
+        if self.realm != _realm() or self.pid <= 0:
+            return False
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return True
+        except (OSError, OverflowError):
+            return False
+        state, born = _status(self.pid)
+        return state == "Z" or bool(born and self.born and born != self.born)
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
 
 
 class _Term(NamedTuple):
@@ -182,3 +223,20 @@ def _parse(number: int, content: bytes, age: float | None) -> _Term:
         left = min(about["seconds"], LONGEST_TERM) - max(age, 0)
         return _Term(number, about["token"], Process(str(host), int(pid), realm, born), left)
     return _Term(number)
+
+
+def _realm() -> str:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        machine = boot + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        machine = str(uuid.getnode())
+    return hashlib.sha256(f"{socket.gethostname()} {machine}".encode()).hexdigest()[:32]
+
+
+def _status(pid: int) -> tuple[str, str]:
+    """A process's state and start time, where the system shows them."""
+    with suppress(OSError, IndexError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        return fields[0], fields[19]
+    return "", ""

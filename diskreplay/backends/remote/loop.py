@@ -1,4 +1,4 @@
-"""The event loop that carries a process's requests.
+"""The event loop that carries a process's requests, and the connections that live on it.
 
 It is not fsspec's own, which cannot resolve a host name once the interpreter starts to exit. That
 is when a buffer that was left open has to close.
@@ -9,17 +9,22 @@ import ctypes
 import os
 import selectors
 import threading
+import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from diskreplay.errors import storage_errors
 
 Result = TypeVar("Result")
 Item = TypeVar("Item")
 Job = Coroutine[Any, Any, Result]
 
 _BLOCKING_THREADS = 8
+_CLOSING_SECONDS = 2
 
 
 class _Daemons(ThreadPoolExecutor):
@@ -53,7 +58,8 @@ class _Process:
     def __init__(self) -> None:
         self.starting = threading.Lock()
         self.loop: asyncio.AbstractEventLoop | None = None
-        self.file_systems: dict[int, Any] = {}
+        self.file_systems: dict[int, Any] = {}  # Held here so that a child never frees them.
+        self.shared: weakref.WeakValueDictionary[str, Connection] = weakref.WeakValueDictionary()
 
 
 _process = _Process()
@@ -69,16 +75,48 @@ def _after_fork_in_child() -> None:
 os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
-def file_systems() -> dict[int, Any]:
-    """Holds this process's open file systems, so that a forked child never frees them."""
-    return _process.file_systems
+class Connection:
+    """Closes an fsspec file system once no store refers to it."""
+
+    def __init__(self, files: Any) -> None:
+        _loop()  # Closing needs it, and cannot report a failure.
+        self.files = _process.file_systems[id(files)] = files
+        weakref.finalize(self, _close, files, os.getpid())
+
+    @classmethod
+    def shared(cls, make: Callable[..., Any], options: Mapping[str, Any]) -> "Connection":
+        """Sharing bounds the sockets of a process that reads hundreds of stores."""
+        environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        key = repr((options, environment))
+        return _process.shared.get(key) or _process.shared.setdefault(key, cls(make(**options)))
+
+
+def _close(files: Any, pid: int) -> None:
+    async def close() -> None:
+        with suppress(Exception):  # Only s3fs, once it has connected, needs telling.
+            await files._s3creator.__aexit__(None, None, None)  # noqa: SLF001, RUF100
+        del _process.file_systems[id(files)]
+
+    if pid == os.getpid():
+        closing = start(close())
+        if not threading.current_thread().is_alive():  # The main thread, running exit handlers.
+            with suppress(TimeoutError):
+                closing.result(_CLOSING_SECONDS)
 
 
 def start(job: Job[Result]) -> Future[Result]:
+    try:
+        return asyncio.run_coroutine_threadsafe(job, _loop())
+    except OSError:
+        job.close()
+        raise
+
+
+def _loop() -> asyncio.AbstractEventLoop:
     if _process.loop is None:
-        with _process.starting:
+        with _process.starting, storage_errors("open the sockets that serve buckets"):
             _process.loop = _process.loop or _new_loop()
-    return asyncio.run_coroutine_threadsafe(job, _process.loop)
+    return _process.loop
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

@@ -15,7 +15,6 @@ from typing import Any
 from urllib.parse import unquote
 
 from diskreplay.backends.remote import driver, loop
-from diskreplay.backends.remote.connection import Connection
 from diskreplay.backends.remote.driver import Body, Failure, Guard, Page, Piece
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.urls import Address
@@ -51,7 +50,7 @@ class S3Driver:
         key, _, secret = map(unquote, address.login.partition(":"))
         login = {"key": key, "secret": secret} if address.login else {}
         ours = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
-        self._connection = Connection.shared(_file_system, {**login, **options, **ours})
+        self._connection = loop.Connection.shared(_file_system, {**login, **options, **ours})
         self._files = self._connection.files
 
     async def get(self, key: str, start: int, stop: int) -> Piece:
@@ -123,7 +122,7 @@ class S3Driver:
         where = {"Bucket": self._bucket} | ({} if key is None else {"Key": self._root + key})
         try:
             async with asyncio.timeout(_STALLED_SECONDS):
-                call = self._files._call_s3  # noqa: SLF001
+                call = self._files._call_s3  # noqa: SLF001, RUF100
                 reply = await call(method, self._files.req_kw, **where, **arguments)
                 if stream := reply.get("Body"):
                     try:

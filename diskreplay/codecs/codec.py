@@ -1,0 +1,77 @@
+"""What the store needs from a codec."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from diskreplay.batch import Array
+
+# A draw decodes a whole chunk. Images need several frames in one to compress; vectors do not.
+IMAGE_BYTES = 2**10
+IMAGE_CHUNK_BYTES = 2**16
+SMALL_CHUNK_BYTES = 2**13
+
+
+class Routine(NamedTuple):
+    """A C function for kernels to call, on the thread that asked for it. 0 stands for a copy.
+
+    `function(context, target, room, source, size, option)` returns the number of bytes that it
+    wrote, or a negative number.
+    """
+
+    function: int = 0
+    context: int = 0
+    option: int = 0
+
+
+class Codec(ABC):
+    """Encodes each chunk, a C-ordered array of rows, on its own. Any thread may call it.
+
+    Attributes:
+        name: as in commits, and in `Field.compression`.
+        compresses: False if the stored bytes are the rows, which are then read in place.
+    """
+
+    name: str | None
+    compresses = True
+
+    @abstractmethod
+    def encode(self, chunk: Array) -> bytes:
+        """A chunk's stored bytes."""
+
+    @abstractmethod
+    def decode(self, stored: bytes, out: Array, rows: Iterable[int] | None = None) -> bool:
+        """Fill the chunk `out`, or at least its `rows`. False if `stored` is no such chunk."""
+
+    @abstractmethod
+    def stored_size(self, start: Array, chunk_bytes: int) -> int:
+        """The size that the chunk at the start of some bytes claims, for when no index says."""
+
+    @abstractmethod
+    def zarr_codecs(self, item_bytes: int) -> list[dict[str, object]]:
+        """What zarr must apply between a chunk's little-endian bytes and its checksum."""
+
+    def chunk_rows(self, row_bytes: int) -> int:
+        """The rows in a chunk of a new array: a power of two."""
+        is_large = self.compresses and row_bytes >= IMAGE_BYTES
+        return rows_in(IMAGE_CHUNK_BYTES if is_large else SMALL_CHUNK_BYTES, row_bytes)
+
+    def encoder(self) -> Routine | None:
+        """A compiled `encode`, if there is one."""
+        return None
+
+    def decoder(self) -> Routine | None:
+        """A compiled `decode`, if there is one."""
+        return None
+
+
+def rows_in(size: int, row_bytes: int) -> int:
+    """The most rows that fit in `size` bytes, as a power of two, and at least one."""
+    return 1 << (max(size // max(row_bytes, 1), 1).bit_length() - 1)
+
+
+def fill(out: Array, plain: bytes) -> bool:
+    """Copy bytes into a chunk, if they are as many as it has."""
+    if len(plain) == out.nbytes:
+        out.reshape(-1).view("u1").data[:] = plain
+    return len(plain) == out.nbytes

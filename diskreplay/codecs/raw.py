@@ -1,0 +1,28 @@
+"""Rows stored as they are."""
+
+from collections.abc import Iterable
+
+from diskreplay.batch import Array
+from diskreplay.codecs.codec import Codec, Routine, fill
+
+
+class Raw(Codec):
+    name = None
+    compresses = False
+
+    def encode(self, chunk: Array) -> bytes:
+        return chunk.tobytes()
+
+    def decode(self, stored: bytes, out: Array, rows: Iterable[int] | None = None) -> bool:
+        return fill(out, stored)
+
+    def stored_size(self, start: Array, chunk_bytes: int) -> int:
+        return chunk_bytes
+
+    def zarr_codecs(self, item_bytes: int) -> list[dict[str, object]]:
+        return []
+
+    def encoder(self) -> Routine:
+        return Routine()
+
+    decoder = encoder
