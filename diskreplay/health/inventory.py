@@ -16,6 +16,7 @@ from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.index import records as r
 from diskreplay.index.table import Table
+from diskreplay.options import Config
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import labels
 from diskreplay.storage.catalog import Catalog, Segment
@@ -25,7 +26,6 @@ from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
 from diskreplay.storage.tail import TAIL
 from diskreplay.store import checkpoints, manifest
-from diskreplay.options import Config
 from diskreplay.store.state import NONSENSE
 
 UNKNOWN = -2

@@ -182,9 +182,8 @@ class Union(Population):
 
     def episode_places(self, records: Array) -> Array:
         pieces = split(records)
-        return np.concatenate(
-            [tagged(n, self.parts[n].episode_places(own)) for n, _, own in pieces]
-        )
+        places = [tagged(n, self.parts[n].episode_places(own)) for n, _, own in pieces]
+        return np.concatenate([records[:0], *places])
 
     def read_episodes(self, records: Array) -> list[Episode]:
         pieces, episodes = list(split(records)), {}

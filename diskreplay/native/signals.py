@@ -40,7 +40,7 @@ class _MainThread:
         self.shields: list[Shield] = []
         self.handlers: dict[int, Handler] = {}  # The program's own, for which `_hold` stands in.
         self.held: dict[int, tuple[float, FrameType | None]] = {}  # When each came, and where.
-        self.is_overruled = self.is_waiting = False
+        self.is_standing_in = self.is_overruled = self.is_waiting = False
 
 
 _main = _MainThread()
@@ -60,19 +60,24 @@ class Shield:
     def __enter__(self) -> None:
         if threading.get_ident() != _main.ident:
             return
-        if not _main.shields:
-            for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
-                if (handler := _signal.getsignal(number)) is not _hold:
-                    _main.handlers[number] = handler
-                    _signal.signal(number, _hold)
-        elif _main.is_overruled:
+        if _main.is_overruled:
             raise UsageError("a repeated signal has interrupted a call, so its handler makes none")
-        _main.shields.append(self)
+        depth = len(_main.shields)
+        try:
+            # Listed first, so that a handler that runs now cannot undo half of `_stand_in`.
+            _main.shields.append(self)
+            if not _main.is_standing_in:
+                _stand_in()
+        except BaseException:
+            if len(_main.shields) > depth:
+                self.__exit__()
+            raise
 
     def __exit__(self, *error: object) -> None:
         if _main.shields and threading.get_ident() == _main.ident:
             _main.shields.pop()
             if not _main.shields:
+                _main.is_standing_in = False
                 for number, handler in _main.handlers.items():
                     if _signal.getsignal(number) is _hold:
                         _signal.signal(number, handler)
@@ -94,6 +99,14 @@ def waiting() -> Iterator[None]:
         yield
     finally:
         _main.is_waiting = False
+
+
+def _stand_in() -> None:
+    for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+        if (handler := _signal.getsignal(number)) is not _hold:
+            _main.handlers[number] = handler
+            _signal.signal(number, _hold)
+    _main.is_standing_in = True
 
 
 def _hold(number: int, frame: FrameType | None) -> None:
@@ -124,6 +137,7 @@ def _run_held() -> None:
 def _forget_in_child() -> None:
     """The thread that was inside a shield may not be the one that forked."""
     _main.ident, _main.shields, _main.held = threading.get_ident(), [], {}
+    _main.is_standing_in = False
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

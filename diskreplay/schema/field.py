@@ -14,6 +14,8 @@ TEXT = np.dtype(str)
 MAX_VALUE_BYTES = 2**30
 MAX_DIMENSIONS = 16
 
+_ASSUMED_RAGGED_BYTES = 64
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class Field:
@@ -71,6 +73,11 @@ def varies(field: Field) -> bool:
 def item_bytes(field: Field) -> int:
     """The size of one value, or of one element of a ragged value."""
     return math.prod(size for size in field.shape if size is not None) * field.dtype.itemsize
+
+
+def step_bytes(fields: list[Field]) -> int:
+    """About how much memory a step of these fields takes."""
+    return sum(_ASSUMED_RAGGED_BYTES if varies(field) else item_bytes(field) for field in fields)
 
 
 def field_to_json(field: Field) -> dict[str, Any]:

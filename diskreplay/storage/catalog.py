@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from diskreplay import codecs
 from diskreplay.errors import CorruptionError
+from diskreplay.schema.field import step_bytes
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.array import ArraySpec, row_types
 from diskreplay.storage.labels import label_key
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.shard import Shard
-from diskreplay.storage.tail import step_bytes
 
 MAX_SEGMENTS = 2**24
 _MAX_SHARD_ROWS = 2**24

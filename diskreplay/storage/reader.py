@@ -198,7 +198,7 @@ class RowReader:
         lengths = bounds[:, 1] - bounds[:, 0]
         flat = np.empty(0, np.uint8)
         if spec.row_bytes and len(bounds := bounds[lengths != 0]):
-            ends = set(((bounds - (0, 1)) // spec.shard_rows).ravel().tolist())
+            ends = np.unique((bounds - (0, 1)) // spec.shard_rows).astype(int).tolist()
             if lengths.min() < 0 or not all(self._catalog.has_shard(spec.path, n) for n in ends):
                 raise CorruptionError(f"the offsets of field {name!r} point outside its values")
             flat = np.empty(int(lengths.sum()) * spec.row_bytes, np.uint8)

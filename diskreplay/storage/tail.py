@@ -3,19 +3,13 @@
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.schema.field import Field, item_bytes, varies
+from diskreplay.schema.field import varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import ragged
 from diskreplay.storage.commit import Blob, Commit
 
 # A step's row is at least this while it is in the tail; the rest is its slot there.
 TAIL = 1 << 60
-
-_ASSUMED_RAGGED_BYTES = 64
-
-
-def step_bytes(fields: list[Field]) -> int:
-    return sum(_ASSUMED_RAGGED_BYTES if varies(field) else item_bytes(field) for field in fields)
 
 
 class Tail:

@@ -10,9 +10,9 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, StorageError
 from diskreplay.index.records import FIFO
+from diskreplay.schema.field import step_bytes
 from diskreplay.storage.array import SEGMENT_BYTES
 from diskreplay.storage.catalog import Segment
-from diskreplay.storage.tail import step_bytes
 from diskreplay.store.checkpoints import pinned_segments
 from diskreplay.store.sealer import Sealer
 from diskreplay.store.state import State

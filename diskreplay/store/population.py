@@ -18,10 +18,9 @@ from diskreplay.sampling.population import Ceiling, Drawn, Masses, Population, P
 from diskreplay.sampling.sampler import DrawState
 from diskreplay.sampling.scope import Scope, Subset, episodes_in, everything, ranked
 from diskreplay.sampling.window import Fields, Reach, Window, WindowOptions, picks_of
-from diskreplay.schema.field import Field
+from diskreplay.schema.field import Field, step_bytes
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.storage import ragged
-from diskreplay.storage.tail import step_bytes
 from diskreplay.store import connectors
 from diskreplay.store.state import State
 

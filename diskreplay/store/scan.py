@@ -8,10 +8,9 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.index import records as r
 from diskreplay.options import Request
-from diskreplay.schema.field import varies
+from diskreplay.schema.field import step_bytes, varies
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.storage.ragged import value_size
-from diskreplay.storage.tail import step_bytes
 from diskreplay.store.recovery import open_store
 from diskreplay.store.state import State
 from diskreplay.urls import absolute_url

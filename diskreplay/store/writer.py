@@ -13,12 +13,12 @@ from diskreplay.batch import Array, Batch
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.index import records as r
 from diskreplay.schema import steps
-from diskreplay.schema.field import varies
+from diskreplay.schema.field import step_bytes, varies
 from diskreplay.schema.schema import Schema, common_length
 from diskreplay.schema.steps import Arrival, Given, Name, RowOptions, StepCopier
 from diskreplay.storage.array import plan_segment_rows
 from diskreplay.storage.ragged import value_size
-from diskreplay.storage.tail import Tail, step_bytes
+from diskreplay.storage.tail import Tail
 from diskreplay.store import connectors, streams
 from diskreplay.store.advice import Advice
 from diskreplay.store.committer import OPEN_RESERVE, Committer

@@ -29,8 +29,12 @@ def filled(path, lengths, **options):
 
 
 def ids_in(source, drawn):
-    ids = np.concatenate([each.ids.ravel() for each in ([drawn] if hasattr(drawn, "ids") else drawn)])
-    return [source.locate(i)[1] if isinstance(source, dr.Mix) else i for i in ids[ids >= 0].tolist()]
+    ids = np.concatenate(
+        [each.ids.ravel() for each in ([drawn] if hasattr(drawn, "ids") else drawn)]
+    )
+    return [
+        source.locate(i)[1] if isinstance(source, dr.Mix) else i for i in ids[ids >= 0].tolist()
+    ]
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["alone", "mixed with its own view"])

@@ -12,7 +12,9 @@ from tests.support import episode
 # A step's action is 100 times its episode's number, plus its place there.
 EPISODES = {"a": {0: 5, 1: 2, 2: 6}, "b": {3: 4, 4: 7}}
 DELETED = 202
-IN_A = [t for t in (100 * e + i for e, n in EPISODES["a"].items() for i in range(n)) if t != DELETED]
+IN_A = [
+    t for t in (100 * e + i for e, n in EPISODES["a"].items() for i in range(n)) if t != DELETED
+]
 IN_B = [100 * e + i for e, n in EPISODES["b"].items() for i in range(n)]
 SOURCES = {
     "store": (lambda a, b, both: a, IN_A),

@@ -15,7 +15,7 @@ import diskreplay as dr
 from diskreplay import health
 from diskreplay.view import store_of
 from tests.stores import SCHEMA, add_rounds, assert_right, ticks_in
-from tests.support import fingerprint
+from tests.support import fingerprint, python
 from tools.crash_loop.workload import STREAMS, values
 
 pytestmark = [

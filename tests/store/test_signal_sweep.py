@@ -53,7 +53,7 @@ CALLS = {
     "checkpoint": lambda s: s.buf.checkpoint("other"),
     "delete_checkpoint": lambda s: s.buf.delete_checkpoint("first"),
     "checkpoints": lambda s: s.buf.checkpoints["first"],
-    "settings": lambda s: (s.buf.capacity, s.buf.sampler, s.buf.max_uses, list(s.buf.schema)),
+    "settings": lambda s: [s.buf.capacity, s.buf.sampler, s.buf.max_uses, list(s.buf.schema)],
     "stats": lambda s: s.buf.stats()["raw_bytes"],
     "flush": lambda s: s.buf.flush(),
     "refresh": lambda s: s.buf.refresh(),
@@ -104,7 +104,9 @@ def plain(value):
         return plain(dict(value) | {"ids": value.ids, "weights": value.weights})
     if isinstance(value, dict):
         return {name: plain(each) for name, each in value.items()}
-    return [plain(each) for each in value] if isinstance(value, list) else np.asarray(value).tolist()
+    return (
+        [plain(each) for each in value] if isinstance(value, list) else np.asarray(value).tolist()
+    )
 
 
 def contents(store, checkpoint=None):
@@ -194,10 +196,18 @@ def test_one_signal_anywhere_finds_the_call_done_or_not_begun(fresh, name, handl
 
 
 def test_a_handler_that_adds_never_spoils_the_step_being_added(fresh):
-    _, places = signalled(CALLS["add"], fresh(), lambda buf: None, lambda event: True)
+    def on_the_short_path():
+        store = fresh()
+        store.buf.add(row(3), stream="open")  # It turns the tail over.
+        return store
+
+    def call(store):
+        return store.buf.add(row(4), stream="open")
+
+    _, places = signalled(call, on_the_short_path(), lambda buf: None, lambda event: True)
     refusals = 0
     for place in places:
-        store, added = fresh(), []
+        store, added = on_the_short_path(), []
 
         def add(buf, added=added):
             nonlocal refusals
@@ -206,8 +216,8 @@ def test_a_handler_that_adds_never_spoils_the_step_being_added(fresh):
             except dr.UsageError:
                 refusals += 1
 
-        step_id, _ = signalled(CALLS["add"], store, add, place.__eq__)
-        assert store.buf.get([step_id, *added])["action"].tolist() == [1003, 1020][: 1 + len(added)]
+        step_id, _ = signalled(call, store, add, place.__eq__)
+        assert store.buf.get([step_id, *added])["action"].tolist() == [1004, 1020][: 1 + len(added)]
     assert 0 < refusals < len(places)
 
 

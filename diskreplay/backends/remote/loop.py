@@ -18,6 +18,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from diskreplay.errors import storage_errors
+from diskreplay.native import signals
 
 Result = TypeVar("Result")
 Item = TypeVar("Item")
@@ -94,7 +95,7 @@ class Connection:
 def _close(files: Any, pid: int) -> None:
     async def close() -> None:
         with suppress(Exception):  # Only s3fs, once it has connected, needs telling.
-            await files._s3creator.__aexit__(None, None, None)  # noqa: SLF001, RUF100
+            await files._s3creator.__aexit__(None, None, None)  # noqa: SLF001
         del _process.file_systems[id(files)]
 
     if pid == os.getpid():
@@ -129,7 +130,8 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 def run(job: Job[Result]) -> Result:
     future = start(job)
     try:
-        return future.result()
+        with signals.waiting():
+            return future.result()
     finally:
         future.cancel()  # The caller may have been interrupted.
 

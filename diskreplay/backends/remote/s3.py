@@ -122,7 +122,7 @@ class S3Driver:
         where = {"Bucket": self._bucket} | ({} if key is None else {"Key": self._root + key})
         try:
             async with asyncio.timeout(_STALLED_SECONDS):
-                call = self._files._call_s3  # noqa: SLF001, RUF100
+                call = self._files._call_s3  # noqa: SLF001
                 reply = await call(method, self._files.req_kw, **where, **arguments)
                 if stream := reply.get("Body"):
                     try:

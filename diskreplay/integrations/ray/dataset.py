@@ -16,9 +16,9 @@ from diskreplay.multi.discovery import find_stores
 from diskreplay.multi.many import open_many
 from diskreplay.options import Uniform
 from diskreplay.schema.casts import object_column
+from diskreplay.schema.field import step_bytes
 from diskreplay.schema.nesting import flatten
 from diskreplay.source import run
-from diskreplay.storage.tail import step_bytes
 from diskreplay.urls import shown_url
 
 BLOCK_BYTES = 32 * 2**20
