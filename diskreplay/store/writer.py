@@ -85,9 +85,8 @@ class Writer:
                     if priority is not None:
                         self._pending_priorities[slot] = priority
                     self._cursor, self._state.is_dirty = slot + 1, True
-                    step_id = self._id_at_zero + slot
-                    self.pending.append(owner)
-                    return step_id
+                    self.pending += (owner,)
+                    return self._id_at_zero + slot
         with self._store.reading():
             step_id = int(self.extend(Given.one(step), stream, priority)[0])
             self._open_short_path()

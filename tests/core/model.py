@@ -54,6 +54,7 @@ class Model:
         drawn = [self.live[step_id] for step_id in ids if step_id >= 0]
         for step in drawn:
             step["uses"] += 1
+            assert step["uses"] <= (self.max_uses or step["uses"])
         self.remove(s["id"] for s in drawn if self.max_uses and s["uses"] >= self.max_uses)
 
     def run(self, step, count, direction=1, across=False):

@@ -297,7 +297,11 @@ class BufferAgainstModel(RuleBasedStateMachine):
             with pytest.raises(dr.NotEnoughData):
                 self.buffer.sample_sequences(n, length, pad=pad, across_episodes=across)
             return
-        batch = self.buffer.sample_sequences(n, length, pad=pad, across_episodes=across)
+        try:
+            batch = self.buffer.sample_sequences(n, length, pad=pad, across_episodes=across)
+        except dr.NotEnoughData:  # Each sequence drawn may use up those that overlap it.
+            assert self.model.max_uses and len(expected) <= (n - 1) * (2 * length - 1)
+            return
         runs = [expected[first] for first in batch.ids[:, 0].tolist()]
         for row, run in enumerate(runs if across else []):
             assert batch["is_first"][row, : len(run)].tolist() == list(
@@ -329,7 +333,8 @@ class BufferAgainstModel(RuleBasedStateMachine):
         whole = {
             i: steps for i, steps in self.model.episodes().items() if self.model.is_whole(steps)
         }
-        if not whole:
+        turns = [self.turns([s["id"] for s in steps], n, True) for steps in whole.values()]
+        if sum(min(each.values()) for each in turns) < n:
             with pytest.raises(dr.NotEnoughData):
                 self.buffer.sample_episodes(n)
             return
