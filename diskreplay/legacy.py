@@ -1,6 +1,7 @@
 """Loading the pickles of release 1.0, which name private modules, classes and attributes."""
 
 import sys
+from dataclasses import MISSING
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -13,17 +14,32 @@ _MODULES = {
     "engine.chain": "store.connectors",
     "engine.config": "options",
     "engine.opening": "options",
+    "formats.exporting": "formats.exporter",
+    "formats.importing": "formats.importer",
+    "health.repairing": "health.repair",
+    "health.surveying": "health.verify",
+    "integrations.gymnasium.collecting": "integrations.gymnasium.rollout",
+    "integrations.ray.collecting": "integrations.ray.driver",
+    "multi.finding": "multi.discovery",
     "multi.fleet": "multi.members",
+    "multi.joined": "episodes",
     "multi.mixing": "multi.mix",
     "multi.parts": "multi.numbering",
     "multi.picking": "sampling.sampler",
     "policies": "options",
     "reading": "store",
     "reading.copies": "handle",
+    "reading.episodes": "episodes",
     "reading.view": "view",
     "sampling.drawer": "sampling.sampler",
+    "storage.objects": "backends.backend",
 }
-_NAMES = {"Drawer": "DrawState", "SetDrawer": "DrawState", "Fleet": "Members"}
+_NAMES = {
+    "Drawer": "DrawState",
+    "SetDrawer": "DrawState",
+    "Fleet": "Members",
+    "JoinedEpisodes": "Episodes",
+}
 _ATTRIBUTES = {
     "_buffer": "_handle",
     "_copies": "copies",
@@ -36,11 +52,17 @@ _ATTRIBUTES = {
 
 
 class Unpickled:
-    """The base of classes whose attributes had other names."""
+    """The base of classes whose attributes had other names, and of dataclasses that may grow.
+
+    An attribute that is added to a pickled class needs a default, on the class or in its field.
+    """
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("_buffer") is not None:  # A view held its buffer, and now holds the handle.
             state = state | {"_buffer": vars(state["_buffer"])["_handle"]}
+        for field in getattr(self, "__dataclass_fields__", {}).values():
+            if field.default_factory is not MISSING:
+                vars(self)[field.name] = field.default_factory()
         vars(self).update({_ATTRIBUTES.get(name, name): value for name, value in state.items()})
 
 

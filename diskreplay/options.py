@@ -5,17 +5,18 @@ from typing import Any, Literal
 
 from diskreplay import checks
 from diskreplay.errors import SchemaError, UsageError
+from diskreplay.legacy import Unpickled
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema, checked_declaration, fields_from_json, fields_to_json
 
 
 @dataclass(frozen=True)
-class Fifo:
+class Fifo(Unpickled):
     """Keep exactly the newest `capacity` steps."""
 
 
 @dataclass(frozen=True)
-class Reservoir:
+class Reservoir(Unpickled):
     """Keep a fair sample of all that was ever offered: single steps, or whole episodes."""
 
     unit: Literal["step", "episode"] = "step"
@@ -25,12 +26,12 @@ class Reservoir:
 
 
 @dataclass(frozen=True)
-class Uniform:
+class Uniform(Unpickled):
     """Draw every eligible step with equal probability."""
 
 
 @dataclass(frozen=True)
-class Prioritized:
+class Prioritized(Unpickled):
     """Draw in proportion to `(priority + eps) ** alpha`.
 
     A draw of probability `P` gets the weight `(P_min / P) ** beta`, where `P_min` is the least
@@ -53,7 +54,7 @@ class Prioritized:
 
 
 @dataclass(frozen=True)
-class Epochs:
+class Epochs(Unpickled):
     """Draw every step once a pass, in shuffled order. New steps join the next pass."""
 
 
@@ -64,7 +65,7 @@ _KINDS = {kind.__name__: kind for kind in (Fifo, Reservoir, Uniform, Prioritized
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(Unpickled):
     """The settings that a store remembers. As a request, None means "whatever the store has"."""
 
     capacity: int | None = None
@@ -129,7 +130,7 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(Unpickled):
     """The checked arguments of `open`."""
 
     url: str = field(repr=False)

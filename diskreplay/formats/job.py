@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import UsageError
+from diskreplay.legacy import Unpickled
 from diskreplay.schema.field import Field
 from diskreplay.schema.nesting import is_under
 from diskreplay.schema.schema import fields_from_json
@@ -15,7 +16,7 @@ Progress = Callable[[int, int | None], None]
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Unpickled):
     """What an import or an export did.
 
     Attributes:

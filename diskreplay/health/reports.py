@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.legacy import Unpickled
 
 
 @dataclass
-class Fault:
+class Fault(Unpickled):
     """A damaged or missing object.
 
     Attributes:
@@ -22,7 +23,7 @@ class Fault:
 
 
 @dataclass
-class Loss:
+class Loss(Unpickled):
     """The steps that cannot be saved.
 
     Attributes:
@@ -45,7 +46,7 @@ def loss_of(ids: Array, episodes: Array) -> Loss:
 
 
 @dataclass
-class Report:
+class Report(Unpickled):
     """A store's faults, and what a repair of them costs.
 
     Attributes:

@@ -9,6 +9,7 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.errors import SchemaError, UsageError
+from diskreplay.legacy import Unpickled
 
 TEXT = np.dtype(str)
 MAX_VALUE_BYTES = 2**30
@@ -18,7 +19,7 @@ _ASSUMED_RAGGED_BYTES = 64
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Field:
+class Field(Unpickled):
     """The shape and dtype of one step's value.
 
     Args:
