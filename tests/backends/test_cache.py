@@ -1,10 +1,18 @@
+import errno
+import fcntl
+import multiprocessing
+import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.backends.backend import Ranges
+from diskreplay.backends.remote.disk_cache import BLOCK_BYTES, DiskCache
 from tests.backends.steps import actions, check, fill, noise
 from tests.support import episode, python
 
@@ -170,3 +178,123 @@ def test_the_default_cache_is_a_private_folder_of_the_user(bucket, tmp_path, mon
     bucket.open("r", cache_dir=None).sample(4)
     assert space_in(tmp_path / "home/diskreplay") > 0
     assert (tmp_path / "home/diskreplay").stat().st_mode & 0o077 == 0
+
+
+def read_frames(reader, frames):
+    assert np.array_equal(reader.get(reader.ids())["frame"], frames)
+
+
+def open_descriptors():
+    return len(os.listdir("/dev/fd"))
+
+
+def refuse(code):
+    def call(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    return call
+
+
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_a_warm_cache_is_mapped_only_where_changes_are_heard_of(
+    real_bucket, monkeypatch, is_watched
+):
+    if not is_watched:
+        monkeypatch.setattr("diskreplay.backends.remote.watcher._LOCAL_DISKS", set())
+    frames = fill_with_frames(real_bucket, 200)
+    reader = real_bucket.open("r")
+    read_frames(reader, frames)
+    before = open_descriptors()
+    assert requests_for(real_bucket, lambda: read_frames(reader, frames)) == 0
+    assert open_descriptors() <= before
+    if sys.platform == "linux":
+        assert (str(real_bucket.cache_dir) in Path("/proc/self/maps").read_text()) == is_watched
+    DAMAGE["emptied"]((real_bucket.cache_dir / "blocks").iterdir())
+    read_frames(reader, frames)
+
+
+def test_blocks_that_were_never_fetched_are_not_read_as_zeros(real_bucket):
+    frames = fill_with_frames(real_bucket, 200)
+    reader = real_bucket.open("r")
+    for row in 0, 0, 199, 199, 100, 31, 32, 64:
+        assert np.array_equal(reader.get(reader.ids()[row])["frame"][0], frames[row])
+    assert space_in(real_bucket.cache_dir) < frames.nbytes
+
+
+def test_a_reader_outlives_eviction_by_another_store(real_bucket, monkeypatch):
+    monkeypatch.setenv("DISKREPLAY_DISK_CACHE", "3MB")
+    frames = fill_with_frames(real_bucket, 200)
+    reader = real_bucket.open("r")
+    read_frames(reader, frames), read_frames(reader, frames)
+    real_bucket.url += "-other"
+    with real_bucket.open() as other:
+        other.extend({"frame": noise(300, 8192, seed=1)})
+    assert requests_for(real_bucket, lambda: read_frames(reader, frames)) > 0
+    assert space_in(real_bucket.cache_dir) <= 3_000_000
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_and_its_parent_both_hear_of_damage(real_bucket):
+    frames = fill_with_frames(real_bucket, 80)
+    reader = real_bucket.open("r")
+    read_frames(reader, frames), read_frames(reader, frames)
+
+    def work():
+        read_frames(reader, frames)
+        DAMAGE["emptied"]((real_bucket.cache_dir / "blocks").iterdir())
+        read_frames(reader, frames)
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start(), child.join()
+    assert child.exitcode == 0
+    read_frames(reader, frames)
+
+
+@pytest.mark.parametrize("fault", ["no space", "half a write"])
+def test_a_full_disk_caches_nothing_wrong(real_bucket, monkeypatch, fault):
+    frames, write = fill_with_frames(real_bucket, 80), os.pwrite
+    reader = real_bucket.open("r")
+    reader.get(reader.ids()[0])
+
+    def write_half(file, content, at):
+        return write(file, content[: len(content) // 2] if len(content) > 99 else content, at)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", refuse(errno.ENOSPC) if fault == "no space" else write_half)
+        read_frames(reader, frames), read_frames(reader, frames)
+    read_frames(reader, frames)
+    assert requests_for(real_bucket, lambda: read_frames(reader, frames)) == 0
+
+
+def test_damage_that_cannot_be_removed_is_not_blamed_on_the_bucket(real_bucket, monkeypatch):
+    frames = fill_with_frames(real_bucket, 80)
+    read_frames(real_bucket.open("r"), frames)
+    DAMAGE["chunk"]((real_bucket.cache_dir / "blocks").iterdir())
+    monkeypatch.setattr(os, "unlink", refuse(errno.EROFS))
+    read_frames(real_bucket.open("r"), frames)
+
+
+def test_a_folder_without_locks_costs_no_descriptors_and_no_blocks(real_bucket, monkeypatch):
+    frames = fill_with_frames(real_bucket, 200)
+    monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOSYS))
+    reader = real_bucket.open("r")
+    reader.get(reader.ids()[0])
+    before, real_bucket.proxy.sent = open_descriptors(), 0
+    for row in range(0, 200, 20):
+        assert np.array_equal(
+            reader.get(reader.ids()[row], fields=["frame"])["frame"][0], frames[row]
+        )
+    assert open_descriptors() <= before
+    assert real_bucket.proxy.sent < 11 * 8192
+
+
+def test_workers_that_fetch_the_same_blocks_do_not_use_up_the_room(tmp_path):
+    cache = DiskCache(str(tmp_path), "s3://bucket/run", 20 * BLOCK_BYTES)
+    whole = Ranges("key", "tag", 4 * BLOCK_BYTES, np.array([[0, 1]]))
+    for number in [0, 1, 2, 3] * 8:
+        cache.write(whole, bytes(16), number, bytes(BLOCK_BYTES))
+    assert cache.room() > 13 * BLOCK_BYTES
+    for _ in range(16):  # What leaves by any other way than eviction is found missing too.
+        cache.drop(whole)
+        cache.write(whole, bytes(16), 0, bytes(BLOCK_BYTES))
+    assert cache.room() > 13 * BLOCK_BYTES

@@ -10,12 +10,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 import diskreplay as dr
 from tests.s3 import Proxy, seaweed
 from tests.support import disk_use, stay_on_loopback
-from tools.benchmarks.timing import duration, print_setting, print_table
+from tools.benchmarks.timing import duration, print_setting, print_table, take_turns
 
 GAME = "ALE/MsPacman-v5"
 LATENCY = 0.02
@@ -108,6 +111,24 @@ def reading_rows(url, proxy, local, folder, batches):
     yield measure("A local copy", *readers(str(local), "unused", 0), 4 * batches)
 
 
+def compare_warm(url, proxy, local, folder):
+    """A bucket whose disk cache holds the whole store, and a disk, taking turns."""
+    os.environ["DISKREPLAY_DISK_CACHE"] = "10GB"
+    reach = {"storage_options": proxy.options, "cache_dir": folder / "roomy"}
+    buffers = {"bucket": dr.open(url, "r", **reach), "disk": dr.open(local, "r")}
+    for some in np.array_split(buffers["bucket"].ids(), 100):
+        buffers["bucket"].get(some)
+    draws = {
+        "Stacked frames": draw,
+        "Small fields": lambda buffer: buffer.sample(BATCH, fields=["action", "reward"]),
+    }
+    rows = []
+    for name, call in draws.items():
+        bucket, disk = take_turns({k: partial(call, each) for k, each in buffers.items()}).values()
+        rows.append([name, duration(bucket), duration(disk), f"{bucket / disk:.2f}"])
+    print_table(["A batch of", "Warm bucket", "Disk", "Ratio (at most 1.3)"], rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a small store, to try the tool")
@@ -128,6 +149,7 @@ def main():
         check_resume(url, proxy, local, folder)
         headings = ["Reading", "Requests a batch", "MB a batch", "Time a batch", "Samples a second"]
         print_table(headings, list(reading_rows(url, proxy, local, folder, batches)))
+        compare_warm(url, proxy, local, folder)
 
 
 if __name__ == "__main__":

@@ -74,6 +74,7 @@ class DiskCache:
         self._limit = limit
         self._lock_tries = _LOCK_TRIES
         self._mapped: WeakValueDictionary[str, Permit] = WeakValueDictionary()
+        self._shunned: set[str] = set()  # Damaged files that could not be removed.
         self._touched = time.monotonic()
 
     def map(self, wanted: Ranges) -> Mapped | None:
@@ -112,9 +113,11 @@ class DiskCache:
     def write(self, whole: Ranges, version: bytes, number: int, block: Bytes) -> None:
         cost = len(block) + -len(block) % _PAGE + 2 * _PAGE  # With a trailer, and the disk's own.
         with suppress(OSError), self._locked() as tally:
+            if self._has(whole, version, number):  # Another process missed it at the same time.
+                return
             used = _read_tally(tally)
             if used is None or used + cost > self._bound(used):
-                used = self._evict(cost, is_full=used is not None)
+                used = self._evict(cost)
             fits = used + cost <= self._bound(used)
             # Counted first: a kill leaves the tally too high, which the next eviction mends.
             _write_tally(tally, used + cost * fits)
@@ -122,18 +125,19 @@ class DiskCache:
                 _write_tally(tally, used + grown)  # This disk has no sparse files.
 
     def drop(self, whole: Ranges) -> None:
-        with suppress(OSError):
+        try:
             os.unlink(f"{self._folder}/{self._name(whole)}")
+        except FileNotFoundError:
+            pass
+        except OSError:
+            self._shunned.add(self._name(whole))
 
     def room(self) -> int | None:
         """The bytes that can be added without evicting, or None if nothing can be kept."""
-        with suppress(OSError):
-            tally = self._open_tally()
-            try:
-                used = _read_tally(tally) or 0
-            finally:
-                os.close(tally)
-            if most := self._bound(used):
+        with suppress(OSError), self._locked() as tally:
+            if (used := _read_tally(tally)) is None:
+                _write_tally(tally, used := self._evict(0))
+            if (most := self._bound(used)) > BLOCK_BYTES:
                 return max(int(most * _KEPT_SHARE) - used, 0)
         return None
 
@@ -149,6 +153,8 @@ class DiskCache:
     def _opened(self, whole: Ranges, mode: int) -> Iterator[tuple[int, bytes, bytes]]:
         """An object's file, its version and its blocks' flags. `OSError` without a good trailer."""
         name, length = self._name(whole), _FLAGS_AT + _blocks(whole)
+        if name in self._shunned:
+            raise FileNotFoundError(name)
         file = os.open(f"{self._folder}/{name}", mode)
         try:
             trailer = os.pread(file, length, whole.size)
@@ -159,13 +165,16 @@ class DiskCache:
         finally:
             os.close(file)
 
+    def _has(self, whole: Ranges, version: bytes, number: int) -> bool:
+        with suppress(OSError), self._opened(whole, os.O_RDONLY) as (_, known, flags):
+            return known == version and flags[number] == 1
+        return False
+
     def _add(self, whole: Ranges, version: bytes, number: int, block: Bytes) -> int:
         """Write a block, and then its flag. Returns the space that a new file took."""
-        with suppress(FileNotFoundError), self._opened(whole, os.O_RDWR) as (file, known, flags):
+        with suppress(FileNotFoundError), self._opened(whole, os.O_RDWR) as (file, known, _):
             if known == version:
-                if flags[number] != 1 and os.pwrite(file, block, number * BLOCK_BYTES) == len(
-                    block
-                ):
+                if os.pwrite(file, block, number * BLOCK_BYTES) == len(block):
                     os.pwrite(file, b"\1", whole.size + _FLAGS_AT + number)
                 return 0
         self.drop(whole)
@@ -175,7 +184,7 @@ class DiskCache:
                 os.pwrite(new.fileno(), bytes.fromhex(name) + version + flags, whole.size)
             return 512 * os.fstat(new.fileno()).st_blocks
 
-    def _evict(self, needed: int, is_full: bool) -> int:
+    def _evict(self, needed: int) -> int:
         """Make room, and return the bytes to count as used.
 
         The least recently used files leave first. Of those in use the largest do, as each of their
@@ -188,6 +197,8 @@ class DiskCache:
                 files.append((min(status.st_mtime, in_use), -512 * status.st_blocks, name))
         used = -sum(size for _, size, _ in files)
         target = int(self._bound(used) * _KEPT_SHARE) - needed
+        if used + needed <= self._bound(used) * _KEPT_SHARE:  # The tally was too high.
+            return used
         for _, size, name in sorted(files):
             if used <= target:
                 break
@@ -195,16 +206,13 @@ class DiskCache:
                 os.unlink(f"{self._folder}/{name}")
             used += size
         # What a large file frees beyond the target is not room: filling it at once would be churn.
-        return max(used, target) if is_full else used
-
-    def _open_tally(self) -> int:
-        os.makedirs(self._folder, 0o700, exist_ok=True)  # It may be deleted at any time.
-        return os.open(f"{self._folder}/tally", os.O_RDWR | os.O_CREAT, 0o600)
+        return max(used, target)
 
     @contextmanager
     def _locked(self) -> Iterator[int]:
         """Gives up soon, and then at once, as the holder may be a process that is paused."""
-        tally = self._open_tally()
+        os.makedirs(self._folder, 0o700, exist_ok=True)  # It may be deleted at any time.
+        tally = os.open(f"{self._folder}/tally", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             for _ in range(self._lock_tries):
                 with suppress(BlockingIOError):
@@ -217,7 +225,8 @@ class DiskCache:
             self._lock_tries = _LOCK_TRIES
             yield tally
         finally:
-            fcntl.flock(tally, fcntl.LOCK_UN)  # Closing is not enough, after a fork.
+            with suppress(OSError):
+                fcntl.flock(tally, fcntl.LOCK_UN)  # Closing is not enough, after a fork.
             os.close(tally)
 
 
