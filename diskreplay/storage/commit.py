@@ -13,7 +13,7 @@ from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.native import maps
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 16 * 2**20
 MAX_EXPANSION = 2**29
 
@@ -148,7 +148,7 @@ class Commit:
             raise self.damaged("its header is not a commit's") from None
         if type(version) is not int or version < 1:
             raise self.damaged("its header has no valid format version")
-        if version != FORMAT_VERSION:
+        if version > FORMAT_VERSION:
             raise UsageError(
                 f"{self.name} has format version {version}, and this release reads up to "
                 f"version {FORMAT_VERSION}; upgrade diskreplay"

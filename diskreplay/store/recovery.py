@@ -9,6 +9,7 @@ from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.index import records as r
 from diskreplay.native.rng import derive_seed
 from diskreplay.options import Config, Request
+from diskreplay.storage.commit import FORMAT_VERSION
 from diskreplay.storage.log import Log, Note
 from diskreplay.store import checkpoints, follower
 from diskreplay.store.committer import Kind
@@ -70,6 +71,9 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
     _resume(state, state.config.reopened(request.config, state.schema))
     # On a bucket the last writer may only be paused. Taking its next commit number stops it.
     state.is_dirty |= not backend.is_local
+    # The next commit is the whole upgrade: older releases refuse a store by its newest commit.
+    state.is_dirty |= state.format < FORMAT_VERSION
+    state.format = FORMAT_VERSION
     store = Store(backend, state, request, 0)
     committer = store.require_writer().committer
 

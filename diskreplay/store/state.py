@@ -21,7 +21,7 @@ from diskreplay.sampling.sampler import DrawState
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Catalog, Segment, bounded
-from diskreplay.storage.commit import Blob, Commit
+from diskreplay.storage.commit import FORMAT_VERSION, Blob, Commit
 from diskreplay.storage.labels import Label
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
@@ -39,6 +39,7 @@ class State:
 
     Attributes:
         number, base, digest: the commit that this state follows, and its chain's snapshot.
+        format: that commit's format version.
         weight: about how many bytes loading that chain goes through.
         ids_open: whether ids from `next_id` on may have been handed out and not committed.
         unsealed_from: the live steps from this id on are in the tail.
@@ -51,6 +52,7 @@ class State:
     def __init__(self, scratch: str | None, config: Config, seed: int = 0) -> None:
         self.uid = uuid.uuid4().hex
         self.number, self.base, self.digest, self.weight = -1, 0, "", 0
+        self.format = FORMAT_VERSION
         self.config = config
         self.schema: Schema | None = None
         self.tail: Tail | None = None
@@ -239,7 +241,7 @@ class State:
         self.ids_open = bool(header["ids_open"])
         for mark in ("unsealed_from", "edits", "lineage"):
             setattr(self, mark, bounded(mark, header[mark], 2**63 - 1))
-        self.digest = commit.digest
+        self.digest, self.format = commit.digest, header["format"]
         sizes = {name: commit.sizes(name) for name in header["blobs"]}
         self.weight += commit_weight(sizes, is_snapshot)
 

@@ -17,7 +17,6 @@ from diskreplay.backends.backend import Backend, Upload
 from diskreplay.batch import Array
 from diskreplay.storage.array import ArraySpec, field_path, row_types
 from diskreplay.storage.catalog import Segment
-from diskreplay.storage.commit import FORMAT_VERSION
 from diskreplay.storage.log import Log, Note
 from diskreplay.storage.shard import encode_shard
 from diskreplay.store.state import State
@@ -161,7 +160,7 @@ def _remove_arrays(backend: Backend, names: Any, specs: list[ArraySpec]) -> None
 def _metadata(state: State) -> dict[str, dict[str, Any]]:
     segments = [state.catalog.segments[number] for number in state.live_segments()]
     rows = segments[-1].number * state.catalog.segment_rows + segments[-1].rows if segments else 0
-    about = {"format": FORMAT_VERSION, "schema": state.schema and state.schema.to_json()}
+    about = {"format": state.format, "schema": state.schema and state.schema.to_json()}
     documents = {"zarr.json": _group({"diskreplay": about}), "_log/zarr.json": _group({})}
     for spec in [*derived_specs(state).values(), *stored_specs(state)]:
         parts, count = spec.path.split("/"), rows
