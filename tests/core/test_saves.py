@@ -1,9 +1,11 @@
-"""What release 1.0 pickled loads, and does what it did there."""
+"""What release 1.0 pickled loads, and does what it did there.
+
+The pickles that need extras are tested in tests/integrations/test_saves.py.
+"""
 
 import dataclasses
 import json
 import pickle
-import pkgutil
 import shutil
 import zipfile
 
@@ -12,18 +14,19 @@ import pytest
 import diskreplay as dr
 from diskreplay.legacy import Unpickled
 from tests.core import saves
-from tests.support import need
 
 with zipfile.ZipFile(saves.ARCHIVE) as archive:
     EXPECTED = json.loads(archive.read("expected.json"))
-    NAMES = pickle.loads(archive.read("names.pickle"))
 DATASETS = [name for name in EXPECTED if "dataset" in name]
 CORE = [name for name in EXPECTED if name not in [*DATASETS, "sb3"]]
-NEEDS = {"sb3": "stable_baselines3", "rllib": "ray.rllib"}
 
 
 @pytest.fixture
 def old(tmp_path):
+    return unpacked(tmp_path)
+
+
+def unpacked(tmp_path):
     """A folder with the frozen stores, and with pickles that name them there."""
     shutil.unpack_archive(saves.ARCHIVE, folder := tmp_path / "old")
     for file in folder.glob("*.pickle"):
@@ -58,10 +61,8 @@ def assert_complete(old, things):
         assert list(lacking(load(old, name), twin, name, set())) == []
 
 
-@pytest.mark.parametrize("name", CORE + DATASETS)
+@pytest.mark.parametrize("name", CORE)
 def test_a_pickle_does_what_it_did_and_can_be_pickled_again(old, name):
-    if name in DATASETS:
-        need("torch")
     assert saves.outcome(load(old, name)) == EXPECTED[name]
     assert saves.outcome(pickle.loads(pickle.dumps(load(old, name)))) == EXPECTED[name]
 
@@ -79,11 +80,6 @@ def test_old_objects_have_every_attribute_that_new_ones_have(old, tmp_path):
     assert list(map(hash, load(old, "options"))) == list(map(hash, things["options"]))
 
 
-def test_old_datasets_have_every_attribute_that_new_ones_have(old, tmp_path):
-    need("torch")
-    assert_complete(old, saves.torch_things(tmp_path))
-
-
 def test_a_dataclass_that_has_grown_gets_its_defaults(old, monkeypatch):
     @dataclasses.dataclass(frozen=True)
     class Grown(Unpickled):
@@ -94,25 +90,3 @@ def test_a_dataclass_that_has_grown_gets_its_defaults(old, monkeypatch):
     assert issubclass(dr.Reservoir, Unpickled)
     monkeypatch.setattr("diskreplay.options.Reservoir", Grown)
     assert load(old, "options")[1] == Grown("episode", 2.0, [])
-
-
-@pytest.mark.parametrize("module", sorted({name.partition(":")[0] for name in NAMES}))
-def test_a_pickled_class_or_function_is_todays(module):
-    if ".integrations." in module:
-        adapter = module.rpartition(".")[2]
-        need(NEEDS.get(adapter, adapter))
-    for name, pickled in NAMES.items():
-        if name.startswith(f"{module}:"):
-            assert pickle.loads(pickled) is pkgutil.resolve_name(name)
-
-
-def test_a_stable_baselines3_save_draws_as_it_did_and_trains_on(old, monkeypatch):
-    monkeypatch.chdir(old)
-    model = need("stable_baselines3").DQN.load("model.zip", need("gymnasium").make("CartPole-v1"))
-    model.load_replay_buffer("sb3.pickle")
-    assert model.replay_buffer.size() == 24
-    assert model.replay_buffer.sample(5).observations.tolist() == EXPECTED["sb3"]
-    model.learning_starts = 0
-    model.learn(4, reset_num_timesteps=False)
-    assert model.replay_buffer.size() == 28
-    model.replay_buffer.close()
