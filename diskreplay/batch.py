@@ -10,7 +10,7 @@ from diskreplay.errors import import_extra
 
 Array = np.ndarray[Any, Any]
 
-_ATTRIBUTES = ("ids", "episode_ids", "weights", "discounts", "mask", "lengths", "valid")
+ATTRIBUTES = ("ids", "episode_ids", "weights", "discounts", "mask", "lengths", "valid")
 _SETTINGS = ("n_step", "gamma", "arriving")
 
 
@@ -46,7 +46,7 @@ class Batch(MutableMapping[str, Any]):
         self.lengths: dict[str, Any] = {}
         self.valid: dict[str, Any] = {}
         if type(mapping) is not dict and isinstance(mapping, Batch):
-            for name in (*_ATTRIBUTES, *_SETTINGS):
+            for name in (*ATTRIBUTES, *_SETTINGS):
                 setattr(self, name, copy(getattr(mapping, name)))
 
     @property
@@ -54,8 +54,8 @@ class Batch(MutableMapping[str, Any]):
         """The length of the first dimension: draws in a batch, steps in an episode."""
         if self.ids is not None:
             return len(self.ids)
-        leaves: list[Any] = list(filter(np.iterable, _leaves(self._fields)))
-        return len(leaves[0]) if leaves else 0
+        columns: list[Any] = [leaf for _, leaf in leaves(self._fields) if np.iterable(leaf)]
+        return len(columns[0]) if columns else 0
 
     def to_torch(self, device: Any = None) -> Self:
         """A batch whose fields and attributes are tensors on `device`. Text stays as it is."""
@@ -67,8 +67,8 @@ class Batch(MutableMapping[str, Any]):
             return value.to(device) if torch.is_tensor(value) and device is not None else value
 
         result = copy(self)
-        for name in ("_fields", *_ATTRIBUTES):
-            setattr(result, name, _map(convert, getattr(self, name)))
+        for name in ("_fields", *ATTRIBUTES):
+            setattr(result, name, map_leaves(convert, getattr(self, name)))
         return result
 
     def __getitem__(self, name: str) -> Any:
@@ -100,7 +100,7 @@ class Batch(MutableMapping[str, Any]):
         return result
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(size={self.size}, {_map(_outline, self._fields)})"
+        return f"{type(self).__name__}(size={self.size}, {map_leaves(_outline, self._fields)})"
 
     def _locate(self, name: str) -> tuple[Any, Any]:
         """The container that holds a field, and the field's key in it."""
@@ -134,20 +134,22 @@ class Episode(Batch):
     gaps: Any = None
 
 
-def _map(function: Callable[[Any], Any], node: Any) -> Any:
-    if isinstance(node, Mapping):
-        return {key: _map(function, child) for key, child in node.items()}
-    if isinstance(node, tuple):
-        return tuple(_map(function, child) for child in node)
-    return function(node)
+def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
+    """Apply a function to the matching leaves of nested dicts and tuples."""
+    if isinstance(trees[0], Mapping):
+        return {key: map_leaves(function, *(tree[key] for tree in trees)) for key in trees[0]}
+    if isinstance(trees[0], tuple):
+        return tuple(map_leaves(function, *parts) for parts in zip(*trees, strict=True))
+    return function(*trees)
 
 
-def _leaves(node: Any) -> Iterator[Any]:
+def leaves(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """The leaves of nested dicts and tuples, each after the keys that lead to it."""
     if isinstance(node, Mapping | tuple):
-        for child in node.values() if isinstance(node, Mapping) else node:
-            yield from _leaves(child)
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from leaves(child, (*path, str(key)))
     else:
-        yield node
+        yield path, node
 
 
 def _outline(value: Any) -> str:

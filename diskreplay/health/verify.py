@@ -21,7 +21,6 @@ from diskreplay.storage import labels
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.log import HEAD, MAX_CHAIN, Log, Note, commit_key
 from diskreplay.store import manifest, zarr_metadata
-from diskreplay.store.follower import at_newest
 from diskreplay.store.state import State
 
 Progress = Callable[[int, int], None]
@@ -187,7 +186,7 @@ class Survey:
         with suppress(CorruptionError):
             if self._log.newest() != latest.number:
                 scratch = self.backend.scratch
-                latest = at_newest(self._log, lambda n: State.load(self._log, n, scratch, True))
+                latest = self._log.at_newest(lambda n: State.load(self._log, n, scratch, True))
         self._latest = latest
         return latest
 

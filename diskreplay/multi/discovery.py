@@ -9,10 +9,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import unquote
 
+from diskreplay.backends.backend import FOLDER
 from diskreplay.errors import Error, StorageError, UsageError, import_extra
-from diskreplay.urls import Address, Secrets, shown_url
-
-_MARKER = "_log"
+from diskreplay.urls import Address, Secrets, absolute_url, shown_url
 
 Options = Mapping[str, Any] | None
 
@@ -42,7 +41,7 @@ def nothing_at(address: str) -> UsageError:
 
 def addresses(given: Any) -> list[str]:
     is_one = isinstance(given, str | bytes | os.PathLike) or not isinstance(given, Iterable)
-    result = [_absolute(address) for address in ([given] if is_one else given)]
+    result = [absolute_url(address) for address in ([given] if is_one else given)]
     if not result:
         raise UsageError("the list of stores is empty")
     return result
@@ -70,7 +69,7 @@ def natural_order(url: str) -> tuple[list[Any], str]:
 
 class _Local:
     def is_store(self, url: str) -> bool:
-        return os.path.isdir(os.path.join(url, _MARKER))
+        return os.path.isdir(os.path.join(url, FOLDER))
 
     def children(self, url: str) -> list[str]:
         return self.matches(os.path.join(glob.escape(url), "*"))
@@ -99,7 +98,7 @@ class _Remote:
             raise UsageError(f"cannot open {shown_url(address)}: {reason}") from None
 
     def is_store(self, url: str) -> bool:
-        return bool(self._list(f"{url}/{_MARKER}"))
+        return bool(self._list(f"{url}/{FOLDER}"))
 
     def children(self, url: str) -> list[str]:
         folders = [entry["name"] for entry in self._list(url) if entry["type"] == "directory"]
@@ -129,16 +128,3 @@ def _asking(address: str, options: Options) -> Iterator[None]:
     except Exception as error:  # Each back end has error types of its own.
         reason = Secrets(address, options or {}).hide(str(error) or type(error).__name__)
         raise StorageError(f"could not list {shown_url(address)}: {reason}") from None
-
-
-def _absolute(address: Any) -> str:
-    try:
-        text = os.fsdecode(address)
-    except TypeError:
-        text = ""
-    if not text or "\0" in text:
-        raise UsageError(
-            f"a store's address is a path, a URL or a glob, not {shown_url(repr(address))}"
-        )
-    text = text.removeprefix("file://").removeprefix("local://")
-    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))

@@ -2,15 +2,17 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from diskreplay.backends.backend import COMMITS, Backend, Bytes, MissingObject
 from diskreplay.errors import CorruptionError, LockedError, StorageError, UsageError
 from diskreplay.storage.commit import Commit, header_end
+
+Result = TypeVar("Result")
 
 HEAD = "_log/head"
 MAX_CHAIN = 4096
@@ -73,6 +75,17 @@ class Log:
         if newest is None:
             raise UsageError(f"there is no diskreplay store at {self._backend.url}")
         return newest
+
+    def at_newest(self, read: Callable[[int], Result]) -> Result:
+        """Call `read` with the newest number, again if the writer removes what it needs."""
+        number = self.require_newest()
+        while True:
+            try:
+                return read(number)
+            except MissingObject:
+                tried, number = number, self.require_newest()
+                if number == tried:
+                    raise
 
     def header(self, number: int) -> Commit:
         """A commit without its blobs."""

@@ -1,8 +1,6 @@
 """How a reader loads a store that a writer may be changing, and catches up with it."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,20 +13,6 @@ from diskreplay.storage.log import Log
 from diskreplay.store.checkpoints import known_checkpoint
 from diskreplay.store.state import State, blaming
 
-Result = TypeVar("Result")
-
-
-def at_newest(log: Log, read: Callable[[int], Result]) -> Result:
-    """Call `read` with the newest commit's number, again if the writer removes what it needs."""
-    number = log.require_newest()
-    while True:
-        try:
-            return read(number)
-        except MissingObject:
-            tried, number = number, log.require_newest()
-            if number == tried:
-                raise
-
 
 def load(backend: Backend, checkpoint: str | None = None) -> State:
     log = Log(backend)
@@ -40,7 +24,7 @@ def load(backend: Backend, checkpoint: str | None = None) -> State:
         entry = state.checkpoints[known_checkpoint(state.checkpoints, checkpoint)]
         return State.load(log, entry["commit"], backend.scratch, share=True)
 
-    return at_newest(log, read)
+    return log.at_newest(read)
 
 
 def catch_up(backend: Backend, before: State, sampler: SamplerOption | None) -> State | None:
@@ -49,7 +33,7 @@ def catch_up(backend: Backend, before: State, sampler: SamplerOption | None) -> 
     It keeps what is the reader's own: its generator, its sampler and the priorities that it set.
     """
     log = Log(backend)
-    newest = at_newest(log, log.header)
+    newest = log.at_newest(log.header)
     if newest.digest == before.digest:
         return None
     state, draws, sampled = before, before.draws, before.index.counters[r.SAMPLED]

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from diskreplay.backends.backend import COMMITS, FOLDER, Backend, MissingObject
+from diskreplay.backends.backend import COMMITS, FOLDER, Backend
 from diskreplay.backends.registry import open_backend
-from diskreplay.errors import CorruptionError, LockedError
+from diskreplay.errors import CorruptionError, LockedError, UsageError
 from diskreplay.schema.field import Field, field_to_json, item_bytes, varies
 from diskreplay.schema.schema import Schema, fields_from_json
 from diskreplay.storage.array import row_types
@@ -74,19 +74,13 @@ def dead_writer_seconds() -> float:
 def _newest_commit(backend: Backend) -> Commit:
     """Its header alone. Refuses a place that holds no store."""
     log = Log(backend)
-    number = log.newest()
-    if number is None:
+    try:
+        return log.at_newest(log.header)
+    except UsageError:
         has_data = bool(backend.list(FOLDER)) and not backend.is_empty(but=FOLDER)
         if has_data and log.newest() is None:  # A writer may have only just created it.
-            raise CorruptionError(f"the commits in {backend.url}/{COMMITS} are missing")
-        number = log.require_newest()
-    while True:
-        try:
-            return log.header(number)
-        except MissingObject:  # A writer may have folded it away.
-            tried, number = number, log.require_newest()
-            if number == tried:
-                raise
+            raise CorruptionError(f"the commits in {backend.url}/{COMMITS} are missing") from None
+        raise
 
 
 def timestamp(seconds: float) -> str:

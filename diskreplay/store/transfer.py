@@ -15,7 +15,6 @@ from diskreplay.storage.log import HEAD, Log, Note, commit_key
 from diskreplay.storage.shard import Shard, verify_shard
 from diskreplay.store import checkpoints, zarr_metadata
 from diskreplay.store.committer import CLOSED_RESERVE
-from diskreplay.store.follower import at_newest
 from diskreplay.store.state import State
 
 Progress = Callable[[int, int], None]
@@ -57,7 +56,7 @@ def _copy_newest(origin: Backend, target: Backend, progress: Progress) -> State:
     """A writer may remove objects before we reach them. Each round copies only what is new."""
     copied: dict[str, _Copied] = {}
     for _ in range(_MAX_ROUNDS):
-        contents = at_newest(Log(origin), lambda number: _contents(origin, number))
+        contents = Log(origin).at_newest(lambda number: _contents(origin, number))
         stale = [key for key, each in copied.items() if contents.parts.get(key) != each.part]
         target.delete(stale)
         for key in stale:

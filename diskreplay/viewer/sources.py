@@ -1,7 +1,6 @@
 """Opening what is to be watched, and reading it in pieces of bounded size."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
@@ -10,6 +9,7 @@ import diskreplay as dr
 from diskreplay.batch import Array
 from diskreplay.multi.discovery import addresses, find_stores
 from diskreplay.schema.field import Field, item_bytes
+from diskreplay.urls import shown_url
 
 PIECE_BYTES = 16 * 2**20
 PIECE_STEPS = 2**17
@@ -27,15 +27,15 @@ def open_stores(stores: Any, storage_options: Options) -> Any:
 
 
 def title_of(stores: Any) -> str:
-    """The addresses as they were given, less any password."""
+    """The addresses as they were given, less any credentials."""
     given = [stores] if isinstance(stores, str | bytes | os.PathLike) else list(stores)
-    first = _without_password(os.fsdecode(given[0]))
+    first = shown_url(os.fsdecode(given[0]))
     return first if len(given) == 1 else f"{first} and {len(given) - 1} more"
 
 
 def short_names(urls: Iterable[str]) -> dict[str, str]:
     """Each address without the folders that all of them share."""
-    paths = {url: _without_password(url).split("/") for url in urls}
+    paths = {url: shown_url(url).split("/") for url in urls}
     levels = zip(*(parts[:-1] for parts in paths.values()), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     return {url: "/".join(parts[shared:]) for url, parts in paths.items()}
@@ -58,7 +58,3 @@ def steps_in(size: int, field: Field) -> int:
 def pieces(ids: Array, field: Field) -> Iterator[Array]:
     size = steps_in(PIECE_BYTES, field)
     return (ids[start : start + size] for start in range(0, len(ids), size))
-
-
-def _without_password(url: str) -> str:
-    return re.sub(r"://[^/]*@", "://", url)

@@ -5,6 +5,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.viewer import returns
+from diskreplay.viewer.sources import short_names, title_of
 from tests.support import episode
 from tests.viewer.client import ask, column, settled, until
 
@@ -159,3 +160,10 @@ def test_several_stores_read_as_one(serve, tmp_path, form):
         buf.add_episode(episode(100, 2))
     settled(viewer, steps=8)
     assert column(viewer, "return", sort="return") == ["3", "33", "201"]
+
+
+@pytest.mark.parametrize("login", ["", "key:secret@", "key:sec/ret@"])
+def test_the_names_of_stores_hold_no_credentials(login):
+    urls = [f"s3://{login}bucket/run", f"s3://{login}other/run"]
+    assert title_of(urls) == "s3://bucket/run and 1 more"
+    assert list(short_names(urls).values()) == ["bucket/run", "other/run"]

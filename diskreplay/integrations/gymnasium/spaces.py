@@ -1,13 +1,13 @@
 """From Gymnasium's spaces and their members to fields, values and JSON."""
 
 import json
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from diskreplay import checks
+from diskreplay.batch import map_leaves
 from diskreplay.errors import UsageError
 from diskreplay.schema.field import Field
 
@@ -66,15 +66,6 @@ def conform_batch(space: Any, values: Any, count: int) -> Any:
         parts = {k: conform_batch(part, values[k], count) for k, part in _parts(space).items()}
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
     return map_leaves(lambda *rows: list(rows), *(conform(space, value) for value in values))
-
-
-def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
-    """Apply a function to the matching leaves of nested dicts and tuples."""
-    if isinstance(trees[0], Mapping):
-        return {key: map_leaves(function, *(tree[key] for tree in trees)) for key in trees[0]}
-    if isinstance(trees[0], tuple):
-        return tuple(map_leaves(function, *parts) for parts in zip(*trees, strict=True))
-    return function(*trees)
 
 
 def space_json(space: Any) -> str | None:

@@ -10,12 +10,12 @@ import gymnasium
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.batch import Array
+from diskreplay.batch import Array, map_leaves
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.integrations.gymnasium import spaces
-from diskreplay.integrations.gymnasium.spaces import conform, conform_batch, map_leaves
+from diskreplay.integrations.gymnasium.spaces import conform, conform_batch
 from diskreplay.schema.steps import checked_names
 
 Store = Buffer | str | os.PathLike[str]

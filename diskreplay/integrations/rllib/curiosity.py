@@ -7,10 +7,9 @@ import numpy as np
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 
-from diskreplay.batch import Batch
+from diskreplay.batch import Batch, map_leaves
 from diskreplay.connectors import EuclideanCuriosity
 from diskreplay.errors import UsageError
-from diskreplay.integrations.gymnasium.spaces import map_leaves
 from diskreplay.integrations.rllib.checkpoints import SavesPart, extended
 from diskreplay.integrations.rllib.episodes import single_agent, stacked
 

@@ -7,9 +7,8 @@ import numpy as np
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from diskreplay.batch import Array, Batch
+from diskreplay.batch import Array, Batch, map_leaves
 from diskreplay.errors import UsageError
-from diskreplay.integrations.gymnasium.spaces import map_leaves
 
 STATE = Columns.STATE_OUT
 

@@ -1,15 +1,13 @@
 """Batches that pass through a `DataLoader`, whose collation expects a list of samples."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from diskreplay.batch import Batch
-
-ATTRIBUTES = ("ids", "episode_ids", "weights", "discounts", "mask", "lengths", "valid")
+from diskreplay.batch import ATTRIBUTES, Batch, map_leaves
 
 
 class Sample(Batch):
@@ -39,17 +37,12 @@ class Rows(Sequence[Any]):
 def combined(kind: type[Batch], combine: Callable[[list[Any]], Any], batches: list[Batch]) -> Batch:
     """A batch of `combine` applied to each field's and attribute's values in all of `batches`."""
 
-    def walk(nodes: list[Any]) -> Any:
-        first = nodes[0]
-        if isinstance(first, Mapping):
-            return {key: walk([node[key] for node in nodes]) for key in first}
-        if isinstance(first, tuple):
-            return tuple(walk(list(parts)) for parts in zip(*nodes, strict=True))
-        return None if first is None else combine(nodes)
+    def leaf(*values: Any) -> Any:
+        return None if values[0] is None else combine(list(values))
 
-    result = kind(walk(batches))
+    result = kind(map_leaves(leaf, *batches))
     for name in ATTRIBUTES:
-        setattr(result, name, walk([getattr(batch, name) for batch in batches]))
+        setattr(result, name, map_leaves(leaf, *(getattr(batch, name) for batch in batches)))
     return result
 
 

@@ -16,7 +16,7 @@ import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_leaf_nontensor
 
 import diskreplay as dr
-from diskreplay.batch import Array
+from diskreplay.batch import Array, leaves
 
 Key = tuple[str, ...]
 
@@ -29,12 +29,12 @@ _NOT_OBSERVED = {"action", "done", *_SIGNALS}
 def to_columns(data: TensorDictBase, without: set[Key]) -> dict[Key, Array]:
     """Arrays by the paths of their fields."""
     items = data.items(include_nested=True, leaves_only=True, is_leaf=is_leaf_nontensor)
-    leaves = {as_key(key): _array(key, value) for key, value in items if as_key(key) not in without}
+    arrays = {as_key(key): _array(key, value) for key, value in items if as_key(key) not in without}
     columns = {}
-    for key, values in leaves.items():
+    for key, values in arrays.items():
         is_next = key[0] == "next"
         own = key[1:] if is_next else key
-        if _is_observed(leaves, own):
+        if _is_observed(arrays, own):
             columns["next_obs" if is_next else "obs", *own] = values
         elif is_next and _is_signal(own, values, data.ndim):
             columns[own] = values[..., 0]
@@ -57,7 +57,7 @@ def nest(columns: Mapping[Key, Array], rows: Any) -> dict[str, Any]:
 def to_tensordict(batch: dr.Batch) -> TensorDict:
     """Any store's steps in TorchRL's layout, including a store that TorchRL did not write."""
     data = TensorDict({}, batch_size=batch.ids.shape)
-    for path, values in _leaves(batch, ()):
+    for path, values in leaves(batch):
         key = _key_of(path)
         if values.dtype == object:
             data.set(key, NonTensorStack.from_list(values.tolist()))
@@ -84,8 +84,8 @@ def _key_of(path: Key) -> Key:
     return ("next", *path) if first in ("done", *_SIGNALS) else path
 
 
-def _is_observed(leaves: Mapping[Key, Array], key: Key) -> bool:
-    now, after = leaves.get(key), leaves.get(("next", *key))
+def _is_observed(arrays: Mapping[Key, Array], key: Key) -> bool:
+    now, after = arrays.get(key), arrays.get(("next", *key))
     if now is None or after is None or key[-1] in _NOT_OBSERVED or now.dtype == object:
         return False
     return bool(now.shape == after.shape and now.dtype == after.dtype)
@@ -106,11 +106,3 @@ def _array(key: Any, value: Any) -> Array:
         return value.numpy(force=True)
     except (TypeError, RuntimeError) as error:
         raise dr.SchemaError(f"key {key!r} ({value.dtype}) cannot be stored: {error}") from None
-
-
-def _leaves(node: Any, path: Key) -> Any:
-    if isinstance(node, Mapping | tuple):
-        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _leaves(child, (*path, str(key)))
-    else:
-        yield path, node
