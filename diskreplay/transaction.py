@@ -14,7 +14,6 @@ from diskreplay.backends.registry import open_backend
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.errors import Error, UsageError
-from diskreplay.schema.field import Field
 from diskreplay.storage.log import Log
 from diskreplay.urls import absolute_url, shown_url
 from diskreplay.view import store_of
@@ -84,15 +83,15 @@ class Destination:
 
 @contextmanager
 def adding(
-    store: Any, declared: Mapping[str, Field], storage_options: Mapping[str, Any] | None
+    store: Any, settings: Mapping[str, Any], storage_options: Mapping[str, Any] | None, cache: str
 ) -> Iterator[Buffer]:
-    """A writer whose steps are committed together at the end. Only a new store takes `declared`."""
+    """A writer whose steps are committed together at the end. Only a new store takes `settings`."""
     new = Destination(store, storage_options)
     if new.workplace == new.url and Log(open_backend(store, storage_options)).newest() is not None:
-        with _writer(new.url, "a", storage_options) as buffer:
+        with _writer(new.url, "a", storage_options, cache=cache) as buffer:
             yield buffer
     else:
-        with _published([new]), new.new_store(schema=declared or None) as buffer:
+        with _published([new]), new.new_store(cache=cache, **settings) as buffer:
             yield buffer
 
 

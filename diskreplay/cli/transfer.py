@@ -1,12 +1,14 @@
 """`import` and `export`."""
 
 import signal
+import sys
+import warnings
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli.terminal import JsonFlag, StoreArgument, print_json, progress, say
+from diskreplay.cli.terminal import JsonFlag, StoreArgument, print_json, progress, safe_text, say
 
 _EXPORTED = ("minari", "hdf5", "zarr", "lerobot", "parquet", "npz")
 _IMPORTED = (*_EXPORTED, "robomimic", "rlds", "rllib", "dreamer")
@@ -64,7 +66,8 @@ def import_command(
     if last_row not in (None, "step", "observation"):
         raise typer.BadParameter("it must be step or observation", param_hint="--last-row")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up.
-    with progress("Importing episodes") as advance:
+    with progress("Importing episodes") as advance, warnings.catch_warnings():
+        warnings.showwarning = _show_warning
         report = import_dataset(
             source,
             store,
@@ -122,6 +125,10 @@ def _check_format(format: str | None, known: dict[str, Any]) -> None:
             format_name(format, known)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--format") from None
+
+
+def _show_warning(message: Any, *place: Any, **more: Any) -> None:
+    print(f"warning: {safe_text(str(message))}", file=sys.stderr)
 
 
 def _show(report: Any, verb: str, where: str, as_json: bool) -> None:

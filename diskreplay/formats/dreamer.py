@@ -22,6 +22,7 @@ from diskreplay.formats.recording import (
     ending_flags,
     split_observations,
 )
+from diskreplay.formats.rows import Shelf
 
 _NAME = re.compile(r"\d{8}T\d{6}[^-]*-([^-]+)-([^-]+)-(\d+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -44,8 +45,7 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
         raise UsageError("it has no files named like TIME-ID-SUCCESSOR-LENGTH.npz")
     followers = {chunk.successor for chunk in chunks.values()}
     for head in [name for name in chunks if name not in followers]:
-        for label, pieces in _episode_pieces(_chain(head, chunks), job):
-            rows = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+        for label, rows in _episode_rows(_chain(head, chunks), job):
             job.count("episodes whose start is not in the files", not rows["is_first"][0])
             yield Recording(label, _steps(rows, job))
     if chunks:
@@ -69,21 +69,21 @@ def _chain(name: str, chunks: dict[str, _Chunk]) -> Iterator[_Chunk]:
         name = chunk.successor
 
 
-def _episode_pieces(chain: Iterator[_Chunk], job: Job) -> Iterator[tuple[str, list[Columns]]]:
-    pieces: list[Columns] = []
-    label = ""
+def _episode_rows(chain: Iterator[_Chunk], job: Job) -> Iterator[tuple[str, Columns]]:
+    pieces, label, has_ended = Shelf(), "", False
     for chunk in chain:
         rows = _load(chunk, job)
         is_start = rows["is_first"][1:] | rows["is_last"][:-1] if rows else np.zeros(0)
         for start, stop in pairwise([0, *(np.flatnonzero(is_start) + 1), chunk.length]):
-            if pieces and (not rows or rows["is_first"][start] or pieces[-1]["is_last"][-1]):
-                yield label, pieces
-                pieces = []
+            if label and (not rows or rows["is_first"][start] or has_ended):
+                yield label, pieces.columns()
+                pieces, label = Shelf(), ""
             if rows:
-                label = label if pieces else f"{chunk.path.name}, row {start}"
-                pieces.append({key: values[start:stop] for key, values in rows.items()})
-    if pieces:
-        yield label, pieces
+                label = label or f"{chunk.path.name}, row {start}"
+                pieces.add({key: values[start:stop] for key, values in rows.items()})
+                has_ended = rows["is_last"][stop - 1]
+    if label:
+        yield label, pieces.columns()
 
 
 def _load(chunk: _Chunk, job: Job) -> Columns:

@@ -3,19 +3,25 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from itertools import pairwise
 from typing import Any
 
 from diskreplay import buffer, checks, transaction
-from diskreplay.batch import Episode
+from diskreplay.batch import Array, Episode
 from diskreplay.errors import UsageError
 from diskreplay.formats import registry
 from diskreplay.formats.job import Job, Progress, Report, names
 from diskreplay.formats.layout import Fields
-from diskreplay.formats.recording import Recording, runs, with_next_obs
+from diskreplay.formats.recording import Recording, with_next_obs
+from diskreplay.formats.rows import Rows, Values
 from diskreplay.options import Prioritized
 from diskreplay.schema.casts import object_column
+from diskreplay.schema.field import Field, item_bytes, varies
 from diskreplay.schema.nesting import is_under
 from diskreplay.view import StoreSource
+
+_CACHE = "32MB"  # Each step is read once.
+_FRAME_BYTES = 1024
 
 
 def export_dataset(
@@ -63,7 +69,7 @@ def export_dataset(
 def _reading(store: Any, storage_options: Mapping[str, Any] | None) -> Any:
     if isinstance(store, StoreSource):
         return nullcontext(store)
-    return buffer.open(store, "r", storage_options=storage_options)
+    return buffer.open(store, "r", cache=_CACHE, storage_options=storage_options)
 
 
 def _stored_names(source: StoreSource, job: Job) -> dict[str, str]:
@@ -87,16 +93,21 @@ def _fields(schema: Fields, stored: Mapping[str, str], job: Job) -> Fields:
 
 def _episodes(source: StoreSource, stored: Mapping[str, str], job: Job) -> Iterator[Recording]:
     ids = source.episodes.ids().tolist()
-    job.total = len(ids)
+    job.total, schema = len(ids), source.schema
+    small = [own for own in stored.values() if not _is_frame(schema[own])]
     for episode_id in ids:
         try:
-            episode = source.episodes.get(episode_id, fields=list(stored.values()))
+            episode = source.episodes.get(episode_id, fields=small)
         except KeyError:
             job.count("episodes evicted during the export")
             continue
-        columns = {name: _column(episode, own) for name, own in stored.items()}
+        columns = {
+            name: _column(episode, own) if own in small else _frames(source, episode, own)
+            for name, own in stored.items()
+        }
         whole = Recording(f"episode {episode_id}", columns, episode.metadata)
-        for number, part in enumerate(runs(whole, episode.gaps.tolist())):
+        for number, span in enumerate(pairwise([0, *episode.gaps.tolist(), len(whole)])):
+            part = whole.part(*span)
             job.count("cuts made where an episode has lost steps", number > 0)
             part = with_next_obs(part, job) if job.derive_next_obs else part
             if len(part):
@@ -105,6 +116,24 @@ def _episodes(source: StoreSource, stored: Mapping[str, str], job: Job) -> Itera
         job.advance()
     if not job.episodes:
         raise UsageError("no step is left to export")
+
+
+def _is_frame(field: Field) -> bool:
+    return not varies(field) and item_bytes(field) >= _FRAME_BYTES
+
+
+def _frames(source: StoreSource, episode: Episode, name: str) -> Values:
+    def read(start: int, stop: int) -> Array:
+        try:
+            return source.get(episode.ids[start:stop], fields=[name])[name]
+        except KeyError:
+            raise UsageError(
+                f"episode {episode.id} lost steps while it was being exported; "
+                "stop the writer that removes them, and export again"
+            ) from None
+
+    field = source.schema[name]
+    return Rows(read, (len(episode.ids), *field.shape), field.dtype)
 
 
 def _column(episode: Episode, name: str) -> Any:

@@ -1,26 +1,37 @@
 """From any reader's episodes into a store."""
 
 import os
+import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay import checks, transaction
 from diskreplay.buffer import Buffer
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.formats import registry
+from diskreplay.formats import forecast, registry
 from diskreplay.formats.job import Job, Progress, Report, names
-from diskreplay.formats.recording import FLAGS, Recording, as_flags, nested, runs, with_next_obs
+from diskreplay.formats.recording import FLAGS, Recording, as_flags, breaks, nested, with_next_obs
+from diskreplay.formats.rows import Rows
 from diskreplay.schema.field import Field, varies
 
 _STREAM = "import"
 _TABLES = ("hdf5", "npz", "parquet")
 # In these, a field may turn up only in a later episode.
 _UNEVEN = ("minari", "robomimic", "rllib", "npz")
+# Each step is written once and never read, so a larger cache would only fill.
+_CACHE = "128MB"
+
+
+class _Block(NamedTuple):
+    """Consecutive steps of one episode, in memory."""
+
+    steps: Recording
+    is_first: bool
 
 
 def import_dataset(
@@ -67,15 +78,17 @@ def import_dataset(
     format = None if format is None else registry.format_name(format, registry.READERS)
     path, format = registry.locate(registry.local_path(source), format)
     _require_options_apply(format, job)
-    with closing(_episodes(path, format, job)) as episodes:
-        if (first := next(episodes, None)) is None:
+    with closing(_blocks(path, format, job)) as blocks:
+        if (first := next(blocks, None)) is None:
             notes = "".join(f"; {note}" for note in job.notes()[:4])
             raise UsageError(f"{path} holds no episode to import as {format}{notes}")
-        fields = list(first.columns)
+        fields = list(first.steps.columns)
         declared = {name: field for name, field in job.declared.items() if name in fields}
-        episodes_left, first = chain([first], episodes), None
-        with transaction.adding(store, declared, storage_options) as buffer:
-            _add_all(episodes_left, buffer, evict, job)
+        options = {"schema": declared or None}
+        with transaction.adding(store, options, storage_options, _CACHE) as buffer:
+            _forecast_video(first.steps, buffer, job)
+            blocks_left, first = chain([first], blocks), None
+            _add_all(blocks_left, buffer, evict, job)
     return job.report(format, fields)
 
 
@@ -88,7 +101,7 @@ def _require_options_apply(format: str, job: Job) -> None:
         raise UsageError(f"--last-row is for RLDS, and this is {format}")
 
 
-def _episodes(path: Path, format: str, job: Job) -> Generator[Recording, None, None]:
+def _blocks(path: Path, format: str, job: Job) -> Generator[_Block, None, None]:
     reader = registry.READERS[format].read(path, job)
     with registry.blamed_on(path, format), closing(reader):
         for episode in reader:
@@ -96,40 +109,51 @@ def _episodes(path: Path, format: str, job: Job) -> Generator[Recording, None, N
                 job.require_exclusions_matched()
             job.advance()
             if len(episode):
-                yield from _tidied(episode, job)
+                yield from _unbroken(_tidied(episode, job), job)
             else:
                 job.count("episodes without a step, left out")
     if job.done:
         job.require_exclusions_matched()
 
 
-def _tidied(episode: Recording, job: Job) -> Iterator[Recording]:
+def _tidied(episode: Recording, job: Job) -> Recording:
     _conform(episode, job.declared)
-    for name in FLAGS:
+    for name in FLAGS if "terminated" in episode.columns else ("done", *FLAGS):
         if name in episode.columns:
             flags = episode.columns[name] = as_flags(name, episode.columns[name])
             job.count(f"{name} flags before an episode's last step, cleared", flags[:-1].sum())
             flags[:-1] = False
-    for number, part in enumerate(runs(episode)):
-        job.count("cuts made where next_obs is not the following obs", number > 0)
-        if job.derive_next_obs:
-            part = with_next_obs(part, job)
-        elif part.under("obs") and not part.under("next_obs"):
-            job.note("there are no final observations, so no next_obs; see --derive-next-obs")
-        if len(part):
-            yield part
+    if job.derive_next_obs:
+        return with_next_obs(episode, job)
+    if episode.under("obs") and not episode.under("next_obs"):
+        job.note("there are no final observations, so no next_obs; see --derive-next-obs")
+    return episode
+
+
+def _unbroken(episode: Recording, job: Job) -> Iterator[_Block]:
+    """Another episode begins wherever `next_obs` is not the following `obs`."""
+    before = None
+    for block in episode.blocks():
+        cuts = breaks(block, before)
+        job.count("cuts made where next_obs is not the following obs", len(cuts))
+        starts = {*cuts, 0} if before is None else set(cuts)
+        for start, stop in pairwise(sorted({0, *cuts, len(block)})):
+            yield _Block(block.part(start, stop), start in starts)
+        before = block
 
 
 def _conform(episode: Recording, declared: Mapping[str, Field]) -> None:
     """Undo what formats do to shapes and types."""
     columns, length = episode.columns, len(episode)
     for name, column in columns.items():
-        if name in declared and not varies(declared[name]):
+        if isinstance(column, Rows) and column.dtype == object:  # Blocks cannot tell its size.
+            columns[name] = np.asarray(column)
+        elif name in declared and not varies(declared[name]):
             columns[name] = column.reshape(length, *declared[name].shape)
         elif name == "reward" and column.shape[1:] == (1,):
-            columns[name] = column[:, 0]
+            columns[name] = column.reshape(length)
     for name in episode.under("obs"):
-        after = columns.get(f"next_{name}", columns[name])
+        after: Any = columns.get(f"next_{name}", columns[name])
         if after.dtype != columns[name].dtype:
             wider = np.promote_types(after.dtype, columns[name].dtype)
             columns[name], columns[f"next_{name}"] = (
@@ -138,29 +162,51 @@ def _conform(episode: Recording, declared: Mapping[str, Field]) -> None:
             )
 
 
-def _add_all(episodes: Iterable[Recording], buffer: Buffer, evict: bool, job: Job) -> None:
+def _forecast_video(first: Recording, buffer: Buffer, job: Job) -> None:
+    """Decoded video is many times the size of its files, which should be no surprise."""
+    if not (exact := [name for name in job.videos if first.columns[name].dtype == np.uint8]):
+        return
+    with forecast.trial_store({"schema": buffer.schema or None}) as trial:
+        _extend(trial, first)
+        size = forecast.closed_size(trial) * max(job.video_steps / len(first), 1)
+    job.warn(
+        f"the video of {', '.join(exact)} is stored as exact frames, so the import will take about "
+        f"{max(size / 1e6, 1):,.0f} MB; --compression h264 keeps it as video, with a little loss"
+    )
+
+
+def _add_all(blocks: Iterable[_Block], buffer: Buffer, evict: bool, job: Job) -> None:
     room = None if buffer.capacity is None else buffer.capacity - len(buffer)
     fields: Mapping[str, Field] = {}
-    metadata = {}
-    for episode in episodes:
-        job.episodes, job.steps = job.episodes + 1, job.steps + len(episode)
+    metadata = None
+    for steps, is_first in blocks:
+        while job.warnings:
+            warnings.warn(job.warnings.pop(0), stacklevel=3)
+        job.episodes, job.steps = job.episodes + is_first, job.steps + len(steps)
         if room is not None and job.steps > room and not evict:
             raise UsageError(
                 f"the store has room for only {room:,} more steps; resize it, or pass --evict to "
                 "let it evict steps"
             )
-        try:
-            buffer.add_episode(nested(episode.columns), stream=_STREAM, metadata=episode.metadata)
-        except SchemaError as error:
-            raise SchemaError(
-                f"{episode.name} does not fit the store: {error}; --exclude leaves a field out"
-            ) from None
-        fields, metadata = fields or buffer.schema, episode.metadata
-        _note_rounding(episode, fields, job)
+        if is_first:
+            buffer.end_episode(_STREAM, metadata=metadata)
+        _extend(buffer, steps)
+        fields, metadata = fields or buffer.schema, steps.metadata
+        _note_rounding(steps, fields, job)
     if room is not None:
         job.count("steps past the store's capacity, so evicted", max(job.steps - room, 0))
-    if job.dropped_steps or job.repeated_observations:
-        buffer.end_episode(_STREAM, metadata=metadata | {"derived_totals": job.derived_counts()})
+    if metadata is not None and (job.dropped_steps or job.repeated_observations):
+        metadata = metadata | {"derived_totals": job.derived_counts()}
+    buffer.end_episode(_STREAM, metadata=metadata)
+
+
+def _extend(buffer: Buffer, steps: Recording) -> None:
+    try:
+        buffer.extend(nested(steps.columns), stream=_STREAM)
+    except SchemaError as error:
+        raise SchemaError(
+            f"{steps.name} does not fit the store: {error}; --exclude leaves a field out"
+        ) from None
 
 
 def _note_rounding(episode: Recording, fields: Mapping[str, Field], job: Job) -> None:

@@ -43,6 +43,8 @@ class Job:
         destination: where an export ends up, which is not where it is written.
         total: how many episodes there are, once a reader knows.
         done: how many of them have been read or skipped.
+        videos: the fields that come from video, and `video_steps` about how many steps have it.
+        warnings: the notes that cannot wait for the end, and have yet to be given.
         declared: the fields, if the dataset is an export of ours and so lists them.
     """
 
@@ -58,6 +60,9 @@ class Job:
     destination: Path = Path()
 
     total: int | None = None
+    video_steps: int = 0
+    videos: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     declared: dict[str, Field] = field(default_factory=dict)
     episodes: int = 0
     steps: int = 0
@@ -73,6 +78,11 @@ class Job:
     def note(self, text: str) -> None:
         """Tell the user something, once however often it comes up."""
         self._notes[text] += 0
+
+    def warn(self, text: str) -> None:
+        if text not in self._notes:
+            self.warnings.append(text)
+        self.note(text)
 
     def count(self, what: str, times: int = 1) -> None:
         """Add to a tally, which the user sees as "what: total"."""
@@ -116,8 +126,7 @@ class Job:
     def incomplete(self, problem: str, column: str | None = None, episodes: int = 1) -> None:
         """Refuse episodes that lack data, unless told to skip them. The caller then does."""
         if not self.complete_only:
-            ways = f"--exclude {column} to import without it, or " if column else ""
-            raise UsageError(f"{problem}; pass {ways}--complete-only to skip incomplete episodes")
+            raise UsageError(with_ways_on(problem, column))
         self.count("incomplete episodes skipped", episodes)
         if self._notes["incomplete episodes skipped"] <= max(episodes, 5):
             self.note(problem)
@@ -136,6 +145,11 @@ class Job:
     def report(self, format: str, fields: list[str]) -> Report:
         counts = self.derived_counts()
         return Report(format, self.episodes, self.steps, fields, self.notes(), **counts)
+
+
+def with_ways_on(problem: str, column: str | None) -> str:
+    ways = f"--exclude {column} to import without it, or " if column else ""
+    return f"{problem}; pass {ways}--complete-only to skip incomplete episodes"
 
 
 def names(option: str, given: Any) -> tuple[str, ...]:

@@ -5,11 +5,13 @@ importing the export restores names, shapes and types exactly.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats.containers.text import text_column
 from diskreplay.formats.job import Job
@@ -19,7 +21,7 @@ from diskreplay.schema.schema import fields_to_json
 
 MANIFEST = "diskreplay"
 Fields = dict[str, Field]
-_BLOCK_BYTES = 2**24
+_BLOCK_BYTES = 2**22
 _KINDS: dict[str, Callable[[Field], bool]] = {
     "ragged": is_ragged,
     "text": is_text,
@@ -79,23 +81,19 @@ def flags_that_end(episode: Recording, job: Job) -> Columns:
 def blocks(
     episodes: Iterable[Recording], columns: Mapping[str, str], ends: str, metadata: str
 ) -> Iterator[Columns]:
-    """Some episodes at a time, by column, with their cumulative ends and their metadata."""
-    rows = 0
-    for group in _groups(episodes):
-        block = {c: np.concatenate([e.columns[name] for e in group]) for name, c in columns.items()}
-        block[ends] = rows + np.cumsum([len(episode) for episode in group], dtype=np.int64)
-        block[metadata] = text_column(json.dumps(episode.metadata) for episode in group)
-        rows = int(block[ends][-1])
-        yield block
-
-
-def _groups(episodes: Iterable[Recording]) -> Iterator[list[Recording]]:
-    group, size = [], 0
+    """Some steps at a time, by column, with the cumulative ends and metadata of their episodes."""
+    waiting: dict[str, list[Array]] = defaultdict(list)
+    rows = size = 0
     for episode in episodes:
-        group.append(episode)
-        size += 4096 + sum(column.nbytes for column in episode.columns.values())
-        if size > _BLOCK_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+        rows += len(episode)
+        waiting[ends].append(np.array([rows], np.int64))
+        waiting[metadata].append(text_column([json.dumps(episode.metadata)]))
+        for block in episode.blocks():
+            for name, column in columns.items():
+                waiting[column].append(block.columns[name])
+            size += 4096 + sum(values.nbytes for values in block.columns.values())
+            if size > _BLOCK_BYTES:
+                yield {column: np.concatenate(parts) for column, parts in waiting.items()}
+                waiting, size = defaultdict(list), 0
+    if waiting:
+        yield {column: np.concatenate(parts) for column, parts in waiting.items()}

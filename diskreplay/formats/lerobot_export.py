@@ -13,6 +13,7 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import layout, lerobot
 from diskreplay.formats.containers import arrow, pictures
+from diskreplay.formats.containers.video import VideoWriter
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Columns, Recording
 from diskreplay.schema.field import Field, is_text
@@ -74,7 +75,7 @@ class _Writer:
         if "terminated" in fields or "truncated" in fields:
             self._fields["next.done"] = Field((), bool)
         self._cameras = [key for key in self._fields if self._is_video(key)]
-        self._videos: dict[str, pictures.VideoWriter] = {}
+        self._videos: dict[str, VideoWriter] = {}
         self._tasks: dict[str, int] = {}
         self._stats: dict[str, _Moments] = {}
         self._episodes = self._rows = self._file = self._file_bytes = 0
@@ -89,18 +90,19 @@ class _Writer:
             self._file, self._file_bytes = self._file + 1, 0
             self._data = arrow.Appender(self._root / _DATA.format(**self._place()))
         columns, tasks = self._columns(episode)
-        table = {k: self._encoded(k, v) for k, v in columns.items() if k not in self._cameras}
-        self._data.add(table)
-        self._file_bytes += sum(column.nbytes for column in table.values())
+        moments: dict[str, _Moments] = {}
+        for block in Recording(episode.name, columns).blocks():
+            self._write(block.columns)
+            _merge(moments, self._measure(block.columns))
         row = {"episode_index": self._episodes, "tasks": tasks, "length": len(episode)}
         row |= {f"data/{key}": value for key, value in self._place().items()}
         row |= {"dataset_from_index": self._rows, "dataset_to_index": self._rows + len(episode)}
         for key in self._cameras:
-            row |= self._film(key, columns[key])
-        row |= self._measure(columns) | {
-            "meta/episodes/chunk_index": 0,
-            "meta/episodes/file_index": 0,
-        }
+            row |= self._span(key, len(episode))
+        for key, found in moments.items():
+            row |= {f"stats/{key}/{name}": value for name, value in found.summary().items()}
+        _merge(self._stats, moments)
+        row |= {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
         self._index.add({key: [value] for key, value in row.items()})
         own = {"episode_index": self._episodes, "metadata": episode.metadata}
         self._metadata.write(json.dumps(own) + "\n")
@@ -180,29 +182,30 @@ class _Writer:
         kind = arrow.pa().struct([("bytes", arrow.pa().binary()), ("path", arrow.pa().string())])
         return arrow.pa().array([{"bytes": pictures.encode_png(frame)} for frame in values], kind)
 
-    def _film(self, key: str, frames: Array) -> dict[str, Any]:
+    def _write(self, block: Columns) -> None:
+        table = {k: self._encoded(k, v) for k, v in block.items() if k not in self._cameras}
+        self._data.add(table)
+        self._file_bytes += sum(column.nbytes for column in table.values())
+        for key in self._cameras:
+            self._film(key, block[key])
+
+    def _film(self, key: str, frames: Array) -> None:
         path = self._root / _VIDEO.format(video_key=key, **self._place())
         if key not in self._videos:
-            self._videos[key] = pictures.VideoWriter(
-                path, frames.shape[1], frames.shape[2], self._fps
-            )
-        video = self._videos[key]
-        start, size = video.frames, path.stat().st_size if path.exists() else 0
-        video.add(frames)
+            self._videos[key] = VideoWriter(path, frames.shape[1], frames.shape[2], self._fps)
+        size = path.stat().st_size if path.exists() else 0
+        self._videos[key].add(frames)
         self._file_bytes += path.stat().st_size - size if path.exists() else 0
-        times = {"from_timestamp": start / self._fps, "to_timestamp": video.frames / self._fps}
+
+    def _span(self, key: str, length: int) -> dict[str, Any]:
+        """Where a camera's last `length` frames are."""
+        end = self._videos[key].frames
+        times = {"from_timestamp": (end - length) / self._fps, "to_timestamp": end / self._fps}
         return {f"videos/{key}/{name}": value for name, value in (self._place() | times).items()}
 
-    def _measure(self, columns: Columns) -> dict[str, Any]:
-        row: dict[str, Any] = {}
-        for key, values in columns.items():
-            if values.dtype != object:
-                moments = _Moments(values, _is_image(self._fields[key]))
-                row |= {f"stats/{key}/{name}": value for name, value in moments.summary().items()}
-                self._stats[key] = (
-                    self._stats[key].merge(moments) if key in self._stats else moments
-                )
-        return row
+    def _measure(self, block: Columns) -> dict[str, "_Moments"]:
+        numeric = {key: values for key, values in block.items() if values.dtype != object}
+        return {key: _Moments(v, _is_image(self._fields[key])) for key, v in numeric.items()}
 
     def _feature(self, key: str) -> dict[str, Any]:
         field = self._fields[key]
@@ -258,6 +261,11 @@ class _Moments:
         found = {"min": self.low, "max": self.high, "mean": self.mean, "std": self.variance**0.5}
         lists = {name: np.reshape(value, self._shape).tolist() for name, value in found.items()}
         return lists | {"count": [self.count]}
+
+
+def _merge(totals: dict[str, _Moments], more: dict[str, _Moments]) -> None:
+    for key, moments in more.items():
+        totals[key] = totals[key].merge(moments) if key in totals else moments
 
 
 def _fps(first: Recording, job: Job) -> int:

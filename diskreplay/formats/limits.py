@@ -19,7 +19,7 @@ def check_array(name: str, shape: Sequence[int], item_bytes: int) -> None:
     if size > MAX_ARRAY_BYTES:
         raise UsageError(
             f"{name!r} would take {size / 2**30:,.1f} GiB at once, over the limit of "
-            f"{MAX_ARRAY_BYTES // 2**30} GiB for one field of one episode; "
+            f"{MAX_ARRAY_BYTES // 2**30} GiB; "
             f"pass --exclude {name} to leave it out"
         )
 

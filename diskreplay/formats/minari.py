@@ -7,13 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diskreplay.batch import Array
+import numpy as np
+
 from diskreplay.errors import UsageError
 from diskreplay.formats import layout, limits, spaces
 from diskreplay.formats.containers import arrow, hdf5, pictures
 from diskreplay.formats.containers.text import by_number, files_in, parse_json, plain, read_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Columns, Recording, nested, split_observations
+from diskreplay.formats.rows import Values, Window
 from diskreplay.formats.table import usual_names
 
 DATA_FILE = "main_data.hdf5"
@@ -26,7 +28,7 @@ class _Stored(NamedTuple):
     """An episode as it lies in the files."""
 
     name: str
-    columns: dict[str, Callable[[], Array]]
+    columns: dict[str, Callable[[], Values]]
     attributes: dict[str, Any]
 
 
@@ -77,14 +79,18 @@ def _from_hdf5(folder: Path, job: Job) -> Iterator[_Stored]:
         job.total = len(names)
         for name in names:
             group = hdf5.child(file, name)
-            columns: dict[str, Callable[[], Array]] = {}
+            columns: dict[str, Callable[[], Values]] = {}
             for key, dataset in hdf5.datasets(group).items():
                 key = re.sub(r"/_index_(\d+)", r"/\1", key)
                 if dataset.shape:
-                    columns[key] = hdf5.Column(key, dataset).read
+                    columns[key] = partial(_hdf5_rows, hdf5.Column(key, dataset))
                 else:
                     job.note(f"{key!r} is left out: it does not have a row a step")
             yield _Stored(name, columns, nested(hdf5.attributes(group)))
+
+
+def _hdf5_rows(column: hdf5.Column) -> Values:
+    return Window(column).rows()
 
 
 def _from_arrow(folder: Path, job: Job) -> Iterator[_Stored]:
@@ -94,31 +100,19 @@ def _from_arrow(folder: Path, job: Job) -> Iterator[_Stored]:
         if not (files := files_in(episode, "*.arrow", "*.parquet")):
             job.incomplete(f"episode {episode.name} has no table file")
             continue
-        table = arrow.pa().concat_tables(map(_table, files))
-        shapes = {k: v for part in table.schema for k, v in _shapes(part, part.name).items()}
-        columns: dict[str, Callable[[], Array]] = {
-            key: partial(_arrow_column, key, array, shapes.get(key))
-            for name in table.column_names
-            if name != "episode_id"
-            for key, array in arrow.leaves(name, table[name]).items()
+        schema, rows = arrow.schema_and_rows(files)
+        shapes = {k: v for part in schema for k, v in _shapes(part, part.name).items()}
+        columns: dict[str, Callable[[], Values]] = {
+            key: partial(_arrow_rows, key, column, shapes.get(key))
+            for key, column in arrow.columns(files).items()
+            if key != "episode_id"
         }
         own = episode / "metadata.json"
         attributes = read_json(own) if own.exists() else {}
-        due = attributes.get("total_steps", len(table) - 1) + 1
-        if len(table) == due:
+        if rows == (due := attributes.get("total_steps", rows - 1) + 1):
             yield _Stored(f"episode {episode.name}", columns, attributes)
         else:
-            job.incomplete(f"episode {episode.name} has {len(table)} rows where {due} are due")
-
-
-def _table(path: Path) -> Any:
-    limits.check_record(str(path), path.stat().st_size)
-    if path.suffix == ".parquet":
-        return arrow.pa().Table.from_batches(arrow.batches([path]))
-    with arrow.pa().ipc.open_file(str(path)) as file:
-        table = file.read_all()
-    table.validate(full=True)
-    return table
+            job.incomplete(f"episode {episode.name} has {rows} rows where {due} are due")
 
 
 def _shapes(part: Any, name: str) -> dict[str, tuple[int, ...]]:
@@ -130,9 +124,9 @@ def _shapes(part: Any, name: str) -> dict[str, tuple[int, ...]]:
     return {} if text is None else {name: tuple(int(size) for size in text.split(b",") if size)}
 
 
-def _arrow_column(name: str, array: Any, shape: tuple[int, ...] | None) -> Array:
+def _arrow_rows(name: str, column: arrow.Column, shape: tuple[int, ...] | None) -> Values:
     is_padded = not name.startswith(("observations", "infos"))
-    values = arrow.to_numpy(name, array[:-1] if is_padded else array)
+    values = Window(column).rows(0, column.shape[0] - is_padded)
     return values if shape is None else values.reshape(len(values), *shape)
 
 
@@ -155,7 +149,7 @@ def _episode(stored: _Stored, known: dict[str, spaces.Space], job: Job) -> Recor
             )
             return None
         if is_info and len(rows) > length:
-            at_reset[name.removeprefix("info/")], rows = plain(rows[0]), rows[1:]
+            at_reset[name.removeprefix("info/")], rows = plain(np.asarray(rows[:1])[0]), rows[1:]
         columns |= split_observations(name, rows) if is_obs else {name: rows}
     if layout.MANIFEST in stored.attributes:
         metadata = parse_json(stored.attributes[layout.MANIFEST], "episode metadata")
@@ -165,20 +159,15 @@ def _episode(stored: _Stored, known: dict[str, spaces.Space], job: Job) -> Recor
     return Recording(stored.name, columns, metadata)
 
 
-def _decoded(key: str, rows: Array, space: spaces.Space | None, job: Job) -> Array:
+def _decoded(key: str, rows: Values, space: spaces.Space | None, job: Job) -> Values:
     """Rows in the shape of their space. Images that are not of its size are JPEG."""
     if space is None or space["type"] == "Text" or not len(rows):
         return rows
     shape = spaces.shape_of(space)
     is_image = space.get("dtype") == "uint8" and len(shape) in (2, 3) and min(shape[:2]) >= 32
-    if (
-        is_image
-        and rows.ndim <= 2
-        and bytes(rows[0][:3]) == b"\xff\xd8\xff"
-        and (rows.dtype == object or rows[0].size != math.prod(shape))
-    ):
+    if is_image and rows.shape[1:] != (math.prod(shape),) and pictures.holds_jpegs(rows):
         job.note(f"{key!r} was stored as JPEG, which is lossy")
-        rows = pictures.decode_images(key, list(rows))
+        rows = pictures.images(key, rows)
     if rows.size != len(rows) * math.prod(shape):
         raise UsageError(f"{key!r} has shape {rows.shape[1:]}, but its space has shape {shape}")
     return rows.reshape(len(rows), *shape)

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import layout, spaces
 from diskreplay.formats.containers import hdf5
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.minari import DATA_FILE, SPACES
-from diskreplay.formats.recording import FLAGS, Recording, flattened, nested
+from diskreplay.formats.recording import FLAGS, Columns, Recording, flattened, nested
+from diskreplay.formats.rows import joined
 from diskreplay.schema.field import is_text
 from diskreplay.schema.nesting import is_under
 
@@ -97,15 +97,17 @@ def _places(columns: Mapping[str, str]) -> dict[str, str]:
     return {column: place[1:] for place, column in flattened(tree, "").items()}
 
 
-def _rows(episode: Recording, columns: Mapping[str, str], job: Job) -> dict[str, Array]:
-    rows = {"rewards": np.zeros(len(episode), np.float32)}
+def _rows(episode: Recording, columns: Mapping[str, str], job: Job) -> Columns:
+    rows: Columns = {"rewards": np.zeros(len(episode), np.float32)}
     at_reset = episode.fact("reset_info")
     for name, column in columns.items():
         values = episode.columns[name]
         if is_under(name, "obs"):
-            values = np.concatenate([values, episode.columns[f"next_{name}"][-1:]])
+            values = joined([values, episode.columns[f"next_{name}"][-1:]])
         elif is_under(column, "infos"):
-            first = np.full_like(values[:1], "" if values.dtype == object else 0)
+            first = np.full(
+                (1, *values.shape[1:]), "" if values.dtype == object else 0, values.dtype
+            )
             if (
                 isinstance(at_reset, dict)
                 and np.shape(at_reset.get(column[6:], [[[]]])) == first.shape[1:]
@@ -115,7 +117,7 @@ def _rows(episode: Recording, columns: Mapping[str, str], job: Job) -> dict[str,
                 job.note(
                     "fields that Minari has no place for are infos, after a first row of zeros"
                 )
-            values = np.concatenate([first, values])
+            values = joined([first, values])
         rows[column] = values
     flags = layout.flags_that_end(episode, job)
     return rows | {_NAMES[name]: values for name, values in flags.items()}

@@ -1,8 +1,7 @@
 """The episode that every reader yields and every writer takes, and the repairs made to it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,11 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import limits
 from diskreplay.formats.job import Job
+from diskreplay.formats.rows import Values, joined, spans
 from diskreplay.schema.nesting import is_under
 
 FLAGS = ("terminated", "truncated")
-Columns = dict[str, Array]
+Columns = dict[str, Any]  # Each is an array, or `Rows` that are yet to be read.
 
 
 @dataclass
@@ -40,6 +40,14 @@ class Recording:
         columns = {name: column[start:stop] for name, column in self.columns.items()}
         return Recording(self.name, columns, self.metadata)
 
+    def blocks(self) -> Iterator["Recording"]:
+        """Its consecutive parts, each of bounded size and in memory."""
+        # `next_obs` lies a row further on in the file, so it is read last.
+        names = sorted(self.columns, key=lambda name: name.startswith("next_"))
+        for span in spans(len(self), self.columns.values()):
+            read = {name: np.asarray(self.columns[name][span]) for name in names}
+            yield Recording(self.name, {name: read[name] for name in self.columns}, self.metadata)
+
     def ends_with(self, flag: str) -> bool:
         return flag in self.columns and bool(self.columns[flag][-1])
 
@@ -62,7 +70,7 @@ def chosen(columns: Columns, job: Job) -> Columns:
     return {name: column for name, column in columns.items() if job.choose(name, name)}
 
 
-def split_observations(name: str, rows: Array) -> Columns:
+def split_observations(name: str, rows: Values) -> Columns:
     """`obs` and `next_obs` from T + 1 observations."""
     return {name: rows[:-1], f"next_{name}": rows[1:]}
 
@@ -73,14 +81,16 @@ def as_flags(name: str, column: Array) -> Array:
     return column.reshape(len(column)) != 0
 
 
-def runs(episode: Recording, breaks: Iterable[int] = ()) -> Iterator[Recording]:
-    """The episode in unbroken parts: also cut where `next_obs` is not the following `obs`."""
-    cuts, length = set(breaks), len(episode)
-    for name in episode.under("obs") if length > 1 else ():
-        if (after := episode.columns.get(f"next_{name}")) is not None:
-            cuts.update(row + 1 for row in _unlike_rows(episode.columns[name][1:], after[:-1]))
-    for start, stop in pairwise([0, *sorted(cuts), length]):
-        yield episode.part(start, stop)
+def breaks(block: Recording, before: Recording | None) -> list[int]:
+    """The rows whose `obs` is not the `next_obs` of the row before, which may be in `before`."""
+    rows: set[int] = set()
+    for name in block.under("obs"):
+        if (after := block.columns.get(f"next_{name}")) is not None:
+            seen = block.columns[name]
+            rows.update(row + 1 for row in _unlike_rows(seen[1:], after[:-1]))
+            if before is not None:
+                rows.update(_unlike_rows(seen[:1], before.columns[f"next_{name}"][-1:]))
+    return sorted(rows)
 
 
 def with_next_obs(episode: Recording, job: Job) -> Recording:
@@ -99,7 +109,7 @@ def with_next_obs(episode: Recording, job: Job) -> Recording:
     if episode.ends_with("terminated"):
         job.repeated_observations += 1
         result = episode.part(0, len(episode))
-        after = {name: np.concatenate([source[name][1:], source[name][-1:]]) for name in observed}
+        after = {name: joined([source[name][1:], source[name][-1:]]) for name in observed}
         result.add_facts(derived_next_obs="repeated_observation")
     else:
         job.dropped_steps += 1
@@ -138,7 +148,7 @@ def flattened(node: Any, name: str) -> dict[str, Any]:
 
 def _unlike_rows(one: Array, other: Array) -> list[int]:
     """By their bytes, as a store compares them, so that NaN equals NaN."""
-    if object in (one.dtype, other.dtype) or one[:1].nbytes != other[:1].nbytes:
+    if not len(one) or object in (one.dtype, other.dtype) or one[:1].nbytes != other[:1].nbytes:
         pairs = enumerate(zip(one, other, strict=True))
         return [row for row, (a, b) in pairs if _content(a) != _content(b)]
     a, b = (np.ascontiguousarray(c).reshape(len(c), -1).view(np.uint8) for c in (one, other))

@@ -4,6 +4,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from diskreplay.formats.recording import (
     nested,
     split_observations,
 )
+from diskreplay.formats.rows import Values, on_demand
 from diskreplay.formats.table import usual_names
 from diskreplay.schema.nesting import is_under
 
@@ -100,7 +102,7 @@ def _episode(label: str, record: bytes, specs: dict[str, Spec], job: Job) -> Rec
                 return None
             values = _decode(key, spec, tfrecord.values(stored[f"steps/{key}"]))
             if key in _FLAGS:
-                flags[key] = as_flags(key, values)
+                flags[key] = as_flags(key, np.asarray(values))
             else:
                 rows[names[key]] = values
     if len(lengths := {len(values) for values in (rows | flags).values()}) > 1:
@@ -119,7 +121,9 @@ def _metadata(stored: dict[str, Any], specs: dict[str, Spec], job: Job) -> dict[
             if values.size > limits.MAX_ENTRIES:
                 job.note(f"{key!r} is left out: it is too large for metadata")
             else:
-                facts[name] = plain(values[0] if len(values) == 1 else values)
+                facts[name] = plain(
+                    np.asarray(values)[0] if len(values) == 1 else np.asarray(values)
+                )
     return nested(facts)
 
 
@@ -137,8 +141,8 @@ def _as_steps(episode: Recording, flags: Columns, job: Job) -> Recording:
                 episode.columns |= split_observations(name, values)
                 continue
             episode.columns[name] = values[:-1]
-            if (is_under(name, "action") or name == "reward") and np.any(values[-1]):
-                last[name] = plain(values[-1])
+            if (is_under(name, "action") or name == "reward") and np.any(np.asarray(values[-1:])):
+                last[name] = plain(np.asarray(values[-1:])[0])
         if last:
             episode.add_facts(last_row=last)
             job.count(
@@ -149,28 +153,34 @@ def _as_steps(episode: Recording, flags: Columns, job: Job) -> Recording:
     return episode
 
 
-def _decode(key: str, spec: Spec, values: Any) -> Array:
+def _decode(key: str, spec: Spec, values: Any) -> Values:
     if "text" in spec:
-        return text_column(values)
+        return text_column(map(bytes, values))
     if "classLabel" in spec:
         return np.asarray(values, np.int64)
     about = spec.get("tensor") or spec.get("image") or {}
     shape = tuple(int(size) for size in about.get("shape", {}).get("dimensions", ()))
     if "image" in spec:
-        images = pictures.decode_images(key, values)
-        if about.get("dtype") == "float32":  # Each float is spread over a PNG's four channels.
-            return images.view("<f4")
-        images = images.astype(about.get("dtype", "uint8"), copy=False)
-        return images[..., None] if images.ndim == 3 else images
+        return pictures.images(key, values, partial(_pixels, about.get("dtype", "uint8")))
     if about.get("dtype") == "string" and not shape:
-        return text_column(values)
+        return text_column(map(bytes, values))
     if not about or about["dtype"] == "string" or min(shape, default=1) < 1:
         raise UsageError(f"{key!r} has no fixed shape; pass --exclude {key} to import without it")
     dtype, encoding = np.dtype(about["dtype"]), about.get("encoding", "none")
-    if encoding == "zlib":
-        limits.check_array(key, (len(values), *shape), dtype.itemsize)
-        size = math.prod(shape) * dtype.itemsize
-        values = [zlib.decompressobj().decompress(content, size) for content in values]
     if encoding == "none":
         return np.asarray(values).astype(dtype, copy=False).reshape(-1, *shape)
-    return np.frombuffer(b"".join(values), dtype).reshape(len(values), *shape)
+
+    def read(start: int, stop: int) -> Array:
+        limits.check_array(key, (stop - start, *shape), dtype.itemsize)
+        rows, size = values[start:stop], math.prod(shape) * dtype.itemsize
+        if encoding == "zlib":
+            rows = [zlib.decompressobj().decompress(content, size) for content in rows]
+        return np.frombuffer(b"".join(rows), dtype).reshape(stop - start, *shape)
+
+    return on_demand(read, len(values))
+
+
+def _pixels(dtype: str, image: Array) -> Array:
+    if dtype == "float32":  # Each float is spread over a PNG's four channels.
+        return image.view("<f4")
+    return np.atleast_3d(image.astype(dtype, copy=False))

@@ -25,6 +25,7 @@ from diskreplay.formats.recording import (
     flattened,
     split_observations,
 )
+from diskreplay.formats.rows import Shelf
 from diskreplay.formats.table import usual_names
 from diskreplay.schema.schema import common_length
 
@@ -56,10 +57,10 @@ def matches(path: Path) -> bool:
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
     """Episodes run on across lines and files, and may take turns, so the open ones are held."""
-    waiting: dict[Key, list[Columns]] = defaultdict(list)
+    waiting: dict[Key, Shelf] = defaultdict(Shelf)
     for file in _files(path):
         for key, piece in (_parquet_pieces if arrow.is_parquet(file) else _json_pieces)(file, job):
-            waiting[key].append(piece)
+            waiting[key].add(piece)
             if any(piece[flag][-1] for flag in FLAGS):
                 yield _joined(key, waiting.pop(key), job)
     job.count("episodes that stop before their end", len(waiting))
@@ -223,11 +224,10 @@ def _steps(rows: list[Any]) -> list[Any]:
     return [_tuples(row) for row in rows]
 
 
-def _joined(key: Key, pieces: list[Columns], job: Job) -> Recording:
+def _joined(key: Key, pieces: Shelf, job: Job) -> Recording:
     metadata = {name: value for name, value in key if value is not None}
     label = f"episode {metadata.get('eps_id', job.done)}"
-    if odd := {name for piece in pieces for name in piece.keys() ^ pieces[0].keys()}:
+    if odd := pieces.uneven():
         name = min(odd)
         raise UsageError(f"only part of {label} has {name!r}; pass --exclude {name} to go on")
-    columns = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-    return Recording(label, chosen(columns, job), metadata)
+    return Recording(label, chosen(pieces.columns(), job), metadata)

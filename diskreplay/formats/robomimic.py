@@ -9,6 +9,7 @@ from diskreplay.formats.containers import hdf5
 from diskreplay.formats.containers.text import by_number, parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording, as_flags, chosen, ending_flags
+from diskreplay.formats.rows import Window
 
 _NAMES = {"actions": "action", "rewards": "reward"}
 
@@ -63,7 +64,7 @@ def _episode(name: str, group: Any, job: Job) -> Recording | None:
                 rows = column.shape[0]
                 job.incomplete(f"{name} has {rows} rows of {key!r} where {length} are due", key)
                 return None
-            columns[field] = column.read()
+            columns[field] = Window(column).rows()
     if "dones" in stored and length:
         job.note("'dones' can mark any success, so only its last row decides terminated")
         is_done = as_flags("dones", stored["dones"].read())[-1]

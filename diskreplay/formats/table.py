@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from diskreplay.errors import UsageError
 from diskreplay.formats import limits
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
-from diskreplay.formats.recording import FLAGS, Columns, Recording, as_flags
+from diskreplay.formats.recording import FLAGS, Columns, Recording, as_flags, split_observations
+from diskreplay.formats.rows import Column, Window
 from diskreplay.schema.nesting import is_under
 
 _SPELLINGS = {
@@ -32,23 +33,11 @@ _SPELLINGS = {
     "truncated": ("timeouts", "truncations", "truncateds", "timeout"),
     "info": ("infos",),
 }
-_BLOCK_BYTES = 2**22
 _MAX_FACT_VALUES = 4096
 _LAST_ROWS = ("episode_terminals", "is_last")
 _FIRST_ROWS = ("episode_starts", "is_first")
 _LABELS = ("episode_id", "episode_index", "episode", "eps_id")
 MARKERS = (*_LAST_ROWS, *_FIRST_ROWS, *_LABELS)
-
-
-class Column(Protocol):
-    shape: tuple[int, ...]
-
-    @property
-    def item_bytes(self) -> int:
-        """The size of one value."""
-
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        """Some rows."""
 
 
 def usual_names(columns: Collection[str]) -> dict[str, str]:
@@ -96,14 +85,15 @@ class FlatTable:
         longer = [n for c, n in chosen.items() if self.columns[c].shape[0] > rows]
         if longer and len(ends) > 1:
             raise UsageError(f"{longer[0]!r} has a row too many for {len(ends):,} episodes")
-        readers = {n: _Blocks(self.columns[c]) for c, n in chosen.items() if n not in flags}
-        texts = self.episode_metadata and _Blocks(self.episode_metadata)
+        readers = {n: Window(self.columns[c]) for c, n in chosen.items() if n not in flags}
+        texts = self.episode_metadata and Window(self.episode_metadata)
         starts = np.append(0, ends)[:-1]
         for number in self._complete(starts, ends, chosen, job):
             start, stop = int(starts[number]), int(ends[number])
-            columns = {name: reader.read(start, stop) for name, reader in readers.items()}
+            columns = {n: reader.rows(start, stop + (n in longer)) for n, reader in readers.items()}
             columns |= {name: values[start:stop] for name, values in flags.items()}
-            columns |= {f"next_{name}": readers[name].read(1, stop + 1) for name in longer}
+            for name in longer:
+                columns |= split_observations(name, columns[name])
             episode = Recording(f"{self.label}, episode {number}", columns)
             if texts:
                 episode.metadata = parse_json(texts.read(number, number + 1)[0], "episode metadata")
@@ -199,27 +189,6 @@ class FlatTable:
                     job.incomplete(problem, column, int((holed & whole).sum()))
                 whole &= ~holed
         return np.flatnonzero(whole).tolist()
-
-
-class _Blocks:
-    """Reads ahead, so that short episodes do not each decode the same chunk."""
-
-    def __init__(self, column: Column) -> None:
-        self._column, self._start = column, 0
-        self._rows: Array = np.zeros(0)
-        self._ahead = _BLOCK_BYTES // max(math.prod(column.shape[1:]) * column.item_bytes, 64)
-
-    def read(self, start: int, stop: int) -> Array:
-        end = self._start + len(self._rows)
-        if start < self._start or stop > end:
-            kept = self._rows[start - self._start :] if self._start <= start < end else None
-            until = min(max(stop, start + self._ahead), self._column.shape[0])
-            fresh = self._column.read(start if kept is None else end, until)
-            self._start, self._rows = (
-                start,
-                fresh if kept is None else np.concatenate([kept, fresh]),
-            )
-        return self._rows[start - self._start : stop - self._start]
 
 
 def _tops(chosen: Mapping[str, str]) -> set[str]:

@@ -1,6 +1,6 @@
 """Between Arrow or Parquet columns and NumPy arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,11 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
+from diskreplay.formats.containers.text import plain
 from diskreplay.schema.casts import object_column
 from diskreplay.schema.field import Field, is_ragged, is_text
 
-_BATCH_BYTES = 2**24
+_BATCH_BYTES = 2**23
 
 
 def pa() -> Any:
@@ -30,22 +31,108 @@ def is_parquet(path: Path) -> bool:
 
 def open_parquet(path: Path) -> Any:
     try:
-        return pq().ParquetFile(path, page_checksum_verification=True)
+        return pq().ParquetFile(
+            path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        )
     except pa().ArrowException as error:
         raise UsageError(f"{path} is not a whole Parquet file: {error}") from None
 
 
-def batches(paths: Sequence[Path], columns: list[str] | None = None) -> Iterator[Any]:
-    """The files' rows, some megabytes at a time."""
+def schema_and_rows(paths: Sequence[Path]) -> tuple[Any, int]:
+    """Of one table, which may run on through several files."""
+    schema, rows = None, 0
     for path in paths:
-        with open_parquet(path) as file:
-            about = file.metadata
-            groups = [about.row_group(number) for number in range(about.num_row_groups)]
-            values = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
-            size = max(sum(group.total_byte_size for group in groups), 8 * values, 1)
-            limits.check_record(f"a row of {path}", size // max(about.num_rows, 1) // 8)
-            rows = min(max(_BATCH_BYTES * about.num_rows // size, 1), 2**16)
-            yield from file.iter_batches(rows, columns=columns)
+        if path.suffix == ".arrow":
+            own, count = _ipc(path).schema, sum(map(len, batches([path])))
+        else:
+            with open_parquet(path) as file:
+                own, count = file.schema_arrow, file.metadata.num_rows
+        if schema is not None and not own.equals(schema):
+            raise UsageError(f"{path.name} has other columns than {paths[0].name}")
+        schema, rows = own if schema is None else schema, rows + count
+    return schema, rows
+
+
+def batches(paths: Sequence[Path], columns: list[str] | None = None) -> Iterator[Any]:
+    """The rows of Parquet or Arrow files, some megabytes at a time."""
+    for path in paths:
+        yield from (_ipc_batches if path.suffix == ".arrow" else _parquet_batches)(path, columns)
+
+
+def _parquet_batches(path: Path, columns: list[str] | None) -> Iterator[Any]:
+    with open_parquet(path) as file:
+        about = file.metadata
+        groups = [about.row_group(number) for number in range(about.num_row_groups)]
+        values = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
+        size = max(sum(group.total_byte_size for group in groups), 8 * values, 1)
+        limits.check_record(f"a row of {path}", size // max(about.num_rows, 1) // 8)
+        rows = min(max(_BATCH_BYTES * about.num_rows // size, 1), 2**16)
+        for number in range(about.num_row_groups):  # Given several, it holds on to them all.
+            yield from file.iter_batches(rows, [number], columns, use_threads=False)
+
+
+def _ipc(path: Path) -> Any:
+    limits.check_record(str(path), path.stat().st_size)
+    return pa().ipc.open_file(pa().memory_map(str(path)))
+
+
+def _ipc_batches(path: Path, columns: list[str] | None) -> Iterator[Any]:
+    file = _ipc(path)
+    for batch in map(file.get_batch, range(file.num_record_batches)):
+        batch = batch if columns is None else batch.select(columns)
+        batch.validate(full=columns is not None)
+        rows = max(_BATCH_BYTES * len(batch) // max(batch.nbytes, 1), 1)
+        yield from (batch[start : start + rows] for start in range(0, len(batch), rows))
+
+
+def columns(paths: Sequence[Path], ragged: Collection[str] = ()) -> dict[str, "Column"]:
+    """A table's columns by path, with each part of a struct as one."""
+    schema, rows = schema_and_rows(paths)
+
+    def column(top: str, leaf: str) -> Column:
+        return Column(
+            paths, top, rows, lambda array: to_numpy(leaf, leaves(top, array)[leaf], leaf in ragged)
+        )
+
+    empty = {part.name: pa().nulls(0, part.type) for part in schema}
+    return {leaf: column(top, leaf) for top, array in empty.items() for leaf in leaves(top, array)}
+
+
+class Column:
+    """Reads forwards. Going back starts again."""
+
+    # A row's size is unknown, and batches already read ahead.
+    item_bytes = 2**30
+    _start: int
+    _rows: Array
+
+    def __init__(
+        self, paths: Sequence[Path], name: str, rows: int, convert: Callable[[Any], Array]
+    ) -> None:
+        self._paths, self._name, self._convert = paths, name, convert
+        self.shape: tuple[int, ...] = (rows,)
+        self._rewind()
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        stop = self.shape[0] if stop is None else stop
+        if start < self._start:
+            self._rewind()
+        parts = []
+        while True:
+            end = self._start + len(self._rows)
+            if end > start:
+                parts.append(self._rows[max(start - self._start, 0) : stop - self._start])
+                limits.check_array(self._name, (stop - start,), parts[0][:1].nbytes)
+            if end >= stop:
+                return np.concatenate(parts) if parts else self._rows[:0]
+            self._start, self._rows = end, self._convert(next(self._batches).column(self._name))
+
+    def value(self) -> Any:
+        return plain(self.read())
+
+    def _rewind(self) -> None:
+        self._batches, self._start = batches(self._paths, [self._name]), 0
+        self._rows = np.zeros(0)
 
 
 def leaves(name: str, array: Any) -> dict[str, Any]:

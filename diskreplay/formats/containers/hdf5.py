@@ -10,9 +10,11 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
 from diskreplay.formats.containers.text import plain, text_column
+from diskreplay.formats.rows import Rows, Values, in_blocks
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _CHUNK_BYTES = 2**18
+_VLEN_BYTES = 2**14  # A guess at a value whose length varies, which is most often a JPEG.
 
 
 def h5py() -> Any:
@@ -60,7 +62,8 @@ class Column:
     def __init__(self, name: str, dataset: Any) -> None:
         self._name, self._dataset, self._is_checked = name, dataset, False
         self.shape: tuple[int, ...] = dataset.shape
-        self.item_bytes: int = dataset.dtype.itemsize
+        is_vlen = dataset.dtype == object and not h5py().check_string_dtype(dataset.dtype)
+        self.item_bytes: int = _VLEN_BYTES if is_vlen else dataset.dtype.itemsize
 
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         dataset, stop = self._dataset, self.shape[0] if stop is None else stop
@@ -83,7 +86,7 @@ class Column:
             raise UsageError(f"{dataset.name!r} keeps its data in other files; {way}")
         if dataset.chunks:
             limits.check_record(
-                f"a chunk of {dataset.name!r}", math.prod(dataset.chunks) * self.item_bytes
+                f"a chunk of {dataset.name!r}", math.prod(dataset.chunks) * dataset.dtype.itemsize
             )
             grid = (-(-n // size) for n, size in zip(self.shape, dataset.chunks, strict=True))
             is_whole = dataset.id.get_num_chunks() >= math.prod(grid)
@@ -109,7 +112,11 @@ def append(group: Any, name: str, values: Array) -> None:
     dataset[-len(values) :] = values
 
 
-def put(group: Any, name: str, values: Array) -> None:
+def put(group: Any, name: str, values: Values) -> None:
+    if isinstance(values, Rows):
+        for block in in_blocks(values):
+            append(group, name, block)
+        return
     compression = "gzip" if values.nbytes > _CHUNK_BYTES else None
     group.create_dataset(name, data=values, dtype=_dtype(name, values), compression=compression)
 

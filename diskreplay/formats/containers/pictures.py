@@ -1,9 +1,7 @@
-"""Encoded images and video."""
+"""Encoded images."""
 
 import io
-from collections.abc import Sequence
-from fractions import Fraction
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,30 +9,44 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
+from diskreplay.formats.rows import Rows, Values
+from diskreplay.schema.casts import object_column
 
-# Pillow hands some other formats to outside programs, and FFmpeg's playlists open other files.
+# Pillow hands some other formats to outside programs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")
-_VIDEO_FORMAT = "mp4"
+_JPEG = b"\xff\xd8\xff"
 
 
-def decode_images(name: str, encoded: Sequence[Any]) -> Array:
-    pillow, frames = import_extra("PIL.Image", "formats"), None
-    for row, content in enumerate(encoded):
-        try:
-            image = pillow.open(io.BytesIO(bytes(content)), formats=_IMAGE_FORMATS)
-            limits.check_array(name, (len(encoded), *image.size), len(image.getbands()))
-            frame = np.asarray(image.convert("RGB") if image.mode == "P" else image)
-        except (OSError, SyntaxError, pillow.DecompressionBombError):
-            raise UsageError(
-                f"image {row} of {name!r} cannot be decoded; "
-                f"pass --exclude {name} to import without it"
-            ) from None
-        if frames is None:
-            frames = np.empty((len(encoded), *frame.shape), frame.dtype)
-        if (frame.shape, frame.dtype) != (frames.shape[1:], frames.dtype):
-            raise UsageError(f"the images of {name!r} differ in size or type; see --exclude")
-        frames[row] = frame
-    return np.zeros(0, np.uint8) if frames is None else frames
+def holds_jpegs(rows: Values) -> bool:
+    """Whether each row is a JPEG's bytes, perhaps padded with zeros."""
+    is_bytes = (rows.ndim, rows.dtype) in ((1, object), (2, np.uint8))
+    first = np.asarray(rows[:1])[0] if is_bytes and len(rows) else None
+    return isinstance(first, bytes | memoryview | np.ndarray) and bytes(first[:3]) == _JPEG
+
+
+def images(
+    name: str, encoded: Values, convert: Callable[[Array], Array] = lambda frame: frame
+) -> Values:
+    """Pictures that are decoded as they are read."""
+    count = len(encoded)
+    if not count:
+        return np.zeros(0, np.uint8)
+    first = convert(_decoded(name, 0, np.asarray(encoded[:1])[0]))
+
+    def read(start: int, stop: int) -> Array:
+        frames = np.empty((stop - start, *first.shape), first.dtype)
+        for row, content in enumerate(np.asarray(encoded[start:stop])):
+            frame = convert(_decoded(name, start + row, content))
+            if (frame.shape, frame.dtype) != (first.shape, first.dtype):
+                raise UsageError(f"the images of {name!r} differ in size or type; {_way(name)}")
+            frames[row] = frame
+        return frames
+
+    def unpadded(start: int, stop: int) -> Array:
+        return object_column([bytes(row).rstrip(b"\0") for row in np.asarray(encoded[start:stop])])
+
+    jpegs = Rows(unpadded, (count,), object) if holds_jpegs(encoded) else None
+    return Rows(read, (count, *first.shape), first.dtype, jpegs)
 
 
 def encode_png(frame: Array) -> bytes:
@@ -43,58 +55,15 @@ def encode_png(frame: Array) -> bytes:
     return content.getvalue()
 
 
-def read_video(name: str, path: Path, start: float, count: int, fps: float) -> Array | None:
-    """RGB frames `start` seconds in and on, 1 / fps apart. None if any is missing or damaged."""
-    av = import_extra("av", "formats")
+def _decoded(name: str, row: int, content: Any) -> Array:
+    pillow = import_extra("PIL.Image", "formats")
     try:
-        with av.open(str(path), format=_VIDEO_FORMAT) as video:
-            return _frames(name, video, start, count, fps)
-    except av.FFmpegError:
-        return None
+        image = pillow.open(io.BytesIO(bytes(content)), formats=_IMAGE_FORMATS)
+        limits.check_array(name, image.size, len(image.getbands()))
+        return np.asarray(image.convert("RGB") if image.mode == "P" else image)
+    except (OSError, SyntaxError, pillow.DecompressionBombError):
+        raise UsageError(f"image {row} of {name!r} cannot be decoded; {_way(name)}") from None
 
 
-def _frames(name: str, video: Any, start: float, count: int, fps: float) -> Array | None:
-    if not video.streams.video:
-        return None
-    stream = video.streams.video[0]
-    stream.codec_context.options = {"err_detect": "explode"}
-    limits.check_array(name, (count, stream.height, stream.width), 3)
-    frames, filled = np.empty((count, stream.height, stream.width, 3), np.uint8), 0
-    first = stream.start_time or 0
-    # Making a converter costs more than using it, and a frame would make its own.
-    converter = import_extra("av.video.reformatter", "formats").VideoReformatter()
-    if start:
-        video.seek(first + int(start / stream.time_base), stream=stream)
-    for frame in video.decode(stream):
-        row = round((float((frame.pts - first) * stream.time_base) - start) * fps)
-        if row > filled or (row == filled and frame.is_corrupt):
-            return None
-        if row == filled:
-            frames[row] = converter.reformat(frame, format="rgb24").to_ndarray()
-            filled += 1
-        if filled == count:
-            return frames
-    return None
-
-
-class VideoWriter:
-    """An H.264 file with a key frame every other frame, so that seeking is quick."""
-
-    def __init__(self, path: Path, height: int, width: int, fps: int) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._av = import_extra("av", "formats")
-        self._video = self._av.open(str(path), "w", format=_VIDEO_FORMAT)
-        self._stream = self._video.add_stream("libx264", fps, options={"crf": "18", "g": "2"})
-        self._stream.height, self._stream.width, self._stream.pix_fmt = height, width, "yuv420p"
-        self._tick, self.frames = Fraction(1, fps), 0
-
-    def add(self, images: Array) -> None:
-        for image in images:
-            frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
-            frame.pts, frame.time_base = self.frames, self._tick
-            self._video.mux(self._stream.encode(frame))
-            self.frames += 1
-
-    def close(self) -> None:
-        self._video.mux(self._stream.encode())
-        self._video.close()
+def _way(name: str) -> str:
+    return f"pass --exclude {name} to import without it"

@@ -20,13 +20,14 @@ _NOT_PADDING = re.compile(f"[^{_PADDING}]")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    _check_size(path.stat().st_size, str(path))
     with open_text(path) as file:
-        value = parse_json(file.read(limits.MAX_JSON_BYTES + 1), str(path))
+        value = parse_json(file.read(), str(path))
     return _object(value, str(path))
 
 
 def parse_json(text: Any, where: str) -> Any:
-    _check_size(text, where)
+    _check_size(len(text), where)
     with _parsing(where):
         value = json.loads(decoded(text).strip(_PADDING))
     return _shallow(value, where)
@@ -88,7 +89,7 @@ def files_in(folder: Path, *patterns: str) -> list[Path]:
 
 
 def _indented(text: str, where: str) -> list[Any]:
-    _check_size(text, where)
+    _check_size(len(text), where)
     values, at = [], 0
     while start := _NOT_PADDING.search(text, at):
         with _parsing(where):
@@ -103,8 +104,8 @@ def _object(value: Any, where: str) -> dict[str, Any]:
     return value
 
 
-def _check_size(text: Any, where: str) -> None:
-    if len(text) > limits.MAX_JSON_BYTES:
+def _check_size(size: int, where: str) -> None:
+    if size > limits.MAX_JSON_BYTES:
         raise UsageError(f"{where} is over the limit of {limits.MAX_JSON_BYTES // 2**20} MiB")
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import limits
+from diskreplay.schema.casts import object_column
 
 _BYTES, _FLOATS = 1, 2
 _VARINT, _DELIMITED = 0, 2
@@ -50,11 +51,11 @@ def features(example: bytes) -> dict[str, memoryview]:
 
 
 def values(feature: memoryview) -> Any:
-    """A list of byte strings, or an array of float32 or int64."""
+    """An array of float32, of int64, or of views of byte strings."""
     for kind, content in _entries(feature):
         items = [item for _, item in _entries(content)]
         if kind == _BYTES:
-            return [bytes(item) for item in items]
+            return object_column(items)
         packed = b"".join(items)
         return np.frombuffer(packed, "<f4") if kind == _FLOATS else _varints(packed)
     return []

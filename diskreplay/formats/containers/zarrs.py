@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +43,13 @@ class Files:
 
     def read(self, key: str) -> bytes:
         source, name = self._source, self.root + key
-        with (source / key).open("rb") if isinstance(source, Path) else source.open(name) as file:
-            content = file.read(limits.MAX_JSON_BYTES + 1)
-        if len(content) > limits.MAX_JSON_BYTES:
+        if isinstance(source, Path):
+            size, read = (source / key).stat().st_size, (source / key).read_bytes
+        else:
+            size, read = source.getinfo(name).file_size, partial(source.read, name)
+        if size > limits.MAX_JSON_BYTES:
             raise UsageError(f"{key} is over the limit of {limits.MAX_JSON_BYTES // 2**20} MiB")
-        return content
+        return read()
 
     def arrays(self) -> dict[str, "Column"]:
         paths = sorted({found[1] for key in self.keys if (found := _HEADER.fullmatch(key))})
