@@ -17,6 +17,7 @@ from diskreplay.errors import (
 if _TYPE_CHECKING:
     from diskreplay.batch import Batch, Episode
     from diskreplay.buffer import Buffer, open
+    from diskreplay.codecs.settings import H264, Jpeg
     from diskreplay.episodes import Episodes
     from diskreplay.multi.many import Many, open_many
     from diskreplay.multi.mix import Mix, mix
@@ -29,6 +30,7 @@ __version__ = "1.0.0"
 _legacy.install()
 
 __all__ = [
+    "H264",
     "Batch",
     "Buffer",
     "CorruptionError",
@@ -38,6 +40,7 @@ __all__ = [
     "Error",
     "Field",
     "Fifo",
+    "Jpeg",
     "LockedError",
     "Many",
     "Mix",
@@ -63,6 +66,8 @@ _HOMES = {
     "Epochs": "options",
     "Field": "schema.field",
     "Fifo": "options",
+    "H264": "codecs.settings",
+    "Jpeg": "codecs.settings",
     "Many": "multi.many",
     "Mix": "multi.mix",
     "Prioritized": "options",

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, cast
 
 from diskreplay import checks
 from diskreplay.batch import Array, Episode
+from diskreplay.codecs.settings import Compression
 from diskreplay.errors import UsageError
 from diskreplay.handle import Handle
 from diskreplay.options import Config, Eviction, Request, SamplerOption
@@ -29,6 +30,7 @@ def open(
     eviction: Eviction | None = None,
     sampler: SamplerOption | None = None,
     schema: Mapping[str, Any] | None = None,
+    compression: Compression | Mapping[str, Compression] = None,
     max_uses: int | None = None,
     seed: int | None = None,
     cache: int | str = "512MB",
@@ -39,13 +41,15 @@ def open(
 ) -> "Buffer":
     """Open the store at a path or an fsspec URL.
 
-    `capacity`, `eviction`, `sampler`, `schema` and `max_uses` are stored, and come from the store
-    when omitted. Of these, only the sampler and `max_uses` may differ from what it has.
+    `capacity`, `eviction`, `sampler`, `schema`, `compression` and `max_uses` are stored, and come
+    from the store when omitted. Only the sampler and `max_uses` may differ from what it has.
 
     Args:
         mode: "a" creates or resumes, "x" only creates, "r" only reads. None wipes anything.
         capacity: the most live steps. None is unbounded.
         schema: `dr.Field`s by name. The first step decides the other fields.
+        compression: a codec for every picture, or codecs by patterns of names, as in
+            `{"obs/images/*": "h264"}`. A field's own codec wins, then the first that matches.
         max_uses: remove a step once the writer has drawn it this many times.
         seed: seeds a new store or a reader. A resumed writer continues its stored generators.
         cache: a bound on the step data held in RAM.
@@ -57,7 +61,7 @@ def open(
     request = Request(
         absolute_url(url),
         checks.one_of("mode", mode, ("a", "x", "r")),
-        Config.checked(capacity, eviction, sampler, schema, max_uses),
+        Config.checked(capacity, eviction, sampler, schema, max_uses, compression),
         None if seed is None else checks.seed(seed),
         checks.byte_size("cache", cache),
         None if cache_dir is None else absolute_url(cache_dir),

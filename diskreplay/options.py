@@ -4,8 +4,10 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from diskreplay import checks
+from diskreplay.codecs.settings import in_full
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.legacy import Unpickled
+from diskreplay.schema.compression import Rules
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema, checked_declaration, fields_from_json, fields_to_json
 
@@ -73,10 +75,17 @@ class Config(Unpickled):
     sampler: SamplerOption | None = None
     max_uses: int | None = None
     declared: dict[str, Field] = field(default_factory=dict)
+    compression: Rules = Rules()  # noqa: RUF009
 
     @classmethod
     def checked(
-        cls, capacity: Any, eviction: Any, sampler: Any, schema: Any, max_uses: Any
+        cls,
+        capacity: Any,
+        eviction: Any,
+        sampler: Any,
+        schema: Any,
+        max_uses: Any,
+        compression: Any = None,
     ) -> "Config":
         if not isinstance(eviction, Eviction | None):
             raise UsageError(f"eviction must be dr.Fifo() or dr.Reservoir(), not {eviction!r}")
@@ -90,13 +99,15 @@ class Config(Unpickled):
             sampler,
             None if max_uses is None else checks.whole("max_uses", max_uses),
             {} if schema is None else checked_declaration(schema),
+            Rules.checked(compression),
         )
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Config":
         chosen = _from_json(stored["eviction"]), _from_json(stored["sampler"])
         declared = fields_from_json(stored["declared"])
-        return cls.checked(stored["capacity"], *chosen, declared, stored["max_uses"])
+        config = cls.checked(stored["capacity"], *chosen, declared, stored["max_uses"])
+        return replace(config, compression=Rules.from_json(stored.get("compression", [])))
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -105,7 +116,7 @@ class Config(Unpickled):
             "sampler": _to_json(self.sampler or Uniform()),
             "max_uses": self.max_uses,
             "declared": fields_to_json(self.declared),
-        }
+        } | ({"compression": self.compression.to_json()} if self.compression else {})
 
     def with_defaults(self) -> "Config":
         return replace(self, eviction=self.eviction or Fifo(), sampler=self.sampler or Uniform())
@@ -121,12 +132,33 @@ class Config(Unpickled):
             if (schema or name in known) and not _agree(known.get(name), wanted):
                 stored = known.get(name, "no such field")
                 raise SchemaError(f"field {name!r} is declared as {wanted}; the store has {stored}")
+        if request.compression and not request.compression.is_like(self.compression):
+            self._require_same_codecs(request, schema)
         return replace(
             self,
+            compression=self.compression or (Rules() if schema else request.compression),
             sampler=request.sampler or self.sampler,
             max_uses=request.max_uses or self.max_uses,
             declared={} if schema else request.declared | self.declared,
         )
+
+    def _require_same_codecs(self, request: "Config", schema: Schema | None) -> None:
+        """Other words for the codecs that the store has are welcome."""
+        rules = request.compression
+        if schema is None:
+            if self.compression:
+                raise SchemaError(f"the store has compression={self.compression}, not {rules}")
+            return
+        rules.require_matches(schema.fields)
+        for name in [*schema.stored, *schema.mutable]:
+            stored, own = schema.fields[name], request.declared.get(name)
+            wanted = rules.codec_of(name, stored)
+            is_overruled = wanted == "auto" or (own is not None and own.compression != "auto")
+            if not is_overruled and in_full(wanted) != in_full(stored.compression):
+                raise SchemaError(
+                    f"field {name!r} is stored with compression {stored.compression!r}, not "
+                    f"{wanted!r}; a codec is chosen when the store is made"
+                )
 
 
 @dataclass(frozen=True)
@@ -154,7 +186,7 @@ def _from_json(settings: dict[str, Any]) -> Any:
 
 
 def _agree(stored: Field | None, wanted: Field) -> bool:
-    if stored is None or wanted.compression not in ("auto", stored.compression):
+    if stored is None or in_full(wanted.compression) not in ("auto", in_full(stored.compression)):
         return False
     return all(
         getattr(stored, name) == getattr(wanted, name) for name in ("shape", "dtype", "mutable")

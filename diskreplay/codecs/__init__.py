@@ -1,21 +1,40 @@
-"""How a chunk's rows become stored bytes. Importing this loads neither Numba nor numcodecs."""
+"""How a chunk's rows become stored bytes. Each codec loads its libraries when it is first used."""
 
+from functools import cache
+from typing import Any
+
+from diskreplay.codecs import settings
 from diskreplay.codecs.blosc import Blosc
 from diskreplay.codecs.codec import Codec
+from diskreplay.codecs.delta import Delta
+from diskreplay.codecs.h264 import H264Codec
+from diskreplay.codecs.jpeg import JpegCodec
+from diskreplay.codecs.lossy import LossyCodec
 from diskreplay.codecs.raw import Raw
 from diskreplay.codecs.zstd import Zstd
 
-RAW, ZSTD, BLOSC = CODECS = Raw(), Zstd(), Blosc()
+RAW, ZSTD, BLOSC = Raw(), Zstd(), Blosc()
+
+_EXACT: dict[object, Codec] = {"auto": ZSTD} | {c.name: c for c in (RAW, ZSTD, BLOSC, Delta())}
 
 
-def named(name: object) -> Codec:
-    """The codec that a commit names."""
-    for codec in CODECS:
-        if codec.name == name:
-            return codec
-    raise ValueError(f"there is no codec {name!r:.40}")
-
-
-def for_field(compression: str | None) -> Codec:
+def for_field(compression: settings.Compression) -> Codec:
     """The codec that a field asks for, where there is no data to choose by."""
-    return ZSTD if compression == "auto" else named(compression)
+    return lossy(compression) or _EXACT[compression]
+
+
+@cache
+def lossy(compression: settings.Compression) -> LossyCodec | None:
+    chosen = settings.in_full(compression)
+    if isinstance(chosen, settings.Jpeg):
+        return JpegCodec(chosen)
+    return H264Codec(chosen) if isinstance(chosen, settings.H264) else None
+
+
+def from_json(stored: Any) -> Codec:
+    """The inverse of `Codec.to_json`."""
+    if isinstance(stored, dict) and stored["name"] == "delta":
+        return Delta(stored["reference"])
+    if stored == "auto":
+        raise ValueError("there is no codec 'auto'")
+    return for_field(settings.from_json(stored))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from diskreplay.batch import Array
 
@@ -16,7 +16,8 @@ class Routine(NamedTuple):
     """A C function for kernels to call, on the thread that asked for it. 0 stands for a copy.
 
     `function(context, target, room, source, size, option)` returns the number of bytes that it
-    wrote, or a negative number.
+    wrote, or a negative number. A decoder's option is the rows that are wanted, as bits from the
+    lowest, where bit 62 stands for the rest. It may leave the others unwritten.
     """
 
     function: int = 0
@@ -30,10 +31,12 @@ class Codec(ABC):
     Attributes:
         name: as in commits, and in `Field.compression`.
         compresses: False if the stored bytes are the rows, which are then read in place.
+        usual_ratio: how much smaller than their pixels frames are taken to be, before any is seen.
     """
 
     name: str | None
     compresses = True
+    usual_ratio = 1
 
     @abstractmethod
     def encode(self, chunk: Array) -> bytes:
@@ -56,11 +59,22 @@ class Codec(ABC):
         is_large = self.compresses and row_bytes >= IMAGE_BYTES
         return rows_in(IMAGE_CHUNK_BYTES if is_large else SMALL_CHUNK_BYTES, row_bytes)
 
-    def encoder(self) -> Routine | None:
-        """A compiled `encode`, if there is one."""
+    def fitted(self, sample: Array) -> "Codec":
+        """The codec for a new array whose first rows are these."""
+        return self
+
+    def to_json(self) -> Any:
+        return self.name
+
+    def check(self, row_bytes: int) -> None:
+        """Raise `ValueError` if its stored settings do not fit rows of this size."""
+        return
+
+    def encoder(self, rows: int, row_bytes: int) -> Routine | None:
+        """A compiled `encode` for chunks of this size, if there is one."""
         return None
 
-    def decoder(self) -> Routine | None:
+    def decoder(self, rows: int, row_bytes: int) -> Routine | None:
         """A compiled `decode`, if there is one."""
         return None
 

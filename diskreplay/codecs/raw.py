@@ -22,7 +22,7 @@ class Raw(Codec):
     def zarr_codecs(self, item_bytes: int) -> list[dict[str, object]]:
         return []
 
-    def encoder(self) -> Routine:
+    def encoder(self, rows: int, row_bytes: int) -> Routine:
         return Routine()
 
     decoder = encoder

@@ -13,14 +13,14 @@ import zstandard
 from diskreplay.batch import Array
 from diskreplay.codecs.codec import Codec, Routine, fill
 
-_LEVEL = 3
+LEVEL = 3
 
 
 class Zstd(Codec):
     name = "zstd"
 
     def encode(self, chunk: Array) -> bytes:
-        return zstandard.compress(chunk.tobytes(), _LEVEL)
+        return zstandard.compress(chunk.tobytes(), LEVEL)
 
     def decode(self, stored: bytes, out: Array, rows: Iterable[int] | None = None) -> bool:
         try:  # The size is checked first, so that a forged chunk cannot claim memory.
@@ -41,12 +41,12 @@ class Zstd(Codec):
         return end
 
     def zarr_codecs(self, item_bytes: int) -> list[dict[str, object]]:
-        return [{"name": "zstd", "configuration": {"level": _LEVEL, "checksum": False}}]
+        return [{"name": "zstd", "configuration": {"level": LEVEL, "checksum": False}}]
 
-    def encoder(self) -> Routine | None:
+    def encoder(self, rows: int, row_bytes: int) -> Routine | None:
         return _routine("compress", "CCtx")
 
-    def decoder(self) -> Routine | None:
+    def decoder(self, rows: int, row_bytes: int) -> Routine | None:
         return _routine("decompress", "DCtx")
 
 
@@ -75,7 +75,7 @@ class _Context:
             raise MemoryError("zstd could not make a context")
         weakref.finalize(self, library[f"ZSTD_free{kind}"], ctypes.c_void_p(context)).atexit = False
         function = ctypes.cast(library[f"ZSTD_{verb}{kind}"], ctypes.c_void_p)
-        self.routine = Routine(function.value or 0, context, _LEVEL)
+        self.routine = Routine(function.value or 0, context, LEVEL)
 
 
 def _routine(verb: str, kind: str) -> Routine | None:

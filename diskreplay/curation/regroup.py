@@ -11,6 +11,7 @@ from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.curation.replayer import Replayer
 from diskreplay.errors import SchemaError, UsageError
+from diskreplay.schema.schema import Schema
 from diskreplay.store.overview import require_store
 from diskreplay.store.scan import Scan
 from diskreplay.store.transfer import Progress, transfer
@@ -81,12 +82,18 @@ def _counter(sources: Sequence[Scan], progress: Progress) -> Callable[[int], Non
     return advance
 
 
+def _form(schema: Schema, name: str) -> tuple[object, ...] | None:
+    """Lossy pictures are copied as they are encoded, so they need a codec of the same kind."""
+    field, codec = schema.fields.get(name), schema.lossy.get(name)
+    return None if field is None else (field.shape, field.dtype, codec and codec.name)
+
+
 def _require_same_fields(model: Scan, other: Scan) -> None:
     if not (model.schema and other.schema):
         return
     ours, theirs = model.schema.fields, other.schema.fields
     for name in {**ours, **theirs}:
-        forms = [(f[name].shape, f[name].dtype) if name in f else None for f in (ours, theirs)]
+        forms = [_form(each, name) for each in (model.schema, other.schema)]
         if forms[0] != forms[1]:
             raise SchemaError(
                 f"cannot merge: field {name!r} is {ours.get(name, 'missing')} in {model.url}, "

@@ -34,7 +34,7 @@ class Replayer:
         steps, done = source.steps(records["id"]), 0
         self._has_priorities |= bool((steps.priorities != 1).any())
         ends = np.cumsum(records["live"], dtype=np.int64)
-        for rows, columns in source.blocks(steps.ids, source.fields()):
+        for rows, columns in source.blocks(steps.ids, source.fields(), source.schema.lossy):
             if not np.array_equal(rows, np.arange(done, done + len(rows))):
                 break
             first, last = np.searchsorted(ends, [done, done + len(rows)], "right")

@@ -90,7 +90,9 @@ def _seal_tail(backend: Backend, state: State) -> None:
     positions = state.index.live_positions()
     positions = positions[state.index.steps.data["row"][positions] >= TAIL]
     sealer = Sealer(backend, state, Faults())
-    plans = sealer.plan(positions, state.index.steps.data["row"][positions] - TAIL)
+    plans = sealer.plan(
+        positions, state.index.steps.data["row"][positions] - TAIL, state.tail.columns
+    )
     sealer.install(sealer.write(state.tail.columns, plans))
     state.tail, state.unsealed_from = Tail(state.schema, 0), state.index.next_id
 

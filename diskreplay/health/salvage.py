@@ -99,9 +99,9 @@ def decode(spec: ArraySpec, listed: Shard, content: Array | None, keep: bool) ->
         spans = shard.read_index("", spec, listed, content).tolist()
     except CorruptionError as error:
         problem, spans = problem or problem_in(error), _surviving_spans(spec, listed, content)
-    rows = np.zeros((len(spans) * spec.chunk_rows, *spec.shape), spec.dtype) if keep else None
+    rows = shard.blank_rows(spec, len(spans) * spec.chunk_rows) if keep else None
     for number, (start, size) in enumerate(spans):
-        chunk = shard.decode_chunk(spec, content[start : start + size])
+        chunk = shard.held_chunk(spec, content[start : start + size])
         intact[number] = chunk is not None
         if chunk is None:
             problem = problem or problem_in(shard.damaged_chunk("", number))
@@ -138,7 +138,7 @@ def _surviving_spans(spec: ArraySpec, listed: Shard, content: Array) -> list[lis
 def _chunk_size(spec: ArraySpec, rest: Array) -> int:
     """The size of the chunk that `rest` starts with, from the chunk alone. 0 if it is damaged."""
     size = spec.codec.stored_size(rest, spec.chunk_bytes) + CRC_BYTES
-    is_sure = not spec.codec.compresses or shard.decode_chunk(spec, rest[:size]) is not None
+    is_sure = not spec.codec.compresses or shard.held_chunk(spec, rest[:size]) is not None
     return size if is_sure else 0
 
 
@@ -152,10 +152,10 @@ def _indexed_size(content: Array, number: int, start: int) -> int:
 def fitted(spec: ArraySpec, decoded: Decoded | None, rows: int) -> tuple[Array, Array | None]:
     """Which of the first `rows` rows are intact, and those rows. Empty values have no shard."""
     if decoded is None:
-        return np.full(rows, not spec.row_bytes), np.zeros((rows, *spec.shape), spec.dtype)
+        return np.full(rows, not spec.row_bytes), shard.blank_rows(spec, rows)
     intact, values = decoded.intact.repeat(spec.chunk_rows)[:rows], decoded.rows
     if values is not None and len(values) < rows:
-        values = np.concatenate([values, np.zeros((rows - len(values), *spec.shape), spec.dtype)])
+        values = np.concatenate([values, shard.blank_rows(spec, rows - len(values))])
     return intact, None if values is None else values[:rows]
 
 

@@ -1,6 +1,7 @@
 """Ordering steps into runs: consecutive steps of one episode, in consecutive rows."""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,15 +21,31 @@ def successors_among(index: Index, positions: Array) -> Array:
     return successors
 
 
+class Alignment(NamedTuple):
+    """Where runs may begin: in a row that equals their first step's phase, modulo `rows`."""
+
+    phases: Array
+    rows: int
+
+
 def plan_segments(
-    index: Index, positions: Array, sources: Array, segment_rows: int, extra_rows: bool
+    index: Index,
+    positions: Array,
+    sources: Array,
+    segment_rows: int,
+    extra_rows: bool,
+    alignment: Alignment | None = None,
 ) -> list[Plan]:
     """Lay out the steps at sorted positions. With `extra_rows`, each run ends with one."""
     order, rows = np.empty((2, len(positions)), np.int64)
-    ends = np.empty(len(positions), bool)
-    _lay_out(successors_among(index, positions), segment_rows, extra_rows, order, rows, ends)
+    ends, successors = np.empty(len(positions), bool), successors_among(index, positions)
+    phases, multiple = alignment or (np.zeros(len(positions), np.int64), 1)
+    _lay_out(
+        successors, phases, min(multiple, segment_rows), segment_rows, extra_rows, order, rows, ends
+    )
     ids, sources = index.describe(positions).ids[order], sources[order]
-    edges = [*np.flatnonzero(rows == 0).tolist(), len(rows)]
+    edges = [*np.flatnonzero(np.diff(rows // segment_rows, prepend=-1)).tolist(), len(rows)]
+    rows %= segment_rows
     return [Plan(ids[a:b], sources[a:b], rows[a:b], ends[a:b]) for a, b in pairwise(edges)]
 
 
@@ -50,17 +67,27 @@ def _find_successors(steps: Array, positions: Array, successors: Array) -> None:
 
 @kernel
 def _lay_out(
-    successors: Array, segment_rows: int, extra_rows: bool, order: Array, rows: Array, ends: Array
+    successors: Array,
+    phases: Array,
+    multiple: int,
+    segment_rows: int,
+    extra_rows: bool,
+    order: Array,
+    rows: Array,
+    ends: Array,
 ) -> None:
-    """A run that reaches the end of a segment ends there, and goes on from row 0 of the next."""
+    """Rows count on through the segments. A run that reaches the end of one goes on in the next."""
     filled = row = 0
+    room = segment_rows
     for first in range(len(successors)):
         step = first
         while step >= 0 and successors[step] != _PLACED:
             following, successors[step] = successors[step], _PLACED
-            if row + extra_rows >= segment_rows:
-                row = 0
+            row += (phases[step] - row) % multiple if step == first else 0
+            if row + extra_rows >= room:
+                row = room + min(phases[step] % multiple, segment_rows - 1 - extra_rows)
+                room += segment_rows
             order[filled], rows[filled] = step, row
-            ends[filled] = extra_rows and (following < 0 or row + 2 == segment_rows)
+            ends[filled] = extra_rows and (following < 0 or row + 2 == room)
             row += 1 + ends[filled]
             filled, step = filled + 1, following

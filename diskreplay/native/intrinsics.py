@@ -24,6 +24,8 @@ _LINE_BYTES = 64
 _PREFETCH_BYTES = 4096
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
+_c_functions: list[object] = []  # Their code lasts as long as they do.
+
 
 @cache
 def _sources_stamp() -> str:
@@ -53,6 +55,19 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     # The first call reads files, in the middle of whatever call of ours needs the kernel.
     compiled.compile = storage_errors("load compiled code")(compiled.compile)
     return compiled
+
+
+def c_function(function: Callable[..., int]) -> int:
+    """Compile a function of six integers, for `call`, and return its address."""
+    function.__qualname__ += _sources_stamp()
+    signature = types.int64(*[types.int64] * 6)
+    with storage_errors("load compiled code"):
+        try:
+            compiled = numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        except RuntimeError:
+            compiled = numba.cfunc(signature, error_model="numpy")(function)
+    _c_functions.append(compiled)
+    return int(compiled.address or 0)
 
 
 def _loader(kind: Any) -> Any:

@@ -9,12 +9,17 @@ from typing import Any
 _MOST_THREADS = 8
 
 
+def core_count() -> int:
+    """How many threads are worth having."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
+
+
 class _Crew:
     """Daemon threads, as a `ThreadPoolExecutor` refuses work while the interpreter exits."""
 
     def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.size = min(cores or 1, _MOST_THREADS)
+        self.size = core_count()
         self.tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         for _ in range(self.size - 1):
             threading.Thread(target=self._serve, name="diskreplay-read", daemon=True).start()

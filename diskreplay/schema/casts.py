@@ -1,15 +1,21 @@
 """Turning what a caller gives into a field's column, without loss. Columns are time first."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from diskreplay import codecs
 from diskreplay.batch import Array
 from diskreplay.checks import as_array, misfits, refuse_masked
+from diskreplay.codecs import jpeg
+from diskreplay.codecs.frames import Frame
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.schema.field import Field, is_ragged, is_text
+from diskreplay.schema.field import Field, is_lossy, is_ragged, is_text
 
 _NUMBERS = "biufc"
+_READY = bytes, bytearray
 
 
 def infer_field(name: str, values: Any) -> Field:
@@ -23,6 +29,16 @@ def infer_field(name: str, values: Any) -> Field:
         raise SchemaError(f"field {name!r}: {error}") from None
 
 
+def holds_jpegs(values: Any) -> bool:
+    return isinstance(_first(values), _READY)
+
+
+def jpeg_field(name: str, values: Any) -> Field:
+    """The field for a column of ready JPEGs."""
+    with _naming(name):
+        return Field(jpeg.shape_of(bytes(_first(values))), np.uint8)
+
+
 def cast_column(name: str, field: Field, values: Any, lenient: bool = False) -> Array:
     """A column of `field`. `lenient` lets rewards round, and lets any number be a flag."""
     if is_text(field):
@@ -30,6 +46,12 @@ def cast_column(name: str, field: Field, values: Any, lenient: bool = False) -> 
         return object_column([_text(name, value) for value in values])
     if is_ragged(field):
         return object_column([_ragged(name, field, value) for value in values])
+    if is_lossy(field):
+        return object_column(_frames(name, field, values))
+    return _fixed(name, field, values, lenient)
+
+
+def _fixed(name: str, field: Field, values: Any, lenient: bool = False) -> Array:
     array = _numeric(name, values)
     if array.shape[1:] != field.shape and len(array):
         raise _wrong_shape(name, field, array.shape[1:])
@@ -52,9 +74,39 @@ def object_column(values: list[Any]) -> Array:
     return column
 
 
-def _holds_text(values: Any) -> bool:
+def _first(values: Any) -> Any:
     first = None if hasattr(values, "detach") else next(iter(values), None)
-    return isinstance(first[()] if isinstance(first, np.ndarray) else first, str)
+    return first[()] if isinstance(first, np.ndarray) else first
+
+
+def _holds_text(values: Any) -> bool:
+    return isinstance(_first(values), str)
+
+
+def _frames(name: str, field: Field, values: Any) -> list[Frame]:
+    """Pixels stay the caller's until the step is stored."""
+    if isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype(object):
+        return [_frame(name, field, value) for value in values]
+    return [Frame(pixels) for pixels in _fixed(name, field, values)]
+
+
+def _frame(name: str, field: Field, value: Any) -> Frame:
+    if isinstance(value, _READY) and (codec := codecs.lossy(field.compression)):
+        with _naming(name):
+            return codec.ready_frame(bytes(value), field.shape)
+    if isinstance(value, Frame):
+        return value
+    return Frame(_fixed(name, field, value[None] if type(value) is np.ndarray else [value])[0])
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except ValueError as error:
+        raise SchemaError(f"field {name!r}: {error}") from None
 
 
 def _numeric(name: str, values: Any) -> Array:
@@ -140,6 +192,8 @@ def _not_a_number(name: str, value: Any) -> SchemaError:
     return SchemaError(
         f"field {name!r} holds {value!r:.60}, "
         "where an array, a tensor or a number of at most 64 bits is due"
+        + "; a field with compression='jpeg' takes JPEGs as bytes"
+        * isinstance(value, _READY)
     )
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay import codecs
+from diskreplay.codecs import settings
+from diskreplay.codecs.settings import Compression
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.legacy import Unpickled
 
@@ -27,22 +29,23 @@ class Field(Unpickled):
         dtype: a NumPy boolean or numeric dtype, or `str` for text.
         mutable: whether `update` may change it. A step may leave it out, and gets zeros.
         compression: "zstd", "blosc" (shuffled), None, or "auto": zstd unless it gains little.
+            For frames, also "delta", which is exact, and the lossy "jpeg" and "h264", or a `Jpeg`
+            or an `H264` for other settings.
     """
 
     shape: tuple[Any, ...]
     dtype: np.dtype[Any]
     mutable: bool
-    compression: str | None
+    compression: Compression
 
     def __init__(
-        self, shape: Any, dtype: Any, mutable: bool = False, compression: str | None = "auto"
+        self, shape: Any, dtype: Any, mutable: bool = False, compression: Compression = "auto"
     ) -> None:
         object.__setattr__(self, "shape", _checked_shape(shape))
         object.__setattr__(self, "dtype", _checked_dtype(dtype))
         object.__setattr__(self, "mutable", bool(mutable))
-        object.__setattr__(self, "compression", compression)
         try:
-            checks.one_of("compression", compression, ("auto", "zstd", "blosc", None))
+            object.__setattr__(self, "compression", settings.checked(compression))
         except UsageError as error:
             raise SchemaError(str(error)) from None
         if is_text(self) and self.shape:
@@ -51,6 +54,7 @@ class Field(Unpickled):
             raise SchemaError("a ragged or text field cannot be mutable")
         if item_bytes(self) > MAX_VALUE_BYTES:
             raise SchemaError(f"shape {self.shape} is over the limit of 1 GiB for one value")
+        _check_codec(self)
 
     def __repr__(self) -> str:
         extras = ", mutable=True" * self.mutable
@@ -81,13 +85,41 @@ def step_bytes(fields: list[Field]) -> int:
     return sum(_ASSUMED_RAGGED_BYTES if varies(field) else item_bytes(field) for field in fields)
 
 
+def held_bytes(fields: list[Field]) -> int:
+    """As `step_bytes`, but with the pictures of lossy fields encoded, as the store holds them."""
+    return sum(step_bytes([f]) // codecs.for_field(f.compression).usual_ratio for f in fields)
+
+
+def is_lossy(field: Field) -> bool:
+    """In the tail, such a column is an array of `Frame`s."""
+    return settings.is_lossy(field.compression)
+
+
+def field_from_json(stored: dict[str, Any]) -> Field:
+    compression: Any = settings.from_json(stored.get("compression", "auto"))
+    return Field(**stored | {"compression": compression})
+
+
 def field_to_json(field: Field) -> dict[str, Any]:
     return {
         "shape": list(field.shape),
         "dtype": field.dtype.name,
         "mutable": field.mutable,
-        "compression": field.compression,
+        "compression": settings.to_json(field.compression),
     }
+
+
+def _check_codec(field: Field) -> None:
+    what = f"{field.dtype.name} of shape {field.shape}"
+    if field.compression == "delta" and varies(field):
+        raise SchemaError(f"compression 'delta' needs values of one size, not {what}")
+    if is_lossy(field) and (field.dtype != np.uint8 or not settings.is_picture(field.shape)):
+        raise SchemaError(
+            f"compression {field.compression!r} needs pictures, which are uint8 and grey or RGB, "
+            f"not {what}"
+        )
+    if is_lossy(field) and field.mutable:
+        raise SchemaError(f"a mutable field cannot have the lossy codec {field.compression!r}")
 
 
 def _checked_shape(shape: Any) -> tuple[Any, ...]:

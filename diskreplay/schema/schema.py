@@ -1,16 +1,27 @@
 """A store's fields, and the meaning of the ones with Gymnasium's names."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from diskreplay import codecs
 from diskreplay.batch import Array
+from diskreplay.codecs.settings import Jpeg, in_full
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.schema import nesting
-from diskreplay.schema.casts import cast_column, column_length, infer_field
-from diskreplay.schema.field import Field, field_to_json, is_ragged, varies
+from diskreplay.schema.casts import cast_column, column_length, holds_jpegs, infer_field, jpeg_field
+from diskreplay.schema.compression import Rules
+from diskreplay.schema.field import (
+    Field,
+    field_from_json,
+    field_to_json,
+    is_lossy,
+    is_ragged,
+    varies,
+)
 
 MAX_FIELDS = 4096
 MAX_KEY_BYTES = 200
@@ -24,6 +35,7 @@ class Schema:
     Attributes:
         successors: for each field under `obs`, its twin under `next_obs`, which shares its array.
         stored: the fields that have arrays of their own in segments.
+        lossy: the codec of each field that has a lossy one.
     """
 
     def __init__(self, fields: dict[str, Field], outline: nesting.Outline) -> None:
@@ -35,19 +47,28 @@ class Schema:
         self.mutable = [name for name, field in fields.items() if field.mutable]
         self.stored = [n for n in fields if n not in self.predecessors and n not in self.mutable]
         self.ragged = [name for name, field in fields.items() if is_ragged(field)]
+        self.lossy = {n: c for n, f in fields.items() if (c := codecs.lossy(f.compression))}
         self.is_flat = all(child is None for _, child in outline[1])
         self._lenient = {self.terminated: np.bool_, self.truncated: np.bool_, "reward": np.float32}
         self._check()
 
     @classmethod
     def infer(
-        cls, outline: nesting.Outline, columns: Mapping[str, Any], declared: Mapping[str, Field]
+        cls,
+        outline: nesting.Outline,
+        columns: Mapping[str, Any],
+        declared: Mapping[str, Field],
+        rules: Rules,
     ) -> "Schema":
         """The schema of a store's first steps, with the fields that the user declared."""
         flags = _flag_names({**columns, **declared})
         fields = {}
         for name, values in columns.items():
-            fields[name] = _declared(name, declared) or usual_field(name, values, flags)
+            fields[name] = _declared(name, declared) or (
+                jpeg_field(name, values)
+                if holds_jpegs(values) and isinstance(in_full(rules.codec_for(name, True)), Jpeg)
+                else usual_field(name, values, flags)
+            )
         for name in fields.keys() - declared.keys():
             if nesting.is_under(name, "next_obs") and name[5:] in fields:
                 fields[name] = fields[name[5:]]
@@ -55,7 +76,7 @@ class Schema:
             if name not in fields:
                 outline = nesting.with_field(outline, name)
                 fields[name] = field
-        return cls(fields, outline)
+        return cls(_with_shared_codecs(rules.applied(fields), fields), outline)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
@@ -165,7 +186,7 @@ def fields_to_json(fields: Mapping[str, Field]) -> dict[str, Any]:
 
 
 def fields_from_json(stored: dict[str, Any]) -> dict[str, Field]:
-    return {name: Field(**settings) for name, settings in stored.items()}
+    return {name: field_from_json(field) for name, field in stored.items()}
 
 
 def _flag_names(names: Mapping[str, Any]) -> tuple[str | None, str | None]:
@@ -190,6 +211,16 @@ def usual_field(name: str, values: Any, flags: tuple[str | None, ...] = ()) -> F
     return Field(field.shape, np.float32) if name == "reward" else field
 
 
+def _with_shared_codecs(fields: dict[str, Field], as_given: dict[str, Field]) -> dict[str, Field]:
+    """A codec of its own that only one of `obs` and `next_obs` names is that of both."""
+    for name in [name for name in fields if nesting.is_under(name, "obs")]:
+        pair = [each for each in (name, f"next_{name}") if each in fields]
+        own = {as_given[each].compression for each in pair} - {"auto"}
+        for each in pair if len(own) == 1 else ():
+            fields[each] = replace(fields[each], compression=next(iter(own)))
+    return fields
+
+
 def _pair_observations(fields: Mapping[str, Field]) -> dict[str, str]:
     before = {name: f"next_{name}" for name in fields if nesting.is_under(name, "obs")}
     after = [name for name in fields if nesting.is_under(name, "next_obs")]
@@ -198,9 +229,13 @@ def _pair_observations(fields: Mapping[str, Field]) -> dict[str, str]:
     for name in sorted(set(after) ^ set(before.values())):
         raise SchemaError(f"obs and next_obs must have the same parts; see field {name!r}")
     for name, twin in before.items():
-        if (fields[name].shape, fields[name].dtype) != (fields[twin].shape, fields[twin].dtype):
+        if _form(fields[name]) != _form(fields[twin]):
             raise SchemaError(f"field {twin!r} is {fields[twin]}, but {name!r} is {fields[name]}")
     return before
+
+
+def _form(field: Field) -> tuple[object, ...]:
+    return field.shape, field.dtype, is_lossy(field) and in_full(field.compression)
 
 
 def _check_name(name: str, fields: Mapping[str, Field]) -> None:

@@ -7,9 +7,11 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array, Batch
+from diskreplay.codecs.settings import Jpeg, in_full
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.schema import nesting
-from diskreplay.schema.casts import column_length, infer_field
+from diskreplay.schema.casts import column_length, holds_jpegs, infer_field, jpeg_field
+from diskreplay.schema.compression import Rules
 from diskreplay.schema.field import Field, is_ragged, is_text
 from diskreplay.schema.schema import Columns, Schema, common_length
 
@@ -53,14 +55,19 @@ class Given(NamedTuple):
         return cls(columns, {**steps, **twins})
 
     def cast(
-        self, schema: Schema | None, declared: Mapping[str, Field], for_connectors: bool = False
+        self,
+        schema: Schema | None,
+        declared: Mapping[str, Field],
+        rules: Rules,
+        for_connectors: bool = False,
     ) -> "Arrival":
         """The steps in a store's schema, or in the one that they would give it."""
         size = common_length(self.columns)
         if for_connectors:
-            declared = _lossless_fields(schema.fields if schema else declared, self.columns)
+            declared = _lossless_fields(schema.fields if schema else declared, self.columns, rules)
+            rules = Rules()
         if schema is None or for_connectors:
-            schema = Schema.infer(nesting.outline_of(self.nested), self.columns, declared)
+            schema = Schema.infer(nesting.outline_of(self.nested), self.columns, declared, rules)
         return Arrival(schema, schema.cast(self.columns, size), size)
 
 
@@ -77,6 +84,24 @@ class Arrival(NamedTuple):
             return self
         columns = {name: column[rows] for name, column in self.columns.items()}
         return Arrival(self.schema, columns, len(rows))
+
+    def as_pixels(self, rows: Any = slice(None)) -> Columns:
+        """Copies of some rows, as connectors see them: with arrays in place of frames."""
+        columns = {name: column[rows].copy() for name, column in self.columns.items()}
+        for name, codec in self.schema.lossy.items():
+            columns[name] = codec.pictures(columns[name], self.schema.fields[name].shape)
+        return columns
+
+    def with_jpegs_of(self, original: "Arrival") -> "Arrival":
+        """Take back the ready JPEGs whose pictures connectors have left as they were."""
+        for name in original.schema.lossy.keys() & self.schema.lossy.keys():
+            codec, shape = original.schema.lossy[name], original.schema.fields[name].shape
+            if self.schema.lossy[name].name == codec.name:
+                given, column = original.columns[name], self.columns[name]
+                for row, pixels in enumerate(codec.pictures(given, shape)):
+                    if np.array_equal(pixels, column[row].pixels):
+                        column[row] = given[row]
+        return self
 
     def is_flagged(self) -> Array:
         """Which steps are terminated or truncated."""
@@ -152,7 +177,7 @@ class StepCopier:
 
     @staticmethod
     def suits(schema: Schema) -> bool:
-        return not any(map(is_text, schema.fields.values()))
+        return not schema.lossy and not any(map(is_text, schema.fields.values()))
 
     def copy(self, step: Mapping[str, Any], slot: int) -> bool:
         """False if the step needs the general path, which also words any refusal."""
@@ -210,15 +235,24 @@ def checked_priorities(priority: Any, count: int) -> Array | None:
     return np.broadcast_to(values.ravel(), count).copy()
 
 
-def _lossless_fields(known: Mapping[str, Field], columns: Mapping[str, Any]) -> dict[str, Field]:
+def _lossless_fields(
+    known: Mapping[str, Field], columns: Mapping[str, Any], rules: Rules
+) -> dict[str, Field]:
     """Connectors may reshape any field, so they get steps as given, with nothing rounded."""
     fields = {name: known[name] for name in columns if name in known and is_ragged(known[name])}
+    for name, values in columns.items():
+        codec = known[name].compression if name in known else "auto"
+        codec = rules.codec_for(name, True) if codec == "auto" else codec
+        if holds_jpegs(values) and isinstance(in_full(codec), Jpeg):
+            shape = (known.get(name) or jpeg_field(name, values)).shape
+            fields[name] = Field(shape, np.uint8, compression=codec)
     if "reward" in known and "reward" in columns.keys() - fields.keys():
         fields["reward"] = Field(
             infer_field("reward", columns["reward"]).shape, known["reward"].dtype
         )
     for name in columns.keys() - fields.keys():
-        if nesting.is_under(name, "obs") and name in known and f"next_{name}" in columns:
+        is_pair = f"next_{name}" in columns.keys() - fields.keys()
+        if nesting.is_under(name, "obs") and name in known and is_pair:
             own, twin = (infer_field(each, columns[each]) for each in (name, f"next_{name}"))
             if not (is_text(own) or is_text(twin)):
                 fields[name] = Field(own.shape, np.result_type(own.dtype, twin.dtype))

@@ -10,8 +10,10 @@ import numpy as np
 
 from diskreplay import codecs
 from diskreplay.batch import Array
-from diskreplay.codecs.codec import IMAGE_CHUNK_BYTES, Codec, rows_in
-from diskreplay.schema.field import Field, is_text, varies
+from diskreplay.codecs.codec import IMAGE_CHUNK_BYTES, Codec, Routine, rows_in
+from diskreplay.codecs.lossy import LossyCodec
+from diskreplay.codecs.settings import Compression
+from diskreplay.schema.field import Field, is_text, item_bytes, varies
 
 MAX_SEGMENT_ROWS = 2**16
 SEGMENT_BYTES = 64 * 2**20
@@ -45,11 +47,22 @@ class ArraySpec:
     def chunks_per_shard(self) -> int:
         return self.shard_rows // self.chunk_rows
 
+    @property
+    def is_lossy(self) -> bool:
+        """If so, its rows are written and copied as frames."""
+        return isinstance(self.codec, LossyCodec)
+
+    def encoder(self) -> Routine | None:
+        return self.codec.encoder(self.chunk_rows, self.row_bytes)
+
+    def decoder(self) -> Routine | None:
+        return self.codec.decoder(self.chunk_rows, self.row_bytes)
+
     def key(self, shard: int) -> str:
         return f"{self.path}/c.{shard}" + ".0" * len(self.shape)
 
     def to_json(self) -> list[Any]:
-        return [self.codec.name, self.chunk_rows, self.shard_rows]
+        return [self.codec.to_json(), self.chunk_rows, self.shard_rows]
 
     def zarr_metadata(self, rows: int) -> dict[str, Any]:
         shape = [max(size, 1) for size in self.shape]
@@ -89,10 +102,17 @@ def row_types(name: str, field: Field) -> dict[str, tuple[str, tuple[int, ...]]]
     return {f"{path}/offsets": ("int64", (2,)), f"{path}/values": values}
 
 
-def plan_array(path: str, sample: Array, compression: str | None, rows: int | None) -> ArraySpec:
+def plan_frames(path: str, field: Field, rows: int) -> ArraySpec:
+    """Lay out the array of a lossy field."""
+    codec = codecs.for_field(field.compression)
+    chunk_rows = min(codec.chunk_rows(item_bytes(field)), rows)
+    return ArraySpec(path, field.dtype.name, field.shape, codec, chunk_rows, rows)
+
+
+def plan_array(path: str, sample: Array, compression: Compression, rows: int | None) -> ArraySpec:
     """Lay out an array from its first data. `rows` is None for a ragged field's values."""
     row_bytes = sample.itemsize * math.prod(sample.shape[1:])
-    codec = codecs.for_field(compression)
+    codec = codecs.for_field(compression).fitted(sample)
     if compression == "auto":
         is_tiny = rows is not None and row_bytes <= _TINY_ROW_BYTES
         codec = codec if not is_tiny and _gains(codec, sample, row_bytes) else codecs.RAW

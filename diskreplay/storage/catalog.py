@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from diskreplay import codecs
 from diskreplay.errors import CorruptionError
-from diskreplay.schema.field import step_bytes
+from diskreplay.schema.field import held_bytes
 from diskreplay.schema.schema import Schema
-from diskreplay.storage.array import ArraySpec, row_types
+from diskreplay.storage.array import ArraySpec, field_path, row_types
 from diskreplay.storage.labels import label_key
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.shard import Shard
@@ -105,11 +105,11 @@ class Catalog:
 
     def load_layout(self, stored: dict[str, Any], schema: Schema | None) -> None:
         """Paths come from the schema's names alone, so a commit cannot point outside the store."""
-        types = {}
+        types, lossy = {}, {field_path(n): c for n, c in schema.lossy.items()} if schema else {}
         for name in schema.stored if schema else []:
             types.update(row_types(name, schema.fields[name]))  # type: ignore[union-attr]
         self.segment_rows = stored["segment_rows"] and _rows(stored["segment_rows"], 2**16)
-        row_bytes = step_bytes([schema.fields[name] for name in schema.stored]) if schema else 0
+        row_bytes = held_bytes([schema.fields[name] for name in schema.stored]) if schema else 0
         if self.segment_rows > 2 and self.segment_rows * row_bytes > _MAX_SEGMENT_BYTES:
             raise ValueError("a segment of these fields is over the limit of 256 MiB")
         self.next_shard = {
@@ -117,15 +117,21 @@ class Catalog:
             for path, number in stored["next_shard"].items()
         }
         ragged_values = {path[:-8] + "/values" for path in types if path.endswith("/offsets")}
-        for path, (codec_name, chunk_rows, shard_rows) in stored["arrays"].items():
+        for path, (stored_codec, chunk_rows, shard_rows) in stored["arrays"].items():
             if path not in types:
                 raise ValueError(f"array {path!r} belongs to no field")
-            codec = codecs.named(codec_name)
+            codec = codecs.from_json(stored_codec)
             shard_rows = _rows(shard_rows, _MAX_SHARD_ROWS)
             if shard_rows != self.segment_rows and path not in ragged_values:
                 raise ValueError(f"a shard of {path!r} is not one segment long")
             spec = ArraySpec(path, *types[path], codec, _rows(chunk_rows, shard_rows), shard_rows)
-            if spec.chunk_rows > 1 and spec.chunk_bytes > 2**24:
+            if (spec.is_lossy or path in lossy) and codec.name != getattr(
+                lossy.get(path), "name", 0
+            ):
+                raise ValueError(f"array {path!r} and its field have different codecs")
+            codec.check(spec.row_bytes)
+            most = lossy[path].chunk_rows(spec.row_bytes) if spec.is_lossy else 1
+            if spec.chunk_rows > most and spec.chunk_bytes > 2**24:
                 raise ValueError(f"a chunk of {path!r} is over the limit of 16 MiB")
             if spec.chunks_per_shard > 2**16:
                 raise ValueError(f"a shard of {path!r} is over the limit of 65,536 chunks")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +26,12 @@ _FREE_RATIO = 64
 
 
 class Blob(NamedTuple):
-    """With `record_bytes`, what is compressed is every record's first byte, then every second."""
+    """With `record_bytes`, what is compressed is every record's first byte, then every second.
 
-    content: Bytes
+    `content` may be a function, for bytes that are worth making after the store's lock is released.
+    """
+
+    content: Bytes | Callable[[], Bytes]
     compress: bool = True
     record_bytes: int = 0
 
@@ -43,7 +47,7 @@ def encode(header: dict[str, Any], blobs: dict[str, Blob]) -> Encoded:
     entries: dict[str, list[Any]] = {}
     offset, expansion, aligned = 0, 0, False
     for name, blob in blobs.items():
-        plain = byte_view(blob.content)
+        plain = byte_view(blob.content() if callable(blob.content) else blob.content)
         stored: Bytes = _compressed(plain, blob.record_bytes) if blob.compress else plain
         if expansion + _expansion(len(stored), len(plain)) > MAX_EXPANSION:
             stored = plain

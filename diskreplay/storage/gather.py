@@ -214,6 +214,19 @@ def scatter(layout: Array, chunk: int, stretches: Array, lo: int, hi: int) -> No
 
 
 @kernel
+def _wanted_rows(layout: Array, stretches: Array, first: int) -> int:
+    """The rows that stretches want of the chunk of the `first`, as a decoder takes them."""
+    shift, wanted = layout[CHUNK_SHIFT], 0
+    if shift > 5:
+        return -1
+    for i in range(first, len(stretches)):
+        if stretches[i, ROW] >> shift != stretches[first, ROW] >> shift:
+            break
+        wanted |= ((1 << stretches[i, COUNT]) - 1) << (stretches[i, ROW] & ((1 << shift) - 1))
+    return wanted
+
+
+@kernel
 def decode(
     layout: Array,
     shards: Array,
@@ -221,7 +234,6 @@ def decode(
     buffer: int,
     unpack: int,
     context: int,
-    option: int,
 ) -> tuple[int, int]:
     """Fill sorted stretches. Each chunk is decoded once, into `buffer`, or read in place.
 
@@ -238,7 +250,8 @@ def decode(
             start, size = _chunk_span(shards, shard, chunk)
             if unpack:
                 is_good = crc32c(start, size) == load32(start + size)
-                if not is_good or call(unpack, context, buffer, room, start, size, option) != room:
+                wanted = _wanted_rows(layout, stretches, i)
+                if not is_good or call(unpack, context, buffer, room, start, size, wanted) != room:
                     return row, decoded
                 decoded += 1
             elif _verify_once(shards[shard, STATES] + chunk, start, size):

@@ -5,7 +5,7 @@ stretches, sorts them by row, maps what they lack, and decodes each chunk once.
 """
 
 import resource
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import pairwise
 
@@ -15,10 +15,11 @@ from diskreplay import codecs
 from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array
 from diskreplay.codecs.codec import IMAGE_BYTES
+from diskreplay.codecs.lossy import LossyCodec, Target
 from diskreplay.errors import CorruptionError
 from diskreplay.native import maps
 from diskreplay.native.threads import run_in_pieces
-from diskreplay.schema.field import item_bytes, varies
+from diskreplay.schema.field import is_lossy, item_bytes, varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import gather, ragged, shard
 from diskreplay.storage.array import ArraySpec, field_path, row_types
@@ -70,6 +71,7 @@ class RowReader:
         arrays, in_place = self._mapper.arrays, not (hot or self._is_cold)
         result, count = {}, 0
         wants: dict[MappedArray, list[_Want]] = {}
+        unsealed: dict[LossyCodec, list[Target]] = {}
         for name, chosen in refs.items():
             count += chosen.size
             if name not in self._fixed:
@@ -79,15 +81,36 @@ class RowReader:
             flat, out = chosen.ravel(), maps.empty_bytes(chosen.size * size)
             result[name] = np.ndarray(chosen.shape + shape, dtype, out)
             array = arrays.get(path) or self._open(name, path)
+            if codec := self._schema.lossy.get(name):
+                rows, frames = self._in_tail(name, flat)
+                pictures = out.reshape(len(flat), *shape)
+                unsealed.setdefault(codec, []).extend(
+                    zip(frames, map(pictures.__getitem__, rows), strict=True)
+                )
+                flat = np.where(flat < TAIL_REFS, flat, -1)
             if len(out) and not (in_place and _copy_in_place(array, flat, out)):
                 wants.setdefault(array, []).append((flat, out))
         if wants:
             self._fill([_job(array, wanted) for array, wanted in wants.items()], hot)
+        for codec, targets in unsealed.items():
+            _paint(codec, targets)
         # Advice costs a system call a chunk, so it is given only while many reads reach the disk.
         blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         self._is_cold = (blocks - self._blocks_read) * _REFS_A_BLOCK > count
         self._blocks_read = blocks
         return result
+
+    def read_frames(self, name: str, refs: Array) -> Array:
+        """The values of a lossy field as they are held, not decoded."""
+        column, (rows, frames) = np.full(len(refs), None, object), self._in_tail(name, refs)
+        column[rows] = frames
+        if len(sealed := np.flatnonzero((refs >= 0) & (refs < TAIL_REFS))):
+            self._begin({}, False)
+            path, rows = self._path(name), (refs[sealed] + 1) >> 1
+            array = self._mapper.arrays.get(path) or self._open(name, path)
+            stretches = np.stack([rows, np.ones_like(rows), sealed], axis=1)[rows.argsort()]
+            self._map_and_decode([Job(array, stretches)], False, partial(_unpack_frames, column))
+        return column
 
     def value_bytes(self, name: str, refs: Array) -> int:
         """The size of some values of a ragged or text field, from their offsets alone."""
@@ -115,7 +138,9 @@ class RowReader:
         """One of a field's arrays. Until it is laid out, its rows are all in the tail."""
         name = self._schema.predecessors.get(name, name)
         field, names = self._schema.fields[name], [name, self._schema.successors.get(name, name)]
-        tail = [] if varies(field) else [self._tail.columns[name] for name in names]
+        tail = (
+            [] if varies(field) or is_lossy(field) else [self._tail.columns[name] for name in names]
+        )
         unsealed = ArraySpec(path, *row_types(name, field)[path], codecs.RAW, 1, 1)
         self._mapper.arrays[path] = MappedArray(self._catalog.specs.get(path, unsealed), tail)
         return self._mapper.arrays[path]
@@ -123,15 +148,18 @@ class RowReader:
     def _fill(self, jobs: list[Job], hot: bool) -> None:
         if hot:
             jobs = [self._copy_cached(job) for job in jobs]
+        self._map_and_decode(jobs, hot, partial(self._decode, hot=hot))
+
+    def _map_and_decode(self, jobs: list[Job], hot: bool, decode: Callable[[Job], int]) -> None:
         is_mapped = not hot and not any(array.lacking(stretches) for array, stretches in jobs)
-        for part in [jobs] if is_mapped else _parts(jobs):
+        for part in [jobs] if is_mapped else _parts(jobs, hot):
             try:
                 if not is_mapped:
                     self._mapper.map(part)
                 for array, stretches in part if self._is_cold else ():
                     gather.advise(array.layout, array.shards, stretches, maps.MADVISE)
                 for job in part:
-                    while (row := self._decode(job, hot)) != DONE:
+                    while (row := decode(job)) != DONE:
                         self._mapper.doubt_chunk(job.array, row)
                         self._mapper.map(part)
             finally:
@@ -152,7 +180,7 @@ class RowReader:
         """Fill a job's stretches, on several threads. Returns `DONE`, or a damaged chunk's row."""
         spec, count = job.array.spec, len(job.stretches)
         kept: list[tuple[Key, Array]] = []
-        if hot or spec.codec.decoder() is None:
+        if hot or spec.decoder() is None:
             edges = _chunk_edges(job)
             work, count = (
                 partial(_decode_by_codec, job, edges, kept if hot else None),
@@ -170,13 +198,19 @@ class RowReader:
             self._cache.put(key, chunk)
         return max(outcomes)
 
+    def _in_tail(self, name: str, refs: Array) -> tuple[Array, Array]:
+        """Which refs to a column of objects point into the tail, and the objects there."""
+        home, rows = self._schema.predecessors.get(name, name), np.flatnonzero(refs >= TAIL_REFS)
+        slots, is_next = divmod(refs[rows] - TAIL_REFS, 2)
+        own, twin = (self._tail.columns[n] for n in (home, self._schema.successors.get(home, home)))
+        return rows, np.where(is_next, twin[slots], own[slots])
+
     def _read_objects(self, name: str, refs: Array, hot: bool) -> Array:
         home, flat = self._schema.predecessors.get(name, name), refs.ravel()
         column = np.empty(len(flat), object)
         column.fill(ragged.blank_value(self._schema.fields[home]))
-        for is_next, source in enumerate([home, self._schema.successors.get(home, home)]):
-            chosen = (flat >= TAIL_REFS) & (flat & 1 == is_next)
-            column[chosen] = self._tail.columns[source][(flat[chosen] - TAIL_REFS) >> 1]
+        rows, values = self._in_tail(name, flat)
+        column[rows] = values
         stored = (flat >= 0) & (flat < TAIL_REFS)
         if stored.any():
             column[stored] = self._read_values(home, flat[stored], hot)
@@ -243,10 +277,11 @@ def _chunk_edges(job: Job) -> list[int]:
     return [0, *inner, len(chunks)] if len(chunks) else [0]
 
 
-def _parts(jobs: list[Job]) -> Iterator[list[Job]]:
+def _parts(jobs: list[Job], hot: bool) -> Iterator[list[Job]]:
     part, room = [], PART_BYTES
     for job in filter(lambda job: len(job.stretches), jobs):
         edges, size = _chunk_edges(job), job.array.spec.chunk_bytes
+        size = size if hot else size // job.array.spec.codec.usual_ratio + 1
         while len(edges) > 1:
             count = min(-(-room // size), len(edges) - 1)
             part.append(Job(job.array, job.stretches[edges[0] : edges[count]]))
@@ -260,9 +295,9 @@ def _parts(jobs: list[Job]) -> Iterator[list[Job]]:
 
 def _decode_by_kernel(job: Job, lo: int, hi: int) -> tuple[int, int]:
     array, stretches = job.array, job.stretches[lo:hi]
-    buffer, decoder = np.empty(array.spec.chunk_bytes, np.uint8), array.spec.codec.decoder()
+    buffer, decoder = np.empty(array.spec.chunk_bytes, np.uint8), array.spec.decoder()
     assert decoder is not None
-    return gather.decode(array.layout, array.shards, stretches, buffer.ctypes.data, *decoder)
+    return gather.decode(array.layout, array.shards, stretches, buffer.ctypes.data, *decoder[:2])
 
 
 def _decode_by_codec(
@@ -270,16 +305,48 @@ def _decode_by_codec(
 ) -> tuple[int, int]:
     """As `gather.decode`, for chunks `first` to `last`. Those to be `kept` are decoded whole."""
     (array, stretches), spec = job, job.array.spec
+    chunk = None
     for done, (lo, hi) in enumerate(pairwise(edges[first : last + 1])):
         row = int(stretches[lo, ROW])
         rows = _rows_in_chunk(spec, stretches[lo:hi]) if kept is None else None
-        chunk = shard.decode_chunk(spec, array.stored_chunk(row), rows)
+        chunk = shard.decode_chunk(
+            spec, array.stored_chunk(row), rows, chunk if kept is None else None
+        )
         if chunk is None:
             return row, done
         gather.scatter(array.layout, chunk.ctypes.data, stretches, lo, hi)
         if kept is not None:
             kept.append((_cache_key(spec, row), chunk))
     return DONE, last - first
+
+
+def _unpack_frames(column: Array, job: Job) -> int:
+    """As `gather.decode`, for stretches of one row whose targets are places in a column."""
+    spec = job.array.spec
+    for lo, hi in pairwise(_chunk_edges(job)):
+        rows, _, places = job.stretches[lo:hi].T
+        stored = job.array.stored_chunk(int(rows[0]))
+        if (chunk := shard.held_chunk(spec, stored)) is None:
+            return int(rows[0])
+        column[places] = chunk[rows % spec.chunk_rows]
+    return DONE
+
+
+def _paint(codec: LossyCodec, targets: list[Target]) -> None:
+    """Decode frames of the tail, with each group on one thread."""
+    by_group: dict[object, list[Target]] = {}
+    for frame, out in targets:
+        by_group.setdefault(frame and frame.chain()[0], []).append((frame, out))
+    groups = list(by_group.values())
+
+    def work(lo: int, hi: int) -> bool:
+        return all(map(codec.paint, groups[lo:hi]))
+
+    pieces = 4 * sum(out.nbytes for _, out in targets) // _PIECE_BYTES
+    if not all(run_in_pieces(work, len(groups), min(pieces, len(groups)))):
+        raise CorruptionError(
+            f"a commit is damaged: it holds a {codec.name} packet that is not one"
+        )
 
 
 def _rows_in_chunk(spec: ArraySpec, stretches: Array) -> Iterator[int]:

@@ -9,11 +9,13 @@ import numpy as np
 
 from diskreplay.backends.backend import Backend, Upload
 from diskreplay.batch import Array
+from diskreplay.codecs.settings import Compression
 from diskreplay.errors import StorageError
+from diskreplay.schema.casts import object_column
 from diskreplay.schema.field import varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import labels, ragged
-from diskreplay.storage.array import ArraySpec, field_path, plan_array
+from diskreplay.storage.array import ArraySpec, field_path, plan_array, plan_frames
 from diskreplay.storage.catalog import MAX_SEGMENTS, Catalog, Segment
 from diskreplay.storage.labels import Label
 from diskreplay.storage.shard import Shard, encode_shard
@@ -81,6 +83,9 @@ class SegmentWriter:
                 yield from _shards(spec, first, values, segment)
                 ends = first * spec.shard_rows + np.cumsum(lengths)
                 path, rows = f"{path}/offsets", np.stack([ends - lengths, ends], axis=1)
+            elif name in schema.lossy:
+                planned = plan_frames(path, field, self._catalog.segment_rows)
+                self._catalog.specs.setdefault(path, planned)
             spec = self._spec(path, rows, field.compression, self._catalog.segment_rows)
             yield from _shards(spec, segment.number, rows, segment)
         assert plan.label is not None
@@ -91,7 +96,9 @@ class SegmentWriter:
         self._catalog.next_shard[counter] = first + count
         return first
 
-    def _spec(self, path: str, rows: Array, compression: str | None, size: int | None) -> ArraySpec:
+    def _spec(
+        self, path: str, rows: Array, compression: Compression, size: int | None
+    ) -> ArraySpec:
         if path not in self._catalog.specs:
             self._catalog.specs[path] = plan_array(path, rows, compression, size)
         return self._catalog.specs[path]
@@ -115,17 +122,16 @@ def _shards(spec: ArraySpec, first: int, rows: Array, segment: Segment) -> Itera
 def _rows_of(
     schema: Schema, name: str, columns: Mapping[str, Array], plan: Plan, count: int
 ) -> Array:
-    """A field's rows in the segment. Extra rows hold `next_obs`, and are blank elsewhere."""
-    sources = np.zeros(count, np.int64)
-    sources[plan.rows] = plan.sources
+    """A field's rows in the segment. Those that hold neither a step nor `next_obs` are blank."""
+    sources, is_blank = np.zeros(count, np.int64), np.ones(count, bool)
+    sources[plan.rows], is_blank[plan.rows] = plan.sources, False
     rows = columns[name].take(sources, axis=0)
-    extra = plan.rows[plan.ends_run] + 1
     if name in schema.successors:
+        extra = plan.rows[plan.ends_run] + 1
         rows[extra] = columns[schema.successors[name]][plan.sources[plan.ends_run]]
-    elif varies(schema.fields[name]):
-        blank = ragged.blank_value(schema.fields[name])
-        for row in extra:
-            rows[row] = blank
+        is_blank[extra] = False
+    if varies(schema.fields[name]):
+        rows[is_blank] = object_column([ragged.blank_value(schema.fields[name])])
     else:
-        rows[extra] = 0
+        rows[is_blank] = None if name in schema.lossy else 0
     return rows

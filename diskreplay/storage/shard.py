@@ -16,7 +16,6 @@ from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.native.intrinsics import call, crc32c, kernel, memcpy, store32
 from diskreplay.storage.array import ArraySpec
-from diskreplay.storage.commit import byte_view
 
 CRC_BYTES = 4
 DIGEST_BYTES = 32
@@ -35,12 +34,12 @@ def body_start(spec: ArraySpec) -> int:
 
 
 def encode_shard(spec: ArraySpec, rows: Array) -> tuple[list[Bytes], int, str]:
-    """A shard's parts, size and digest. The last chunk is padded with zeros."""
-    plain = byte_view(rows)
-    whole = len(plain) - len(plain) % spec.chunk_bytes
-    pieces = [plain[:whole]]
-    if whole < len(plain):
-        pieces.append(np.pad(plain[whole:], (0, spec.chunk_bytes - (len(plain) - whole))))
+    """A shard's parts, size and digest. The last chunk is padded with blank rows."""
+    whole = len(rows) - len(rows) % spec.chunk_rows
+    pieces = [rows[:whole]]
+    if whole < len(rows):
+        pieces.append(blank_rows(spec, spec.chunk_rows))
+        pieces[1][: len(rows) - whole] = rows[whole:]
     body, piece_sizes = zip(*(_encode_chunks(spec, piece) for piece in pieces), strict=True)
     sizes = np.concatenate(piece_sizes)
     index = np.full((spec.chunks_per_shard, 2), -1, "<i8")
@@ -72,9 +71,24 @@ def read_index(name: str, spec: ArraySpec, shard: Shard, start: Bytes) -> Array:
     return index
 
 
-def decode_chunk(spec: ArraySpec, stored: Array, rows: Iterable[int] | None = None) -> Array | None:
+def blank_rows(spec: ArraySpec, count: int) -> Array:
+    """Rows as the store holds them, which for a lossy array is as frames."""
+    if spec.is_lossy:
+        return np.full(count, None, object)
+    return np.zeros((count, *spec.shape), spec.dtype)
+
+
+def held_chunk(spec: ArraySpec, stored: Array) -> Array | None:
+    """A verified chunk as the store holds it, or None if it is damaged. It needs no extra."""
+    return decode_chunk(spec, stored, out=blank_rows(spec, spec.chunk_rows))
+
+
+def decode_chunk(
+    spec: ArraySpec, stored: Array, rows: Iterable[int] | None = None, out: Array | None = None
+) -> Array | None:
     """A verified chunk in which at least `rows` are filled, or None if it is damaged."""
-    content, out = stored.tobytes(), np.empty((spec.chunk_rows, *spec.shape), spec.dtype)
+    content = stored.tobytes()
+    out = np.empty((spec.chunk_rows, *spec.shape), spec.dtype) if out is None else out
     is_intact = _crc_holds(content) and spec.codec.decode(content[:-CRC_BYTES], out, rows)
     return out if is_intact else None
 
@@ -105,16 +119,16 @@ def _crc_holds(stored: bytes) -> bool:
     return len(stored) > CRC_BYTES and google_crc32c.value(stored[:-CRC_BYTES]) == crc
 
 
-def _encode_chunks(spec: ArraySpec, plain: Array) -> tuple[Bytes, Array]:
+def _encode_chunks(spec: ArraySpec, rows: Array) -> tuple[Bytes, Array]:
     """Whole chunks, encoded end to end, and the size of each."""
-    chunks = plain.view(spec.dtype).reshape(-1, spec.chunk_rows, *spec.shape)
-    if (encoder := spec.codec.encoder()) is None:
+    chunks = np.ascontiguousarray(rows).reshape(-1, spec.chunk_rows, *rows.shape[1:])
+    if (encoder := spec.encoder()) is None:
         packed = [_with_crc(spec.codec.encode(chunk)) for chunk in chunks]
         return b"".join(packed), np.array([len(chunk) for chunk in packed], np.int64)
     # One call for all chunks: taking the GIL back after each would stall behind the trainer.
     room = spec.chunk_bytes + spec.chunk_bytes // 128 + 128
     body, sizes = np.empty(room * len(chunks), np.uint8), np.empty(len(chunks), np.int64)
-    end = _encode(plain.ctypes.data, spec.chunk_bytes, room, body.ctypes.data, sizes, *encoder)
+    end = _encode(chunks.ctypes.data, spec.chunk_bytes, room, body.ctypes.data, sizes, *encoder)
     if end < 0:
         raise MemoryError(f"{spec.codec.name} could not compress a chunk of {spec.path}")
     return body[:end], sizes

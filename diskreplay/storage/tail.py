@@ -1,9 +1,12 @@
 """The newest steps, in RAM, until they are sealed into a segment."""
 
+from functools import partial
+
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.schema.field import varies
+from diskreplay.codecs import frames
+from diskreplay.schema.field import is_lossy, varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import ragged
 from diskreplay.storage.commit import Blob, Commit
@@ -25,7 +28,8 @@ class Tail:
         self._schema = schema
         for name, field in schema.fields.items():
             if name not in self.columns:
-                shape, dtype = ((), object) if varies(field) else (field.shape, field.dtype)
+                holds_objects = varies(field) or is_lossy(field)
+                shape, dtype = ((), object) if holds_objects else (field.shape, field.dtype)
                 self.columns[name] = np.zeros((2 * self.half, *shape), dtype)
 
     def capture(self, slots: Array, successors: Array) -> dict[str, Blob]:
@@ -41,7 +45,7 @@ class Tail:
             if varies(field):
                 values, lengths = ragged.pack(field, values)
                 blobs[f"tail/lengths/{name}"] = Blob(lengths)
-            blobs[f"tail/values/{name}"] = Blob(values)
+            blobs[f"tail/values/{name}"] = _encoded(values) if is_lossy(field) else Blob(values)
         return blobs
 
     def apply(self, commit: Commit) -> None:
@@ -57,7 +61,15 @@ class Tail:
     def _values(self, commit: Commit, name: str, count: int) -> Array:
         field = self._schema.fields[name]
         flat = commit.blob(f"tail/values/{name}")
+        if is_lossy(field):
+            return frames.unpack(flat.tobytes(), count)
         if not varies(field):
             return flat.view(field.dtype).reshape(count, *field.shape)
         lengths = commit.blob(f"tail/lengths/{name}").view(np.int64).reshape(count)
         return ragged.unpack(field, flat.copy(), lengths)
+
+
+def _encoded(column: Array) -> Blob:
+    """The commit waits for the packets as it is written, when it no longer holds up other calls."""
+    frames.close_groups(column)
+    return Blob(partial(frames.pack, column), compress=False)

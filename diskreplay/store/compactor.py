@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, StorageError
 from diskreplay.index.records import FIFO
-from diskreplay.schema.field import step_bytes
+from diskreplay.schema.field import held_bytes
 from diskreplay.storage.array import SEGMENT_BYTES
 from diskreplay.storage.catalog import Segment
 from diskreplay.store.checkpoints import pinned_segments
@@ -102,7 +102,7 @@ class Compactor:
 
     def _steps_in_a_group(self, state: State) -> int:
         budget = max(self._store.request.cache_bytes // 4, 2**20)
-        in_budget = budget // max(step_bytes(list(state.known_fields.values())), 1)
+        in_budget = budget // max(held_bytes(list(state.known_fields.values())), 1)
         return max(min(state.catalog.segment_rows * 7 // 8, in_budget), 1)
 
     def _copy_forward(self, group: list[Segment]) -> None:
@@ -118,8 +118,9 @@ class Compactor:
         with self._store.reading() as state:
             positions, schema = state.index.find(ids), state.require_schema()
             positions = positions[positions >= 0]
-            columns = self._store.read_columns([*schema.stored, *schema.predecessors], positions)
-            plans = self._sealer.plan(positions, np.arange(len(positions)))
+            names = [*schema.stored, *schema.predecessors]
+            columns = self._store.read_encoded(names, positions, schema.lossy)
+            plans = self._sealer.plan(positions, np.arange(len(positions)), columns)
         written = self._sealer.write(columns, plans)
         with self._store.changing():
             self._sealer.install(written)

@@ -50,7 +50,7 @@ def checked_tail(commit: Commit, schema: Schema, segment_rows: int) -> int:
         count = bounded("the steps in its tail", commit.sizes("tail/slots")[1] // 8, 2 * half)
         for name in schema.stored:
             field, size = schema.fields[name], commit.sizes(f"tail/values/{name}")[1]
-            if not varies(field) and size != count * item_bytes(field):
+            if not varies(field) and name not in schema.lossy and size != count * item_bytes(field):
                 raise ValueError(f"its tail holds {size} bytes for {count} values of {field}")
     return half
 

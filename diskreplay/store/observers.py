@@ -60,7 +60,7 @@ class Observers:
     ) -> None:
         """Show an episode's stored steps, followed by some arriving ones."""
         index, arriving = self._index, np.array(rows, np.int64)
-        columns = {name: column[arriving] for name, column in arrival.columns.items()}
+        columns = arrival.as_pixels(arriving)
         # Whether a reservoir will admit a step is not known yet.
         is_fifo = self._state.keeping.rule == r.FIFO
         ids = index.next_id + arriving if is_fifo else np.full(len(rows), -1)

@@ -114,8 +114,10 @@ def _field_report(
     paths = [] if twin or field.mutable else list(row_types(name, field))
     layout = header["layout"]["arrays"].get(paths[-1]) if paths else None
     steps = header["index"]["counters"]["live"]
-    return field_to_json(field) | {
-        "compression": layout[0] if layout else field.compression,
+    about = field_to_json(field)
+    codec = layout[0] if layout else about["compression"]
+    return about | {
+        "compression": codec["name"] if isinstance(codec, dict) else codec,
         "bytes": sum(header["stored_bytes"].get(path, 0) for path in paths),
         "raw_bytes": None if varies(field) else steps * item_bytes(field),
         "stored_with": twin,

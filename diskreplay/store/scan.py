@@ -1,6 +1,6 @@
 """Reading a store in bulk, beside any writer. Other packages need nothing of the index but this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -100,8 +100,13 @@ class Scan:
 
         return self._store.run(listing)
 
-    def blocks(self, ids: Array, names: list[str]) -> Iterator[tuple[Array, Columns]]:
-        """Blocks of bounded size: which of `ids` are still there, and their flat columns."""
+    def blocks(
+        self, ids: Array, names: list[str], encoded: Collection[str] = ()
+    ) -> Iterator[tuple[Array, Columns]]:
+        """Blocks of bounded size: which of `ids` are still there, and their flat columns.
+
+        Lossy fields that are named in `encoded` come as frames, which a store takes unchanged.
+        """
         if self.schema is None:
             return
         fields = [self.schema.fields[name] for name in names]
@@ -110,17 +115,19 @@ class Scan:
         start, count = 0, max(BLOCK_BYTES // fixed, 1)
         count = min(count, _FIRST_RAGGED_BLOCK) if ragged else count
         while start < len(ids):
-            rows, columns = self._read(ids[start : start + count], names)
+            rows, columns = self._read(ids[start : start + count], names, encoded)
             extra = sum(value_size(value) for name in ragged for value in columns[name])
             yield start + rows, columns
             start += count
             count = max(min(BLOCK_BYTES // (fixed + extra // count), 4 * count), 1)
 
-    def _read(self, ids: Array, names: list[str]) -> tuple[Array, Columns]:
+    def _read(
+        self, ids: Array, names: list[str], encoded: Collection[str]
+    ) -> tuple[Array, Columns]:
         def read(state: State) -> tuple[Array, Columns]:
             positions = state.index.find(ids)
             rows = np.flatnonzero(positions >= 0)
-            return rows, self._store.read_columns(names, positions[rows])
+            return rows, self._store.read_encoded(names, positions[rows], encoded)
 
         return self._store.run(read)
 

@@ -4,10 +4,14 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 
+import numpy as np
+
 from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array
+from diskreplay.codecs.frames import close_groups
 from diskreplay.errors import StorageError
-from diskreplay.index.runs import plan_segments
+from diskreplay.index.runs import Alignment, plan_segments
+from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.segment import Plan, SegmentWriter
 from diskreplay.storage.tail import TAIL, Tail
@@ -86,9 +90,14 @@ class Sealer:
         if self._usual_half is not None:
             self.seal_all()
 
-    def plan(self, positions: Array, sources: Array) -> list[Plan]:
-        state, paired = self._state, bool(self._state.require_schema().successors)
-        plans = plan_segments(state.index, positions, sources, state.catalog.segment_rows, paired)
+    def plan(self, positions: Array, sources: Array, columns: Mapping[str, Array]) -> list[Plan]:
+        """Lay out steps whose values are at `sources` in the columns."""
+        state, schema = self._state, self._state.require_schema()
+        for name in schema.lossy:
+            close_groups(columns[name][sources])
+        rows, paired = state.catalog.segment_rows, bool(schema.successors)
+        aligned = _alignment(schema, columns, sources)
+        plans = plan_segments(state.index, positions, sources, rows, paired, aligned)
         return [plan._replace(label=state.label(plan.ids, plan.rows)) for plan in plans]
 
     def write(self, columns: Mapping[str, Array], plans: list[Plan]) -> Written:
@@ -118,4 +127,14 @@ class Sealer:
         assert state.tail is not None
         positions = state.tail_positions(below_id=self._below_id)
         slots = state.index.steps.data["row"][positions] - TAIL
-        return self.plan(positions, slots), dict(state.tail.columns)
+        return self.plan(positions, slots, state.tail.columns), dict(state.tail.columns)
+
+
+def _alignment(schema: Schema, columns: Mapping[str, Array], sources: Array) -> Alignment | None:
+    """A chunk must hold every packet that its rows need, so a group across two is stored twice."""
+    lengths = {n: codec.group for n, codec in schema.lossy.items() if n not in schema.predecessors}
+    if not lengths:
+        return None
+    name = max(lengths, key=lengths.__getitem__)
+    phases = np.array([frame.phase for frame in columns[name][sources]], np.int64)
+    return Alignment(phases, lengths[name])

@@ -1,7 +1,7 @@
 """An open store: the one owner of its state."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import numpy as np
@@ -134,6 +134,17 @@ class Store:
         return self.read(
             picks_of(state.require_schema(), names, state.index.describe(positions)), hot
         )
+
+    def read_encoded(self, names: list[str], positions: Array, lossy: Collection[str]) -> Columns:
+        """Columns to be stored again. The `lossy` ones come as frames, so that no pixel changes."""
+        columns = self.read_columns([name for name in names if name not in lossy], positions)
+        return {n: self.read_frames(n, positions) if n in lossy else columns[n] for n in names}
+
+    def read_frames(self, name: str, positions: Array) -> Array:
+        picks = picks_of(
+            self._state.require_schema(), [name], self._state.index.describe(positions)
+        )
+        return self._row_reader().read_frames(name, picks.refs[name])
 
     def count_uses(self, ids: Array, positions: Array, version: tuple[object, int]) -> None:
         """Count a draw, whose positions hold if the index is still at that version."""

@@ -13,7 +13,7 @@ from diskreplay.batch import Array, Batch
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.index import records as r
 from diskreplay.schema import steps
-from diskreplay.schema.field import step_bytes, varies
+from diskreplay.schema.field import held_bytes, varies
 from diskreplay.schema.schema import Schema, common_length
 from diskreplay.schema.steps import Arrival, Given, Name, RowOptions, StepCopier
 from diskreplay.storage.array import plan_segment_rows
@@ -22,6 +22,7 @@ from diskreplay.storage.tail import Tail
 from diskreplay.store import connectors, streams
 from diskreplay.store.advice import Advice
 from diskreplay.store.committer import OPEN_RESERVE, Committer
+from diskreplay.store.encoder import Encoder
 from diskreplay.store.observers import Observers
 from diskreplay.store.population import as_batch
 from diskreplay.store.sealer import Sealer
@@ -54,6 +55,7 @@ class Writer:
         self._streams = streams.Streams(state)
         self._observers = Observers(store, state)
         self._budget = max(store.request.cache_bytes // 4, LEAST_TAIL_BYTES)
+        self._encoder = Encoder(store, state, self._budget)
         self._tail: Tail | None = None  # None until the first step.
         self._cursor = self._half_end = (
             0  # The next free slot, and where its half of the tail ends.
@@ -101,7 +103,7 @@ class Writer:
             arrival = self._connect(self._check(given))
             if self._store.chain.observers:
                 self._show_endings(arrival, self._streams.known([name]).repeat(count))
-            self._make_room(arrival)
+            self._make_room(arrival, self._streams.known([name]))
             owners = np.full(count, self._streams.register(name), np.int32)
             return self._append(arrival, owners, priorities)
 
@@ -122,7 +124,7 @@ class Writer:
                 arrival, owners = self._connect(arrival.take(rows)), known[rows]
                 if self._store.chain.observers:
                     self._show_endings(arrival, np.where(owners < 0, -1 - rows, owners))
-                self._make_room(arrival)
+                self._make_room(arrival, owners)
                 for new in np.flatnonzero(owners < 0).tolist():
                     owners[new] = self._streams.register(names[rows[new]])
                 priorities = None if priorities is None else priorities[rows]
@@ -149,7 +151,7 @@ class Writer:
                 self._observers.show_episode(
                     arrival, list(range(count)), episode_id, ending, metadata
                 )
-            self._make_room(arrival)
+            self._make_room(arrival, np.zeros(0, np.int32))
             owner = self._streams.register(name)
             self._streams.cut(owner)
             ids = self._append(arrival, np.full(count, owner, np.int32), None)
@@ -199,6 +201,7 @@ class Writer:
     def stop(self) -> None:
         self._sealer.wait()
         self.committer.wait()
+        self._encoder.stop()
         self.leave_short_path()
 
     @contextmanager
@@ -212,31 +215,32 @@ class Writer:
                 yield state
 
     def _check(self, given: Given) -> Arrival:
-        is_for_connectors = bool(self._store.chain.on_add)
-        return given.cast(self._state.schema, self._state.config.declared, is_for_connectors)
+        schema, config = self._state.schema, self._state.config
+        return given.cast(
+            schema, config.declared, config.compression, bool(self._store.chain.on_add)
+        )
 
     def _connect(self, arrival: Arrival) -> Arrival:
         """What the connectors make of some steps."""
-        chain = self._store.chain
+        chain, config = self._store.chain, self._state.config
         if not chain.on_add:
             return arrival
-        copies = {name: column.copy() for name, column in arrival.columns.items()}
-        batch = as_batch(Batch, arrival.schema, copies)
+        batch = as_batch(Batch, arrival.schema, arrival.as_pixels())
         batch.arriving = True
         with chain.running():
             given = Given.many(connectors.run(chain.on_add, batch))
-        result = given.cast(self._state.schema, self._state.config.declared)
+        result = given.cast(self._state.schema, config.declared, config.compression)
         if result.size != arrival.size:
             raise UsageError(f"the connectors turned {arrival.size} steps into {result.size}")
-        return result
+        return result.with_jpegs_of(arrival)
 
     def _show_endings(self, arrival: Arrival, owners: Array) -> None:
         if self._tail is None and self._state.schema:  # After a crash, this changes the next id.
             self._begin(arrival.schema)
         self._observers.show_endings(arrival, owners)
 
-    def _make_room(self, arrival: Arrival) -> None:
-        """Do now all the writing that these steps will wait for, as far as it can be foreseen."""
+    def _make_room(self, arrival: Arrival, owners: Array) -> None:
+        """Do now the reading and writing that these steps are foreseen to wait for."""
         state = self._state
         self._store.require_writer()  # A connector may have closed it.
         if min(len(state.index) + arrival.size, state.keeping.capacity) >= r.MAX_POSITIONS:
@@ -248,18 +252,26 @@ class Writer:
         self._sealer.end_overflow()
         if self._tail is not state.tail:
             self._use_tail()
-        if arrival.size > self._half_end - self._cursor or self._ragged_bytes >= self._budget:
+        if arrival.size > self._half_end - self._cursor or self._is_over_budget():
             self._sealer.finish()
             if state.index.next_id - self.committer.durable_next_id > r.EPOCH // 2:
                 self.committer.commit()
+        if arrival.schema.lossy:
+            self._encoder.recall(owners)
+
+    def _is_over_budget(self) -> bool:
+        """Whether this half of the tail is full of values whose size was not known ahead."""
+        return self._ragged_bytes + self._encoder.stored_bytes >= self._budget
 
     def _begin(self, schema: Schema) -> None:
         """Before the first step: size the tail, and make it durable that ids are being given."""
         state = self._state
+        for name, codec in schema.lossy.items():
+            codec.require(schema.fields[name].shape)
         self._sealer.seal_all()
-        fits = max(self._budget // max(step_bytes(list(schema.fields.values())), 1), 1)
+        fits = max(self._budget // max(held_bytes(list(schema.fields.values())), 1), 1)
         if not state.catalog.segment_rows:
-            stored = step_bytes([schema.fields[name] for name in schema.stored])
+            stored = held_bytes([schema.fields[name] for name in schema.stored])
             state.use_segment_rows(plan_segment_rows(stored, fits))
         state.config = replace(state.config, declared={})
         # An eighth of a segment is left for the rows that end runs.
@@ -284,7 +296,7 @@ class Writer:
         """Store steps and return their ids. Waits when sealing has fallen behind."""
         ids, done, sizes = [], 0, _running_sizes(arrival)
         while done < len(owners):
-            is_full = self._cursor == self._half_end or self._ragged_bytes >= self._budget
+            is_full = self._cursor == self._half_end or self._is_over_budget()
             if is_full and not self._turn_over(len(owners) - done):
                 sizes = None
             count = min(len(owners) - done, self._half_end - self._cursor)
@@ -308,7 +320,7 @@ class Writer:
         tail overflows to take the `waiting` ones, and the next call meets the failure.
         """
         assert self._tail is not None
-        half, self._stop = self._tail.half, 0
+        half, self._stop, self._encoder.stored_bytes = self._tail.half, 0, 0
         try:
             self._sealer.finish()
             self.committer.discard_uncommitted()
@@ -332,6 +344,8 @@ class Writer:
         schema, records = state.require_schema(), state.index.streams.data
         events = streams.find_events(schema, columns, owners, records)
         ids = state.index.place(state.keeping, owners, events, first, priorities, columns)
+        if schema.lossy:
+            self._encoder.take(columns, owners, events, ids)
         self.advice.watch(events, unmanaged)
         self._taken += len(owners)
         self._id_at_zero = state.index.next_id - self._cursor

@@ -25,7 +25,9 @@ from hypothesis.stateful import (
 )
 
 import diskreplay as dr
+from tests import barcodes
 from tests.core.model import Model
+from tests.support import need
 
 STREAMS = st.sampled_from([0, 1, "agent"])
 EVENTS = st.sampled_from(["on"] * 9 + ["terminated", "truncated", "jump"])
@@ -49,7 +51,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
         capacity=st.sampled_from([None, 5, 30, 60]),
         eviction=st.sampled_from([dr.Fifo()] * 2 + [dr.Reservoir(), dr.Reservoir("episode")]),
         sampler=SAMPLERS,
-        compression=st.sampled_from(["zstd", "blosc", None]),
+        compression=st.sampled_from(["zstd", "blosc", None, "delta", "jpeg", dr.H264(group=4)]),
         has_next_obs=st.sampled_from([True, True, False]),
         has_ragged=st.booleans(),
         max_uses=st.sampled_from([None, None, 2]),
@@ -60,10 +62,13 @@ class BufferAgainstModel(RuleBasedStateMachine):
         self.only_steps = eviction == dr.Reservoir()
         self.names = ["obs", "action", "reward", "terminated", "truncated", "score"]
         self.names += ["next_obs"] * has_next_obs + ["text", "items"] * has_ragged
+        self.has_camera = compression in ("jpeg", dr.H264(group=4))
+        form = ((32, 64), "uint8") if self.has_camera else ((2,), "int64")
+        plain = compression if compression in ("zstd", "blosc", None) else "auto"
         schema = {
-            "obs": dr.Field((2,), "int64", compression=compression),
+            "obs": dr.Field(*form, compression=compression),
             "score": dr.Field((), "int64", mutable=True),
-            "items": dr.Field((None,), "int16", compression=compression),
+            "items": dr.Field((None,), "int16", compression=plain),
         }
         schema = {name: field for name, field in schema.items() if name in self.names}
         settings = {"capacity": capacity, "eviction": eviction, "max_uses": max_uses}
@@ -123,7 +128,16 @@ class BufferAgainstModel(RuleBasedStateMachine):
         return steps[1:]
 
     def columns(self, steps):
-        return {name: [step[name] for step in steps] for name in self.names}
+        return {name: [self.given(name, step[name]) for step in steps] for name in self.names}
+
+    def given(self, name, value):
+        """Under a lossy codec, an observation's two numbers are drawn as a picture."""
+        if self.has_camera and "obs" in name:
+            return barcodes.draw(np.array(value, np.int16).view(np.uint8))
+        return value
+
+    def taken(self, name, value):
+        return barcodes.read(value).view(np.int16) if self.has_camera and "obs" in name else value
 
     def note(self, ids, steps, streams, priority):
         for step_id, step, stream in zip(ids, steps, streams, strict=True):
@@ -146,7 +160,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
     def add(self, stream, events, priority):
         for step in self.next_values(stream, events):
             fields = {name: step[name] for name in self.names}
-            fields |= {name: np.array(step[name]) for name in self.names if "obs" in name}
+            fields |= {n: np.array(self.given(n, step[n])) for n in self.names if "obs" in n}
             self.note(
                 [self.buffer.add(fields, stream=stream, priority=priority)],
                 [step],
@@ -237,7 +251,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
     def check_row(self, batch, row, step):
         assert set(batch) - {"is_first"} == set(self.names)
         for name in self.names:
-            value = np.asarray(batch[name][row])
+            value = self.taken(name, np.asarray(batch[name][row]))
             if name == "items":
                 assert not value[batch.lengths[name][row] :].any()
                 value = value[: batch.lengths[name][row]]
@@ -418,9 +432,10 @@ class BufferAgainstModel(RuleBasedStateMachine):
         rows = np.flatnonzero(live[:])
         rows = rows[group["_index/id"][:][rows].argsort()]
         for array, name in {"_index/episode": "episode", "obs": "obs", "score": "score"}.items():
-            assert group[array][:][rows].tolist() == [step[name] for step in steps]
+            assert self.taken(name, group[array][:][rows]).tolist() == [step[name] for step in steps]
         if self.model.has_next_obs:
-            assert group["obs"][:][rows + 1].tolist() == [step["next_obs"] for step in steps]
+            after = self.taken("obs", group["obs"][:][rows + 1])
+            assert after.tolist() == [step["next_obs"] for step in steps]
         for row, step in list(zip(rows, steps, strict=True))[:2] if "text" in self.names else []:
             start, stop = group["text/offsets"][row]
             assert group["text/values"][start:stop].tobytes().decode() == step["text"]
@@ -428,6 +443,8 @@ class BufferAgainstModel(RuleBasedStateMachine):
 
 @pytest.mark.timeout(3600)
 def test_the_buffer_behaves_as_the_model(tiny):
+    need("av")
+    need("simplejpeg")
     options = settings(
         max_examples=int(os.environ.get("DISKREPLAY_EXAMPLES", "60")),
         stateful_step_count=40,

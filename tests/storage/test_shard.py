@@ -15,7 +15,7 @@ ROWS = np.arange(30, dtype="<i2").reshape(10, 3)
 
 @pytest.fixture(params=[None, "zstd"])
 def spec(request):
-    return ArraySpec("x", "int16", (3,), codecs.named(request.param), 4, 16)
+    return ArraySpec("x", "int16", (3,), codecs.for_field(request.param), 4, 16)
 
 
 def encoded(spec, rows=ROWS):

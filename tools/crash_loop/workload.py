@@ -11,6 +11,8 @@ import numpy as np
 
 import diskreplay as dr
 from diskreplay import health
+from diskreplay.schema.nesting import flatten
+from tests import barcodes
 
 CAPACITY = 60
 STREAMS = 3
@@ -25,10 +27,11 @@ def values(ticks):
     """The steps with these ticks. A stream's ticks are STREAMS apart."""
     ticks = np.asarray(ticks, np.int64)
     ends = ticks // STREAMS % EPISODE_STEPS == EPISODE_STEPS - 1
+    obs, next_obs = _frames(ticks), np.where(ends[:, None], 255, _frames(ticks + STREAMS))
     return {
         "tick": ticks,
-        "obs": _frames(ticks),
-        "next_obs": np.where(ends[:, None], 255, _frames(ticks + STREAMS)).astype(np.uint8),
+        "obs": {"state": obs, "camera": barcodes.draw(obs[:, :3])},
+        "next_obs": {"state": next_obs.astype(np.uint8), "camera": barcodes.draw(next_obs[:, :3])},
         "reward": (ticks % 5).astype(np.float32),
         "terminated": ends,
         "note": [f"step {tick} " * (tick % 4) for tick in ticks.tolist()],
@@ -42,12 +45,15 @@ def _frames(ticks):
 def settings(seed):
     """Each store has its own mix of eviction, sampler and codec."""
     evictions = dr.Fifo(), dr.Reservoir("episode"), dr.Fifo(), dr.Reservoir()
+    exact = "zstd", None, "blosc", "delta"
+    cameras = "h264", "delta", "jpeg", dr.H264(group=2), "auto"
     return {
         "capacity": CAPACITY,
         "eviction": evictions[seed % 4],
         "sampler": (dr.Prioritized(), dr.Uniform(), dr.Epochs())[seed % 3],
         "schema": {
-            "obs": dr.Field((24,), "uint8", compression=("zstd", None, "blosc")[seed // 2 % 3]),
+            "obs/state": dr.Field((24,), "uint8", compression=exact[seed // 2 % 4]),
+            "obs/camera": dr.Field((24, 64), "uint8", compression=cameras[seed % 5]),
             "score": dr.Field((), "int64", mutable=True),
         },
         "seed": seed,
@@ -108,8 +114,11 @@ class Journal:
             return []
         batch = reader.get(ids)
         ticks = batch["tick"].tolist()
-        for name, expected in values(ticks).items():
-            if not np.array_equal(batch[name], expected):
+        expected = flatten(values(ticks))
+        for name, found in flatten(batch).items():
+            if name.endswith("camera"):
+                found = barcodes.draw(barcodes.read(found))
+            if name != "score" and not np.array_equal(found, expected[name]):
                 raise Broken(f"field {name!r} has wrong bytes")
         if any(
             self.ticks.get(i, tick) != tick for i, tick in zip(ids.tolist(), ticks, strict=True)

@@ -39,7 +39,7 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         beta: the exponent of the importance weights, where `sample` gives none.
         connectors: diskreplay's, to run on every draw. Their state is saved with the store.
         keep_saves: how many of the newest saves stay restorable. None keeps all.
-        seed, cache, cache_dir, flush_every, storage_options: passed to `dr.open`.
+        seed, compression, cache, cache_dir, flush_every, storage_options: passed to `dr.open`.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         connectors: Iterable[Any] = (),
         keep_saves: int | None = None,
         seed: int | None = None,
+        compression: Any = None,
         cache: int | str = "512MB",
         cache_dir: str | os.PathLike[str] | None = None,
         flush_every: float | None = 5.0,
@@ -77,7 +78,7 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         self._is_prioritized = prioritized.alpha > 0
         options: dict[str, Any] = {"sampler": prioritized if self._is_prioritized else Uniform()}
         options |= {"cache": cache, "cache_dir": cache_dir, "flush_every": flush_every}
-        options |= {"seed": seed, "storage_options": storage_options}
+        options |= {"seed": seed, "compression": compression, "storage_options": storage_options}
         self._attachment = Attachment(absolute_url(path), self.capacity, options, list(connectors))
         self._keep_saves = saves.checked_keep_saves(keep_saves)
         self.rng = np.random.default_rng(None if seed is None else checks.seed(seed))

@@ -33,7 +33,7 @@ class DiskReplayBuffer(ReplayBuffer):
         frame_stack: how many frames each observation stacks. None finds out; 1 means no stack.
         keep_saves: keep only this many of the newest saves loadable. None keeps all.
         seed: seeds a new store's draws. By default it follows from the model's seed.
-        cache, cache_dir, flush_every, storage_options: as for `dr.open`.
+        compression, cache, cache_dir, flush_every, storage_options: as for `dr.open`.
     """
 
     _recorder: Recorder | None
@@ -54,6 +54,7 @@ class DiskReplayBuffer(ReplayBuffer):
         frame_stack: int | None = None,
         keep_saves: int | None = None,
         seed: int | None = None,
+        compression: Any = None,
         cache: int | str = "512MB",
         cache_dir: str | os.PathLike[str] | None = None,
         flush_every: float | None = 5.0,
@@ -73,6 +74,7 @@ class DiskReplayBuffer(ReplayBuffer):
         self._keep_saves = checked_keep_saves(keep_saves)
         options = {
             "seed": _peek_seed() if seed is None else checks.seed(seed),
+            "compression": compression,
             "cache": checks.byte_size("cache", cache),
             "cache_dir": cache_dir,
             "flush_every": flush_every,

@@ -1,0 +1,103 @@
+"""The `compression=` of `open`: which fields get which codec."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from diskreplay.codecs import settings
+from diskreplay.codecs.settings import Compression
+from diskreplay.errors import SchemaError, UsageError
+from diskreplay.schema.field import Field
+from diskreplay.schema.nesting import is_under
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Patterns with their codecs, in order. The pattern None stands for every picture."""
+
+    rules: tuple[tuple[str | None, Compression], ...] = ()
+
+    @classmethod
+    def checked(cls, compression: Any) -> "Rules":
+        if not isinstance(compression, Mapping):
+            return cls(
+                () if compression in (None, "auto") else ((None, settings.checked(compression)),)
+            )
+        for pattern in compression:
+            if not isinstance(pattern, str):
+                raise UsageError(
+                    f"a key of compression is a pattern such as 'obs/*', not {pattern!r}"
+                )
+        return cls(tuple((key, settings.checked(codec)) for key, codec in compression.items()))
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "Rules":
+        rules = {pattern: settings.from_json(codec) for pattern, codec in stored}
+        return cls.checked(rules.get(None, rules))
+
+    def to_json(self) -> list[Any]:
+        return [[pattern, settings.to_json(codec)] for pattern, codec in self.rules]
+
+    def __bool__(self) -> bool:
+        return bool(self.rules)
+
+    def __str__(self) -> str:
+        return repr(dict(self.rules).get(None, dict(self.rules)))
+
+    def is_like(self, other: "Rules") -> bool:
+        ours, theirs = ([(p, settings.in_full(c)) for p, c in each.rules] for each in (self, other))
+        return ours == theirs
+
+    def codec_for(self, name: str, is_picture: bool) -> Compression:
+        """The first rule's that matches, or "auto". `next_obs` follows `obs`."""
+        for pattern, codec in self.rules:
+            if is_picture if pattern is None else _matches(name, pattern):
+                return codec
+        return "auto"
+
+    def applied(self, fields: Mapping[str, Field]) -> dict[str, Field]:
+        """The fields with their codecs. One that names its own keeps it."""
+        self.require_matches(fields)
+        result = dict(fields)
+        for name, field in fields.items():
+            if field.compression == "auto" and (codec := self.codec_of(name, field)) != "auto":
+                try:
+                    result[name] = Field(field.shape, field.dtype, field.mutable, codec)
+                except SchemaError as error:
+                    raise SchemaError(f"field {name!r}: {error}") from None
+        return result
+
+    def codec_of(self, name: str, field: Field) -> Compression:
+        return self.codec_for(name, _is_picture(field))
+
+    def require_matches(self, fields: Mapping[str, Field]) -> None:
+        for pattern, codec in self.rules:
+            if pattern is None and not any(map(_is_picture, fields.values())):
+                raise SchemaError(
+                    f"compression={codec!r} is for pictures, which are uint8 and grey or RGB, and "
+                    f"there is none among {_listing(fields)}"
+                    + "; name fields with compression={pattern: codec}"
+                    * (not settings.is_lossy(codec))
+                )
+            if pattern is not None and not any(_matches(name, pattern) for name in fields):
+                raise SchemaError(
+                    f"the compression pattern {pattern!r} matches no field of {_listing(fields)}"
+                )
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """`obs` and `next_obs` share an array, so a pattern that names either means both."""
+    own = name.removeprefix("next_") if is_under(name, "next_obs") else name
+    twins = is_under(own, "obs") and pattern.startswith("next_obs")
+    return fnmatchcase(f"next_{own}" if twins else own, pattern)
+
+
+def _is_picture(field: Field) -> bool:
+    return field.dtype == np.uint8 and not field.mutable and settings.is_picture(field.shape)
+
+
+def _listing(fields: Mapping[str, Field]) -> str:
+    return ", ".join(f"{name} ({f.dtype.name}{list(f.shape)})" for name, f in fields.items())[:600]
