@@ -27,7 +27,9 @@ def pixels(buffer):
     """Each step's `obs` and `next_obs`, by its tick."""
     batch = buffer.get(buffer.ids())
     pairs = zip(batch["obs"], batch["next_obs"], strict=True)
-    return dict(zip(batch["tick"].tolist(), (a.tobytes() + b.tobytes() for a, b in pairs), strict=True))
+    return dict(
+        zip(batch["tick"].tolist(), (a.tobytes() + b.tobytes() for a, b in pairs), strict=True)
+    )
 
 
 def pixels_at(path):
@@ -98,7 +100,9 @@ def test_windows_hold_the_same_pixels_as_single_steps(path, codec):
         assert np.array_equal(batch["obs"], frames[at.clip(0)])
         assert np.array_equal(batch["next_obs"], frames[(at + 1).clip(0)])
         batch = buffer.sample(64, offsets={"obs": [-9, 0, 9]})
-        assert np.array_equal(batch["obs"], frames[(batch["tick"][:, None] + [-9, 0, 9]).clip(0, 69)])
+        assert np.array_equal(
+            batch["obs"], frames[(batch["tick"][:, None] + [-9, 0, 9]).clip(0, 69)]
+        )
         batch = buffer.sample_sequences(16, 20, pad=True)
         assert np.array_equal(batch["obs"][batch.mask], frames[batch["tick"][batch.mask]])
         assert not batch["obs"][~batch.mask].any()
@@ -134,7 +138,11 @@ def test_copy_merge_and_split_change_no_pixel(path, tmp_path, lossy):
             for episode in range(3):
                 buffer.extend(take(21, start + 100 * episode))
             buffer.delete(buffer.ids()[[0, 30, 31, -1]])
-    for command in ["copy", path, copy], ["merge", path, other, merged], ["split", path, left, right]:
+    for command in (
+        ["copy", path, copy],
+        ["merge", path, other, merged],
+        ["split", path, left, right],
+    ):
         result = cli(*command)
         assert result.returncode == 0, result.stderr
     original = pixels_at(path)

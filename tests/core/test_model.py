@@ -432,7 +432,9 @@ class BufferAgainstModel(RuleBasedStateMachine):
         rows = np.flatnonzero(live[:])
         rows = rows[group["_index/id"][:][rows].argsort()]
         for array, name in {"_index/episode": "episode", "obs": "obs", "score": "score"}.items():
-            assert self.taken(name, group[array][:][rows]).tolist() == [step[name] for step in steps]
+            assert self.taken(name, group[array][:][rows]).tolist() == [
+                step[name] for step in steps
+            ]
         if self.model.has_next_obs:
             after = self.taken("obs", group["obs"][:][rows + 1])
             assert after.tolist() == [step["next_obs"] for step in steps]

@@ -34,7 +34,8 @@ def run(root, kills, seed=0, progress=lambda done: None, **options):
         shrink(lambda name, value: stack.enter_context(mock.patch(name, value)))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        _warm_up(f"{root}/warm-up", options)
+        for kinds in 0, 1, 2, 4:
+            _warm_up(f"{root}/warm-up-{kinds}", settings(kinds) | options, options)
         for first in range(0, kills, KILLS_A_STORE):
             url, journal = f"{root}/store-{first}", Journal()
             store = settings(seed + first // KILLS_A_STORE)
@@ -54,11 +55,11 @@ def run(root, kills, seed=0, progress=lambda done: None, **options):
     return stages, acknowledged
 
 
-def _warm_up(url, options):
+def _warm_up(url, writing, options):
     """Compile and import here, once, what every child needs."""
     journal = Journal()
     report = lambda kind, content: journal.read(kind, json.loads(json.dumps(content)))  # noqa: E731
-    workload = Workload(url, journal, report, 0, flush_every=None, **settings(4), **options)
+    workload = Workload(url, journal, report, 0, flush_every=None, **writing)
     workload.run(12)
     workload.update(), workload.delete(), workload.compact(), workload.close()
     journal.check(url, **options)

@@ -27,15 +27,22 @@ def values(ticks):
     """The steps with these ticks. A stream's ticks are STREAMS apart."""
     ticks = np.asarray(ticks, np.int64)
     ends = ticks // STREAMS % EPISODE_STEPS == EPISODE_STEPS - 1
-    obs, next_obs = _frames(ticks), np.where(ends[:, None], 255, _frames(ticks + STREAMS))
     return {
         "tick": ticks,
-        "obs": {"state": obs, "camera": barcodes.draw(obs[:, :3])},
-        "next_obs": {"state": next_obs.astype(np.uint8), "camera": barcodes.draw(next_obs[:, :3])},
+        "obs": _frames(ticks),
+        "next_obs": np.where(ends[:, None], 255, _frames(ticks + STREAMS)).astype(np.uint8),
         "reward": (ticks % 5).astype(np.float32),
         "terminated": ends,
         "note": [f"step {tick} " * (tick % 4) for tick in ticks.tolist()],
     }
+
+
+def filmed(ticks):
+    """As `values`, with each observation also drawn in a picture that survives a lossy codec."""
+    steps = values(ticks)
+    for name in "obs", "next_obs":
+        steps[name] = {"state": steps[name], "camera": barcodes.draw(steps[name][:, :3])}
+    return steps
 
 
 def _frames(ticks):
@@ -114,7 +121,7 @@ class Journal:
             return []
         batch = reader.get(ids)
         ticks = batch["tick"].tolist()
-        expected = flatten(values(ticks))
+        expected = flatten(filmed(ticks))
         for name, found in flatten(batch).items():
             if name.endswith("camera"):
                 found = barcodes.draw(barcodes.read(found))
@@ -172,7 +179,7 @@ class Workload:
         if self._is_fifo:
             del self._state["steps"][:-CAPACITY]
         self._announce("add")
-        ids = self.buffer.extend(values(ticks), stream=stream, priority=1.0).tolist()
+        ids = self.buffer.extend(filmed(ticks), stream=stream, priority=1.0).tolist()
         self._report("ids", [pair for pair in zip(ids, ticks, strict=True) if pair[0] >= 0])
         if not self._is_fifo:
             kept = set(self.buffer.get(self.buffer.ids(), fields=["tick"])["tick"].tolist())
