@@ -17,6 +17,7 @@ def code_of(page):
     return "\n".join(code for skipped, code in SNIPPET.findall(page.read_text()) if not skipped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
 )

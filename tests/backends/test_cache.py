@@ -35,6 +35,7 @@ def fill_with_frames(bucket, count=1000):
     return frames
 
 
+@pytest.mark.slow
 def test_small_fields_cost_one_request_each_and_then_none(bucket):
     fill(bucket, 5000)
     reader = bucket.open("r")
@@ -76,6 +77,7 @@ def test_without_a_cache_neighbours_share_a_request_and_little_else_is_read(buck
     assert space_in(bucket.cache_dir) == 0
 
 
+@pytest.mark.slow
 def test_a_store_larger_than_the_cache_stays_within_the_bound(real_bucket, monkeypatch):
     monkeypatch.setenv("DISKREPLAY_DISK_CACHE", "4MB")
     frames = fill_with_frames(real_bucket, 3000)

@@ -1,10 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 from tests.support import episode
 
 
+@pytest.mark.slow
 def test_the_thousandth_segment_costs_what_the_first_did(real_bucket, monkeypatch):
     monkeypatch.setattr("diskreplay.storage.array.MAX_SEGMENT_ROWS", 16)
     monkeypatch.setenv("DISKREPLAY_LEASE_SECONDS", "3600")

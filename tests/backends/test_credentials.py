@@ -35,6 +35,7 @@ def everything_about(error):
     return "".join(texts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["options", "client", "environment", "url", "escaped url"])
 def test_no_credential_reaches_a_store_a_cache_or_a_message(bucket, how, monkeypatch):
     url, options = reach(bucket, how, monkeypatch)
@@ -71,6 +72,7 @@ def test_a_refusal_to_open_shows_no_credential(url, options):
     assert "hidden" not in everything_about(refused.value)
 
 
+@pytest.mark.slow
 def test_the_command_line_shows_no_credential(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.server.endpoint)
     url = bucket.url.replace("//", f"//{KEY}:{SECRET}@")

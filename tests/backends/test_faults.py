@@ -12,6 +12,7 @@ from tests.support import episode
 IMPATIENT = {"read_timeout": 1, "retries": {"total_max_attempts": 2}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [False, True], ids=["refused", "carried out"])
 def test_every_request_may_fail_once(real_bucket, tiny, after):
     proxy = real_bucket.proxy
@@ -36,6 +37,7 @@ def test_a_commit_whose_answer_is_lost_is_acknowledged_once(each_bucket):
         assert actions(each_bucket.open_elsewhere("r")) == list(range(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["the request", "the answer", "the check"])
 def test_a_writer_goes_on_after_an_outage_in_a_commit(each_bucket, lost):
     proxy = each_bucket.proxy
@@ -104,6 +106,7 @@ def test_a_missing_shard_is_named_and_zeros_still_read(each_bucket):
         reader.sample(4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [

@@ -6,6 +6,7 @@ import pytest
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["disk", "bucket"])
 def test_workers_sample_after_their_parent_however_they_start(place, path, request, monkeypatch):
     url = path

@@ -70,6 +70,7 @@ def check_workout(open_store, path):
     assert results[0] == results[5]
 
 
+@pytest.mark.slow
 def test_a_bucket_gives_the_results_of_a_disk(each_bucket, path, tiny):
     check_workout(each_bucket.open, path)
 
@@ -144,6 +145,7 @@ def test_large_objects_travel_in_parts(each_bucket, monkeypatch):
         buffer.clear()
 
 
+@pytest.mark.slow
 def test_a_buffer_left_open_closes_at_exit(bucket):
     code = """if True:
         import socket, sys, diskreplay as dr

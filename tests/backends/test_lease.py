@@ -101,6 +101,7 @@ def test_an_idle_writer_renews_its_lease_and_outlasts_an_outage(bucket, short_le
     assert len(bucket.server.objects(bucket.url)) <= len(bucket.objects()) + 2
 
 
+@pytest.mark.slow
 def test_a_writer_killed_on_this_machine_frees_the_store_at_once(bucket, monkeypatch):
     monkeypatch.setenv("DISKREPLAY_LEASE_SECONDS", "3600")
     with writer_process(bucket) as process:
@@ -111,6 +112,7 @@ def test_a_writer_killed_on_this_machine_frees_the_store_at_once(bucket, monkeyp
         assert actions(buffer) == list(range(5))
 
 
+@pytest.mark.slow
 def test_a_lease_from_another_machine_runs_by_the_servers_clock(each_bucket):
     fill(each_bucket)
     url = newest_term(each_bucket)
@@ -122,6 +124,7 @@ def test_a_lease_from_another_machine_runs_by_the_servers_clock(each_bucket):
     take_over(each_bucket).close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", [b"", b"[1]", b'{"process": "abcd"}'])
 def test_a_damaged_lease_locks_nobody_out_and_commits_stop_its_holder(bucket, content):
     first = bucket.open()
@@ -134,6 +137,7 @@ def test_a_damaged_lease_locks_nobody_out_and_commits_stop_its_holder(bucket, co
     assert actions(bucket.open("r")) == list(range(5))
 
 
+@pytest.mark.slow
 def test_a_stopped_process_that_wakes_after_a_takeover_changes_nothing(real_bucket, short_lease):
     with writer_process(real_bucket) as process:
         process.send_signal(signal.SIGSTOP)
@@ -148,6 +152,7 @@ def test_a_stopped_process_that_wakes_after_a_takeover_changes_nothing(real_buck
     assert actions(real_bucket.open("r")) == list(range(15))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "path"),
     [("PUT", "_log/commits/"), ("PUT", "/obs/c"), ("PUT", "_log/head"), ("POST", DELETION)],

@@ -51,6 +51,7 @@ def test_a_failing_policy_is_one_message_and_loses_no_step(run, path, policies):
     assert run("info", path, "--json").json["steps"] == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_keeps_what_was_collected(run, path, policies, number):
     command = [sys.executable, "-m", "diskreplay", "collect", "CartPole-v1", path]

@@ -53,6 +53,7 @@ def test_a_copy_has_the_same_steps_checkpoints_and_next_draws(run, busy, place):
     assert_same_store(busy, target)
 
 
+@pytest.mark.slow
 def test_a_store_goes_to_a_bucket_and_back(run, busy, moto_server, monkeypatch):  # noqa: F811
     monkeypatch.setenv("AWS_ENDPOINT_URL", moto_server.endpoint)
     url, back = moto_server.new_url(), busy.with_name("back")
@@ -70,6 +71,7 @@ def test_a_store_goes_to_a_bucket_and_back(run, busy, moto_server, monkeypatch):
     assert run("info", f"{url}-both", "--json").json["steps"] == 111
 
 
+@pytest.mark.slow
 def test_a_failed_copy_to_a_bucket_leaves_no_object(run, store, moto_server, monkeypatch):  # noqa: F811
     monkeypatch.setenv("AWS_ENDPOINT_URL", moto_server.endpoint)
     next(store.glob("truncated/c.*")).unlink()
@@ -160,6 +162,7 @@ def test_a_copy_does_not_open_until_its_last_commit_is_there(run, busy, monkeypa
     assert len(opened) > 1 and set(opened) == {None}
 
 
+@pytest.mark.slow
 def test_a_copy_and_the_parts_of_a_split_verify(run, busy):
     copy, *parts = (busy.with_name(name) for name in ("copy", "a", "b"))
     assert run("copy", busy, copy).status == run("split", busy, *parts).status == 0

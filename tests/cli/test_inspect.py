@@ -124,6 +124,7 @@ def test_without_rewards_there_are_lengths_but_no_returns(run, path):
     assert run("stats", path, "--json").json["returns"] is None
 
 
+@pytest.mark.slow
 def test_top_priorities_are_listed_beside_a_writer_and_no_file_changes(run, path):
     with dr.open(path, sampler=dr.Prioritized(), flush_every=None) as buffer:
         first, second, third = (buffer.add(x=x, priority=x) for x in (1.0, 9.0, 3.0))
@@ -226,6 +227,7 @@ def test_stored_text_cannot_drive_the_terminal(run, path):
     assert run("show", path, "--json").json[0]["fields"] == {text: text}
 
 
+@pytest.mark.slow
 def test_any_locale_and_a_closed_pipe_are_no_fault(path):
     with dr.open(path) as buffer:
         buffer.extend({"note": ["größer"] * 9000})

@@ -67,6 +67,7 @@ def assert_undone(call, fuse, method, connectors):
             np.testing.assert_equal(connector.state_dict(), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["call", "observe"])
 @pytest.mark.parametrize("write", WRITES)
 def test_a_failed_add_is_undone_in_memory_and_in_the_store(path, write, method):

@@ -142,6 +142,7 @@ def test_two_connectors_with_state_need_two_names(path):
             buf.use(Holder(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "connector"),
     [

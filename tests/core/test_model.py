@@ -443,6 +443,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
             assert group["text/values"][start:stop].tobytes().decode() == step["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_buffer_behaves_as_the_model(tiny):
     need("av")

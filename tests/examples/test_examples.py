@@ -33,6 +33,7 @@ def figure(output, label):
     return float(re.search(rf"{label}\W+([\d.]+)", output)[1])
 
 
+@pytest.mark.slow
 def test_dqn_ends_with_the_same_weights_when_it_is_killed(run, learners, tmp_path):
     size = "--steps", "3500"
     command = [sys.executable, EXAMPLES / "dqn.py", tmp_path / "killed", *size]
@@ -48,12 +49,14 @@ def test_dqn_ends_with_the_same_weights_when_it_is_killed(run, learners, tmp_pat
     assert figure(unbroken, "mean return") > 60  # Random play gets 22.
 
 
+@pytest.mark.slow
 def test_curiosity_covers_more_of_mountain_car(run):
     need("gymnasium")
     output = run("curiosity.py", "--steps", 4000, "--seeds", 1)
     assert min(figure(output, "Euclidean"), figure(output, "count")) > figure(output, "none") > 0
 
 
+@pytest.mark.slow
 def test_cloned_action_chunks_balance_the_pole(run, learners):
     output = run("action_chunks.py", "--steps", 4000, "--updates", 400)
     assert figure(output, "before") < 50 and figure(output, "after") > 300

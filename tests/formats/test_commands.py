@@ -3,11 +3,13 @@
 import json
 
 import numpy as np
+import pytest
 
 from tests.formats.support import flat_columns, write_hdf5
 from tests.support import cli
 
 
+@pytest.mark.slow
 def test_a_dataset_goes_in_and_comes_out(tmp_path, path):
     source = write_hdf5(tmp_path / "a.h5", flat_columns() | {"\x1b[2J": np.arange(10)})
     result = cli("import", source, path, "--derive-next-obs", "--exclude", "rewards")
@@ -21,6 +23,7 @@ def test_a_dataset_goes_in_and_comes_out(tmp_path, path):
     assert any("no reward" in note for note in report["notes"])
 
 
+@pytest.mark.slow
 def test_a_refusal_is_one_line_and_wrong_usage_is_status_two(tmp_path, path):
     (source := tmp_path / "a.h5").write_text("not HDF5")
     result = cli("import", source, path)

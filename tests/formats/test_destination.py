@@ -81,6 +81,7 @@ def test_an_interrupted_import_neither_adds_nor_evicts(tiny, source, path):
     assert_as_filled(path, ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exists", [False, True])
 def test_a_killed_import_adds_nothing(source, path, exists):
     ids = fill(path) if exists else None
@@ -119,6 +120,7 @@ def test_a_folder_of_other_things_and_a_busy_store_are_left_alone(source, tmp_pa
     assert_as_filled(path, ids)
 
 
+@pytest.mark.slow
 def test_a_bucket_gets_all_or_nothing(tiny, source, tmp_path, moto_server, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     url, reach = moto_server.new_url(), {"storage_options": moto_server.options}

@@ -191,6 +191,7 @@ def test_lerobot_v3_with_a_wrong_count_and_no_video(path):
     assert mentions(report, "14983", "899") and mentions(report, "observation.image", "no video")
 
 
+@pytest.mark.slow
 def test_lerobot_v2_with_wrong_templates_matches_its_tables_and_video(path):
     root = dataset("lerobot-v2-gr00t")
     report = import_dataset(root, path)

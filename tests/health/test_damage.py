@@ -45,6 +45,7 @@ def ids_in(loss):
     return {i for first, last in loss.ids for i in range(first, last + 1)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_closed", [True, False], ids=["closed", "crashed"])
 @pytest.mark.parametrize("hurt", HURTS, ids=["flip", "truncate", "remove"])
 def test_any_one_damaged_file_is_named_never_read_wrong_and_repaired(hurt, is_closed, tmp_path):

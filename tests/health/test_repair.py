@@ -183,6 +183,7 @@ def test_verify_finds_an_index_that_points_at_the_wrong_rows(path):
     assert set(range(4000)) - set(kept_ids(path)) == {3, 250}
 
 
+@pytest.mark.slow
 def test_verify_passes_beside_a_writer_that_evicts_folds_and_checkpoints(path, tiny):
     done = threading.Event()
     with dr.open(path, schema=SCHEMA, capacity=40, flush_every=None) as buffer:
@@ -230,6 +231,7 @@ def test_a_store_in_a_bucket_is_verified_and_repaired(moto_server):  # noqa: F81
     assert health.verify(url, **options).ok
 
 
+@pytest.mark.slow
 def test_the_commands_name_the_damage_and_destroy_nothing_without_yes(tmp_path):
     build(tmp_path / "good")
     shard = build(tmp_path / "bad") / "x/c.0.0"

@@ -20,6 +20,7 @@ def old(tmp_path):
     return unpacked(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DATASETS)
 def test_a_pickled_dataset_gives_what_it_gave(old, name):
     need("torch")

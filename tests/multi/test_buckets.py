@@ -15,6 +15,7 @@ def bucket(moto_server, monkeypatch):  # noqa: F811
     return moto_server
 
 
+@pytest.mark.slow
 def test_a_prefix_is_followed_and_its_stores_are_read_side_by_side(bucket):
     prefix = bucket.new_url()
     urls = [fill(f"{prefix}/run-{number}", 100 * number, [5]) for number in range(3)]

@@ -90,6 +90,7 @@ def survivors(buf, trials, offer):
     return kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [[30], [1, 7, 2, 20]])
 def test_the_step_reservoir_keeps_each_step_equally_whatever_the_batches(path, sizes):
     def offer(buf):
@@ -111,6 +112,7 @@ def test_the_step_reservoir_keeps_each_step_equally_whatever_the_batches(path, s
     assert not fits(np.bincount(biased), np.ones(30))
 
 
+@pytest.mark.slow
 def test_the_episode_reservoir_keeps_whole_episodes_whatever_their_age(path):
     def offer(buf):
         for start in range(0, 12, 2):

@@ -24,6 +24,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_draws_the_same_batches_from_a_checkpoint(tmp_path):
     expected = {}
     for sampler in (dr.Uniform(), dr.Prioritized(beta_steps=8), dr.Epochs()):

@@ -20,6 +20,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_steady_eviction_stays_within_two_and_a_half_times_the_compacted_size(way, path):
     chance, sizes = np.random.default_rng(0), []

@@ -119,6 +119,7 @@ FORGERIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORGERIES)
 def test_an_absurd_claim_is_refused_by_name_under_a_memory_cap_and_can_be_repaired(name, store):
     change, why = FORGERIES[name]
@@ -149,6 +150,7 @@ def test_data_that_compresses_past_the_limit_is_still_written_readably(path, mon
             assert reader.get([3])["x"].shape == (1, 10_000)
 
 
+@pytest.mark.slow
 def test_random_changes_to_the_index_never_crash_the_process(store, tmp_path):
     chance, copy = random.Random(0), tmp_path / "copy"
 

@@ -187,6 +187,7 @@ except dr.Error as error:
 """
 
 
+@pytest.mark.slow
 def test_a_real_disk_that_is_full_and_then_read_only(tmp_path):
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     mount = 'mount -t tmpfs -o size=24m tmpfs "$0"'

@@ -56,6 +56,7 @@ def kills(original, copy, prepare, act):
         yield
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_stage_of_a_fourth_episode_leaves_three_and_recording_goes_on(
     path, tmp_path, tiny
 ):
@@ -83,6 +84,7 @@ def fold(buffer):
         buffer.flush()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["commit", "fold", "compaction", "rewind", "recovery"])
 def test_a_kill_before_any_change_leaves_the_old_state_or_the_new(stage, path, tmp_path, tiny):
     with dr.open(tmp_path / "first", schema=SCHEMA, flush_every=None) as buffer:
@@ -116,6 +118,7 @@ def test_a_kill_before_any_change_leaves_the_old_state_or_the_new(stage, path, t
         assert not (copy / "tick/c.90").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_repair_can_be_run_again(path, tmp_path, tiny):
     with dr.open(path, schema={"obs": SCHEMA["obs"]}, flush_every=None) as buffer:
         buffer.extend({"obs": [[n] * 24 for n in range(12)]})
@@ -133,6 +136,7 @@ def test_a_killed_repair_can_be_run_again(path, tmp_path, tiny):
                 assert reader.get(reader.ids())["obs"][:, 0].tolist() == list(range(first, 10))
 
 
+@pytest.mark.slow
 def test_the_crash_loop_loses_nothing(tmp_path):
     stages, commits = loop.run(tmp_path, kills=40, seed=0)
     assert stages.total() == 40
@@ -140,6 +144,7 @@ def test_the_crash_loop_loses_nothing(tmp_path):
     assert commits > 20
 
 
+@pytest.mark.slow
 def test_the_crash_loop_loses_nothing_on_s3(moto_server, tmp_path):  # noqa: F811
     options = {"storage_options": moto_server.options, "cache_dir": tmp_path}
     stages, commits = loop.run(moto_server.new_url(), kills=3, seed=0, **options)

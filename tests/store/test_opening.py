@@ -20,6 +20,7 @@ def test_reopening_neither_loses_nor_repeats_a_step(path):
     assert fingerprint(path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", [dr.Uniform(), dr.Prioritized(beta_steps=50), dr.Epochs()])
 @pytest.mark.parametrize("eviction", [dr.Fifo(), dr.Reservoir(), dr.Reservoir("episode")])
 def test_closing_and_reopening_changes_no_later_result(tmp_path, tiny, sampler, eviction):
@@ -178,6 +179,7 @@ print(len(reader.episodes), open("/proc/self/maps").read().count(sys.argv[1]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("segment_rows", "most_files"), [(2**16, 25), (256, 1500)])
 def test_descriptors_maps_and_files_do_not_follow_episodes(path, segment_rows, most_files):
     episodes, maps = map(int, python(MANY_EPISODES, path, segment_rows).split())
@@ -200,6 +202,7 @@ print(max(sizes[115:]) - max(sizes[:40]))
 """
 
 
+@pytest.mark.slow
 def test_the_heap_levels_off_at_twenty_times_the_cache(path):
     assert int(python(HEAP, path)) < 16_000_000
 

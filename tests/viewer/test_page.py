@@ -148,6 +148,7 @@ def test_the_table_and_the_charts_choose_episodes(page, serve, path):
     expect(page.locator("#range")).to_have_text("none")
 
 
+@pytest.mark.slow
 def test_the_page_follows_a_writer_from_an_empty_store(page, serve, path):
     with dr.open(path, capacity=30) as buf:
         page.goto(serve(path).url)
@@ -205,6 +206,7 @@ def test_the_ids_of_several_stores_stay_exact(page, serve, tmp_path):
         assert field(page, "action", ".values").text_content() == str(action)
 
 
+@pytest.mark.slow
 def test_the_page_outlasts_a_restart(page, serve, path):
     with dr.open(path) as buf:
         buf.add_episode(film(3))

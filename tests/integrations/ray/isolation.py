@@ -37,7 +37,7 @@ def isolated(test):
         report(*run([sys.executable, "-m", "pytest", *OPTIONS, node, "--slow"]))
         return None
 
-    return outer
+    return pytest.mark.slow(outer)
 
 
 def report(status, output):

@@ -34,6 +34,7 @@ def actions(loader):
     return [row for batch in loader for row in batch["action"].tolist()]
 
 
+@pytest.mark.slow
 def test_an_epoch_has_each_step_once_even_with_workers(buf):
     loader = DataLoader(ReplayDataset(buf), batch_size=8, shuffle=True, num_workers=2)
     batches = list(loader)
@@ -120,6 +121,7 @@ def epochs(source, seed, **options):
     return [tuple(batch["action"].tolist()) for _ in range(2) for batch in loader]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 )
@@ -130,6 +132,7 @@ def test_workers_and_epochs_draw_differently_and_a_seed_repeats_them(buf, option
     assert not set(epochs(buf, 1, **options)) & set(draws)
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_draws_what_a_forked_one_does(buf):
     options = {"num_workers": 1, "persistent_workers": True}
     view = buf.view(last=20)
@@ -158,6 +161,7 @@ def test_ranks_with_one_seed_draw_differently(buf, path, monkeypatch):
     assert len(set(draws)) == 8
 
 
+@pytest.mark.slow
 def test_workers_share_out_the_batches_of_an_epoch(buf):
     dataset = IterableReplayDataset(buf, 3, batches=5, length=4)
     loader = DataLoader(dataset, batch_size=None, num_workers=2)
@@ -167,6 +171,7 @@ def test_workers_share_out_the_batches_of_an_epoch(buf):
     assert (np.diff(sequences) == 1).all()
 
 
+@pytest.mark.slow
 def test_a_worker_follows_the_writers_steps_and_priorities(path):
     with dr.open(path, sampler=dr.Prioritized(alpha=1, eps=0)) as buf:
         old = buf.extend(episode(0, 5))
@@ -180,6 +185,7 @@ def test_a_worker_follows_the_writers_steps_and_priorities(path):
         assert set(last["action"].tolist()) == {50}
 
 
+@pytest.mark.slow
 def test_several_stores_are_read_as_one(tmp_path):
     for number in range(2):
         with dr.open(tmp_path / f"part-{number}") as buf:

@@ -106,6 +106,7 @@ STACKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"n_steps": 3}], ids=["1-step", "3-step"])
 @pytest.mark.parametrize("kind", STACKS)
 def test_stacks_are_stored_as_frames_and_come_back_exact(path, kind, options):

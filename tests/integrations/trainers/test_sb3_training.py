@@ -83,6 +83,7 @@ def test_algorithms_train_save_load_and_go_on(tmp_path, path, algorithm, policy,
     assert not torch.equal(weights(resumed), weights(model))
 
 
+@pytest.mark.slow
 def test_the_manuals_example_resumes_in_a_new_process(tmp_path):
     run(snippet("sb3.md", "save_replay_buffer"), tmp_path)
     first = dr.open(tmp_path / "pendulum-replay", "r")

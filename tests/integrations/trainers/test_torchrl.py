@@ -158,6 +158,7 @@ def test_any_store_reads_in_torchrls_layout(path):
     assert got["next", "done"].tolist() == [[False], [False], [True]]
 
 
+@pytest.mark.slow
 def test_the_manuals_trainer_resumes_in_a_new_process(tmp_path):
     code = snippet("pytorch.md", "DQNTrainer") + "print(trainer.collected_frames)"
     assert [run(code, tmp_path) for _ in range(2)] == ["100", "200"]
