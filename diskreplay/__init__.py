@@ -21,7 +21,7 @@ if _TYPE_CHECKING:
     from diskreplay.episodes import Episodes
     from diskreplay.multi.many import Many, open_many
     from diskreplay.multi.mix import Mix, mix
-    from diskreplay.options import Epochs, Fifo, Prioritized, Reservoir, Uniform
+    from diskreplay.options import Epochs, Fifo, Prioritized, RateLimit, Reservoir, Sampler, Uniform
     from diskreplay.schema.field import Field
     from diskreplay.view import View
 
@@ -46,7 +46,9 @@ __all__ = [
     "Mix",
     "NotEnoughData",
     "Prioritized",
+    "RateLimit",
     "Reservoir",
+    "Sampler",
     "SchemaError",
     "StorageError",
     "Uniform",
@@ -71,7 +73,9 @@ _HOMES = {
     "Many": "multi.many",
     "Mix": "multi.mix",
     "Prioritized": "options",
+    "RateLimit": "options",
     "Reservoir": "options",
+    "Sampler": "options",
     "Uniform": "options",
     "View": "view",
     "mix": "multi.mix",

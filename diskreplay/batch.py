@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
 
+from diskreplay import pytree
 from diskreplay.errors import import_extra
 
 Array = np.ndarray[Any, Any]
 
 ATTRIBUTES = ("ids", "episode_ids", "weights", "discounts", "mask", "lengths", "valid")
-_SETTINGS = ("n_step", "gamma", "arriving")
+_SETTINGS = ("n_step", "gamma", "burn_in", "arriving")
 
 
 class Batch(MutableMapping[str, Any]):
@@ -29,6 +31,7 @@ class Batch(MutableMapping[str, Any]):
         lengths: for each ragged field, the length of each value.
         valid: for each field in `offsets`, which entries lie inside the episode.
         n_step, gamma: how `reward` was summed, for connectors that recompute it.
+        burn_in: how many of each sequence's steps come before the one that was drawn.
         arriving: true for the steps that a connector is given on add.
     """
 
@@ -39,6 +42,7 @@ class Batch(MutableMapping[str, Any]):
     mask: Any = None
     n_step: int = 1
     gamma: float = 1.0
+    burn_in: int = 0
     arriving: bool = False
 
     def __init__(self, mapping: Mapping[str, Any] | None = None, /) -> None:
@@ -56,6 +60,26 @@ class Batch(MutableMapping[str, Any]):
             return len(self.ids)
         columns: list[Any] = [leaf for _, leaf in leaves(self._fields) if np.iterable(leaf)]
         return len(columns[0]) if columns else 0
+
+    @property
+    def start_ids(self) -> Any:
+        """The id of each drawn step, to which a sequence's priority belongs."""
+        ids = self.ids
+        return ids if ids is None or ids.ndim < 2 else ids[:, self.burn_in]
+
+    def to_jax(self, device: Any = None) -> Self:
+        """A batch of JAX arrays on `device`, which is a pytree. Text is left out.
+
+        Its ids are opaque, so that they keep all 64 bits. The buffer's calls take them as they are.
+        """
+        _register_pytree(type(self))
+        result = copy(self)
+        for name in ("_fields", *ATTRIBUTES):
+            value = getattr(self, name)
+            is_ids = name.endswith("ids") and value is not None
+            setattr(result, name, pytree.Ids.of(value) if is_ids else pytree.prepared(value))
+        vars(result).update(vars(pytree.load_jax().device_put(result, device)))
+        return result
 
     def to_torch(self, device: Any = None) -> Self:
         """A batch whose fields and attributes are tensors on `device`. Text stays as it is."""
@@ -134,6 +158,17 @@ class Episode(Batch):
     gaps: Any = None
 
 
+def unflattened(batch: Batch, shape: tuple[int, ...]) -> Batch:
+    """Put `shape` in place of the first dimension of a flat batch."""
+
+    def reshape(array: Any) -> Any:
+        return None if array is None else array.reshape(*shape, *array.shape[1:])
+
+    for name in ("_fields", *ATTRIBUTES):
+        setattr(batch, name, map_leaves(reshape, getattr(batch, name)))
+    return batch
+
+
 def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
     """Apply a function to the matching leaves of nested dicts and tuples."""
     if isinstance(trees[0], Mapping):
@@ -150,6 +185,22 @@ def leaves(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, .
             yield from leaves(child, (*path, str(key)))
     else:
         yield path, node
+
+
+@cache
+def _register_pytree(kind: type[Batch]) -> None:
+    """An episode's id and metadata stay out, as `jit` would compile again for each."""
+    names = "_fields", *ATTRIBUTES
+
+    def flatten(batch: Batch) -> tuple[Any, Any]:
+        return [getattr(batch, n) for n in names], tuple(getattr(batch, n) for n in _SETTINGS)
+
+    def rebuild(settings: Any, children: Any) -> Batch:
+        batch = kind()
+        vars(batch).update(zip((*names, *_SETTINGS), (*children, *settings), strict=True))
+        return batch
+
+    pytree.load_jax().tree_util.register_pytree_node(kind, flatten, rebuild)
 
 
 def _outline(value: Any) -> str:

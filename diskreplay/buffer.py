@@ -1,8 +1,10 @@
 """`open`, and the `Buffer` that it returns."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from copy import copy, deepcopy
 from typing import Any, Self, TypeVar, cast
 
@@ -11,15 +13,17 @@ from diskreplay.batch import Array, Episode
 from diskreplay.codecs.settings import Compression
 from diskreplay.errors import UsageError
 from diskreplay.handle import Handle
-from diskreplay.options import Config, Eviction, Request, SamplerOption
-from diskreplay.schema.steps import Given, RowOptions
+from diskreplay.options import Config, Eviction, RateLimit, Request, SamplerOption
+from diskreplay.schema.steps import Given, RowOptions, merged_step
 from diskreplay.store import edits
 from diskreplay.store.recovery import open_store
+from diskreplay.store.writer import Writer
 from diskreplay.urls import absolute_url
 from diskreplay.view import StoreSource, View
 
 Connector = TypeVar("Connector", bound=Callable[..., Any])
-Step = Mapping[str, Any]
+Result = TypeVar("Result")
+Step = Any  # A mapping of fields, a named tuple or a dataclass.
 
 
 def open(
@@ -32,11 +36,13 @@ def open(
     schema: Mapping[str, Any] | None = None,
     compression: Compression | Mapping[str, Compression] = None,
     max_uses: int | None = None,
+    limit: RateLimit | None = None,
     seed: int | None = None,
     cache: int | str = "512MB",
     cache_dir: str | os.PathLike[str] | None = None,
     flush_every: float | None = 5.0,
     checkpoint: str | None = None,
+    missing_ok: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Buffer":
     """Open the store at a path or an fsspec URL.
@@ -51,11 +57,13 @@ def open(
         compression: a codec for every picture, or codecs by patterns of names, as in
             `{"obs/images/*": "h264"}`. A field's own codec wins, then the first that matches.
         max_uses: remove a step once the writer has drawn it this many times.
+        limit: makes draws and adds wait for each other, to keep a replay ratio.
         seed: seeds a new store or a reader. A resumed writer continues its stored generators.
         cache: a bound on the step data held in RAM.
         cache_dir: holds the working copy of the index, and the local side of a remote store.
         flush_every: commit within this many seconds of a change. None: only when told to.
         checkpoint: rewind to this checkpoint, or in mode "r", read it.
+        missing_ok: if there is no such checkpoint, open as if none were named.
         storage_options: passed to fsspec.
     """
     request = Request(
@@ -68,8 +76,18 @@ def open(
         None if flush_every is None else checks.number("flush_every", flush_every, most=1e9),
         checkpoint,
         checks.mapping("storage_options", storage_options),
+        bool(missing_ok) and isinstance(checkpoint, str),
+        _checked_limit(limit, mode),
     )
-    return Buffer(Handle(open_store(request)))
+    store = open_store(request)
+    buffer, config = Buffer(Handle(store)), store.run(lambda state: state.config)
+    if config.own_sampler and sampler is None:
+        warnings.warn(
+            f"this store last drew with {config.own_sampler}, which is not stored; without "
+            f"sampler= it draws with {config.sampler}",
+            stacklevel=2,
+        )
+    return buffer
 
 
 class Buffer(StoreSource):
@@ -91,20 +109,22 @@ class Buffer(StoreSource):
         **fields: Any,
     ) -> int:
         """Add one step, given as a mapping or as keywords. Returns its id, or -1 if turned away."""
-        writer = (self._handle.store or self._store()).writer or self._store().require_writer()
+        store = self._handle.store or self._store()
+        writer = store.writer or store.require_writer()
         if step is not None:
-            fields = step if type(step) is dict and not fields else _merged(step, fields)
-        step_id = writer.add(fields, stream, priority)
+            fields = step if type(step) is dict and not fields else merged_step(step, fields)
+        if store.limiter is None:
+            step_id = writer.add(fields, stream, priority)
+        else:
+            with store.limiter.adding():
+                step_id = writer.add(fields, stream, priority)
         if writer.advice.due:
             writer.advice.give()
         return step_id
 
     def extend(self, steps: Step, *, stream: int | str = 0, priority: Any = None) -> Array:
         """Add consecutive steps of one stream, time first. They may span episodes."""
-        writer = self._store().require_writer()
-        ids = writer.extend(Given.many(steps), stream, priority)
-        writer.advice.give()
-        return ids
+        return self._add(lambda writer: writer.extend(Given.many(steps), stream, priority))
 
     def add_batch(
         self,
@@ -124,21 +144,33 @@ class Buffer(StoreSource):
             autoreset: "next_step" skips each stream's row after its episode ends.
             final_obs: replaces `next_obs` in the rows that end an episode.
         """
-        writer = self._store().require_writer()
         options = RowOptions(streams, mask, priority, autoreset, final_obs)
-        ids = writer.add_batch(Given.many(steps), options)
-        writer.advice.give()
-        return ids
+        return self._add(lambda writer: writer.add_batch(Given.many(steps), options))
+
+    def add_rollout(
+        self,
+        steps: Step,
+        *,
+        streams: Any = None,
+        mask: Any = None,
+        priority: Any = None,
+        autoreset: Any = None,
+        final_obs: Any = None,
+    ) -> Array:
+        """Add `[time, stream]` arrays, as `add_batch` would each moment's. Returns their ids.
+
+        `mask` and `priority` are `[time, stream]` or `[stream]`. `final_obs` is shaped like
+        `next_obs`, or is a list of what `add_batch` would be given at each moment.
+        """
+        options = RowOptions(streams, mask, priority, autoreset, final_obs)
+        return self._add(lambda writer: writer.add_rollout(steps, options))
 
     def add_episode(self, steps: Step, *, stream: int | str = 0, metadata: Any = None) -> int:
         """Add a whole episode. `obs` may hold T + 1 rows, in place of `next_obs`.
 
         Returns the episode's id, or -1 if eviction turned it away.
         """
-        writer = self._store().require_writer()
-        episode_id = writer.add_episode(Given.episode(steps), stream, metadata)
-        writer.advice.give()
-        return episode_id
+        return self._add(lambda writer: writer.add_episode(Given.episode(steps), stream, metadata))
 
     def end_episode(self, stream: int | str = 0, *, metadata: Any = None) -> None:
         """Cut the stream's open episode. With none open, its last one takes the metadata."""
@@ -146,9 +178,13 @@ class Buffer(StoreSource):
         writer.end_episode(stream, metadata)
         writer.advice.give()
 
+    def discard_episode(self, stream: int | str = 0) -> None:
+        """Remove the stream's open episode, if it has one. Its next step begins a new one."""
+        self._store().require_writer().discard_episode(stream)
+
     def update(self, ids: Any, **fields: Any) -> int:
         """Set mutable fields. Ids that are gone are skipped; returns how many were not."""
-        return edits.update(self._store(), ids, fields)
+        return edits.update(self._store(), self._whole_ids(ids), fields)
 
     def annotate(self, field: str, fn: Callable[[Episode], Any]) -> None:
         """Fill a mutable field, new or not, with `fn(episode)` for each episode."""
@@ -159,16 +195,17 @@ class Buffer(StoreSource):
 
         The last of repeated ids wins, and `[n]` values spread over `[n, length]` ids.
         """
-        return edits.update_priorities(self._store(), *edits.checked_priorities(ids, values))
+        ids, values = edits.checked_priorities(self._whole_ids(ids), values)
+        return edits.update_priorities(self._store(), ids, values)
 
     def priorities(self, ids: Any) -> Array:
         """Raw priorities. `KeyError` for an id that is gone."""
-        ids = checks.id_array("ids", ids)
+        ids = self._whole_ids(ids)
         return edits.require_priorities(ids, edits.read_priorities(self._store(), ids))
 
     def delete(self, ids: Any) -> int:
         """Remove steps. Ids that are gone are skipped; returns how many were removed."""
-        return edits.delete(self._store(), ids)
+        return edits.delete(self._store(), self._whole_ids(ids))
 
     def delete_episodes(self, ids: Any) -> int:
         """Remove episodes, and return how many. If any does not exist, none is removed."""
@@ -269,13 +306,21 @@ class Buffer(StoreSource):
             return f"<diskreplay.Buffer, {'not yet opened' if self._handle.ticket else 'closed'}>"
         return f"<diskreplay.Buffer {self.url!r}, {len(self)} steps>"
 
+    def _add(self, call: Callable[[Writer], Result]) -> Result:
+        store = self._store()
+        writer = store.require_writer()
+        with store.limiter.adding() if store.limiter else nullcontext():
+            result = call(writer)
+        writer.advice.give(depth=4)
+        return result
+
     def _config(self) -> Config:
         return self._store().run(lambda state: state.config)
 
 
-def _merged(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(step, Mapping):
-        raise UsageError(f"a step must be a mapping of fields, not {type(step).__name__}")
-    if twice := fields.keys() & step.keys():
-        raise UsageError(f"field {twice.pop()!r} is given both in the step and as a keyword")
-    return {**step, **fields}
+def _checked_limit(limit: Any, mode: str) -> RateLimit | None:
+    if not isinstance(limit, RateLimit | None):
+        raise UsageError(f"limit must be a dr.RateLimit, not {limit!r}")
+    if limit and mode == "r":
+        raise UsageError("limit holds a writer's draws to its adds, so mode='r' takes none")
+    return limit

@@ -52,14 +52,20 @@ def byte_size(name: str, value: Any) -> int:
 
 def as_array(value: Any) -> Array:
     """A NumPy array of an array, a list, a number, or a tensor on any device."""
-    if type(value) is np.ndarray:
-        return value
-    refuse_masked(value)
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":
-            value = value.float()  # NumPy has no bfloat16; float32 holds each value exactly.
-    return np.asarray(value)
+    if type(value) is not np.ndarray:
+        refuse_masked(value)
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+        value = np.asarray(value)
+    # NumPy has no bfloat16, nor JAX's other small floats. float32 holds each value exactly.
+    is_foreign = value.dtype.isbuiltin == 2 and "float" in value.dtype.name
+    return value.astype(np.float32) if is_foreign else value
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether it is PyTorch's or JAX's. NumPy cannot always convert those inside a list."""
+    return hasattr(value, "detach") or hasattr(value, "block_until_ready")
 
 
 def refuse_masked(value: Any) -> None:
@@ -90,7 +96,7 @@ def misfits(value: Any, kinds: str, depth: int = 0) -> Iterator[Any]:
 def numbers(name: str, value: Any, kinds: str, what: str) -> Array:
     """An array whose dtype is of one of NumPy's `kinds`, from any collection."""
     if isinstance(value, Iterable) and not hasattr(value, "shape") and not isinstance(value, str):
-        value = [as_array(each) if hasattr(each, "detach") else each for each in value]
+        value = [as_array(each) if is_tensor(each) else each for each in value]
     try:
         array = as_array(value)
     except (TypeError, ValueError) as error:

@@ -30,6 +30,10 @@ class NotEnoughData(Error):
     """The store holds too little to make this draw."""
 
 
+class RateTimeout(Error, TimeoutError):
+    """An add has waited for draws as long as the rate limit allows."""
+
+
 class LockedError(Error):
     """Another writer has the store."""
 

@@ -1,9 +1,13 @@
 """The options of `open`: what a store keeps, what it draws, and what it remembers of them."""
 
+from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
+
 from diskreplay import checks
+from diskreplay.batch import Array
 from diskreplay.codecs.settings import in_full
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.legacy import Unpickled
@@ -60,15 +64,60 @@ class Epochs(Unpickled):
     """Draw every step once a pass, in shuffled order. New steps join the next pass."""
 
 
+class Sampler(ABC):
+    """The base of a sampler of your own. It is not stored, so pass it whenever you open the store.
+
+    A step's *rank* is its index in `ids()` of the buffer, view or set, so 0 is the oldest.
+    """
+
+    @abstractmethod
+    def propose(self, n: int, size: int, rng: np.random.Generator) -> Any:
+        """Return `n` ranks below `size`. The store asks again for any that are not eligible.
+
+        Take all randomness from `rng`, and keep no other state, so that a run resumes exactly.
+        """
+
+    def weights(self, ranks: Array, size: int) -> Any:
+        """The importance weight of each drawn rank. By default they are all 1."""
+        return np.ones(len(ranks))
+
+
+@dataclass(frozen=True)
+class RateLimit:
+    """Keep the steps drawn near `samples_per_insert * (added - min_size)`, by making calls wait.
+
+    A call waits while its side is `slack` drawn steps ahead. A draw also waits until `min_size`
+    steps are live, and enough are eligible. After `timeout` seconds, a draw raises `NotEnoughData`
+    and an add raises `TimeoutError`.
+    """
+
+    samples_per_insert: float
+    min_size: int
+    slack: float
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("samples_per_insert", "slack"):
+            object.__setattr__(self, name, checks.number(name, getattr(self, name), 1e-9, 1e18))
+        object.__setattr__(self, "min_size", checks.whole("min_size", self.min_size, least=0))
+        if self.timeout is not None:
+            object.__setattr__(self, "timeout", checks.number("timeout", self.timeout))
+
+
 Eviction = Fifo | Reservoir
-SamplerOption = Uniform | Prioritized | Epochs
+SamplerOption = Uniform | Prioritized | Epochs | Sampler
 
 _KINDS = {kind.__name__: kind for kind in (Fifo, Reservoir, Uniform, Prioritized, Epochs)}
 
 
 @dataclass(frozen=True)
 class Config(Unpickled):
-    """The settings that a store remembers. As a request, None means "whatever the store has"."""
+    """The settings that a store remembers. As a request, None means "whatever the store has".
+
+    Attributes:
+        own_sampler: the class name of the user's sampler, if one was the last to be chosen.
+        fallback: the built-in sampler that is stored while `sampler` is the user's.
+    """
 
     capacity: int | None = None
     eviction: Eviction | None = None
@@ -76,6 +125,8 @@ class Config(Unpickled):
     max_uses: int | None = None
     declared: dict[str, Field] = field(default_factory=dict)
     compression: Rules = Rules()  # noqa: RUF009
+    own_sampler: str | None = None
+    fallback: SamplerOption | None = None
 
     @classmethod
     def checked(
@@ -91,7 +142,8 @@ class Config(Unpickled):
             raise UsageError(f"eviction must be dr.Fifo() or dr.Reservoir(), not {eviction!r}")
         if not isinstance(sampler, SamplerOption | None):
             raise UsageError(
-                f"sampler must be dr.Uniform(), dr.Prioritized() or dr.Epochs(), not {sampler!r}"
+                "sampler must be dr.Uniform(), dr.Prioritized(), dr.Epochs() or an instance of a "
+                f"subclass of dr.Sampler, not {sampler!r}"
             )
         return cls(
             None if capacity is None else checks.whole("capacity", capacity),
@@ -107,16 +159,25 @@ class Config(Unpickled):
         chosen = _from_json(stored["eviction"]), _from_json(stored["sampler"])
         declared = fields_from_json(stored["declared"])
         config = cls.checked(stored["capacity"], *chosen, declared, stored["max_uses"])
-        return replace(config, compression=Rules.from_json(stored.get("compression", [])))
+        return replace(
+            config,
+            compression=Rules.from_json(stored.get("compression", [])),
+            own_sampler=stored.get("own_sampler") and str(stored["own_sampler"]),
+        )
+
+    @property
+    def built_in_sampler(self) -> SamplerOption:
+        return (self.fallback if isinstance(self.sampler, Sampler) else self.sampler) or Uniform()
 
     def to_json(self) -> dict[str, Any]:
+        optional = {"compression": self.compression.to_json(), "own_sampler": self.own_sampler}
         return {
             "capacity": self.capacity,
             "eviction": _to_json(self.eviction or Fifo()),
-            "sampler": _to_json(self.sampler or Uniform()),
+            "sampler": _to_json(self.built_in_sampler),
             "max_uses": self.max_uses,
             "declared": fields_to_json(self.declared),
-        } | ({"compression": self.compression.to_json()} if self.compression else {})
+        } | {name: value for name, value in optional.items() if value}
 
     def with_defaults(self) -> "Config":
         return replace(self, eviction=self.eviction or Fifo(), sampler=self.sampler or Uniform())
@@ -134,8 +195,12 @@ class Config(Unpickled):
                 raise SchemaError(f"field {name!r} is declared as {wanted}; the store has {stored}")
         if request.compression and not request.compression.is_like(self.compression):
             self._require_same_codecs(request, schema)
+        is_own = isinstance(request.sampler, Sampler)
+        name_of_own = type(request.sampler).__name__ if is_own else None
         return replace(
             self,
+            own_sampler=name_of_own if request.sampler else self.own_sampler,
+            fallback=self.built_in_sampler if is_own else None,
             compression=self.compression or (Rules() if schema else request.compression),
             sampler=request.sampler or self.sampler,
             max_uses=request.max_uses or self.max_uses,
@@ -174,9 +239,11 @@ class Request(Unpickled):
     flush_every: float | None = None
     checkpoint: str | None = None
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    missing_ok: bool = False
+    limit: RateLimit | None = None
 
 
-def _to_json(policy: Eviction | SamplerOption) -> dict[str, Any]:
+def _to_json(policy: Any) -> dict[str, Any]:
     return {"kind": type(policy).__name__, **asdict(policy)}
 
 

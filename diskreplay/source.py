@@ -1,6 +1,7 @@
 """The reading calls, which buffers, views and sets of stores all have."""
 
 import inspect
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.batch import Array, Batch, Episode
+from diskreplay.batch import Array, Batch, Episode, unflattened
 from diskreplay.episodes import Episodes
 from diskreplay.errors import NoSuchEpisode, UsageError
 from diskreplay.legacy import Unpickled
@@ -20,6 +21,7 @@ from diskreplay.sampling.sampler import choose_episodes, choose_steps
 from diskreplay.sampling.window import Fields, Offsets, Reach, WindowOptions, checked_length
 from diskreplay.schema.field import Field
 from diskreplay.store import connectors
+from diskreplay.store.limiter import Held
 
 Result = TypeVar("Result")
 Narrowed = TypeVar("Narrowed")
@@ -101,7 +103,12 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
                 drawn.count()
             return result
 
-        return self._run(draw)
+        since = None
+        while True:
+            try:
+                return self._run(draw)
+            except Held as held:  # By a rate limit.
+                held.wait(since := since or time.monotonic())
 
     def get(
         self,
@@ -113,21 +120,29 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         offsets: Offsets = None,
         fields: Fields = None,
     ) -> Batch:
-        """Read steps by id, with the same window options as `sample`. Raises `KeyError` if a step
-        or any of its window is gone."""
-        ids = np.atleast_1d(checks.id_array("ids", ids))
-        if ids.ndim != 1:
-            raise UsageError(f"get takes a list of ids, not an array of shape {ids.shape}")
+        """Read steps by `[n]` or `[n, length]` ids, with the same window options as `sample`.
+
+        Among `[n, length]` ids, -1 gives padding. Raises `KeyError` if a step or any of its window
+        is gone.
+        """
+        given = np.atleast_1d(self._whole_ids(ids))
+        if given.ndim > 2:
+            raise UsageError(f"get takes [n] or [n, length] ids, not an array of {given.shape}")
+        ids, is_real = given.ravel(), (given.ravel() != -1) | (given.ndim == 1)
 
         def read(population: Population) -> Batch:
             places = population.find(ids)
-            if (gone := places < 0).any():
+            if (gone := is_real & (places < 0)).any():
                 raise KeyError(f"there is no step with id {ids[gone][0]}")
             window = population.window(WindowOptions(n_step, gamma, stack, offsets, fields))
-            if not (whole := population.is_whole(places, window.reach)).all():
-                raise KeyError(f"the window of step {ids[~whole][0]} has lost a step")
+            if (broken := is_real & ~population.is_whole(places, window.reach)).any():
+                raise KeyError(f"the window of step {ids[broken][0]} has lost a step")
             batch = population.read_windows(places, window)
-            batch.weights = np.ones(len(ids), np.float32)
+            if not is_real.all():
+                for values in (batch.discounts, *batch.valid.values()):
+                    values[~is_real] = 0
+            batch = unflattened(batch, given.shape) if given.ndim > 1 else batch
+            batch.weights = np.ones(len(given), np.float32)
             return batch
 
         return self._run(read)
@@ -141,15 +156,22 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         across_episodes: bool = False,
         beta: float | None = None,
         fields: Fields = None,
+        stack: int | None = None,
+        burn_in: int = 0,
     ) -> Batch:
-        """Draw `[n, length, ...]` runs of one stream. The sampler draws each first step.
+        """Draw `[n, burn_in + length, ...]` runs of one stream. The sampler draws `start_ids`.
 
         Args:
             pad: let any step start a sequence, and fill its end with zeros; see `mask`.
             across_episodes: run on into the stream's next episodes, and add the field `is_first`.
+            stack: as in `sample`, for each step.
+            burn_in: put this many earlier steps in front, masked where the episode has none.
+                They do not count as drawn.
         """
-        length = checked_length("length", length)
-        reach = Reach(0, length - 1, not pad, bool(across_episodes), length)
+        length, burn_in = checked_length("length", length), checked_length("burn_in", burn_in, 0)
+        run = Reach(burn_in, length - 1, not pad, bool(across_episodes), length)
+        frames = 1 if stack is None else checked_length("stack", stack)
+        reach = run._replace(back=burn_in + frames - 1)
 
         def take(population: Population, count: int) -> tuple[Batch, Array]:
             if reach.across and population.names_episodes:
@@ -157,10 +179,13 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
             population.allow(reach)
             names = population.schema.select(fields)
             starts, weights = choose_steps(population, count, reach, True, beta)
-            places = population.walk(starts, reach)
-            batch = population.read_steps(places, names, mark_firsts=reach.across)
-            batch.weights = weights
-            return batch, places
+            places = population.walk(starts, run)
+            if stack is None:
+                batch = population.read_steps(places, names, mark_firsts=run.across)
+            else:
+                batch = _read_stacks(population, places, names, frames, mark_firsts=run.across)
+            batch.weights, batch.burn_in = weights, burn_in
+            return batch, places[:, burn_in:]
 
         return self._draw(n, take)
 
@@ -228,7 +253,7 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
             seed: seeds the view. By default its seed follows from this one's.
         """
         last = None if last is None else checks.whole("last", last)
-        ids = None if episodes is None else np.unique(checks.id_array("episodes", episodes))
+        ids = None if episodes is None else np.unique(self._episode_ids(episodes))
         seed = None if seed is None else checks.seed(seed)
 
         def narrow(population: Population) -> Narrowed:
@@ -238,6 +263,21 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
 
         return self._run(narrow)
 
+    def _whole_ids(self, ids: Any, name: str = "ids") -> Array:
+        """Ids as int64. A narrower type may have lost their high bits, as JAX's int32 does."""
+        array = checks.numbers(name, ids, "iu", "whole numbers")
+        if array.itemsize < 8 and array.size:
+            largest = self._run(lambda population: population.largest_id())
+            if largest > np.iinfo(array.dtype).max:
+                raise UsageError(
+                    f"these {name} are {array.dtype}, which cannot hold the id {largest}, so they "
+                    "may have been cut short; keep them int64, or use those of batch.to_jax()"
+                )
+        return array.astype(np.int64, copy=False)
+
+    def _episode_ids(self, ids: Any) -> Array:
+        return checks.id_array("episodes", ids)
+
     @abstractmethod
     def _run(self, call: Callable[[Population], Result]) -> Result:
         """`attempt` a call under every lock that it needs, with signal handlers held back."""
@@ -246,6 +286,18 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
     def _narrow(
         self, population: Population, last: int | None, episodes: Array | None, seed: int | None
     ) -> Narrowed: ...
+
+
+def _read_stacks(
+    population: Population, places: Array, names: list[str], frames: int, mark_firsts: bool
+) -> Batch:
+    """As `read_steps`, with a stack of frames for each observation."""
+    window = population.window(WindowOptions(1, 1.0, frames, None, names))
+    batch = unflattened(population.read_windows(places.ravel(), window), places.shape)
+    batch.discounts = None
+    if mark_firsts and "is_first" not in batch:
+        batch["is_first"] = population.read_steps(places, [], mark_firsts)["is_first"]
+    return batch
 
 
 def attempt(population: Population, call: Callable[[Population], Result]) -> Result:

@@ -22,7 +22,7 @@ ADAPTERS = ["gymnasium", "torch", "sb3", "torchrl", "ray", "rllib"]
 MODULES = [f"diskreplay{name}" for name in CORE]
 MODULES += [f"diskreplay.integrations.{name}" for name in ADAPTERS]
 # What public calls return, and users never construct.
-RETURNED = {"Buffer", "Episodes", "Many", "Mix", "View"}
+RETURNED = {"Buffer", "Client", "Episodes", "Many", "Mix", "Server", "View"}
 INTRODUCTION = """# Reference
 
 These names, and the [commands](cli.md), keep working in every later release. All other modules are

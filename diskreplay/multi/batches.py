@@ -31,7 +31,7 @@ def merge(pieces: Sequence[Batch], rows: Sequence[Any], uneven: bool = False) ->
 
     columns = combine_all([nesting.flatten(piece) for piece in pieces])
     batch = Batch(nesting.nest(nesting.outline_of(first), columns))
-    batch.n_step, batch.gamma = first.n_step, first.gamma
+    batch.n_step, batch.gamma, batch.burn_in = first.n_step, first.gamma, first.burn_in
     carry_scorers(first, batch)
     batch.lengths = combine_all([piece.lengths for piece in pieces])
     batch.valid = combine_all([piece.valid for piece in pieces])
@@ -40,19 +40,6 @@ def merge(pieces: Sequence[Batch], rows: Sequence[Any], uneven: bool = False) ->
             arrays = [getattr(piece, name) for piece in pieces]
             setattr(batch, name, combine(name, arrays, uneven, padding))
     return batch
-
-
-def fold(batch: Batch, shape: tuple[int, ...]) -> Batch:
-    """A flat batch of steps, with `shape` in place of its first dimension."""
-
-    def folded(arrays: Mapping[str, Array]) -> dict[str, Array]:
-        return {name: array.reshape(*shape, *array.shape[1:]) for name, array in arrays.items()}
-
-    result = Batch(nesting.nest(nesting.outline_of(batch), folded(nesting.flatten(batch))))
-    result.lengths = folded(batch.lengths)
-    for name in ("ids", "episode_ids", "mask"):
-        setattr(result, name, getattr(batch, name).reshape(shape))
-    return result
 
 
 def relabel(batch: Any, translate: Callable[[Array], Array]) -> Any:

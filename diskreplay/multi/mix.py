@@ -15,7 +15,7 @@ from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, MAX_STORES, SHIFT, Numbering, apportion
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Union, require_same_fields
-from diskreplay.native.rng import derive_seed
+from diskreplay.native.rng import derive_seed, fractions
 from diskreplay.native.signals import Shield
 from diskreplay.sampling.population import Draw, Drawn, Population, Take
 from diskreplay.source import Result, Source, run
@@ -27,13 +27,16 @@ __all__ = ["Mix", "mix"]
 _MAX_SOURCES = 64
 
 
-def mix(sources: Iterable[Source[Any]], shares: Iterable[float] | None = None) -> "Mix":
+def mix(
+    sources: Iterable[Source[Any]], shares: Iterable[float] | None = None, shuffle: bool = False
+) -> "Mix":
     """Draw each batch from several sources in fixed shares, however large each one is.
 
     Args:
         sources: buffers, views, or sets from `open_many`. Each draws with its own sampler and
             runs its own connectors, and its rows follow those of the source before it.
         shares: one for each source, in any unit. By default they are equal.
+        shuffle: put the rows in random order, so that any slice of a batch is a fair one.
     """
     is_list = isinstance(sources, Iterable) and not isinstance(sources, str)
     listed = list(sources) if is_list else []
@@ -48,7 +51,7 @@ def mix(sources: Iterable[Source[Any]], shares: Iterable[float] | None = None) -
         raise UsageError(f"mix needs one share for each of {len(listed)} sources, not {shares!r}")
     if not (values.min() >= 0 and 0 < values.sum() < np.inf):
         raise UsageError(f"shares must be finite, not negative and not all 0, not {shares!r}")
-    result = Mix(listed, values, Numbering(), Chain())
+    result = Mix(listed, values, Numbering(), Chain(), bool(shuffle))
     run(result, lambda population: None)  # Refuses sources whose fields differ.
     return result
 
@@ -56,10 +59,18 @@ def mix(sources: Iterable[Source[Any]], shares: Iterable[float] | None = None) -
 class Mix(StoreSet["Mix"]):
     """Several sources drawn in fixed shares, or a view of them. Get one from `mix`."""
 
+    _shuffle = False
+
     def __init__(
-        self, sources: list[Source[Any]], shares: Array, numbering: Numbering, chain: Chain | None
+        self,
+        sources: list[Source[Any]],
+        shares: Array,
+        numbering: Numbering,
+        chain: Chain | None,
+        shuffle: bool,
     ) -> None:
         self._sources, self._numbering, self._chain = sources, numbering, chain
+        self._shuffle = shuffle
         self._shares = shares / (shares.sum() or 1)
         # The fraction of a row that each source is owed, so that shares are exact in the long run.
         self._owed = np.zeros(len(sources))
@@ -93,6 +104,7 @@ class Mix(StoreSet["Mix"]):
             if len(entered) < len(sources):
                 return run(sources[len(entered)], partial(enter, entered))
             mixture = _Mixture(entered, self._shares, self._owed, self._numbering, self._chain)
+            mixture.shuffle = self._shuffle
             schemas: list[object] = [part.state.schema for part in mixture.parts.values()]
             if schemas != self._schemas:
                 require_same_fields(mixture.parts.values())
@@ -119,10 +131,11 @@ class Mix(StoreSet["Mix"]):
             self._sources[at].view(last=counts[at], episodes=chosen[at], seed=seeds[at])
             for at in each
         ]
-        return Mix(views, shares, self._numbering, self._chain)
+        return Mix(views, shares, self._numbering, self._chain, self._shuffle)
 
     def _for_connectors(self) -> "Mix":
-        return Mix(list(map(self._reader_of, self._sources)), self._shares, self._numbering, None)
+        readers = list(map(self._reader_of, self._sources))
+        return Mix(readers, self._shares, self._numbering, None, self._shuffle)
 
     def _open_sources(self) -> list[Source[Any]]:
         if self._closed:
@@ -132,6 +145,8 @@ class Mix(StoreSet["Mix"]):
 
 class _Mixture(Union):
     """The union of the sources' stores. Each source makes its own share of a draw."""
+
+    shuffle = False
 
     def __init__(
         self,
@@ -170,6 +185,10 @@ class _Mixture(Union):
                 raise NotEnoughData(reason) from None
         return _MixedDraw(self, draws, due - counts)
 
+    def shuffled(self, count: int) -> Array:
+        """The first source's generator shuffles, so a mix repeats whenever its sources do."""
+        return fractions(self.draws.generator, count).argsort()
+
     def release(self) -> None:
         for source in self._sources:
             source.release()
@@ -192,12 +211,17 @@ class _MixedDraw:
             pieces += [
                 relabel(b, translate) for b in ([drawn] if isinstance(drawn, Batch) else drawn)
             ]
+        mixture = self._mixture
         if not isinstance(drawn, Batch):
-            return connect(self._mixture.own_links, pieces)
+            if mixture.shuffle:
+                pieces = [pieces[row] for row in mixture.shuffled(len(pieces))]
+            return connect(mixture.own_links, pieces)
         edges = np.cumsum([0, *(piece.size for piece in pieces)]).tolist()
+        rows: list[Any] = list(map(slice, edges, edges[1:]))
+        if mixture.shuffle:
+            rows = np.split(mixture.shuffled(edges[-1]), edges[1:-1])
         is_uneven = len({piece.ids.shape[1:] for piece in pieces}) > 1  # As groups may be.
-        batch = merge(pieces, list(map(slice, edges, edges[1:])), is_uneven)
-        return connect(self._mixture.own_links, batch)
+        return connect(mixture.own_links, merge(pieces, rows, is_uneven))
 
     def count(self) -> None:
         for draw in self._draws.values():

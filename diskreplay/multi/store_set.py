@@ -41,7 +41,7 @@ class StoreSet(Source[Narrowed]):
 
     def priorities(self, ids: Any) -> Array:
         """Raw priorities. `KeyError` for an id that is gone."""
-        ids = checks.id_array("ids", ids)
+        ids = self._whole_ids(ids)
         values = np.full(ids.size, np.nan)
 
         def read(store: Store, rows: Array, own: Array) -> None:
@@ -52,7 +52,7 @@ class StoreSet(Source[Narrowed]):
 
     def update_priorities(self, ids: Any, values: Any) -> int:
         """Set raw priorities. Ids that are gone are skipped; returns how many were not."""
-        ids, values = edits.checked_priorities(ids, values)
+        ids, values = edits.checked_priorities(self._whole_ids(ids), values)
 
         def update(store: Store, rows: Array, own: Array) -> int:
             return edits.update_priorities(store, own, values[rows])
@@ -80,6 +80,9 @@ class StoreSet(Source[Narrowed]):
             return {"stores": len(rows), **total}
 
         return self._run_on_union(add_up)
+
+    def _episode_ids(self, ids: Any) -> Array:
+        return self._whole_ids(ids, "episodes")  # They too have their store's number.
 
     def __enter__(self) -> Self:
         return self

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from diskreplay.batch import Array, Batch, Episode
+from diskreplay.batch import Array, Batch, Episode, unflattened
 from diskreplay.errors import NotEnoughData, SchemaError
 from diskreplay.index.records import STEP
-from diskreplay.multi.batches import fold, merge, relabel
+from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, SHIFT, split, tagged
 from diskreplay.native.rng import fractions
 from diskreplay.options import SamplerOption
@@ -71,6 +71,9 @@ class Union(Population):
     def ids(self) -> Array:
         return self._joined(StorePopulation.ids)
 
+    def largest_id(self) -> int:
+        return max((n << SHIFT | part.largest_id() for n, part in self.parts.items()), default=0)
+
     def find(self, ids: Array) -> Array:
         return self._translated(ids, StorePopulation.find)
 
@@ -84,6 +87,13 @@ class Union(Population):
             return scope.lo + offsets if scope.members is None else scope.members[offsets]
 
         return self._proposer(spans, locate)
+
+    def at_ranks(self, ranks: Array) -> Array:
+        numbers = np.array(list(self.parts))
+        starts = np.cumsum([0, *(part.size for part in self.parts.values())])
+        chosen = np.searchsorted(starts, ranks, "right") - 1
+        own = numbers[chosen] << SHIFT | ranks - starts[chosen]
+        return self._translated(own, StorePopulation.at_ranks)
 
     def masses(self, alpha: float, eps: float) -> Masses:
         indexes = {number: part.index for number, part in self.parts.items() if len(part.index)}
@@ -144,7 +154,7 @@ class Union(Population):
         return next(iter(self._filled().values())).window(options)
 
     def walk(self, starts: Array, reach: Reach) -> Array:
-        places = np.empty((len(starts), reach.ahead + 1), np.int64)
+        places = np.empty((len(starts), reach.back + 1 + reach.ahead), np.int64)
         for number, rows, positions in split(starts):
             places[rows] = tagged(number, self.parts[number].walk(positions, reach))
         return places
@@ -155,13 +165,10 @@ class Union(Population):
         )
 
     def read_steps(self, places: Array, names: list[str], mark_firsts: bool = False) -> Batch:
-        # Padding goes with its row's first step, as any store gives blanks for it.
-        flat = np.where(places >= 0, places, places[:, :1] | LOCAL).ravel()
-
         def read(part: StorePopulation, positions: Array) -> Batch:
-            return part.read_steps(np.where(positions == LOCAL, -1, positions), names, mark_firsts)
+            return part.read_steps(positions, names, mark_firsts)
 
-        return fold(self._gather(flat, read), places.shape)
+        return unflattened(self._gather(places.ravel(), read), places.shape)
 
     def episode_records(self, whole: bool = False) -> Array:
         return self._joined(lambda part: part.episode_records(whole))
@@ -228,9 +235,13 @@ class Union(Population):
 
     def _gather(self, places: Array, read: Callable[[StorePopulation, Array], Batch]) -> Batch:
         def read_piece(piece: tuple[int, Array, Array]) -> Batch:
-            return relabel(read(self.parts[piece[0]], piece[2]), partial(tagged, piece[0]))
+            positions = np.where(piece[2] == LOCAL, -1, piece[2])
+            return relabel(read(self.parts[piece[0]], positions), partial(tagged, piece[0]))
 
-        pieces = list(split(places)) or [(next(iter(self._filled())), places, places)]
+        # Padding joins one of the stores that are read, as any gives blanks for it.
+        host = max(int(places.max(initial=-1)) >> SHIFT, next(iter(self._filled())))
+        places = np.where(places >= 0, places, host << SHIFT | LOCAL)
+        pieces = list(split(places)) or [(host, places, places)]
         return merge(self.each(read_piece, pieces), [rows for _, rows, _ in pieces])
 
     def _proposer(self, masses: dict[int, Any], locate: Callable[[int, Array], Array]) -> Proposer:

@@ -89,6 +89,10 @@ class Population(ABC):
     def ids(self) -> Array: ...
 
     @abstractmethod
+    def largest_id(self) -> int:
+        """No id that was ever given is larger."""
+
+    @abstractmethod
     def find(self, ids: Array) -> Array:
         """Each id's place."""
 
@@ -97,6 +101,10 @@ class Population(ABC):
     @abstractmethod
     def proposer(self) -> Proposer:
         """Proposes each step with equal probability."""
+
+    @abstractmethod
+    def at_ranks(self, ranks: Array) -> Array:
+        """The places of the steps at these indices of `ids()`."""
 
     @abstractmethod
     def masses(self, alpha: float, eps: float) -> Masses: ...

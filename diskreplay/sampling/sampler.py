@@ -12,6 +12,8 @@ from diskreplay.index.sum_tree import relative_weights
 from diskreplay.legacy import Unpickled
 from diskreplay.native.rng import derive_seed, integers, new_generator
 from diskreplay.options import Epochs, Prioritized, Uniform
+from diskreplay.options import Sampler as OwnSampler
+from diskreplay.sampling import custom
 from diskreplay.sampling.epochs import Pass, Shuffler
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.population import Population
@@ -151,7 +153,12 @@ def _epochs(option: Epochs, picker: Picker, beta: float | None) -> None:
     draws.current_pass = draws.shuffler.draw(picker, draws.generator, draws.current_pass)
 
 
-_SAMPLERS: dict[type, Sampler] = {Uniform: _uniform, Prioritized: _prioritized, Epochs: _epochs}
+_SAMPLERS: dict[type, Sampler] = {
+    Uniform: _uniform,
+    Prioritized: _prioritized,
+    Epochs: _epochs,
+    OwnSampler: custom.draw,
+}
 
 
 @cache

@@ -280,8 +280,8 @@ class _Around:
         return self.steps.positions[:, columns], self.steps.refs[:, columns]
 
 
-def checked_length(name: str, value: int) -> int:
-    return _within_limit(name, checks.whole(name, value))
+def checked_length(name: str, value: int, least: int = 1) -> int:
+    return _within_limit(name, checks.whole(name, value, least))
 
 
 def _within_limit(name: str, width: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay import codecs
 from diskreplay.batch import Array
-from diskreplay.checks import as_array, misfits, refuse_masked
+from diskreplay.checks import as_array, is_tensor, misfits, refuse_masked
 from diskreplay.codecs import jpeg
 from diskreplay.codecs.frames import Frame
 from diskreplay.errors import SchemaError, UsageError
@@ -114,7 +114,7 @@ def _numeric(name: str, values: Any) -> Array:
         if isinstance(values, np.ndarray) and values.dtype == object and values.ndim:
             refuse_masked(values)
             values = list(values)
-        if isinstance(values, list) and values and hasattr(values[0], "detach"):
+        if isinstance(values, list) and values and is_tensor(values[0]):
             values = [as_array(value) for value in values]
         array = as_array(values)
     except UsageError as error:

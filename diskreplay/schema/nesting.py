@@ -1,10 +1,14 @@
 """Between nested steps and flat mappings whose names are paths, such as "obs/state"."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from diskreplay.errors import SchemaError
+from diskreplay.schema.field import Field
 
 MAX_DEPTH = 16
 
@@ -12,17 +16,34 @@ MAX_DEPTH = 16
 Outline = Any
 
 
+def as_step(step: Any) -> Mapping[Any, Any]:
+    """A whole step's fields. Only here does a named tuple go by its names."""
+    if isinstance(step, dict | Mapping):
+        return step
+    if isinstance(step, tuple) and hasattr(step, "_fields"):
+        return dict(zip(step._fields, step, strict=True))
+    if isinstance(step, tuple) or not is_branch(step):
+        raise SchemaError(
+            "a step must be a mapping of fields, a named tuple or a dataclass, "
+            f"not {type(step).__name__}"
+        )
+    return dict(_children(step))
+
+
+def is_branch(node: Any) -> bool:
+    is_record = hasattr(type(node), "__dataclass_fields__") and not isinstance(node, Field)
+    return is_record or isinstance(node, dict | tuple | Mapping)
+
+
 def flatten(step: Any) -> dict[str, Any]:
-    if not isinstance(step, Mapping):
-        raise SchemaError(f"a step must be a mapping of fields, not {type(step).__name__}")
     flat: dict[str, Any] = {}
-    _collect(step, "", flat, 0)
+    _collect(step if type(step) is dict else as_step(step), "", flat, 0)
     return flat
 
 
 def outline_of(node: Any) -> Outline:
     """How a step is nested, so that `nest` can do the same again."""
-    if not isinstance(node, Mapping | tuple):
+    if not is_branch(node):
         return None
     children = [[_plain_key(key), outline_of(child)] for key, child in _children(node)]
     return ["tuple" if isinstance(node, tuple) else "dict", children]
@@ -70,7 +91,11 @@ def is_under(name: str, prefix: str) -> bool:
 
 
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:
-    return enumerate(node) if isinstance(node, tuple) else node.items()
+    if isinstance(node, dict | Mapping):
+        return node.items()
+    if isinstance(node, tuple):
+        return enumerate(node)
+    return [(field.name, getattr(node, field.name)) for field in fields(node)]
 
 
 def _plain_key(key: Any) -> str | int:
@@ -86,7 +111,7 @@ def _collect(node: Any, prefix: str, flat: dict[str, Any], depth: int) -> None:
         raise SchemaError(f"field {prefix[:-1]!r} is nested more than {MAX_DEPTH} deep")
     for key, child in _children(node):
         name = f"{prefix}{key if type(key) is str else _plain_key(key)}"
-        if isinstance(child, dict | tuple | Mapping):
+        if type(child) is not np.ndarray and is_branch(child):
             _collect(child, name + "/", flat, depth + 1)
         elif name in flat:
             raise SchemaError(f"field {name!r} is given twice")

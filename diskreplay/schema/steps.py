@@ -33,7 +33,7 @@ class Given(NamedTuple):
     @classmethod
     def many(cls, steps: Any) -> "Given":
         """A batch that was read from a store gets its ragged values back unpadded."""
-        columns = nesting.flatten(steps)
+        columns = nesting.flatten(steps := nesting.as_step(steps))
         for name, lengths in steps.lengths.items() if isinstance(steps, Batch) else ():
             if name in columns:
                 columns[name] = _unpadded(name, columns[name], checks.as_array(lengths))
@@ -42,7 +42,7 @@ class Given(NamedTuple):
     @classmethod
     def episode(cls, steps: Any) -> "Given":
         """Splits T+1 observations into `obs` and `next_obs`."""
-        columns, _ = cls.many(steps)
+        columns, steps = cls.many(steps)
         lengths = {name: column_length(name, values) for name, values in columns.items()}
         observed = [name for name in columns if nesting.is_under(name, "obs")]
         others = {lengths[name] for name in columns if name not in observed}
@@ -118,9 +118,8 @@ class Arrival(NamedTuple):
         if not names:
             raise SchemaError("final_obs replaces field 'next_obs', which these steps do not have")
         columns = {**self.columns, **{name: self.columns[name].copy() for name in names}}
-        is_stacked = isinstance(final_obs, Mapping) or (
-            isinstance(final_obs, tuple) and names != ["next_obs"]
-        )
+        is_list = isinstance(final_obs, tuple) and names == ["next_obs"]
+        is_stacked = nesting.is_branch(final_obs) and not is_list
         parts = nesting.flatten({"next_obs": final_obs}) if is_stacked else {"final_obs": final_obs}
         if common_length(parts) != self.size:
             raise UsageError(f"final_obs must have an entry for each of the {self.size} rows")
@@ -145,9 +144,11 @@ class RowOptions(NamedTuple):
     autoreset: Any
     final_obs: Any
 
-    def checked(self, count: int) -> tuple[Sequence[Name], Array, Array | None, str | None, Any]:
+    def checked(
+        self, count: int, width: int
+    ) -> tuple[Sequence[Name], Array, Array | None, str | None, Any]:
         """`autoreset` may be a member of Gymnasium's `AutoresetMode`."""
-        names, mode = checked_names(self.streams, count), self.autoreset
+        names, mode = checked_names(self.streams, width), self.autoreset
         mode = mode.name.lower() if hasattr(mode, "name") else mode
         checks.one_of("autoreset", mode, ("next_step", "same_step", "disabled", None))
         priorities, mask = checked_priorities(self.priority, count), np.ones(count, bool)
@@ -210,6 +211,14 @@ class StepCopier:
             for column, blank in zip(self._ragged, self._blanks, strict=True):
                 column[slot] = blank
         return found == len(step)
+
+
+def merged_step(step: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of an `add`, which may come both in a step and as keywords."""
+    step = nesting.as_step(step)
+    if twice := fields.keys() & step.keys():
+        raise UsageError(f"field {twice.pop()!r} is given both in the step and as a keyword")
+    return {**step, **fields}
 
 
 def checked_names(streams: Any, count: int) -> Sequence[Name]:

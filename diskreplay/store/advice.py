@@ -40,10 +40,10 @@ class Advice:
             if self._restarts >= _ENOUGH_RESTARTS and 2 * self._restarts >= self._starts:
                 self._note(_AUTORESET)
 
-    def give(self) -> None:
+    def give(self, depth: int = 3) -> None:
         """Warn at the line that called the buffer."""
         while self.due:
-            warnings.warn(self.due.pop(), stacklevel=3)
+            warnings.warn(self.due.pop(), stacklevel=depth)
 
     def _note(self, message: str) -> None:
         if message not in self._given:

@@ -183,7 +183,17 @@ def _remove(store: Store, positions: Array, by_hand: bool) -> int:
     if not (positions >= 0).any():
         return 0
     with store.changing() as state:
-        return state.index.remove(positions, by_hand)
+        index = state.index
+        if not by_hand:
+            return index.remove(positions, by_hand)
+        episodes = np.unique(index.steps.data["episode"][positions[positions >= 0]])
+        owners = index.episodes.data["stream"][index.find_episodes(episodes)]
+        count = index.remove(positions, by_hand)
+        # An open episode that is emptied by hand ends, so that the stream's next one is whole.
+        is_latest = index.streams.data["episode"][owners] == episodes
+        for owner in owners[is_latest & (index.find_episodes(episodes) < 0)].tolist():
+            index.cut(owner)
+        return count
 
 
 def _mutable_field(state: State, name: str) -> Field:

@@ -91,6 +91,9 @@ class StorePopulation(Population):
     def ids(self) -> Array:
         return self.index.steps.data["id"][self.scope.positions(self.index)]
 
+    def largest_id(self) -> int:
+        return max(self.index.next_id - 1, 0)
+
     def find(self, ids: Array) -> Array:
         return self._within(self.index.find(ids))
 
@@ -99,6 +102,12 @@ class StorePopulation(Population):
         if members is None:
             return lambda count: integers(generator, lo, hi, count)
         return lambda count: members[integers(generator, 0, size, count)]
+
+    def at_ranks(self, ranks: Array) -> Array:
+        scope, index = self.scope, self.index
+        if scope.members is None and scope.size == scope.hi - scope.lo:
+            return ranks + scope.lo
+        return self._memo("positions", index.version, lambda: scope.positions(index))[ranks]
 
     def masses(self, alpha: float, eps: float) -> Masses:
         tree, generator = self.index.priorities.tree(alpha, eps), self.draws.generator
@@ -206,7 +215,10 @@ class StorePopulation(Population):
         return self._read_episode(record, fields, hot)
 
     def draw(self, n: int, take: Take) -> "_StoreDraw":
-        return _StoreDraw(self, *take(self, n))
+        if self.for_connector or self.store.limiter is None:
+            return _StoreDraw(self, *take(self, n))
+        with self.store.limiter.drawing(self.state):
+            return _StoreDraw(self, *take(self, n))
 
     def release(self) -> None:
         if self.quota is not None:
@@ -279,10 +291,11 @@ def as_batch(kind: type[Kind], schema: Schema, columns: Columns) -> Kind:
 
 
 def ids_in(drawn: Drawn) -> Array:
-    """A flat copy of a draw's ids."""
+    """A flat copy of the ids that count as drawn, which those of a burn-in do not."""
     if type(drawn) is list:
         return np.concatenate([episode.ids for episode in drawn])
-    return drawn.ids.flatten()  # type: ignore[union-attr]
+    batch: Any = drawn
+    return (batch.ids[:, batch.burn_in :] if batch.burn_in else batch.ids).flatten()
 
 
 def connect(links: list[connectors.Link], drawn: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import gc
 import secrets
+from dataclasses import replace
 
 from diskreplay.backends.backend import COMMITS, FOLDER, Backend
 from diskreplay.backends.registry import open_backend
@@ -20,6 +21,9 @@ from diskreplay.store.store import Store
 def open_store(request: Request, copy_seed: int = 0) -> Store:
     backend = open_backend(request.url, request.storage_options, request.cache_dir)
     if request.mode == "r":
+        _find_store(backend, may_create=False)
+        if request.missing_ok and request.checkpoint not in follower.load(backend).checkpoints:
+            request = replace(request, checkpoint=None)
         return Store(backend, _reader_state(backend, request), request, copy_seed)
     _check_mode(backend, request)  # Before locking, which writes.
     if backend.is_local and backend.writer():
@@ -33,7 +37,6 @@ def open_store(request: Request, copy_seed: int = 0) -> Store:
 
 
 def _reader_state(backend: Backend, request: Request) -> State:
-    _find_store(backend, may_create=False)
     state = follower.load(backend, request.checkpoint)
     state.config = state.config.reopened(request.config, state.schema)
     if request.seed is not None or request.checkpoint is None:
@@ -42,7 +45,7 @@ def _reader_state(backend: Backend, request: Request) -> State:
 
 
 def _check_mode(backend: Backend, request: Request) -> int | None:
-    newest = _find_store(backend, may_create=request.checkpoint is None)
+    newest = _find_store(backend, may_create=request.checkpoint is None or request.missing_ok)
     if newest is not None and request.mode == "x":
         raise UsageError(f"{backend.url} is already a store; mode 'a' resumes it")
     return newest
@@ -66,8 +69,13 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
         state = State(backend.scratch, request.config.with_defaults(), _seed(request))
     else:
         state = State.load(log, newest, backend.scratch, share=False)
-        if request.checkpoint is not None:
-            state = _rewound(log, state, request.checkpoint)
+    capacity = state.config.capacity
+    if request.limit and capacity and request.limit.min_size > capacity:
+        raise UsageError(f"min_size={request.limit.min_size} is never reached at {capacity=}")
+    if request.missing_ok and request.checkpoint not in state.checkpoints:
+        request = replace(request, checkpoint=None)
+    if request.checkpoint is not None:
+        state = _rewound(log, state, request.checkpoint)
     _resume(state, state.config.reopened(request.config, state.schema))
     # On a bucket the last writer may only be paused. Taking its next commit number stops it.
     state.is_dirty |= not backend.is_local

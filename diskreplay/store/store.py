@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from diskreplay.storage.reader import RowReader
 from diskreplay.store import follower
 from diskreplay.store.connectors import Chain
 from diskreplay.store.faults import Faults
+from diskreplay.store.limiter import Limiter
 from diskreplay.store.state import State
 from diskreplay.store.writer import Writer
 
@@ -66,6 +67,7 @@ class Store:
     Attributes:
         copy_seed: 0 in the store that was opened, and tells its pickled and forked copies apart.
         writer: None in a reader, and once closed.
+        servers: those that feed it. They are closed before it is.
         lock: for the few callers that keep other threads out across several blocks.
     """
 
@@ -85,6 +87,8 @@ class Store:
         self._varying_bytes: dict[tuple[int, int], int] = {}  # By segment and its live steps.
         most = state.config.max_uses
         self.quota = Quota(state.index, most) if most and self.is_writable else None
+        self.limiter = Limiter(self, request.limit) if request.limit and self.is_writable else None
+        self.servers: list[Any] = []
         self.writer = Writer(self, state) if self.is_writable else None
 
     def reading(self) -> Guard:
@@ -207,6 +211,8 @@ class Store:
         """Let go of the store, even if committing fails. Without `commit`, it stays as its last
         commit has it."""
         with self.faults.shield:
+            for server in list(self.servers):
+                server.close()
             writer = self.writer
             if writer is None:
                 with self.lock:

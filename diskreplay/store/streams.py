@@ -54,8 +54,36 @@ class Streams:
         if stream["awaits_reset"] and (metadata is None or self._state.require_schema().successors):
             stream["awaits_reset"] = r.IF_ON_FINAL_OBS  # It may have been reset by hand.
 
-    def awaiting_reset(self, arrival: Arrival, owners: Array) -> Array:
-        """Which rows from a next-step environment are only the reset after an episode."""
+    def open_names(self) -> list[Name]:
+        """The streams that have an open episode."""
+        is_open = self._index.streams.data["ended"] == r.OPEN
+        return [name for name, number in self.numbers.items() if is_open[number]]
+
+    def discard(self, owner: int) -> None:
+        """Remove a stream's open episode."""
+        index = self._index
+        if index.streams.data["ended"][owner] == r.OPEN:
+            records = index.find_episodes(index.streams.data["episode"][owner : owner + 1])
+            index.remove(index.episode_positions(records[records >= 0]), by_hand=True)
+            index.cut(owner)
+
+    def find_resets(self, arrival: Arrival, known: Array, offered: Array) -> tuple[Array, Array]:
+        """Which rows from next-step environments are only the reset after an episode, and which
+        streams are left at such a row. Each moment has a row for each of the `known` streams."""
+        if arrival.size == len(known):
+            resets = offered & self._awaiting_reset(arrival, known)
+            return resets, resets
+        shape = arrival.size // len(known), len(known)
+        as_first = self._awaiting_reset(arrival, np.tile(known, shape[0])).reshape(shape)
+        resets, (has_begun, is_due, is_left) = np.zeros(shape, bool), np.zeros((3, shape[1]), bool)
+        moments = zip(offered.reshape(shape), arrival.is_flagged().reshape(shape), strict=True)
+        for time, (rows, ends) in enumerate(moments):
+            resets[time] = rows & np.where(has_begun, is_due, as_first[time])
+            is_due[rows], is_left[rows] = (ends & ~resets[time])[rows], resets[time][rows]
+            has_begun |= rows
+        return resets.ravel(), is_left
+
+    def _awaiting_reset(self, arrival: Arrival, owners: Array) -> Array:
         records = self._index.streams.data
         if not len(records):
             return np.zeros(len(owners), bool)

@@ -1,6 +1,6 @@
 """The one writer of a store: the calls that add steps, and how those reach the index."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
@@ -12,7 +12,7 @@ from diskreplay import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.index import records as r
-from diskreplay.schema import steps
+from diskreplay.schema import rollouts, steps
 from diskreplay.schema.field import held_bytes, varies
 from diskreplay.schema.schema import Schema, common_length
 from diskreplay.schema.steps import Arrival, Given, Name, RowOptions, StepCopier
@@ -107,31 +107,41 @@ class Writer:
             owners = np.full(count, self._streams.register(name), np.int32)
             return self._append(arrival, owners, priorities)
 
-    def add_batch(self, given: Given, options: RowOptions) -> Array:
+    def add_batch(self, given: Given, options: RowOptions, width: int | None = None) -> Array:
+        """With `width`, the rows are those of several moments, of that many streams each."""
         with self._adding():
             count = common_length(given.columns)
-            names, offered, priorities, autoreset, final_obs = options.checked(count)
+            names, offered, priorities, autoreset, final_obs = options.checked(
+                count, width or count
+            )
             ids = np.full(count, -1, np.int64)
             if count == 0:
                 return ids
-            arrival, known = self._check(given), self._streams.known(names)
-            resetting = np.zeros(count, bool)
+            arrival, known, left = self._check(given), self._streams.known(names), None
             if autoreset == "next_step":
-                resetting = offered & self._streams.awaiting_reset(arrival, known)
-            rows = np.flatnonzero(offered & ~resetting)
+                resets, left = self._streams.find_resets(arrival, known, offered)
+                offered = offered & ~resets
+            rows = np.flatnonzero(offered)
             arrival = arrival.with_final_obs(final_obs, rows, is_due=autoreset == "same_step")
             if len(rows):
-                arrival, owners = self._connect(arrival.take(rows)), known[rows]
-                if self._store.chain.observers:
-                    self._show_endings(arrival, np.where(owners < 0, -1 - rows, owners))
-                self._make_room(arrival, owners)
-                for new in np.flatnonzero(owners < 0).tolist():
-                    owners[new] = self._streams.register(names[rows[new]])
                 priorities = None if priorities is None else priorities[rows]
                 unmanaged = autoreset is None and final_obs is None
-                ids[rows] = self._append(arrival, owners, priorities, unmanaged)
-            self._streams.note_resets(known[resetting])
+                which = rows % width if width else rows
+                ids[rows] = self._add_rows(arrival.take(rows), names, which, priorities, unmanaged)
+            if left is not None and left.any():
+                self._streams.note_resets(self._streams.known(names)[left])
             return ids
+
+    def add_rollout(self, rollout: Any, options: RowOptions) -> Array:
+        given, options, shape = rollouts.flatten(rollout, options)
+        return self.add_batch(given, options, shape[1]).reshape(shape)
+
+    def add_rows(
+        self, given: Given, names: Sequence[Name], which: Array, priorities: Array | None
+    ) -> Array:
+        """Single adds, all together. `which` picks each one's name, and NaN is no priority."""
+        with self._adding():
+            return self._add_rows(self._check(given), names, which, priorities, False)
 
     def add_episode(self, given: Given, stream: Any, metadata: Any) -> int:
         with self._adding() as state:
@@ -170,6 +180,16 @@ class Writer:
                 self._streams.end_by_hand(owner, metadata)
             elif metadata is not None:
                 raise UsageError(f"stream {name!r} has no episode to take the metadata")
+
+    def discard_episode(self, stream: Name) -> None:
+        with self._adding():
+            owner = self._streams.numbers.get(checks.label("a stream", stream))
+            if owner is not None:
+                self._streams.discard(owner)
+
+    def open_streams(self) -> list[Name]:
+        with self._store.reading():
+            return self._streams.open_names()
 
     def enter_pending(self) -> None:
         with self._faults.shield:
@@ -213,6 +233,22 @@ class Writer:
             self._faults.raise_latest()
             with connectors.atomic(self._store.chain.links):
                 yield state
+
+    def _add_rows(
+        self,
+        arrival: Arrival,
+        names: Sequence[Name],
+        which: Array,
+        priorities: Array | None,
+        unmanaged: bool,
+    ) -> Array:
+        arrival, owners = self._connect(arrival), self._streams.known(names)[which]
+        if self._store.chain.observers:
+            self._show_endings(arrival, np.where(owners < 0, -1 - which, owners))
+        self._make_room(arrival, owners)
+        for new in np.flatnonzero(owners < 0).tolist():
+            owners[new] = self._streams.register(names[which[new]])
+        return self._append(arrival, owners, priorities, unmanaged)
 
     def _check(self, given: Given) -> Arrival:
         schema, config = self._state.schema, self._state.config

@@ -50,6 +50,15 @@ class Model:
     def remove(self, ids):
         return sum(self.live.pop(step_id, None) is not None for step_id in ids)
 
+    def delete(self, ids):
+        """By hand, which also ends an open episode that it empties."""
+        touched = [self.live[step_id] for step_id in ids if step_id in self.live]
+        count, left = self.remove(step["id"] for step in touched), self.episodes()
+        for step in touched:
+            if step["episode"] not in left and self.endings[step["episode"]] == "open":
+                self.endings[step["episode"]] = "cut"
+        return count
+
     def count_uses(self, ids):
         drawn = [self.live[step_id] for step_id in ids if step_id >= 0]
         for step in drawn:

@@ -199,14 +199,14 @@ class BufferAgainstModel(RuleBasedStateMachine):
     @rule(data=st.data())
     def delete(self, data):
         ids = self.some_ids(data)
-        assert self.buffer.delete(ids) == self.model.remove(ids)
+        assert self.buffer.delete(ids) == self.model.delete(ids)
 
     @rule(data=st.data())
     def delete_episode(self, data):
         if episodes := self.model.episodes():
             chosen = data.draw(st.sampled_from(list(episodes)))
             self.buffer.delete_episodes([chosen])
-            self.model.remove(step["id"] for step in episodes[chosen])
+            self.model.delete([step["id"] for step in episodes[chosen]])
 
     @rule(below=st.integers(0, 2))
     def expire(self, below):

@@ -165,3 +165,21 @@ def test_closing_a_mix_leaves_its_sources_open(small):
     with pytest.raises(dr.UsageError, match="closed"):
         mixed.sample(1)
     assert len(small) == 5
+
+
+def test_shuffled_rows_make_any_slice_a_fair_one(tmp_path):
+    with dr.open(tmp_path / "a", seed=0) as first, dr.open(tmp_path / "b", seed=1) as second:
+        first.extend(episode(0, 10))
+        second.extend(episode(100, 20))
+
+        def shuffled():
+            return dr.mix([first.view(seed=1), second.view(seed=2)], [3, 1], shuffle=True)
+
+        both = shuffled()
+        batches = [both.sample(8) for _ in range(500)]
+        is_second = np.array([batch["action"] >= 100 for batch in batches])
+        assert (is_second.sum(axis=1) == 2).all() and np.abs(is_second.mean(0) - 0.25).max() < 0.07
+        assert all((both.get(batch.ids)["action"] == batch["action"]).all() for batch in batches)
+        assert shuffled().sample(8).ids.tolist() == batches[0].ids.tolist()
+        sizes = [each.size for each in both.view(last=120).sample_episodes(80)]
+        assert sizes.count(20) == 20 and sizes != sorted(sizes)

@@ -101,7 +101,7 @@ def test_groups_hold_their_members_in_order_and_pad(path):
         (lambda buf: buf.sample(1, n_step=2, offsets={"reward": [0]}), "'reward' is shaped twice"),
         (lambda buf: buf.sample_sequences(1, 10**9), "the limit is"),
         (lambda buf: buf.get([0.5]), "whole numbers"),
-        (lambda buf: buf.batches(1, length=2, stack=2), "stack"),
+        (lambda buf: buf.batches(1, length=2, n_step=2), "n_step"),
         (lambda buf: buf.view(episodes=[7]), "no episode 7"),
         (lambda buf: buf.view(episodes=[0]).sample_sequences(1, 2, across_episodes=True), "leave"),
     ],

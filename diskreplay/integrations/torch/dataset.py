@@ -15,7 +15,7 @@ from diskreplay.integrations.torch.samples import Rows, combined
 
 _BLOCK = 2**14
 _MOST_CELLS = 2**21
-_NOT_BY_ID = ("across_episodes", "beta")
+_NOT_BY_ID = ("across_episodes", "beta", "burn_in", "stride")
 
 
 class ReplayDataset(Dataset[Any]):

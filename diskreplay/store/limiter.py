@@ -1,0 +1,143 @@
+"""Holding draws and adds to the ratio that a `RateLimit` asks for.
+
+The *lead* is `samples_per_insert * (added - min_size) - sampled`, by the store's lifetime counts.
+Adds wait while it is `slack` or more, and draws while it is `-slack` or less, so never both.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from diskreplay.errors import NotEnoughData, RateTimeout
+from diskreplay.index.records import ADDED, SAMPLED
+from diskreplay.options import RateLimit
+from diskreplay.store.state import State
+
+if TYPE_CHECKING:
+    from diskreplay.store.store import Store
+
+# Waiters also look this often, which is how they notice an edit, or that the store has closed.
+_POLL_SECONDS = 0.05
+
+
+class _Turns:
+    """What one side waits on, until the other has made a call."""
+
+    def __init__(self) -> None:
+        self._count, self._changed = 0, threading.Condition()
+        self._seen = threading.local()
+
+    def note_wait(self) -> None:
+        """Called under the store's lock, so that no later call is missed."""
+        self._seen.count = self._count
+
+    def note_call(self) -> None:
+        with self._changed:
+            self._count += 1
+            self._changed.notify_all()
+
+    def wait(self, seconds: float) -> None:
+        with self._changed:
+            if self._seen.count == self._count:
+                self._changed.wait(seconds)
+
+
+class Held(Exception):
+    """A draw must let go of every lock, `wait`, and be made again."""
+
+    def __init__(self, limiter: "Limiter", reason: str) -> None:
+        self._limiter, self._reason = limiter, reason
+
+    def wait(self, since: float) -> None:
+        self._limiter.wait_to_draw(since, self._reason)
+
+
+class Limiter:
+    """A call is checked and made under one hold of the store's lock, and waits outside it.
+
+    Attributes:
+        queue_steps: how many steps an actor may queue, so that they are not stale when admitted.
+    """
+
+    def __init__(self, store: "Store", limit: RateLimit) -> None:
+        self._store, self._limit = store, limit
+        self._adds, self._draws = _Turns(), _Turns()
+        self._is_starving = False  # A draw has found nothing eligible since the last add.
+        self.queue_steps = max(int(limit.slack / limit.samples_per_insert), 16)
+
+    @contextmanager
+    def adding(self) -> Iterator[None]:
+        since = time.monotonic()
+        while True:
+            with self._store.reading() as state:
+                if self.admit(state, 1):
+                    yield
+                    return
+            self.wait_to_add(since)
+
+    def admit(self, state: State, calls: int) -> int:
+        """How many of these calls, of a step each, may be made now. The caller then makes them.
+
+        Adds never wait for a draw that needs more steps.
+        """
+        limit = self._limit
+        room = math.ceil((limit.slack - self._lead(state)) / limit.samples_per_insert)
+        count = min(max(room, self._missing(state), int(self._is_starving)), calls)
+        if count:
+            self._is_starving = False
+            self._adds.note_call()
+        else:
+            self._draws.note_wait()
+        return count
+
+    @contextmanager
+    def drawing(self, state: State) -> Iterator[None]:
+        """Raises `Held` if the draw must wait."""
+        self._adds.note_wait()
+        if missing := self._missing(state):
+            raise Held(self, f"the store is {missing} steps short of min_size")
+        if (lead := self._lead(state)) <= -self._limit.slack:
+            raise Held(self, f"draws are {-lead:g} steps ahead of the adds")
+        try:
+            yield
+        except NotEnoughData as error:
+            self._is_starving = True
+            raise Held(self, str(error)) from None
+        finally:
+            self._draws.note_call()
+
+    def wait_to_add(self, since: float) -> None:
+        if not self._wait(self._draws, since):
+            raise RateTimeout(f"{self._waited()} for draws, as the adds are ahead of them")
+
+    def wait_to_draw(self, since: float, reason: str) -> None:
+        if not self._wait(self._adds, since):
+            raise NotEnoughData(f"{self._waited()}, and {reason}") from None
+
+    def _wait(self, turns: _Turns, since: float) -> bool:
+        """False if the time is up, or if the lock that we hold keeps the other side out."""
+        timeout = self._limit.timeout
+        left = math.inf if timeout is None else since + timeout - time.monotonic()
+        if left <= 0 or self._is_inside_a_call():
+            return False
+        turns.wait(min(left, _POLL_SECONDS))
+        return True
+
+    def _waited(self) -> str:
+        if self._is_inside_a_call():
+            return "a call inside another call to the buffer cannot wait"
+        return f"the rate limit's timeout of {self._limit.timeout:g} seconds has passed, waiting"
+
+    def _is_inside_a_call(self) -> bool:
+        return self._store.lock._is_owned()  # type: ignore[attr-defined]  # noqa: SLF001
+
+    def _lead(self, state: State) -> float:
+        counters, limit = state.index.counters, self._limit
+        due = limit.samples_per_insert * (int(counters[ADDED]) - limit.min_size)
+        return due - int(counters[SAMPLED])
+
+    def _missing(self, state: State) -> int:
+        return max(min(self._limit.min_size, state.keeping.capacity) - len(state.index), 0)
