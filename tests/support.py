@@ -59,7 +59,8 @@ def dataset(name):
     return DATA / name
 
 
-def shrink(set_attribute):
+def shrink(set_attribute, run_steps=0):
+    """With a `run_steps` of 10, three streams lengthen the tail to several segments."""
     set_attribute("diskreplay.storage.array.MAX_SEGMENT_ROWS", 16)
     set_attribute("diskreplay.codecs.codec.SMALL_CHUNK_BYTES", 64)
     set_attribute("diskreplay.storage.array.VALUE_SHARD_CHUNKS", 2)
@@ -69,6 +70,7 @@ def shrink(set_attribute):
     set_attribute("diskreplay.store.compactor.MAX_SHORT_SEGMENTS", 3)
     set_attribute("diskreplay.store.committer.FOLD_WHILE_OPEN", (1.6, 2**14))
     set_attribute("diskreplay.store.committer.OPEN_RESERVE", 2**15)
+    set_attribute("diskreplay.store.writer.RUN_STEPS", run_steps)
 
 
 def cli(*arguments, **options):

@@ -1,8 +1,10 @@
-"""Threads that share the work of one large read."""
+"""Threads that share the work of one large read or write."""
 
 import os
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -30,6 +32,34 @@ class _Crew:
 
 
 _crews: dict[int, _Crew] = {}
+
+
+def run_each(work: Callable[[Any], None], items: Sequence[Any], threads: int) -> None:
+    """Call `work` on each item, on threads of its own as it may wait long. A failure stops it."""
+    waiting = deque(items)
+    errors: list[BaseException] = []
+
+    def drain() -> None:
+        while not errors:
+            try:
+                item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                work(item)
+            except BaseException as error:
+                errors.append(error)
+
+    helpers = []
+    with suppress(RuntimeError):  # The interpreter is exiting.
+        for _ in range(min(threads, len(items)) - 1):
+            (helper := threading.Thread(target=drain, name="diskreplay-seal", daemon=True)).start()
+            helpers.append(helper)
+    drain()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
 
 
 def run_in_pieces(work: Callable[[int, int], Any], count: int, pieces: int) -> list[Any]:

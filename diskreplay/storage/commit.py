@@ -23,6 +23,7 @@ _PREFIX = struct.Struct("<8sI32s")  # magic, the header's length, the header's S
 _ALIGNMENT = 2**16  # A multiple of every page size, so that a large blob can be mapped.
 # What blobs expand to beyond this many times their stored size counts towards MAX_EXPANSION.
 _FREE_RATIO = 64
+_LARGEST_IN_HEAP = 2**27  # Only a tail that lies in files is larger.
 
 
 class Blob(NamedTuple):
@@ -118,7 +119,7 @@ class Commit:
         try:
             if zstandard.frame_content_size(stored.data) != plain_size:
                 raise self.damaged(f"part {blob!r} has the wrong size")
-            return np.frombuffer(zstandard.decompress(stored.data), np.uint8)
+            return _expanded(stored, plain_size)
         except zstandard.ZstdError as error:
             raise self.damaged(f"part {blob!r} does not decompress ({error})") from None
 
@@ -186,7 +187,19 @@ def _expansion(stored: int, plain: int) -> int:
     return max(plain - _FREE_RATIO * stored, 0)
 
 
+def _expanded(stored: Array, size: int) -> Array:
+    if size < _LARGEST_IN_HEAP:
+        return np.frombuffer(zstandard.decompress(stored.data), np.uint8)
+    plain = maps.scratch_bytes(None, size)
+    if zstandard.ZstdDecompressor().stream_reader(stored.data).readinto(plain.data) != size:
+        raise zstandard.ZstdError("it ends early")
+    return plain
+
+
 def _compressed(plain: Array, record_bytes: int) -> Bytes:
     """The zstd form, or `plain` if that is no smaller. Equal sizes mark a plain blob."""
+    probe = plain[: len(plain) // 16]
+    if len(plain) >= _LARGEST_IN_HEAP and len(zstandard.compress(probe.data, 1)) > len(probe) // 2:
+        return plain
     packed = zstandard.compress(byte_view(plain.reshape(-1, record_bytes or 1).T).data, 1)
     return packed if len(packed) < len(plain) else plain

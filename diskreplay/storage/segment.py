@@ -48,19 +48,18 @@ class SegmentWriter:
         self._turn = threading.Lock()
 
     def write(self, schema: Schema, columns: Mapping[str, Array], plan: Plan) -> Segment:
-        with self._turn:
-            for _ in range(_ATTEMPTS):
-                created: list[str] = []
-                try:
-                    segment = self._begin(plan)
-                    self._backend.create_all(self._uploads(schema, columns, plan, segment), created)
-                    return segment
-                except BaseException as error:
-                    with suppress(StorageError):
-                        self._backend.delete(created)
-                    # A writer that has lost the store may still fill a number. Take the next.
-                    if not isinstance(error, FileExistsError):
-                        raise
+        for _ in range(_ATTEMPTS):
+            created: list[str] = []
+            try:
+                segment = self._begin(plan)
+                self._backend.create_all(self._uploads(schema, columns, plan, segment), created)
+                return segment
+            except BaseException as error:
+                with suppress(StorageError):
+                    self._backend.delete(created)
+                # A writer that has lost the store may still fill a number. Take the next.
+                if not isinstance(error, FileExistsError):
+                    raise
         raise StorageError(f"new shards of {self._backend.url} keep finding their names taken")
 
     def _begin(self, plan: Plan) -> Segment:
@@ -92,15 +91,16 @@ class SegmentWriter:
         yield label_upload(self._catalog, segment, plan.label)
 
     def _take(self, counter: str, count: int) -> int:
-        first = self._catalog.next_shard.get(counter, 0)
-        self._catalog.next_shard[counter] = first + count
+        with self._turn:
+            first = self._catalog.next_shard.get(counter, 0)
+            self._catalog.next_shard[counter] = first + count
         return first
 
     def _spec(
         self, path: str, rows: Array, compression: Compression, size: int | None
     ) -> ArraySpec:
         if path not in self._catalog.specs:
-            self._catalog.specs[path] = plan_array(path, rows, compression, size)
+            self._catalog.specs.setdefault(path, plan_array(path, rows, compression, size))
         return self._catalog.specs[path]
 
 

@@ -129,9 +129,8 @@ class Compactor:
 def _is_draining(state: State, segment: Segment) -> bool:
     """Whether a full FIFO is evicting from this segment, and will soon empty it anyway."""
     rule, capacity = state.keeping
-    oldest_row = int(state.index.steps.data["row"][state.index.head])
-    is_oldest = oldest_row >> state.index.segment_shift == segment.number
-    return rule == FIFO and len(state.index) == capacity and is_oldest
+    is_reached = segment.first_id <= state.index.steps.data["id"][state.index.head]
+    return rule == FIFO and len(state.index) == capacity and bool(is_reached)
 
 
 def _is_small(segment: Segment) -> bool:

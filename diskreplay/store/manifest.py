@@ -16,7 +16,7 @@ from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import MAX_SEGMENTS, Catalog, Segment, bounded
 from diskreplay.storage.commit import Commit
 from diskreplay.storage.log import MAX_CHAIN
-from diskreplay.storage.tail import TAIL
+from diskreplay.storage.tail import TAIL, longest_half
 
 _LARGEST = 2**63 - 1
 
@@ -45,7 +45,8 @@ def checked_draws(stored: dict[str, Any]) -> dict[str, Any]:
 
 def checked_tail(commit: Commit, schema: Schema, segment_rows: int) -> int:
     """The slots in half of the tail. No memory is taken for shapes that no bytes bear out."""
-    half = bounded("the length of its tail", commit.header["tail_half"], segment_rows)
+    most = longest_half(schema, segment_rows)
+    half = bounded("the length of its tail", commit.header["tail_half"], most)
     if commit.has("tail/slots"):
         count = bounded("the steps in its tail", commit.sizes("tail/slots")[1] // 8, 2 * half)
         for name in schema.stored:

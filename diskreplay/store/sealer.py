@@ -11,6 +11,8 @@ from diskreplay.batch import Array
 from diskreplay.codecs.frames import close_groups
 from diskreplay.errors import StorageError
 from diskreplay.index.runs import Alignment, plan_segments
+from diskreplay.native.threads import run_each
+from diskreplay.schema.field import held_bytes
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.segment import Plan, SegmentWriter
@@ -20,12 +22,15 @@ from diskreplay.store.state import State
 
 Written = list[tuple[Plan, Segment]]
 
+_MOST_THREADS = 4  # Much of their time is spent waiting for the disk.
+
 
 class Sealer:
     """One seal runs at a time. Its thread never takes the store's lock, so the holder may wait."""
 
-    def __init__(self, backend: Backend, state: State, faults: Faults) -> None:
-        self._backend, self._state, self._faults = backend, state, faults
+    def __init__(self, backend: Backend, state: State, faults: Faults, budget: int = 0) -> None:
+        """`budget` is the memory for half of the tail, and again for the segments being written."""
+        self._backend, self._state, self._faults, self._budget = backend, state, faults, budget
         self._writer = SegmentWriter(backend, state.catalog)
         self._usual_half: int | None = None  # Set while the tail overflows.
         self._thread: threading.Thread | None = None
@@ -72,18 +77,24 @@ class Sealer:
             self._below_id = self._state.index.next_id
             self.finish()
         if self._usual_half is not None:
-            self._state.tail = Tail(self._state.require_schema(), self._usual_half)
+            self.replace_tail(self._usual_half)
             self._usual_half = None
+
+    def replace_tail(self, half: int) -> Tail:
+        """Give the state an empty tail of another length."""
+        schema = self._state.require_schema()
+        self._state.tail = Tail(schema, half, self._backend.scratch, self._budget)
+        return self._state.tail
 
     def overflow(self, count: int) -> Tail:
         """Give the tail `count` more slots, for the rest of a call in which a seal has failed."""
         usual = self._state.tail
         assert usual is not None
         self._usual_half = usual.half
-        self._state.tail = Tail(self._state.require_schema(), usual.half + (count + 1) // 2)
+        longer = self.replace_tail(usual.half + (count + 1) // 2)
         for name, column in usual.columns.items():
-            self._state.tail.columns[name][: len(column)] = column
-        return self._state.tail
+            longer.columns[name][: len(column)] = column
+        return longer
 
     def end_overflow(self) -> None:
         """Neither a commit nor another step fits beside a tail that overflows, so seal it."""
@@ -102,19 +113,24 @@ class Sealer:
 
     def write(self, columns: Mapping[str, Array], plans: list[Plan]) -> Written:
         """Write segments, all or none. Needs no lock."""
+        schema, catalog = self._state.require_schema(), self._state.catalog
         written: Written = []
+
+        def write_one(plan: Plan) -> None:
+            written.append((plan, self._writer.write(schema, columns, plan)))
+
+        first = 0 if catalog.specs else 1  # It lays the arrays out, whichever thread is quicker.
+        size = catalog.segment_rows * held_bytes([schema.fields[name] for name in schema.stored])
         try:
-            for plan in plans:
-                written.append(
-                    (plan, self._writer.write(self._state.require_schema(), columns, plan))
-                )
+            run_each(write_one, plans[:first], 1)
+            run_each(write_one, plans[first:], min(self._budget // max(size, 1), _MOST_THREADS))
         except Exception as error:
             self._faults.note(error, pending=False)
             with suppress(StorageError):
                 for _, segment in written:
                     self._backend.delete(self._state.catalog.keys_of(segment))
             raise
-        return written
+        return sorted(written, key=lambda each: each[1].number)
 
     def install(self, written: Written) -> None:
         for plan, segment in written:

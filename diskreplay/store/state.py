@@ -50,7 +50,7 @@ class State:
     """
 
     def __init__(self, scratch: str | None, config: Config, seed: int = 0) -> None:
-        self.uid = uuid.uuid4().hex
+        self.uid, self._scratch = uuid.uuid4().hex, scratch
         self.number, self.base, self.digest, self.weight = -1, 0, "", 0
         self.format = FORMAT_VERSION
         self.config = config
@@ -200,9 +200,9 @@ class State:
         self.catalog.segment_rows = rows
         self.index.segment_shift = max(rows.bit_length() - 1, 0)
 
-    def adopt_schema(self, schema: Schema, tail_half: int = 0) -> None:
+    def adopt_schema(self, schema: Schema) -> None:
         """Take these fields, with an empty tail."""
-        self.schema, self.tail = schema, Tail(schema, tail_half)
+        self.schema, self.tail = schema, Tail(schema, 0)
         for name in schema.mutable:
             if name not in self.index.mutable:
                 self.index.add_mutable(name, schema.fields[name])
@@ -251,7 +251,7 @@ class State:
         half = manifest.checked_tail(commit, self.schema, self.catalog.segment_rows)
         manifest.check_slots(commit, self.index)
         if self.tail is None or self.tail.half != half:
-            self.tail = Tail(self.schema, half if commit.has("tail/slots") else 0)
+            self.tail = Tail(self.schema, half if commit.has("tail/slots") else 0, self._scratch)
         self.tail.follow(self.schema)
         if commit.has("tail/slots"):
             self.tail.apply(commit)

@@ -18,10 +18,11 @@ from diskreplay.schema.schema import Schema, common_length
 from diskreplay.schema.steps import Arrival, Given, Name, RowOptions, StepCopier
 from diskreplay.storage.array import plan_segment_rows
 from diskreplay.storage.ragged import value_size
-from diskreplay.storage.tail import Tail
+from diskreplay.storage.tail import Tail, longest_half, slot_bytes
 from diskreplay.store import connectors, streams
 from diskreplay.store.advice import Advice
 from diskreplay.store.committer import OPEN_RESERVE, Committer
+from diskreplay.store.crowd import Crowd
 from diskreplay.store.encoder import Encoder
 from diskreplay.store.observers import Observers
 from diskreplay.store.population import as_batch
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from diskreplay.store.store import Store
 
 LEAST_TAIL_BYTES = 2**20
+# Half of the tail holds this many steps of each stream, in up to so many times its share of RAM.
+RUN_STEPS, SPILL_FACTOR = 32, 8
 
 _MOST_PENDING = 1024
 
@@ -47,19 +50,19 @@ class Writer:
 
     def __init__(self, store: "Store", state: State) -> None:
         self._store, self._state, self._faults = store, state, store.faults
-        self._sealer = Sealer(store.backend, state, store.faults)
+        self._budget = max(store.request.cache_bytes // 4, LEAST_TAIL_BYTES)
+        self._sealer = Sealer(store.backend, state, store.faults, self._budget)
         self.committer = Committer(store, state, self._sealer)
         self.advice = Advice()
         self.pending: list[int] = []
         self._pending_priorities: dict[int, float] = {}  # By slot, for those that have one.
         self._streams = streams.Streams(state)
         self._observers = Observers(store, state)
-        self._budget = max(store.request.cache_bytes // 4, LEAST_TAIL_BYTES)
         self._encoder = Encoder(store, state, self._budget)
         self._tail: Tail | None = None  # None until the first step.
-        self._cursor = self._half_end = (
-            0  # The next free slot, and where its half of the tail ends.
-        )
+        # The next free slot, and where its half of the tail ends.
+        self._cursor = self._half_end = 0
+        self._crowd, self._last_wanted = Crowd(), 0
         self._taken = self._ragged_bytes = 0
         # The short path: pending steps may fill slots below `_stop`, and get `_id_at_zero + slot`.
         self._copier: StepCopier | None = None
@@ -124,6 +127,7 @@ class Writer:
             rows = np.flatnonzero(offered)
             arrival = arrival.with_final_obs(final_obs, rows, is_due=autoreset == "same_step")
             if len(rows):
+                self._crowd.size = max(self._crowd.size, width or len(rows))
                 priorities = None if priorities is None else priorities[rows]
                 unmanaged = autoreset is None and final_obs is None
                 which = rows % width if width else rows
@@ -165,6 +169,7 @@ class Writer:
             owner = self._streams.register(name)
             self._streams.cut(owner)
             ids = self._append(arrival, np.full(count, owner, np.int32), None)
+            self._crowd.endings += 1
             self._streams.cut(owner, metadata)
             return episode_id if (state.index.find(ids) >= 0).any() else -1
 
@@ -286,6 +291,7 @@ class Writer:
         if self._tail is None:
             self._begin(arrival.schema)
         self._sealer.end_overflow()
+        self._lengthen_tail()
         if self._tail is not state.tail:
             self._use_tail()
         if arrival.size > self._half_end - self._cursor or self._is_over_budget():
@@ -294,6 +300,18 @@ class Writer:
                 self.committer.commit()
         if arrival.schema.lossy:
             self._encoder.recall(owners)
+
+    def _lengthen_tail(self) -> None:
+        """A seal ends every stream's run, so many streams need a long tail to keep runs long."""
+        state, tail, wanted = self._state, self._state.tail, self._crowd.size * RUN_STEPS
+        if tail and wanted >= 2 * max(tail.half, self._last_wanted):
+            schema = state.require_schema()
+            most = longest_half(schema, state.catalog.segment_rows), state.keeping.capacity // 2
+            half = min(wanted, *most, SPILL_FACTOR * self._budget // slot_bytes(schema))
+            if half >= 2 * tail.half:
+                self._sealer.seal_all()
+                self._sealer.replace_tail(half)
+            self._last_wanted = wanted
 
     def _is_over_budget(self) -> bool:
         """Whether this half of the tail is full of values whose size was not known ahead."""
@@ -305,13 +323,14 @@ class Writer:
         for name, codec in schema.lossy.items():
             codec.require(schema.fields[name].shape)
         self._sealer.seal_all()
-        fits = max(self._budget // max(held_bytes(list(schema.fields.values())), 1), 1)
+        fits = max(self._budget // slot_bytes(schema), 1)
         if not state.catalog.segment_rows:
             stored = held_bytes([schema.fields[name] for name in schema.stored])
             state.use_segment_rows(plan_segment_rows(stored, fits))
         state.config = replace(state.config, declared={})
+        state.adopt_schema(schema)
         # An eighth of a segment is left for the rows that end runs.
-        state.adopt_schema(schema, min(fits, max(state.catalog.segment_rows * 7 // 8, 1)))
+        self._sealer.replace_tail(min(fits, max(state.catalog.segment_rows * 7 // 8, 1)))
         epoch, count = divmod(state.index.next_id, r.EPOCH)
         added = state.index.counters[r.ADDED] % r.EPOCH
         if state.ids_open or count != added:
@@ -368,9 +387,8 @@ class Writer:
             return False
         self._cursor = self._half_end % (2 * half)
         self._half_end, self._ragged_bytes = self._cursor + half, 0
-        for column in self._tail.columns.values():
-            if column.dtype == object:
-                column[self._cursor : self._half_end] = None
+        self._tail.reuse(self._cursor)
+        self._crowd.count()
         return True
 
     def _enter(self, owners: Array, priorities: Array | None, unmanaged: bool) -> Array:
@@ -383,6 +401,7 @@ class Writer:
         if schema.lossy:
             self._encoder.take(columns, owners, events, ids)
         self.advice.watch(events, unmanaged)
+        self._crowd.watch(owners, events)
         self._taken += len(owners)
         self._id_at_zero = state.index.next_id - self._cursor
         # Few steps wait at first, so that advice comes early.

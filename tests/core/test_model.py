@@ -27,7 +27,7 @@ from hypothesis.stateful import (
 import diskreplay as dr
 from tests import barcodes
 from tests.core.model import Model
-from tests.support import need
+from tests.support import need, shrink
 
 STREAMS = st.sampled_from([0, 1, "agent"])
 EVENTS = st.sampled_from(["on"] * 9 + ["terminated", "truncated", "jump"])
@@ -445,7 +445,8 @@ class BufferAgainstModel(RuleBasedStateMachine):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_the_buffer_behaves_as_the_model(tiny):
+def test_the_buffer_behaves_as_the_model(monkeypatch):
+    shrink(monkeypatch.setattr, run_steps=10)
     need("av")
     need("simplejpeg")
     options = settings(

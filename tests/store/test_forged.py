@@ -96,7 +96,7 @@ FORGERIES = {
     "episodes": (setting(["index", "tables", "episodes"], 2**31 - 1), "claims 2147483647 records"),
     "segments": (setting(["index", "tables", "segments"], 2**30), "limit, 16777216"),
     "position limit": (setting(["index", "counters", "limit"], HUGE), "limits"),
-    "tail": (setting(["tail_half"], HUGE), "limit, 16"),
+    "tail": (setting(["tail_half"], HUGE), "limit, 4194304"),
     "shape": (setting(["schema", "fields", "tick", "shape"], [HUGE]), "limit of 1 GiB"),
     "large shape": (setting(["schema", "fields", "tick", "shape"], [2**26]), "limit of 256 MiB"),
     "dtype": (setting(["schema", "fields", "tick", "dtype"], "object"), "cannot be stored"),

@@ -1,11 +1,13 @@
 """The writing calls, episodes' boundaries, and what is refused."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.storage import commit
 from tests.support import episode, need
 
 
@@ -282,3 +284,59 @@ def test_raw_bytes_count_each_ragged_and_text_value_at_its_size(path):
         assert buf.stats()["raw_bytes"] == size(set(range(60)) - {8, 20, 59})
     with dr.open(path, "r") as reader, dr.open_many(path) as many:
         assert reader.stats()["raw_bytes"] == many.stats()["raw_bytes"] == size(reader.ids())
+
+
+def drifting_frames(streams, rounds):
+    """Noise, of which each stream changes one line a step."""
+    rng = np.random.default_rng(0)
+    frames = rng.integers(0, 256, (streams, 32, 32), np.uint8)
+    for _ in range(rounds):
+        before, frames = frames, frames.copy()
+        frames[:, rng.integers(32)] = rng.integers(0, 256, (streams, 32))
+        yield {"obs": before, "next_obs": frames}
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+def test_many_streams_compress_nearly_as_well_as_few(tmp_path, one_by_one, monkeypatch, no_sync):
+    monkeypatch.setattr("diskreplay.native.maps.HEAP_LIMIT", 2**16)
+    sizes = []
+    for streams in 2, 128:
+        path, given = tmp_path / str(streams), {}
+        with dr.open(path, cache="4MB", flush_every=None) as buffer:
+            for number, steps in enumerate(drifting_frames(streams, 12_800 // streams)):
+                rows = [{name: v[s] for name, v in steps.items()} for s in range(streams)]
+                if one_by_one:
+                    ids = [buffer.add(row, stream=s) for s, row in enumerate(rows)]
+                else:
+                    ids = buffer.add_batch(steps)
+                given[ids[-1]] = rows[-1]
+                if number in (45, 50):
+                    buffer.flush()
+                    with dr.open(path, "r") as reader:
+                        found = reader.get(list(given))["next_obs"]
+                    assert np.array_equal(found, [row["next_obs"] for row in given.values()])
+        with dr.open(path, "r") as reader:
+            assert len(reader.episodes) == streams
+            assert np.array_equal(
+                reader.get(list(given))["obs"], [r["obs"] for r in given.values()]
+            )
+        sizes.append(sum(file.stat().st_size for file in (path / "obs").iterdir()))
+    assert (
+        sizes[1] < 2 * sizes[0]
+    )  # Runs of 4 steps, as in a tail of the usual length, take 6 times.
+
+
+def test_a_commit_holds_the_values_that_it_captured_though_their_slots_are_reused(path, tiny):
+    with dr.open(path, flush_every=None) as buffer:
+        buffer.extend({"x": np.arange(5)})
+        encode = commit.encode
+
+        def after_more_steps(header, blobs):
+            if "tail/slots" in blobs:
+                buffer.extend({"x": np.arange(5, 100)})
+            return encode(header, blobs)
+
+        with mock.patch.object(commit, "encode", after_more_steps):
+            buffer.flush()
+        with dr.open(path, "r") as reader:
+            assert reader.get(reader.ids())["x"].tolist() == [0, 1, 2, 3, 4]

@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 import zarr
 
+import diskreplay as dr
+
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = Path(os.environ.get("DISKREPLAY_BENCH_DATA", ROOT / "runs" / "bench"))
+ENDURO = "ALE/Enduro-v5"
 PACMAN, SEAQUEST, CHEETAH = "ALE/MsPacman-v5", "ALE/Seaquest-v5", "HalfCheetah-v5"
 
 Steps = dict[str, np.ndarray[Any, Any]]
@@ -32,6 +35,14 @@ def recording(env_id: str, steps: int) -> Path:
             subprocess.run([sys.executable, "-m", "diskreplay", *command], check=True, stdout=2)
             Path(partial, "store").rename(store)
     return store
+
+
+def recompressed(store: Path, place: Path, codec: str) -> Path:
+    """The same steps, added anew with another codec."""
+    with dr.open(store, "r") as source, dr.open(place, compression=codec) as buffer:
+        for ids in np.array_split(source.ids(), len(source) // 1000 + 1):
+            buffer.extend(source.get(ids))
+    return place
 
 
 def read_with_zarr(store: Path) -> Steps:

@@ -12,13 +12,14 @@ ATARI_STEPS, VECTOR_STEPS = 100_000, 1_000_000
 PARTS = {
     "atari": (speed_images.atari_batches, ATARI_STEPS),
     "sizes": (speed_images.atari_sizes, ATARI_STEPS),
+    "delta-sizes": (speed_images.delta_sizes, ATARI_STEPS),
+    "streams": (speed_images.many_streams, ATARI_STEPS),
     "draws": (speed_vectors.draws, VECTOR_STEPS),
     "sequences": (speed_vectors.sequences, VECTOR_STEPS),
     "adds": (speed_vectors.single_adds, VECTOR_STEPS),
     "batch-adds": (speed_vectors.batch_adds, VECTOR_STEPS),
     "growth": (speed_vectors.growth, VECTOR_STEPS),
     "training": (speed_vectors.training, VECTOR_STEPS),
-    "cameras": (speed_images.cameras, 0),
 }
 
 

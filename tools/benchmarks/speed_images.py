@@ -7,18 +7,12 @@ from typing import Any
 import numpy as np
 
 import diskreplay as dr
-from diskreplay.formats import import_dataset
 from tests.support import disk_use
 from tools.benchmarks import peers, recordings
 from tools.benchmarks.peers import BATCH
-from tools.benchmarks.recordings import PACMAN, SEAQUEST, Steps
+from tools.benchmarks.recordings import ENDURO, PACMAN, SEAQUEST, Steps
 from tools.benchmarks.results import Race, Remark, Result
-from tools.benchmarks.timing import drop_page_cache, duration, take_turns
-
-CAMERA_DATASETS = {
-    "BridgeData V2 cameras": "rlds-bridge/bridge_dataset/1.0.0",
-    "GR00T ego camera": "lerobot-v2-gr00t",
-}
+from tools.benchmarks.timing import drop_page_cache, heap_bytes, take_turns
 
 
 def atari_batches(folder: Path, count: int) -> Iterator[Result]:
@@ -33,6 +27,12 @@ def atari_batches(folder: Path, count: int) -> Iterator[Result]:
             "TorchRL": torchrl.sample,
         }
         _check_stacks(steps, calls)
+        with dr.open(recordings.recompressed(store, folder / "delta", "delta"), "r") as delta:
+            racing = calls | {"diskreplay": lambda: delta.sample(BATCH, stack=4).to_torch()}
+            _check_stacks(steps, racing)
+            times = take_turns(racing, seconds=0.4)
+            for peer, most in ("Stable-Baselines3", 1), ("cpprb", 1.5):
+                yield Race("Atari batch, `delta`", times, peer, most, racing["diskreplay"])
         times, ours = take_turns(calls, seconds=0.4), calls["diskreplay"]
         yield Race("Atari batch", times, "Stable-Baselines3", 1.5, ours)
         yield Race("Atari batch", times, "cpprb", None, ours)
@@ -50,32 +50,46 @@ def atari_sizes(folder: Path, count: int) -> Iterator[Result]:
         yield Remark(f"Bytes a step, {name}", *cells, f"{most} B", size <= most)
 
 
-def cameras(folder: Path, count: int) -> Iterator[Result]:
-    """Real camera images, where the datasets are at hand."""
-    for label, name in CAMERA_DATASETS.items():
-        source, store = recordings.ROOT.parent / "shared" / "data" / name, folder / label
-        if source.exists():
-            import_dataset(source, store)
-            yield from _camera_rows(label, store)
+def delta_sizes(folder: Path, count: int) -> Iterator[Result]:
+    pacman = recordings.recording(PACMAN, count)
+    size, plain = (
+        disk_use(recordings.recompressed(pacman, folder / "pacman", "delta")),
+        disk_use(pacman),
+    )
+    cells = f"{size / count:.0f} B", f"zstd {plain / count:.0f} B", f"{size / plain:.2f}", "190 B"
+    yield Remark("Bytes a step, Ms. Pac-Man, `delta`", *cells, size <= 190 * count)
+    count //= 5
+    with dr.open(folder / "noise") as noise:
+        noise.extend({"obs": np.random.default_rng(0).integers(0, 256, (count, 84, 84), np.uint8)})
+    for name, store in ("Enduro", recordings.recording(ENDURO, count)), ("noise", folder / "noise"):
+        size, plain = (
+            disk_use(recordings.recompressed(store, folder / f"{name}-{codec}", codec)) / count
+            for codec in ("delta", "zstd")
+        )
+        cells = f"{size:,.0f} B", f"zstd {plain:,.0f} B", f"{size / plain:.2f}", "1.1"
+        yield Remark(f"Bytes a step, {name}, `delta`", *cells, size <= 1.1 * plain)
 
 
-def _camera_rows(label: str, store: Path) -> Iterator[Result]:
-    with dr.open(store, "r", cache="16MB", seed=0) as buf:
-        names = [name for name, field in buf.schema.items() if len(field.shape) == 3]
-        everything, batch = buf.get(buf.ids(), fields=names), buf.sample(BATCH, fields=names)
-        arrays, random = [everything[name] for name in names], np.random.default_rng(0)
-        assert (batch[names[0]] == arrays[0][np.searchsorted(buf.ids(), batch.ids)]).all()
-        calls = {
-            "diskreplay": lambda: buf.sample(BATCH, fields=names),
-            "NumPy in RAM": lambda: [a[random.integers(len(a), size=BATCH)] for a in arrays],
-        }
-        times = take_turns(calls, rounds=5)
-        raw, size = sum(array[0].nbytes for array in arrays), disk_use(store) / len(buf)
-    cells = f"{size:,.0f} B", f"raw {raw:,} B", f"{size / raw:.2f}"
-    yield Remark(f"Bytes a step, {label}", *cells)
-    ours, theirs = times.values()
-    cells = duration(ours), f"NumPy in RAM {duration(theirs)}", f"{ours / theirs:.2f}"
-    yield Remark(f"Batch of {label}", *cells)
+def many_streams(folder: Path, count: int) -> Iterator[Result]:
+    """Each stream plays on from its own place in the recording."""
+    steps, total = recordings.read_with_zarr(recordings.recording(SEAQUEST, count)), count * 5 // 2
+    sizes, heaps = {}, {}
+    for streams in 16, 4096:
+        firsts, before, heaps[streams] = np.arange(streams) * (count // streams), heap_bytes(), 0
+        with dr.open(store := folder / str(streams)) as buf:
+            for time in range(total // streams):
+                rows = (firsts + time) % count
+                buf.add_batch({name: v[rows] for name, v in steps.items()}, autoreset="disabled")
+                if time % (4096 // streams) == 0:
+                    heaps[streams] = max(heaps[streams], heap_bytes() - before)
+            assert np.array_equal(buf.get(buf.ids()[-streams:])["obs"], steps["obs"][rows])
+            added = len(buf)
+        sizes[streams] = disk_use(store) / added
+    ratio = sizes[4096] / sizes[16]
+    cells = f"{sizes[4096]:.0f} B", f"16 streams {sizes[16]:.0f} B", f"{ratio:.2f}", "1.5"
+    yield Remark("Bytes a step, Seaquest from 4,096 streams", *cells, ratio <= 1.5)
+    cells = f"{heaps[4096] / 1e6:.0f} MB", f"16 streams {heaps[16] / 1e6:.0f} MB", "", "512 MB"
+    yield Remark("Heap, Seaquest from 4,096 streams", *cells, heaps[4096] <= 512e6)
 
 
 def _filled_peers(steps: Steps, folder: Path) -> tuple[Any, Any, Any]:

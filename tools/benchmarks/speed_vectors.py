@@ -87,7 +87,7 @@ def batch_adds(folder: Path, count: int) -> Iterator[Result]:
         }
         times = take_turns(calls, seconds=0.5)
         assert np.array_equal(buf.get(buf.add_batch(last := next(ours)))["obs"], last["obs"])
-        yield Race("`add_batch` of 4,096", times, "TorchRL", 1, calls["diskreplay"])
+        yield Race("`add_batch` of 4,096", times, "TorchRL", 2, calls["diskreplay"])
 
 
 def growth(folder: Path, count: int) -> Iterator[Result]:

@@ -31,7 +31,7 @@ def run(root, kills, seed=0, progress=lambda done: None, **options):
     stages, acknowledged, chance = Counter(), 0, random.Random(seed)
     with ExitStack() as stack:
         # Small segments make a few dozen steps seal, fold and compact.
-        shrink(lambda name, value: stack.enter_context(mock.patch(name, value)))
+        shrink(lambda name, value: stack.enter_context(mock.patch(name, value)), run_steps=10)
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         for kinds in 0, 1, 2, 4:
