@@ -1,5 +1,6 @@
 """Writing a store or a dataset so that it appears whole, or not at all."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -158,6 +159,9 @@ def _sync_folder(folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not all can sync a folder.
+                raise
         finally:
             os.close(descriptor)
 

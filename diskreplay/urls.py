@@ -12,10 +12,15 @@ from diskreplay.errors import UsageError
 _LOGIN = re.compile(r"[^/@]*:(?![0-9]+/)[^@]*@(?:[^/]*@)?|[^/]*@")
 _BUCKET_LOGIN = re.compile(r"[^/@]*:[^@]*@(?:[^/]*@)?|[^/]*@")
 _AZURE_LOGIN = re.compile(r"[^/@]*:[^@]*@")  # Its addresses start with container@account.
-_LOGINS = {"s3": _BUCKET_LOGIN, "s3a": _BUCKET_LOGIN, "abfs": _AZURE_LOGIN, "abfss": _AZURE_LOGIN}
+_LOGINS = dict.fromkeys(["s3", "s3a"], _BUCKET_LOGIN)
+_LOGINS |= dict.fromkeys(["az", "abfs", "abfss"], _AZURE_LOGIN)
 _LOGIN_IN_TEXT = re.compile(r"(?<=://)[^/\s]*@")
 _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|sig|cookie|connection", re.I)
-_SECRET_VARIABLES = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
+_SECRET_VARIABLES = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"]
+_SECRET_VARIABLES += [
+    f"AZURE_STORAGE_{name}"
+    for name in ("ACCOUNT_KEY", "CONNECTION_STRING", "SAS_TOKEN", "CLIENT_SECRET")
+]
 _AWS_KEY_ID = re.compile(r"\bA[KS]IA[0-9A-Z]{16}\b")
 _MANGLED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|https?|memory):/")
 _SHORTEST_SECRET = 4  # Hiding a shorter one would garble every message, and protect nothing.

@@ -1,4 +1,4 @@
-"""A loopback proxy in front of an S3 server: it counts requests, slows them and breaks them."""
+"""A loopback proxy in front of a server: it counts requests, slows them and breaks them."""
 
 import http.client
 import re
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 _ERRORS = {403: "AccessDenied", 409: "ConditionalRequestConflict", 501: "NotImplemented"}
-_ERRORS |= {500: "InternalError", 503: "SlowDown"}
+_ERRORS |= {429: "TooManyRequests", 500: "InternalError", 502: "BadGateway", 503: "SlowDown"}
 
 
 def options_for(endpoint):
@@ -19,11 +19,15 @@ def options_for(endpoint):
 
 
 class Request(NamedTuple):
-    """`path` includes the query. `at_once` counts the requests under way, with this one."""
+    """`path` includes the query. `at_once` counts the requests under way, with this one.
+
+    `signed` names the headers that its signature covers.
+    """
 
     method: str
     path: str
     at_once: int
+    signed: str
 
 
 @dataclass
@@ -42,15 +46,21 @@ class Fault:
 
 
 class Proxy(ThreadingHTTPServer):
-    """Use it in a `with` block. It lists `requests`, and counts the bytes `received` and `sent`."""
+    """Use it in a `with` block. It lists `requests`, and counts the bytes `received` and `sent`.
 
-    request_queue_size = 256
+    `refuse(request, body)` may give a status and an S3 error code to answer with.
+    """
 
-    def __init__(self, upstream, latency=0.0):
+    request_queue_size = 512
+
+    def __init__(self, upstream, latency=0.0, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
+        self.refuse = lambda request, body: None
         self.upstream = urlsplit(upstream).netloc
         self.latency = latency
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.options = options_for(self.endpoint)
         self.requests = []
         self.sent = self.received = self.under_way = 0
@@ -78,7 +88,8 @@ class Proxy(ThreadingHTTPServer):
             "hang": never answer.
             "hold": carry on once the returned fault's `released` is set, or at `heal`.
             "cut": send half of the reply's body.
-            "unconditional": leave out If-None-Match.
+            "unconditional": leave out the condition of a create.
+            "whole": leave out the range.
         """
         self._faults.append(fault := Fault(action, method, path, times, skip, after, once_each))
         return fault
@@ -94,12 +105,12 @@ class Proxy(ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         """Clients hang up, and are killed, on purpose."""
 
-    def admit(self, method, path, size):
+    def admit(self, method, path, size, signed):
         """Note a request, and return the fault that it is due."""
         with self.turn:
             self.under_way += 1
             self.received += size
-            self.requests.append(request := Request(method, unquote(path), self.under_way))
+            self.requests.append(request := Request(method, unquote(path), self.under_way, signed))
             for fault in self._faults:
                 if fault.hits < fault.times and _matches(request, fault.method, fault.path):
                     fault.skip -= 1
@@ -127,10 +138,15 @@ class _Handler(BaseHTTPRequestHandler):
             return
         # A deletion names its keys in its body, so mark the ones that only renew a lease.
         is_renewal = self.command == "POST" and b"_log/lease" in body
-        fault = self.server.admit(self.command, self.path + "#renewal" * is_renewal, size)
+        signed = self.headers.get("Authorization", "").partition("SignedHeaders=")[2].split(",")[0]
+        self.path = self.path.removeprefix(f"http://{self.server.upstream}")  # As a web proxy.
+        fault = self.server.admit(self.command, self.path + "#renewal" * is_renewal, size, signed)
         try:
             time.sleep(self.server.latency)
-            reply = self._broken(fault, body) if fault else self._forward(body)
+            if refusal := self.server.refuse(self, body):
+                reply = self._error(*refusal)
+            else:
+                reply = self._broken(fault, body) if fault else self._forward(body)
         finally:
             with self.server.turn:
                 self.server.under_way -= 1
@@ -147,6 +163,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _broken(self, fault, body):
         if fault.action == "unconditional":
             del self.headers["If-None-Match"]
+            self.path = self.path.replace("ifGenerationMatch", "ignored")
+        if fault.action == "whole":
+            del self.headers["Range"]
         reply = self._forward(body) if fault.after else None
         fault.reached.set()
         if fault.action in ("hang", "hold"):
@@ -154,11 +173,14 @@ class _Handler(BaseHTTPRequestHandler):
         if fault.action in ("hang", "drop"):
             return None
         if isinstance(fault.action, int):
-            # Like S3, it quotes the caller's credentials.
-            about = f"injected for {self.headers.get('Authorization', '').partition('/')[0]}"
-            text = f"<Error><Code>{_ERRORS[fault.action]}</Code><Message>{about}</Message></Error>"
-            return fault.action, [("Content-Type", "application/xml")], text.encode()
+            return self._error(fault.action, _ERRORS[fault.action])
         return reply or self._forward(body)
+
+    def _error(self, status, code):
+        """Like S3, it quotes the caller's credentials."""
+        about = f"injected for {self.headers.get('Authorization', '').partition('/')[0]}"
+        text = f"<Error><Code>{code}</Code><Message>{about}</Message></Error>"
+        return status, [("Content-Type", "application/xml")], text.encode()
 
     def _forward(self, body):
         del self.headers["Expect"]

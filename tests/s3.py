@@ -32,8 +32,8 @@ _START_SECONDS = 180
 class Server:
     """`options` are the `storage_options` that reach it. So does AWS_ENDPOINT_URL=`endpoint`."""
 
-    def __init__(self, endpoint):
-        self.endpoint = endpoint
+    def __init__(self, endpoint, process=None):
+        self.endpoint, self.process = endpoint, process
         self.options = options_for(endpoint)
 
     def new_url(self):
@@ -48,14 +48,14 @@ class Server:
         config = Config(retries={"total_max_attempts": 1})
         return Session().create_client("s3", endpoint_url=self.endpoint, config=config)
 
-    def objects(self, url):
-        """The entity tag of every object under a URL, by its key there."""
+    def objects(self, url, detail="ETag"):
+        """The entity tag, or the "Size", of every object under a URL, by its key there."""
         where = _where(url + "/")
         pages = self.client.get_paginator("list_objects_v2").paginate(
             Bucket=where["Bucket"], Prefix=where["Key"]
         )
         entries = (entry for page in pages for entry in page.get("Contents", []))
-        return {entry["Key"].removeprefix(where["Key"]): entry["ETag"] for entry in entries}
+        return {entry["Key"].removeprefix(where["Key"]): entry[detail] for entry in entries}
 
     def read(self, url):
         return self.client.get_object(**_where(url))["Body"].read()
@@ -70,10 +70,10 @@ class Server:
 @contextmanager
 def moto():
     need("s3fs"), need("moto")
-    (port,) = _free_ports(1)
+    (port,) = free_ports(1)
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with _running(command, port) as server:
-        yield server
+    with running(command) as process:
+        yield _ready(f"http://127.0.0.1:{port}", process)
 
 
 @contextmanager
@@ -81,31 +81,32 @@ def seaweed():
     """The server at DISKREPLAY_SEAWEED_URL, or else a new one from DISKREPLAY_WEED or PATH."""
     need("s3fs")
     if endpoint := os.environ.get("DISKREPLAY_SEAWEED_URL"):
-        yield _when_ready(endpoint, lambda: True)
+        yield _ready(endpoint)
         return
     weed = os.environ.get("DISKREPLAY_WEED") or shutil.which("weed") or missing("SeaweedFS (weed)")
     parts = "s3", "master", "volume", "filer"
     names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
-    ports = _free_ports(len(names))
+    ports = free_ports(len(names))
     with tempfile.TemporaryDirectory(prefix="weed-") as folder:
         command = [weed, f"-logdir={folder}", "server", f"-dir={folder}", "-filer", "-s3"]
         command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
         command += ["-master.volumeSizeLimitMB=64", "-volume.max=128", "-s3.port.iceberg=0"]
         command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
-        with _running(command, ports[0], folder) as server:
-            yield server
+        with running(command, folder) as process:
+            yield _ready(f"http://127.0.0.1:{ports[0]}", process)
 
 
 @contextmanager
-def _running(command, port, folder=None):
-    environ = dict(os.environ)
+def running(command, folder=None, **variables):
+    """A server's process. If it is not ready, the error shows the end of its output."""
+    environ = os.environ | variables
     stay_on_loopback(environ)
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environ, cwd=folder
         )
         try:
-            yield _when_ready(f"http://127.0.0.1:{port}", lambda: process.poll() is None)
+            yield process
         except _NotReady as error:
             log.seek(0)
             error.add_note(log.read()[-3000:].decode(errors="replace"))
@@ -119,27 +120,37 @@ class _NotReady(RuntimeError):
     pass
 
 
-def _when_ready(endpoint, is_alive):
+def when_ready(probe, errors, process=None):
+    """Call `probe` until it raises none of the errors."""
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        try:
+            return probe()
+        except errors as error:
+            if (process and process.poll() is not None) or time.monotonic() > deadline:
+                raise _NotReady("the server did not come up") from error
+            time.sleep(0.1)
+
+
+def _ready(endpoint, process=None):
     """In its first 15 s SeaweedFS may take one write, and then stalls until it has volumes."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     if os.environ.get("AWS_EC2_METADATA_DISABLED") != "true":
         stay_on_loopback(os.environ)
-    server, deadline = Server(endpoint), time.monotonic() + _START_SECONDS
-    while True:
-        try:
-            if BUCKET not in [bucket["Name"] for bucket in server.client.list_buckets()["Buckets"]]:
-                server.client.create_bucket(Bucket=BUCKET)
-            for number in range(4):
-                server.write(f"s3://{BUCKET}/ready/{number}", bytes(4096))
-            return server
-        except (BotoCoreError, ClientError) as error:
-            if not is_alive() or time.monotonic() > deadline:
-                raise _NotReady(f"no S3 server came up at {endpoint}") from error
-            time.sleep(0.1)
+    server = Server(endpoint, process)
+
+    def probe():
+        if BUCKET not in [bucket["Name"] for bucket in server.client.list_buckets()["Buckets"]]:
+            server.client.create_bucket(Bucket=BUCKET)
+        for number in range(4):
+            server.write(f"s3://{BUCKET}/ready/{number}", bytes(4096))
+
+    when_ready(probe, (BotoCoreError, ClientError), process)
+    return server
 
 
-def _free_ports(count):
+def free_ports(count):
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
         for each in sockets:

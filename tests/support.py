@@ -17,7 +17,7 @@ DATA = ROOT.parent / "shared" / "data"
 def stay_on_loopback(environ):
     """Keep cloud libraries from looking for credentials or metadata anywhere else."""
     for name in list(environ):
-        if name.startswith("AWS_"):
+        if name.startswith(("AWS_", "AZURE_", "GCE_", "GOOGLE_", "HF_")):
             del environ[name]
     environ.update(
         AWS_EC2_METADATA_DISABLED="true",
@@ -34,6 +34,8 @@ def stay_on_loopback(environ):
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_USAGE_STATS_ENABLED="0",
         HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        HF_ENDPOINT="http://127.0.0.1:9",
         OMP_NUM_THREADS="1",
     )
 

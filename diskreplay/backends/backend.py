@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from diskreplay.batch import Array
@@ -12,6 +13,14 @@ COMMITS = "_log/commits"
 
 # Anything with the buffer protocol: bytes, or a contiguous array.
 Bytes = Any
+
+
+class Reuse(Enum):
+    """How likely the bytes around some ranges are to be read, which decides what is cached."""
+
+    RARE = auto()  # The caller keeps what it reads, so nothing more is fetched.
+    USUAL = auto()
+    OFTEN = auto()  # Cached first. Without a disk cache, RAM has them while their map is kept.
 
 
 class Ranges(NamedTuple):
@@ -27,12 +36,20 @@ class Ranges(NamedTuple):
     tag: str
     size: int
     bounds: Array
+    reuse: Reuse = Reuse.USUAL
 
 
 class Permit:
-    """Lets a map be kept between reads, until the file behind it changes."""
+    """Lets a map be kept between reads, until the file behind it changes or its hold ends."""
 
     is_revoked = False
+
+
+class Hold:
+    """Keeps parts of objects at hand, until it is dropped."""
+
+    def wait(self) -> None:
+        """Return once they have come, or have failed to. Mapping them reports a failure."""
 
 
 class Mapped(NamedTuple):
@@ -49,11 +66,6 @@ class Mapped(NamedTuple):
     bounds: Array
     version: bytes
     permit: Permit | None
-
-    def holds(self, starts: Array, stops: Array) -> Array:
-        """Which of some ranges may be touched."""
-        places = self.bounds[:, 0].searchsorted(starts, "right") - 1
-        return (places >= 0) & (stops <= self.bounds[places, 1])
 
 
 class Upload(NamedTuple):
@@ -72,6 +84,13 @@ class SyncFailed(StorageError):
     """The disk could not confirm a write, so nothing written since can be trusted."""
 
 
+def wiped(url: str) -> str:
+    """Why a writer has lost a store that nobody took over."""
+    return (
+        f"the store at {url} was deleted while this writer had it open; nothing more can be saved"
+    )
+
+
 class Backend(Protocol):
     """Named objects under one root.
 
@@ -80,11 +99,13 @@ class Backend(Protocol):
     Attributes:
         url: the root, fit to show in a message.
         is_local: whether `path` works, and the writer's lock dies with its process.
+        keeps_in_ram: whether RAM stands in for a disk cache, for what is `Reuse.OFTEN`.
         scratch: a local folder for nameless working files, or None for the system's.
     """
 
     url: str
     is_local: bool
+    keeps_in_ram: bool
     scratch: str | None
 
     def path(self, key: str) -> str:
@@ -98,6 +119,9 @@ class Backend(Protocol):
 
     def map(self, wanted: Sequence[Ranges]) -> list[Mapped]:
         """Bring parts of objects into memory, all at once. The caller verifies them."""
+
+    def hold(self, wanted: Sequence[Ranges], is_lasting: bool) -> Hold:
+        """Start to fetch what will soon be mapped. `is_lasting` if many reads will want it."""
 
     def revocations(self) -> int:
         """Revoke the permits of maps that are no longer safe, and count all revoked so far."""

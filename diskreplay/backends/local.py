@@ -17,6 +17,7 @@ from diskreplay.backends.backend import (
     COMMITS,
     FOLDER,
     Bytes,
+    Hold,
     Mapped,
     Permit,
     Ranges,
@@ -31,6 +32,7 @@ LOCK = "_log/lock"
 RESERVE = "_log/reserve"
 TEMPORARY = "_log/tmp-"
 
+_UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY
 _NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
 
 
@@ -38,6 +40,7 @@ class LocalBackend:
     """The `Backend` of a folder. A file appears under its name only once it is synced."""
 
     is_local = True
+    keeps_in_ram = False
 
     def __init__(self, root: str, cache_dir: str | None = None) -> None:
         if os.path.lexists(root) and not os.path.isdir(root):
@@ -68,6 +71,14 @@ class LocalBackend:
                 content = map_file(self.path(ranges.key), random_access=True)
             found.append(Mapped(content, np.array([[0, len(content)]]), b"", Permit()))
         return found
+
+    def hold(self, wanted: Sequence[Ranges], is_lasting: bool) -> Hold:
+        """Have the system read ahead, in order, which is far faster than a page at a time."""
+        for ranges in wanted if hasattr(os, "posix_fadvise") else ():
+            with suppress(OSError), open(self.path(ranges.key), "rb", 0) as file:
+                for start, stop in ranges.bounds.tolist():
+                    os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_WILLNEED)
+        return Hold()
 
     def revocations(self) -> int:
         return 0
@@ -172,8 +183,18 @@ class LocalBackend:
 
     def _wait_for_lock(self, descriptor: int) -> None:
         for _ in range(10):  # `writer` holds the lock for an instant, to test it.
-            if _try_lock(descriptor, fcntl.LOCK_EX):
-                return
+            try:
+                if _try_lock(descriptor, fcntl.LOCK_EX):
+                    return
+            except OSError as error:
+                if error.errno not in (errno.ENOLCK, *_UNSUPPORTED):
+                    raise
+                raise UsageError(
+                    f"cannot write to {self.url}: its file system has no flock ({error.strerror}), "
+                    "so two writers could destroy each other's commits. Mount it with locks "
+                    "(Lustre: -o flock; NFS: without nolock), or keep the store on another "
+                    "disk. Mode 'r' can read it"
+                ) from None
             time.sleep(0.01)
         raise LockedError(
             f"{self.url} already has a writer ({self.writer() or 'just closed'}); "
@@ -219,7 +240,8 @@ class LocalBackend:
                 file.writelines(parts)
                 file.flush()
                 if durable:
-                    _sync(file.fileno(), self.path(key))
+                    with _syncing(self.path(key)):
+                        _sync_file(file.fileno())
             self._confirm_lock()
             yield staged
             if durable:
@@ -279,19 +301,39 @@ def _try_lock(descriptor: int, kind: int) -> bool:
     return True
 
 
-def _sync(descriptor: int, name: str) -> None:
-    try:
-        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync stops at the drive's cache.
+def _sync_file(descriptor: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync stops at the drive's cache.
+        with _unless_unsupported():  # As on a network share, where fsync is all there is.
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-        else:
-            os.fsync(descriptor)
-    except OSError as error:
-        raise SyncFailed(error.errno, f"could not sync {name}: {error.strerror}") from error
+            return
+    os.fsync(descriptor)
 
 
 def _sync_folder(folder: str) -> None:
+    """A file system that cannot sync a folder, such as SMB, leaves its names to the server."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        _sync(descriptor, folder)
+        with _syncing(folder), _unless_unsupported():
+            _sync_file(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def _unless_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+@contextmanager
+def _syncing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"could not sync {name}: {error.strerror}"
+        if error.errno in _UNSUPPORTED:
+            message += ". Its file system has no fsync; write elsewhere, such as to a bucket's URL"
+        raise SyncFailed(error.errno, message) from error

@@ -19,11 +19,14 @@ class HotCache:
     Chunks that were used again are protected, up to half of the budget, and the least recently
     used of them loses that standing. Of the rest, those with the oldest steps leave first. So a
     scan, which reads each chunk once, displaces neither reused chunks nor recent steps.
+
+    Attributes:
+        lent: the part of the budget, at most half, that a bucket's small fields take.
     """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self.size = self.hits = self.misses = 0
+        self.size = self.lent = self.hits = self.misses = 0
         self._chunks: dict[Key, Array] = {}
         self._protected: OrderedDict[Key, int] = OrderedDict()
         self._protected_size = 0
@@ -54,7 +57,7 @@ class HotCache:
         self.size += _cost(chunk)
         self._queue(key)
         self._note_use(key)
-        while self.size > self.budget:
+        while self.size > self.budget - self.lent:
             oldest = heapq.heappop(self._unprotected)
             self._queued.remove(oldest)
             if oldest not in self._protected:

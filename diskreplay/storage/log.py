@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from diskreplay.backends.backend import COMMITS, Backend, Bytes, MissingObject
+from diskreplay.backends.backend import COMMITS, Backend, Bytes, MissingObject, wiped
 from diskreplay.errors import CorruptionError, LockedError, StorageError, UsageError
 from diskreplay.storage.commit import Commit, header_end
 
@@ -40,6 +40,7 @@ class Log:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._published: int | None = None
 
     def numbers(self, above: int = -1) -> list[int]:
         keys = self._backend.list(COMMITS, commit_key(above) if above >= 0 else "")
@@ -123,9 +124,16 @@ class Log:
             self._backend.create(commit_key(number), parts)
         except FileExistsError:
             raise overtaken from None
-        # A writer that slept through a takeover may find its next number free again.
-        if not self._backend.is_local and self.numbers(above=number):
-            raise overtaken
+        if not self._backend.is_local:
+            near = self.numbers(above=number - 2)
+            # A writer that slept through a takeover may find its next number free again.
+            if max(near, default=number) > number:
+                raise overtaken
+            if self._published == number - 1 and self._published not in near:
+                with suppress(StorageError):
+                    self.delete([number])  # It would damage any store that is made here.
+                raise LockedError(wiped(self._backend.url))
+        self._published = number
         self.leave_note(Note(number, is_closed=False))
 
     def delete(self, numbers: Iterable[int]) -> None:

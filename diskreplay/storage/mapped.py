@@ -7,15 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.backends.backend import Backend, Mapped, MissingObject, Ranges
+from diskreplay.backends.backend import Backend, Hold, Mapped, MissingObject, Ranges, Reuse
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.storage import gather, shard
 from diskreplay.storage.array import ArraySpec
+from diskreplay.storage.cache import HotCache
 from diskreplay.storage.catalog import Catalog
 
 # For the whole process: Linux allows 65,530 maps.
 MAX_MAPS = 24_000
+# A field is small if a row has at most this, which is less than a request's headers.
+SMALL_ROW_BYTES = 512
 
 
 @dataclass
@@ -46,6 +49,9 @@ class MappedArray:
         numbers = np.empty(len(stretches), np.int64)
         return numbers[: gather.list_lacking(self.layout, self.shards, stretches, numbers)].tolist()
 
+    def shards_of(self, stretches: Array) -> list[int]:
+        return _distinct(stretches[:, gather.ROW] // self.spec.shard_rows).tolist()
+
     def stored_chunk(self, row: int) -> Array:
         number, offset = divmod(row, self.spec.shard_rows)
         held, chunk = self.held[number], offset // self.spec.chunk_rows
@@ -59,7 +65,11 @@ class MappedArray:
             self.shards = grown
         self.unmap(number)
         held = self.held[number]
-        held.mapped, held.states = mapped, mapped.holds(held.edges[:-1], held.edges[1:]).view("u1")
+        held.mapped, held.states = mapped, np.zeros(len(held.edges) - 1, np.uint8)
+        firsts = held.edges.searchsorted(mapped.bounds[:, 0]).tolist()
+        ends = held.edges.searchsorted(mapped.bounds[:, 1], "right").tolist()
+        for first, end in zip(firsts, ends, strict=True):
+            held.states[first : max(end - 1, 0)] = gather.PRESENT
         tables = held.edges.ctypes.data, held.states.ctypes.data
         self.shards[number] = mapped.content.ctypes.data, len(held.states), *tables
 
@@ -83,12 +93,17 @@ class Job(NamedTuple):
 
 
 class Mapper:
-    """Maps shards as reads need them. Call `finish` after each read that used `map`."""
+    """Maps shards as reads need them. Call `finish` after each read that used `map`.
 
-    def __init__(self, backend: Backend, catalog: Catalog) -> None:
+    In a bucket, the smallest fields are fetched whole, as many as fit in half of `cache`.
+    """
+
+    def __init__(self, backend: Backend, catalog: Catalog, cache: HotCache) -> None:
         self.arrays: dict[str, MappedArray] = {}
         self._backend = backend
         self._catalog = catalog
+        self._cache = cache
+        self._small: set[str] = set()
         self._revocations = 0
         self._copied: list[tuple[MappedArray, int]] = []
         self._doubted: set[str] = set()
@@ -98,22 +113,31 @@ class Mapper:
 
         A shard's index takes one round and its chunks another, unless they came with it.
         """
+        self._choose_small()
         while True:
             self.release_revoked()
             lacking = [(job, n) for job in jobs for n in job.array.lacking(job.stretches)]
             if not lacking:
                 return
             self._make_room(jobs, len(lacking))
-            wanted = [self._wanted(job, number) for job, number in lacking]
-            try:
-                found = self._backend.map(wanted)
-            except FileNotFoundError as error:
-                raise MissingObject(f"{self._backend.url}/{error.filename} is missing") from None
-            for (job, number), mapped in zip(lacking, found, strict=True):
-                try:
-                    self._enter(job.array, number, mapped)
-                except CorruptionError as error:
-                    self._doubt(job.array, number, error)
+            self._map_round(lacking)
+
+    def hold(self, jobs: Sequence[Job], is_lasting: bool) -> Hold:
+        """Start to fetch the jobs' chunks. This waits only for the indexes of new shards."""
+        self._choose_small()
+        self.release_revoked()
+        # What is mapped now may be so only for another hold, which a lasting one must outlive.
+        choose = MappedArray.shards_of if is_lasting else MappedArray.lacking
+        shards = [(job, n) for job in jobs for n in choose(job.array, job.stretches)]
+        try:
+            while new := [(job, n) for job, n in shards if n not in job.array.held]:
+                self._make_room(jobs, len(new))
+                heads = self._backend.hold([self._wanted(job, n) for job, n in new], is_lasting)
+                self._map_round(new)
+                del heads
+            return self._backend.hold([self._wanted(job, n) for job, n in shards], is_lasting)
+        finally:
+            self.finish()
 
     def doubt_chunk(self, array: MappedArray, row: int) -> None:
         number, offset = divmod(row, array.spec.shard_rows)
@@ -143,6 +167,31 @@ class Mapper:
                 if not self._catalog.has_shard(array.spec.path, number):
                     array.drop(number)
 
+    def _map_round(self, shards: list[tuple[Job, int]]) -> None:
+        try:
+            found = self._backend.map([self._wanted(job, number) for job, number in shards])
+        except FileNotFoundError as error:
+            raise MissingObject(f"{self._backend.url}/{error.filename} is missing") from None
+        for (job, number), mapped in zip(shards, found, strict=True):
+            try:
+                self._enter(job.array, number, mapped)
+            except CorruptionError as error:
+                self._doubt(job.array, number, error)
+
+    def _choose_small(self) -> None:
+        if self._backend.is_local:
+            return
+        sizes, small, total = self._catalog.stored_bytes, set(), 0
+        paths = [path for path, a in self.arrays.items() if a.spec.row_bytes <= SMALL_ROW_BYTES]
+        for size, path in sorted((sizes.get(path, 0), path) for path in paths):
+            if total + size <= self._cache.budget // 2:
+                small.add(path)
+                total += size
+        for array in (self.arrays[path] for path in self._small - small if path in self.arrays):
+            for number in array.held:  # The field has outgrown its place.
+                array.unmap(number)
+        self._small, self._cache.lent = small, total * self._backend.keeps_in_ram
+
     def _wanted(self, job: Job, number: int) -> Ranges:
         spec, held = job.array.spec, job.array.held.get(number)
         head = self._head(spec, number)
@@ -150,11 +199,16 @@ class Mapper:
             return head
         rows, first = job.stretches[:, gather.ROW], number * spec.shard_rows
         lo, hi = rows.searchsorted([first, first + spec.shard_rows])
-        chunks = np.unique((rows[lo:hi] - first) // spec.chunk_rows)
+        chunks = _distinct((rows[lo:hi] - first) // spec.chunk_rows)
         if chunks[-1] >= len(held.edges) - 1:
             name = self._name(job.array, number)
             raise CorruptionError(f"the index points to a row that {name} does not have")
-        return head._replace(bounds=held.edges[chunks[:, None] + (0, 1)])
+        runs: Array = chunks[:, None] + (0, 1)
+        if len(chunks) > 1:  # Neighbours make one range.
+            is_edge = np.ones(runs.shape, bool)
+            is_edge[1:, 0] = is_edge[:-1, 1] = runs[1:, 0] != runs[:-1, 1]
+            runs = runs[is_edge].reshape(-1, 2)
+        return head._replace(bounds=held.edges[runs])
 
     def _head(self, spec: ArraySpec, number: int) -> Ranges:
         listed = self._catalog.shard(spec.path, number)
@@ -162,7 +216,8 @@ class Mapper:
             name = f"{self._backend.url}/{spec.key(number)}"
             raise CorruptionError(f"{name} is damaged: it is listed with no room for a chunk")
         bounds = np.array([[0, shard.body_start(spec)]])
-        return Ranges(spec.key(number), listed.digest, listed.size, bounds)
+        reuse = Reuse.OFTEN if spec.path in self._small else Reuse.USUAL
+        return Ranges(spec.key(number), listed.digest, listed.size, bounds, reuse)
 
     def _enter(self, array: MappedArray, number: int, mapped: Mapped) -> None:
         """Only a shard's head ties it to its commit, so the rest must be of the same version."""
@@ -190,7 +245,7 @@ class Mapper:
         excess = sum(len(array.held) for array in list(_arrays)) + count - MAX_MAPS
         if excess <= 0:
             return
-        needed = {a: set((s[:, gather.ROW] // a.spec.shard_rows).tolist()) for a, s in jobs}
+        needed = {array: set(array.shards_of(stretches)) for array, stretches in jobs}
         for array in sorted(self.arrays.values(), key=lambda array: -len(array.held)):
             spare = [number for number in array.held if number not in needed.get(array, ())]
             for number in spare[: max(excess, 0)]:
@@ -199,3 +254,10 @@ class Mapper:
 
     def _name(self, array: MappedArray, number: int) -> str:
         return f"{self._backend.url}/{array.spec.key(number)}"
+
+
+def _distinct(values: Array) -> Array:
+    """Of sorted values, for a fraction of what `np.unique` costs."""
+    is_new = np.ones(len(values), bool)
+    is_new[1:] = values[1:] != values[:-1]
+    return values[is_new]

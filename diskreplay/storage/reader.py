@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from diskreplay import codecs
-from diskreplay.backends.backend import Backend
+from diskreplay.backends.backend import Backend, Hold
 from diskreplay.batch import Array
 from diskreplay.codecs.codec import IMAGE_BYTES
 from diskreplay.codecs.lossy import LossyCodec, Target
@@ -53,7 +53,7 @@ class RowReader:
         self._schema = schema
         self._tail = tail
         self._cache = cache
-        self._mapper = Mapper(backend, catalog)
+        self._mapper = Mapper(backend, catalog, cache)
         self._spec_count = self._blocks_read = 0
         self._is_cold = True
         self._fixed = {
@@ -100,6 +100,28 @@ class RowReader:
         self._blocks_read = blocks
         return result
 
+    def hold(self, refs: Mapping[str, Array], is_lasting: bool) -> list[Hold]:
+        """Start to fetch what reading these refs will need."""
+        self._begin({}, False)
+        rows: dict[MappedArray, list[Array]] = {}
+        varying: dict[str, list[Array]] = {}
+        for name, chosen in refs.items():
+            stored = chosen[(chosen >= 0) & (chosen < TAIL_REFS)]
+            home = self._schema.predecessors.get(name, name)
+            rows.setdefault(self._arrays_of(home)[0], []).append((stored + 1) >> 1)
+            if name not in self._fixed and len(stored):
+                varying.setdefault(home, []).append(stored)
+        jobs = [
+            Job(array, np.sort(np.concatenate(each))[:, None].repeat(3, axis=1))
+            for array, each in rows.items()
+        ]
+        holds, jobs = [self._mapper.hold(jobs, is_lasting)], []
+        for name, each in varying.items():
+            bounds, values = self._read_bounds(name, np.concatenate(each), False)
+            if len(bounds := self._filled_bounds(name, values.spec, bounds)):
+                jobs.append(_values_job(values, bounds, np.empty(0, np.uint8)))
+        return [*holds, self._mapper.hold(jobs, is_lasting)] if jobs else holds
+
     def read_frames(self, name: str, refs: Array) -> Array:
         """The values of a lossy field as they are held, not decoded."""
         column, (rows, frames) = np.full(len(refs), None, object), self._in_tail(name, refs)
@@ -133,6 +155,11 @@ class RowReader:
 
     def _path(self, name: str) -> str:
         return field_path(self._schema.predecessors.get(name, name))
+
+    def _arrays_of(self, name: str) -> list[MappedArray]:
+        """A field's one array, or those of its offsets and its values."""
+        paths = row_types(name, self._schema.fields[name])
+        return [self._mapper.arrays.get(path) or self._open(name, path) for path in paths]
 
     def _open(self, name: str, path: str) -> MappedArray:
         """One of a field's arrays. Until it is laid out, its rows are all in the tail."""
@@ -218,10 +245,7 @@ class RowReader:
 
     def _read_bounds(self, name: str, refs: Array, hot: bool) -> tuple[Array, MappedArray]:
         """Where some values of a ragged field begin and end, and the array that has them."""
-        offsets, values = (
-            self._mapper.arrays.get(path) or self._open(name, path)
-            for path in row_types(name, self._schema.fields[name])
-        )
+        offsets, values = self._arrays_of(name)
         out = np.empty(16 * len(refs), np.uint8)
         self._fill([_job(offsets, [(refs, out)])], hot)
         return out.view(np.int64).reshape(-1, 2), values
@@ -231,13 +255,19 @@ class RowReader:
         field, spec = self._schema.fields[name], values.spec
         lengths = bounds[:, 1] - bounds[:, 0]
         flat = np.empty(0, np.uint8)
-        if spec.row_bytes and len(bounds := bounds[lengths != 0]):
-            ends = np.unique((bounds - (0, 1)) // spec.shard_rows).astype(int).tolist()
-            if lengths.min() < 0 or not all(self._catalog.has_shard(spec.path, n) for n in ends):
-                raise CorruptionError(f"the offsets of field {name!r} point outside its values")
+        if len(bounds := self._filled_bounds(name, spec, bounds)):
             flat = np.empty(int(lengths.sum()) * spec.row_bytes, np.uint8)
             self._fill([_values_job(values, bounds, flat)], hot)
         return ragged.unpack(field, flat, lengths)
+
+    def _filled_bounds(self, name: str, spec: ArraySpec, bounds: Array) -> Array:
+        """Those of the values that are not empty, checked."""
+        bounds = bounds[bounds[:, 0] != bounds[:, 1]] if spec.row_bytes else bounds[:0]
+        ends = np.unique((bounds - (0, 1)) // spec.shard_rows).astype(int).tolist()
+        is_listed = all(self._catalog.has_shard(spec.path, number) for number in ends)
+        if not is_listed or (bounds[:, 1] - bounds[:, 0] < 0).any():
+            raise CorruptionError(f"the offsets of field {name!r} point outside its values")
+        return bounds
 
 
 def _copy_in_place(array: MappedArray, refs: Array, out: Array) -> bool:

@@ -1,6 +1,7 @@
 import pytest
 
 import diskreplay as dr
+from tests.backends import emulators
 from tests.s3 import Proxy, moto_server, s3_server, seaweed_server
 
 __all__ = ["moto_server", "s3_server", "seaweed_server"]
@@ -27,6 +28,18 @@ class Bucket:
         """All but the lease, which changes whenever it is renewed."""
         found = self.server.objects(self.url)
         return {key: tag for key, tag in found.items() if not key.startswith("_log/lease/")}
+
+
+@pytest.fixture(scope="session")
+def azurite_server():
+    with emulators.azurite() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    with emulators.gcs() as server:
+        yield server
 
 
 @pytest.fixture(autouse=True)

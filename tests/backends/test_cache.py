@@ -45,6 +45,19 @@ def test_small_fields_cost_one_request_each_and_then_none(bucket):
     assert requests_for(bucket, lambda: check(later.sample(256))) == 0
 
 
+def test_without_a_disk_cache_the_small_fields_that_fit_stay_in_ram(real_bucket, monkeypatch):
+    monkeypatch.setenv("DISKREPLAY_DISK_CACHE", "0")
+    steps = {"number": np.arange(3000), "state": noise(3000, 400), "frame": noise(3000, 2048)}
+    with real_bucket.open_elsewhere() as buffer:
+        buffer.extend(steps)
+    for cache, fetched in ("4MB", {"frame"}), ("1MB", {"frame", "state"}), (0, set(steps)):
+        reader = real_bucket.open("r", cache=cache, seed=0)
+        reader.sample(256), real_bucket.proxy.requests.clear()
+        batch = reader.sample(8)
+        assert all(np.array_equal(batch[name], steps[name][batch["number"]]) for name in steps)
+        assert {request.path.split("/")[-2] for request in real_bucket.proxy.requests} == fetched
+
+
 def test_a_writer_does_not_download_what_it_wrote(bucket, tiny):
     with bucket.open() as buffer:
         buffer.extend(episode(0, 50))

@@ -22,7 +22,10 @@ class Place(NamedTuple):
     cache_dir: object = None
 
 
-@pytest.fixture(params=["local", "memory", "moto", "seaweed", "seaweed, no cache"])
+CLOUDS = [pytest.param(name, marks=pytest.mark.slow) for name in ("azurite", "gcs")]
+
+
+@pytest.fixture(params=["local", "memory", "moto", "seaweed", "seaweed, no cache", *CLOUDS])
 def place(request, tmp_path, monkeypatch):
     kind, _, variant = request.param.partition(", ")
     if variant:
@@ -137,7 +140,7 @@ def test_a_map_has_the_right_bytes_wherever_it_claims_to(backend, tag):
             found = backend.map([ranges("x", *bounds), ranges("y", *bounds)])
             for mapped, content in zip(found, [CONTENT, CONTENT[::-1]], strict=True):
                 assert len(mapped.content) == len(content)
-                assert mapped.holds(*np.array(bounds).T).all()
+                assert all(any(a <= lo and hi <= b for a, b in mapped.bounds) for lo, hi in bounds)
                 assert all(bytes(mapped.content[a:b]) == content[a:b] for a, b in mapped.bounds)
             versions.add(found[0].version)
     assert len(versions) == 1
@@ -151,6 +154,20 @@ def test_a_map_outlives_its_object(backend):
     assert bytes(mapped.content) == CONTENT
     with pytest.raises(FileNotFoundError):
         backend.map([wanted])
+
+
+@pytest.mark.parametrize("is_lasting", [False, True])
+def test_held_parts_are_mapped_with_any_others_and_outlive_their_hold(backend, is_lasting):
+    backend.create("x", [CONTENT])
+    spans = (5, 300_000), (299_000, 400_001), (650_000, 650_100)
+    holds = [backend.hold([ranges("x", span)], is_lasting) for span in spans]
+    backend.hold([ranges("gone", (0, 1))], is_lasting).wait()
+    found = [backend.map([ranges("x", span)])[0] for span in (*spans, (390_000, 660_000))]
+    for _ in spans:
+        holds.pop(0).wait()
+        found[::2] = backend.map([ranges("x", (0, 9))]) * 2
+        for mapped in found:
+            assert all(bytes(mapped.content[a:b]) == CONTENT[a:b] for a, b in mapped.bounds)
 
 
 def test_a_map_of_an_object_cut_short_is_short(backend):

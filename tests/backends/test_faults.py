@@ -131,13 +131,15 @@ def test_a_damaged_shard_is_named_until_it_is_restored(each_bucket, damage):
 def test_a_reader_never_gets_the_rows_of_a_store_made_in_place_of_its_own(each_bucket, monkeypatch):
     monkeypatch.setenv("DISKREPLAY_DISK_CACHE", "0")
     fill(each_bucket)
-    reader = each_bucket.open("r")
+    reader, keeper = each_bucket.open("r", cache=0), each_bucket.open("r")
     first = reader.get(reader.ids(), fields=["action"])
+    keeper.get(first.ids, fields=["action"])
     for key in each_bucket.server.objects(each_bucket.url):
         each_bucket.server.remove(f"{each_bucket.url}/{key}")
     fill(each_bucket, start=1000)
     with pytest.raises(dr.CorruptionError, match="not the shard that was committed"):
         reader.get(first.ids, fields=["action"])
+    assert keeper.get(first.ids, fields=["action"])["action"].tolist() == list(range(40))
 
 
 def test_a_reader_in_memory_notices_a_store_made_in_place_of_its_own(path):

@@ -1,4 +1,4 @@
-"""Atari frames in a bucket: exact resume, then requests a batch and samples a second.
+"""Reading from a bucket: through the disk cache, at random beside Lance, and in pooled passes.
 
 Needs SeaweedFS: `weed` on PATH, or DISKREPLAY_WEED, or a server at DISKREPLAY_SEAWEED_URL.
 """
@@ -18,6 +18,7 @@ import numpy as np
 import diskreplay as dr
 from tests.s3 import Proxy, seaweed
 from tests.support import disk_use, stay_on_loopback
+from tools.benchmarks import bucket_large
 from tools.benchmarks.timing import duration, print_setting, print_table, take_turns
 
 GAME = "ALE/MsPacman-v5"
@@ -129,27 +130,41 @@ def compare_warm(url, proxy, local, folder):
     print_table(["A batch of", "Warm bucket", "Disk", "Ratio (at most 1.3)"], rows)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a small store, to try the tool")
-    steps, batches = (3000, 2) if parser.parse_args().quick else (100_000, 10)
-    stay_on_loopback(os.environ)
-    print_setting("s3fs", "botocore")
-    with (
-        tempfile.TemporaryDirectory() as name,
-        seaweed() as server,
-        Proxy(server.endpoint, LATENCY) as proxy,
-    ):
-        folder, local = Path(name), Path(name, "local")
-        os.environ["XDG_CACHE_HOME"] = name
-        url = collect(server, steps)
-        download(server, url, local)
+def disk_cache(server, folder, quick):
+    """Atari frames: exact resume, then reading as the disk cache warms."""
+    steps, batches = (3000, 2) if quick else (100_000, 10)
+    url, local = collect(server, steps), folder / "local"
+    download(server, url, local)
+    with Proxy(server.endpoint, LATENCY) as proxy:
         print(f"{steps:,} steps of {GAME}, {disk_use(local) / 1e6:.3g} MB, on SeaweedFS with")
         print(f"{LATENCY * 1000:.0f} ms added to each request.")
         check_resume(url, proxy, local, folder)
         headings = ["Reading", "Requests a batch", "MB a batch", "Time a batch", "Samples a second"]
         print_table(headings, list(reading_rows(url, proxy, local, folder, batches)))
         compare_warm(url, proxy, local, folder)
+
+
+PARTS = {
+    "cache": disk_cache,
+    "random": bucket_large.random_batches,
+    "prefetch": bucket_large.prefetching,
+    "cameras": bucket_large.cameras,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="run these parts")
+    parser.add_argument("--quick", action="store_true", help="small stores, to try the tool")
+    arguments = parser.parse_args()
+    stay_on_loopback(os.environ)
+    print_setting("s3fs", "botocore", "pylance")
+    with seaweed() as server:
+        for part in arguments.only:
+            with tempfile.TemporaryDirectory() as folder:
+                os.environ["XDG_CACHE_HOME"] = folder
+                os.environ.pop("DISKREPLAY_DISK_CACHE", None)
+                PARTS[part](server, Path(folder), arguments.quick)
 
 
 if __name__ == "__main__":

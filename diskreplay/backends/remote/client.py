@@ -5,7 +5,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import fsspec
+
+from diskreplay.backends.remote.azure import AzureDriver
 from diskreplay.backends.remote.driver import Body, Driver, Failure, Guard, Piece, ranges, retrying
+from diskreplay.backends.remote.gcs import GcsDriver
 from diskreplay.backends.remote.generic import GenericDriver
 from diskreplay.backends.remote.s3 import S3Driver
 from diskreplay.errors import Error, StorageError, UsageError
@@ -16,6 +20,8 @@ Result = TypeVar("Result")
 _COMPARED_BYTES = 8 * 2**20
 _KEYS_IN_A_DELETE = 1000
 _SYSTEM_FAULTS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.EACCES
+# By the class that fsspec has for the scheme, as a program may register another.
+_DRIVERS = {"GCSFileSystem": GcsDriver, "AzureBlobFileSystem": AzureDriver}
 
 
 async def unguarded() -> None:
@@ -35,6 +41,9 @@ class Client:
         if stop <= start:
             return Piece(b"")
         return await self._request("read", key, lambda: self._driver.get(key, start, stop))
+
+    async def get_into(self, key: str, start: int, target: memoryview) -> Piece:
+        return await self._request("read", key, lambda: self._driver.get_into(key, start, target))
 
     async def size(self, key: str) -> int:
         return await self._request("read", key, lambda: self._driver.size(key))
@@ -120,7 +129,9 @@ class Client:
         try:
             if address.scheme in ("s3", "s3a"):
                 return S3Driver(address, options)
-            return GenericDriver(url, options)
+            kinds = () if "::" in url else fsspec.get_filesystem_class(address.scheme).__mro__
+            drivers = (_DRIVERS[kind.__name__] for kind in kinds if kind.__name__ in _DRIVERS)
+            return next(drivers, GenericDriver)(url, options)
         except Exception as error:
             reason = self._secrets.hide(str(error) or type(error).__name__)
             code = getattr(error, "errno", None)

@@ -82,14 +82,18 @@ class DiskCache:
         name = self._name(wanted)
         if permit := watcher.permit(self._folder, name):
             with suppress(OSError), self._opened(wanted, os.O_RDONLY) as (file, version, flags):
-                edges = np.flatnonzero(np.diff(np.frombuffer(b"\0" + flags + b"\0", np.uint8) == 1))
-                bounds = np.minimum(edges * BLOCK_BYTES, wanted.size).reshape(-1, 2)
-                content = maps.map_descriptor(file, wanted.size, random_access=True)
-                mapped = Mapped(content, bounds, version, permit)
-                if len(bounds) and mapped.holds(*wanted.bounds.T).all():
+                if _covers(flags, wanted):
+                    is_there = np.frombuffer(b"\0" + flags + b"\0", np.uint8) == 1
+                    edges = np.minimum(np.flatnonzero(np.diff(is_there)) * BLOCK_BYTES, wanted.size)
+                    content = maps.map_descriptor(file, wanted.size, random_access=True)
                     self._mapped[name] = permit
-                    return mapped
+                    return Mapped(content, edges.reshape(-1, 2), version, permit)
         return None
+
+    def has(self, wanted: Ranges) -> bool:
+        with suppress(OSError), self._opened(wanted, os.O_RDONLY) as (_, _, flags):
+            return _covers(flags, wanted)
+        return False
 
     def revocations(self) -> int:
         """Called for each read. Reading a map leaves no mark on its file, so this does."""
@@ -228,6 +232,11 @@ class DiskCache:
             with suppress(OSError):
                 fcntl.flock(tally, fcntl.LOCK_UN)  # Closing is not enough, after a fork.
             os.close(tally)
+
+
+def _covers(flags: bytes, wanted: Ranges) -> bool:
+    spans = (flags[lo // BLOCK_BYTES : -(-hi // BLOCK_BYTES)] for lo, hi in wanted.bounds.tolist())
+    return all(span and not span.strip(b"\1") for span in spans)
 
 
 def _read_tally(tally: int) -> int | None:

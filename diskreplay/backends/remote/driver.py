@@ -5,8 +5,11 @@ import errno
 import itertools
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import NamedTuple, TypeVar
 
 from diskreplay.backends.backend import Bytes
 
@@ -17,6 +20,7 @@ Guard = Callable[[], Awaitable[None]]
 ATTEMPTS = 8
 FIRST_WAIT = 0.1
 PATIENCE = 60.0
+TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}
 
 _jitter = random.SystemRandom()  # The caller's seeded generator must not move.
 
@@ -30,6 +34,16 @@ class Failure(Exception):
         self.transient = transient
 
 
+def refusal(status: int, detail: str, transient: bool = False) -> Failure:
+    code = {401: errno.EACCES, 403: errno.EACCES, 501: errno.ENOTSUP}.get(status, errno.EIO)
+    reason = f"the server answered {status} {detail}"
+    return Failure(reason, code, transient or status in TRANSIENT_STATUSES)
+
+
+def timed_out() -> Failure:
+    return Failure("the request timed out", errno.ETIMEDOUT, transient=True)
+
+
 class Piece(NamedTuple):
     """Part of an object, and what the server said about the whole, if anything.
 
@@ -38,10 +52,23 @@ class Piece(NamedTuple):
         age: seconds since the object was written, by the server's own clock.
     """
 
-    content: bytes
+    content: Bytes
     size: int | None = None
     version: str = ""
     age: float | None = None
+
+
+def piece_of(
+    content: bytes, start: int, stop: int, headers: Mapping[str, str], version: str = "etag"
+) -> Piece:
+    """The reply to a range request. `version` names a header, in lower case."""
+    size, age = headers.get("content-range", "").rpartition("/")[2], None
+    if not size:  # The server has sent the whole object.
+        content, size = content[start:stop], str(len(content))
+    with suppress(LookupError, ValueError, TypeError):
+        now, written = (parsedate_to_datetime(headers[name]) for name in ("date", "last-modified"))
+        age = (now - written).total_seconds() - 1  # Both are whole seconds.
+    return Piece(content, int(size) if size.isdigit() else None, headers.get(version, ""), age)
 
 
 class Page(NamedTuple):
@@ -49,7 +76,7 @@ class Page(NamedTuple):
     next_page: str | None
 
 
-class Driver(Protocol):
+class Driver(ABC):
     """Keys are relative to the store. Each call is one attempt, and may raise `Failure`.
 
     Attributes:
@@ -57,21 +84,32 @@ class Driver(Protocol):
         creates_atomically: whether of two racing creates, only one can succeed.
     """
 
-    attempts: int
+    attempts = ATTEMPTS
     creates_atomically: bool
 
+    @abstractmethod
     async def get(self, key: str, start: int, stop: int) -> Piece:
         """A range that is not empty, cut off at the object's end. May raise `FileNotFoundError`."""
 
+    async def get_into(self, key: str, start: int, target: memoryview) -> Piece:
+        """As `get`, for the range that fills `target`."""
+        piece = await self.get(key, start, start + len(target))
+        target[: len(piece.content)] = piece.content
+        return piece
+
+    @abstractmethod
     async def size(self, key: str) -> int:
         """An object's length."""
 
+    @abstractmethod
     async def put(self, key: str, body: "Body", only_new: bool, guard: Guard) -> str:
         """Returns the version. With `only_new`, raises `FileExistsError` if the key is taken."""
 
+    @abstractmethod
     async def delete(self, keys: Sequence[str]) -> None:
         """Remove up to 1,000 objects, skipping those that are missing."""
 
+    @abstractmethod
     async def list(self, folder: str, after: str, page: str | None) -> Page:
         """Some of the objects under a folder. Keys up to `after` may be left out."""
 

@@ -19,6 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from diskreplay.backends.backend import wiped
 from diskreplay.backends.remote.client import Client, unguarded
 from diskreplay.backends.remote.driver import Body
 from diskreplay.errors import Error, LockedError, StorageError, UsageError
@@ -144,20 +145,23 @@ class Lease:
         async with self._turn:
             if self._ended or self._age() < _RENEW_AFTER * self._seconds:
                 return
-            if not await self._follow_own_term(Process.this()):
-                self._ended = (
-                    f"another writer has taken over {self._client.url}; changes since the last "
-                    "commit are not saved"
-                )
+            if (other := await self._follow_own_term(Process.this())) is None:
+                return
+            self._ended = (
+                f"another writer has taken over {self._client.url}; changes since the last "
+                "commit are not saved"
+            )
+            if other.number < self._number:  # A successor's terms would go on from ours.
+                self._ended = wiped(self._client.url)
 
-    async def _follow_own_term(self, process: Process | None) -> bool:
-        """A term that ran out is still ours to follow, as long as nobody else has."""
+    async def _follow_own_term(self, process: Process | None) -> _Term | None:
+        """A term that ran out is still ours to follow. If the newest is not ours, returns that."""
         while True:
             term = await self._newest()
             if term.token != self._token:
-                return False
+                return term
             if await self._claim(term.number + 1, process):
-                return True
+                return None
 
     async def _claim(self, number: int, process: Process | None) -> bool:
         began = time.monotonic(), time.time()

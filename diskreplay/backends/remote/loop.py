@@ -59,7 +59,7 @@ class _Process:
     def __init__(self) -> None:
         self.starting = threading.Lock()
         self.loop: asyncio.AbstractEventLoop | None = None
-        self.file_systems: dict[int, Any] = {}  # Held here so that a child never frees them.
+        self.clients: dict[int, Any] = {}  # Held here so that a child never frees them.
         self.shared: weakref.WeakValueDictionary[str, Connection] = weakref.WeakValueDictionary()
 
 
@@ -70,36 +70,45 @@ def _after_fork_in_child() -> None:
     """Freeing the parent's connections, even at exit, would shut them under the parent."""
     global _process
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_process))
+    for client in _process.clients.values():
+        detach_finalizers(client)
     _process = _Process()
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
-class Connection:
-    """Closes an fsspec file system once no store refers to it."""
+def detach_finalizers(client: Any) -> None:
+    """Keep a library from closing its client by itself."""
+    for reference in weakref.getweakrefs(client):
+        if isinstance(finalizer := getattr(reference, "__callback__", None), weakref.finalize):
+            finalizer.detach()
 
-    def __init__(self, files: Any) -> None:
-        _loop()  # Closing needs it, and cannot report a failure.
-        self.files = _process.file_systems[id(files)] = files
-        weakref.finalize(self, _close, files, os.getpid())
+
+class Connection:
+    """Calls `close` with a library's client once no store refers to it."""
+
+    def __init__(self, client: Any, close: Callable[[Any], Job[None]]) -> None:
+        current()  # Closing needs it, and cannot report a failure.
+        self.client = _process.clients[id(client)] = client
+        weakref.finalize(self, _close, client, close, os.getpid())
 
     @classmethod
-    def shared(cls, make: Callable[..., Any], options: Mapping[str, Any]) -> "Connection":
+    def shared(cls, kind: Any, options: Mapping[str, Any]) -> "Connection":
         """Sharing bounds the sockets of a process that reads hundreds of stores."""
         environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
         key = repr((options, environment))
-        return _process.shared.get(key) or _process.shared.setdefault(key, cls(make(**options)))
+        known = _process.shared.get(key)
+        return known or _process.shared.setdefault(key, cls(kind(**options), kind.close))
 
 
-def _close(files: Any, pid: int) -> None:
-    async def close() -> None:
-        with suppress(Exception):  # Only s3fs, once it has connected, needs telling.
-            await files._s3creator.__aexit__(None, None, None)  # noqa: SLF001
-        del _process.file_systems[id(files)]
+def _close(client: Any, close: Callable[[Any], Job[None]], pid: int) -> None:
+    async def close_and_forget() -> None:
+        await close(client)
+        del _process.clients[id(client)]
 
     if pid == os.getpid():
-        closing = start(close())
+        closing = start(close_and_forget())
         if not threading.current_thread().is_alive():  # The main thread, running exit handlers.
             with suppress(TimeoutError):
                 closing.result(_CLOSING_SECONDS)
@@ -107,13 +116,14 @@ def _close(files: Any, pid: int) -> None:
 
 def start(job: Job[Result]) -> Future[Result]:
     try:
-        return asyncio.run_coroutine_threadsafe(job, _loop())
+        return asyncio.run_coroutine_threadsafe(job, current())
     except OSError:
         job.close()
         raise
 
 
-def _loop() -> asyncio.AbstractEventLoop:
+def current() -> asyncio.AbstractEventLoop:
+    """The process's loop, which starts when first needed."""
     if _process.loop is None:
         with _process.starting, storage_errors("open the sockets that serve buckets"):
             _process.loop = _process.loop or _new_loop()
@@ -128,7 +138,10 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 
 
 def run(job: Job[Result]) -> Result:
-    future = start(job)
+    return finish(start(job))
+
+
+def finish(future: Future[Result]) -> Result:
     try:
         with signals.waiting():
             return future.result()

@@ -4,19 +4,17 @@ Its file methods hide what matters here: status codes, entity tags, the server's
 that a bulk delete refused. So we make the S3 calls ourselves.
 """
 
-import asyncio
 import errno
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
-from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
 from diskreplay.backends.remote import driver, loop
-from diskreplay.backends.remote.driver import Body, Failure, Guard, Page, Piece
-from diskreplay.errors import UsageError, import_extra
+from diskreplay.backends.remote.driver import Body, Driver, Failure, Guard, Page, Piece
+from diskreplay.backends.remote.range_client import Declined
+from diskreplay.backends.remote.s3_session import Session
+from diskreplay.errors import UsageError
 from diskreplay.urls import Address
 
 PART_BYTES = 16 * 2**20
@@ -24,16 +22,23 @@ PART_BYTES = 16 * 2**20
 _MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 4
 _CONNECTIONS = 128
-_STALLED_SECONDS = 600  # The library's time-outs do not cover an upload that stops moving.
-_TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}
 _TRANSIENT_CODES = {"RequestTimeout", "InternalError", "SlowDown", "BadDigest", "IncompleteBody"}
+_STALE_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "400"}
+
+
+class _NotUnderstood(Failure):
+    """The server may want the request in another form."""
+
+
+class _Denied(Failure):
+    """Other credentials may be let in."""
 
 
 class _PastTheEnd(Failure):
     """A range starts after an object's last byte."""
 
 
-class S3Driver:
+class S3Driver(Driver):
     creates_atomically = True
 
     def __init__(self, address: Address, options: Mapping[str, Any]) -> None:
@@ -50,20 +55,24 @@ class S3Driver:
         key, _, secret = map(unquote, address.login.partition(":"))
         login = {"key": key, "secret": secret} if address.login else {}
         ours = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
-        self._connection = loop.Connection.shared(_file_system, {**login, **options, **ours})
-        self._files = self._connection.files
+        self._connection = loop.Connection.shared(Session, {**login, **options, **ours})
+        self._session: Session = self._connection.client
 
     async def get(self, key: str, start: int, stop: int) -> Piece:
         try:
             reply = await self._call("get_object", key, Range=f"bytes={start}-{stop - 1}")
         except _PastTheEnd:
             return Piece(b"")
-        content, size = reply["Body"], reply.get("ContentRange", "").rpartition("/")[2]
-        if not size:  # The server has sent the whole object.
-            content, size = content[start:stop], str(len(content))
-        return Piece(
-            content, int(size) if size.isdigit() else None, reply.get("ETag", ""), _age(reply)
-        )
+        headers = reply["ResponseMetadata"]["HTTPHeaders"]
+        return driver.piece_of(reply["Body"], start, stop, headers)
+
+    async def get_into(self, key: str, start: int, target: memoryview) -> Piece:
+        try:
+            return await self._session.get_into(self._bucket, self._root + key, start, target)
+        except Declined as declined:
+            if declined.status in driver.TRANSIENT_STATUSES:  # Asking again at once would not help.
+                raise driver.refusal(declined.status, "to a range") from None
+        return await super().get_into(key, start, target)
 
     async def size(self, key: str) -> int:
         return (await self._call("head_object", key))["ContentLength"]
@@ -78,15 +87,26 @@ class S3Driver:
 
     async def delete(self, keys: Sequence[str]) -> None:
         doomed = {"Objects": [{"Key": self._root + key} for key in keys], "Quiet": True}
-        for refusal in (await self._call("delete_objects", None, Delete=doomed)).get("Errors", []):
+        try:
+            reply = await self._call("delete_objects", None, Delete=doomed)
+        except _NotUnderstood:  # Older servers want a checksum that some newer ones refuse.
+            self._session.wants_md5 = True
+            reply = await self._call("delete_objects", None, Delete=doomed)
+        for refusal in reply.get("Errors", []):
             if refusal.get("Code") != "NoSuchKey":
                 raise _refusal(200, refusal)
 
     async def list(self, folder: str, after: str, page: str | None) -> Page:
         where = {"Prefix": self._root + (folder and folder + "/")}
-        if page or after:
-            where |= {"ContinuationToken": page} if page else {"StartAfter": self._root + after}
-        reply = await self._call("list_objects_v2", None, **where)
+        where |= {"ContinuationToken": page} if page else {}
+        reply = None
+        if after and not page and self._session.takes_start_after:
+            try:
+                start = self._root + after
+                reply = await self._call("list_objects_v2", None, StartAfter=start, **where)
+            except _NotUnderstood:  # As by S3 Express, whose listings have no order.
+                self._session.takes_start_after = False
+        reply = reply or await self._call("list_objects_v2", None, **where)
         entries = [entry for entry in reply.get("Contents", []) if not entry["Key"].endswith("/")]
         sizes = {entry["Key"].removeprefix(self._root): entry["Size"] for entry in entries}
         return Page(sizes, reply["NextContinuationToken"] if reply.get("IsTruncated") else None)
@@ -120,18 +140,17 @@ class S3Driver:
 
     async def _call(self, method: str, key: str | None, **arguments: Any) -> Any:
         where = {"Bucket": self._bucket} | ({} if key is None else {"Key": self._root + key})
-        try:
-            async with asyncio.timeout(_STALLED_SECONDS):
-                call = self._files._call_s3  # noqa: SLF001
-                reply = await call(method, self._files.req_kw, **where, **arguments)
-                if stream := reply.get("Body"):
-                    try:
-                        reply["Body"] = await stream.read()
-                    finally:
-                        stream.close()
-                return reply
-        except Exception as error:
-            raise self._translated(error, key) from None
+        for is_first in True, False:
+            renewals = self._session.renewals
+            try:
+                return await self._session.call(method, **where, **arguments)
+            except Exception as error:
+                failure = self._translated(error, key)
+            if not (
+                is_first and isinstance(failure, _Denied) and await self._session.renew(renewals)
+            ):
+                break
+        raise failure
 
     def _translated(self, error: Exception, key: str | None) -> Exception:
         reply = getattr(error.__cause__, "response", None)
@@ -147,42 +166,19 @@ class S3Driver:
         return _PastTheEnd("no such range") if status == 416 else _refusal(status, about)
 
 
-def _file_system(**options: Any) -> Any:
-    files = import_extra("s3fs", "s3").S3FileSystem(**options)
-    files.retries = 1
-    if files.session is None:
-        from aiobotocore.session import AioSession
-
-        files.session = AioSession(**files.kwargs)
-        files.session.register_component("data_loader", _descriptions())
-    return files
-
-
-@cache
-def _descriptions() -> Any:
-    """Parsing botocore's description of S3 is most of the cost of connecting, so do it once."""
-    from botocore.loaders import create_loader
-
-    return create_loader(os.environ.get("AWS_DATA_PATH"))
-
-
 def _attempts(retries: Mapping[str, Any]) -> int:
     """Botocore's settings apply to our own attempts. Its `max_attempts` leaves out the first."""
     return retries.get("total_max_attempts", retries.get("max_attempts", driver.ATTEMPTS - 1) + 1)
 
 
-def _age(reply: Any) -> float | None:
-    with suppress(LookupError, ValueError, TypeError):
-        now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"])
-        return (now - reply["LastModified"]).total_seconds() - 1  # Both are whole seconds.
-    return None
-
-
 def _refusal(status: int, about: Mapping[str, Any]) -> Failure:
-    code = {401: errno.EACCES, 403: errno.EACCES, 501: errno.ENOTSUP}.get(status, errno.EIO)
-    transient = status in _TRANSIENT_STATUSES or about.get("Code") in _TRANSIENT_CODES
-    reason = f"the server answered {status} {about.get('Code')}: {about.get('Message')}"
-    return Failure(reason, code, transient)
+    code = about.get("Code")
+    failure = driver.refusal(status, f"{code}: {about.get('Message')}", code in _TRANSIENT_CODES)
+    if status in (401, 403) or code in _STALE_CODES:
+        return _Denied(str(failure), errno.EACCES)
+    if status in (400, 411, 501) and not failure.transient:
+        return _NotUnderstood(str(failure), failure.code)
+    return failure
 
 
 def _unanswered(error: Exception) -> Failure:
@@ -192,7 +188,7 @@ def _unanswered(error: Exception) -> Failure:
     if isinstance(
         error, TimeoutError | exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError
     ):
-        return Failure("the request timed out", errno.ETIMEDOUT, transient=True)
+        return driver.timed_out()
     broken = (
         aiohttp.ClientError,
         ConnectionError,
