@@ -23,6 +23,8 @@ if _TYPE_CHECKING:
     from diskreplay.multi.mix import Mix, mix
     from diskreplay.options import Epochs, Fifo, Prioritized, RateLimit, Reservoir, Sampler, Uniform
     from diskreplay.schema.field import Field
+    from diskreplay.server.client import Client, connect
+    from diskreplay.server.server import Server
     from diskreplay.view import View
 
 __version__ = "1.0.0"
@@ -33,6 +35,7 @@ __all__ = [
     "H264",
     "Batch",
     "Buffer",
+    "Client",
     "CorruptionError",
     "Episode",
     "Episodes",
@@ -50,10 +53,12 @@ __all__ = [
     "Reservoir",
     "Sampler",
     "SchemaError",
+    "Server",
     "StorageError",
     "Uniform",
     "UsageError",
     "View",
+    "connect",
     "mix",
     "open",
     "open_many",
@@ -63,6 +68,7 @@ __all__ = [
 _HOMES = {
     "Batch": "batch",
     "Buffer": "buffer",
+    "Client": "server.client",
     "Episode": "batch",
     "Episodes": "episodes",
     "Epochs": "options",
@@ -76,8 +82,10 @@ _HOMES = {
     "RateLimit": "options",
     "Reservoir": "options",
     "Sampler": "options",
+    "Server": "server.server",
     "Uniform": "options",
     "View": "view",
+    "connect": "server.client",
     "mix": "multi.mix",
     "open": "buffer",
     "open_many": "multi.many",

@@ -15,6 +15,7 @@ from diskreplay.errors import UsageError
 from diskreplay.handle import Handle
 from diskreplay.options import Config, Eviction, RateLimit, Request, SamplerOption
 from diskreplay.schema.steps import Given, RowOptions, merged_step
+from diskreplay.server.server import Server
 from diskreplay.store import edits
 from diskreplay.store.recovery import open_store
 from diskreplay.store.writer import Writer
@@ -181,6 +182,13 @@ class Buffer(StoreSource):
     def discard_episode(self, stream: int | str = 0) -> None:
         """Remove the stream's open episode, if it has one. Its next step begins a new one."""
         self._store().require_writer().discard_episode(stream)
+
+    def serve(self, address: str | os.PathLike[str] | None = None) -> Server:
+        """Take steps from actors in other processes, which `connect` to a Unix socket.
+
+        The default address follows from the store's URL, so actors find it again after a restart.
+        """
+        return Server(self._store(), address, self)
 
     def update(self, ids: Any, **fields: Any) -> int:
         """Set mutable fields. Ids that are gone are skipped; returns how many were not."""

@@ -128,7 +128,7 @@ class Evidence:
         self.episodes = [np.zeros(0, r.EPISODE)]
         self.values: dict[str, list[tuple[Array, Array]]] = {name: [] for name in tables}
         self.ledgers = {
-            name: Ledger() for name in ("segments", "connectors", "episodes", "streams")
+            name: Ledger() for name in ("segments", "connectors", "episodes", "streams", "clients")
         }
         self.tails: list[tuple[Commit, Array]] = []
         self.complete_below = 0

@@ -203,6 +203,7 @@ class _Rebuilder:
             state.stream_names[number] = name
             taken.add(name)
         state.connectors.update(ledgers["connectors"])
+        state.clients.update(ledgers["clients"])
         kept = set(map(str, state.index.episode_records()["id"].tolist()))
         state.episode_metadata.update({k: v for k, v in ledgers["episodes"].items() if k in kept})
 

@@ -61,6 +61,7 @@ class State:
         self.catalog = Catalog()
         self.checkpoints, self.connectors = Ledger(), Ledger()
         self.episode_metadata, self.stream_names = Ledger(), Ledger()
+        self.clients = Ledger()  # The number of each actor's last call that was applied.
         self.ids_open = self.is_dirty = self.is_torn = False
         self.unsealed_from = self.edits = self.lineage = 0
 
@@ -103,6 +104,7 @@ class State:
             "connectors": self.connectors,
             "episodes": self.episode_metadata,
             "streams": self.stream_names,
+            "clients": self.clients,
         }
 
     def tail_positions(self, from_id: int = 0, below_id: int | None = None) -> Array:
@@ -211,6 +213,8 @@ class State:
         """Raise `ValueError` unless the parts agree. `thoroughly` takes a pass over the steps."""
         manifest.check_checkpoints(self.checkpoints, self.number)
         manifest.check_streams(self.stream_names, self.index.streams.count)
+        for number in self.clients.values():
+            bounded("the number of a client's call", number, 2**63 - 1)
         if not thoroughly:
             persistence.check_records(self.index)
             return

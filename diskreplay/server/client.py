@@ -1,0 +1,266 @@
+"""`connect`, and the client through which an actor adds steps."""
+
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from math import inf, nan
+from typing import Any, Self
+
+from diskreplay import checks
+from diskreplay.errors import Error, UsageError
+from diskreplay.schema import nesting, rollouts
+from diskreplay.schema.schema import common_length
+from diskreplay.schema.steps import (
+    Given,
+    RowOptions,
+    checked_names,
+    checked_priorities,
+    merged_step,
+)
+from diskreplay.server import sockets, wire
+from diskreplay.server.calls import Call, Rows
+from diskreplay.server.outbox import Link, Mark, Outbox
+from diskreplay.urls import absolute_url, shown_url
+
+# How long a client that is left by an exception, or never closed, tries to deliver its steps.
+_PARTING_SECONDS = 2.0
+
+_outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
+
+
+def connect(address: str | os.PathLike[str], timeout: float = 60) -> "Client":
+    """Connect an actor to the buffer that a learner on this machine serves.
+
+    Args:
+        address: the server's `address` or, if that is the default one, the store's path or URL.
+        timeout: the seconds for which a learner that is absent, now or later, is waited for.
+    """
+    address = absolute_url(address)
+    return Client(partial(_SocketLink, address), shown_url(address), timeout)
+
+
+class Client:
+    """Adds steps to a learner's buffer, on streams of its own. Get one from `connect`.
+
+    Calls travel in batches, so they return nothing, and the learner's refusal of one is raised by
+    a later call, which then does nothing itself. A call waits while the queue is full.
+    """
+
+    def __init__(self, dial: Callable[[], Link], name: str, timeout: float) -> None:
+        self._outbox = outbox = Outbox(dial, name, checks.number("timeout", timeout))
+        self._is_copying = False
+        _outboxes.add(outbox)
+        try:
+            _reach(outbox, Mark())
+        except BaseException:
+            outbox.end("is closed")
+            raise
+        self._finalizer = weakref.finalize(self, _part, outbox)
+
+    def add(
+        self,
+        step: Any = None,
+        /,
+        *,
+        stream: int | str = 0,
+        priority: float | None = None,
+        **fields: Any,
+    ) -> None:
+        """As `Buffer.add`."""
+        if step is not None:
+            fields = step if type(step) is dict and not fields else merged_step(step, fields)
+        if type(stream) is not int and type(stream) is not str:
+            stream = checks.label("a stream", stream)
+        if priority is None:
+            priority = nan
+        elif not (isinstance(priority, float) and 0 <= priority < inf):
+            priority = checked_priorities(priority, 1).item()  # type: ignore[union-attr]
+        outbox, entry = self._outbox, (stream, priority)
+        with outbox.lock:
+            rows = outbox.rows
+            # Signal handlers run only around calls, so the step is added in lines that make none.
+            if rows and len(rows.entries) < rows.room and not (outbox.errors or self._is_copying):
+                self._is_copying = True
+                try:
+                    is_copied = rows.copy(fields)
+                finally:
+                    self._is_copying = False
+                if is_copied and outbox.rows is rows:
+                    rows.entries += (entry,)
+                    return
+            self._wait_for_room()
+            outbox.put(Rows(fields, entry, outbox.most_steps))
+
+    def extend(self, steps: Any, *, stream: int | str = 0, priority: Any = None) -> None:
+        """As `Buffer.extend`."""
+        count, steps = _plain(steps)
+        stream, priority = checks.label("a stream", stream), checked_priorities(priority, count)
+        self._send("extend", count, steps=steps, stream=stream, priority=priority)
+
+    def add_batch(
+        self,
+        steps: Any,
+        *,
+        streams: Any = None,
+        mask: Any = None,
+        priority: Any = None,
+        autoreset: Any = None,
+        final_obs: Any = None,
+    ) -> None:
+        """As `Buffer.add_batch`."""
+        count, steps = _plain(steps)
+        options = _row_options(count, streams, mask, priority, autoreset, final_obs)
+        self._send("add_batch", count, steps=steps, **options)
+
+    def add_rollout(
+        self,
+        steps: Any,
+        *,
+        streams: Any = None,
+        mask: Any = None,
+        priority: Any = None,
+        autoreset: Any = None,
+        final_obs: Any = None,
+    ) -> None:
+        """As `Buffer.add_rollout`."""
+        given = RowOptions(streams, mask, priority, autoreset, final_obs)
+        steps, given, (length, width) = rollouts.flatten(steps, given)
+        options = _row_options(width, *given)
+        self._send("add_batch", length * width, steps=_nested(steps), **options)
+
+    def add_episode(self, steps: Any, *, stream: int | str = 0, metadata: Any = None) -> None:
+        """As `Buffer.add_episode`."""
+        count = common_length(Given.episode(steps).columns)
+        stream, metadata = checks.label("a stream", stream), checks.json_value("metadata", metadata)
+        steps = _nested(Given.many(steps))
+        self._send("add_episode", count, steps=steps, stream=stream, metadata=metadata)
+
+    def end_episode(self, stream: int | str = 0, *, metadata: Any = None) -> None:
+        """As `Buffer.end_episode`."""
+        stream, metadata = checks.label("a stream", stream), checks.json_value("metadata", metadata)
+        self._send("end_episode", 0, stream=stream, metadata=metadata)
+
+    def discard_episode(self, stream: int | str = 0) -> None:
+        """As `Buffer.discard_episode`."""
+        self._send("discard_episode", 0, stream=checks.label("a stream", stream))
+
+    def flush(self) -> None:
+        """Wait until the learner has committed every step that this client has added."""
+        _reach(self._outbox, Mark(commit=True))
+
+    def close(self) -> None:
+        """Flush, cut this client's open episodes, and disconnect. Safe to repeat."""
+        if self._finalizer.detach():
+            _leave(self._outbox, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *details: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._finalizer()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise UsageError("a client cannot be copied; pass the address, and connect in each process")
+
+    def _wait_for_room(self) -> None:
+        self._outbox.wait_for(lambda: self._outbox.has_room() and not self._outbox.ended)
+
+    def _send(self, name: str, count: int, /, **arguments: Any) -> None:
+        call = Call.of(name, count, arguments)
+        with self._outbox.lock:
+            self._wait_for_room()
+            self._outbox.put(call)
+
+
+class _SocketLink:
+    def __init__(self, address: str) -> None:
+        self._socket = sockets.connect(address)
+        self._receiver = wire.Receiver(self._socket)
+
+    def exchange(self, message: wire.Message) -> dict[str, Any]:
+        with suppress(BrokenPipeError):  # A learner that hangs up may first have said why.
+            wire.send(self._socket, message)
+        return self._receiver.receive().header
+
+    def interrupt(self) -> None:
+        sockets.hang_up(self._socket)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def settle(client: Client) -> None:
+    """Wait until the learner has applied a client's calls, unless its rate limit holds them."""
+    outbox, mark = client._outbox, Mark()  # noqa: SLF001
+    with outbox.lock:
+        if outbox.has_unapplied() and not outbox.is_held:
+            outbox.put(mark)
+            outbox.wait_for(lambda: mark.is_reached or outbox.is_held)
+
+
+def _reach(outbox: Outbox, mark: Mark) -> None:
+    with outbox.lock:
+        outbox.require_open()
+        outbox.put(mark)
+        outbox.wait_for(lambda: mark.is_reached)
+
+
+def _leave(outbox: Outbox, patience: float | None) -> None:
+    """A refusal of one call does not stop the rest from being delivered. It is raised after."""
+    mark, refusals = Mark(leave=True), []
+    try:
+        with outbox.lock:
+            is_open = not outbox.ended
+            outbox.put(Mark(commit=True))  # Once forgotten, we must have nothing left to resend.
+            outbox.put(mark)
+            while outbox.errors or (is_open and not mark.is_reached):
+                try:
+                    outbox.wait_for(lambda: mark.is_reached or not is_open, patience)
+                except Error as error:
+                    if isinstance(error, OSError) or (outbox.ended and not mark.is_reached):
+                        raise
+                    refusals.append(error)
+    finally:
+        outbox.end("is closed")
+    if refusals:
+        raise refusals[0]
+
+
+def _part(outbox: Outbox) -> None:
+    with suppress(Error):
+        _leave(outbox, _PARTING_SECONDS)
+
+
+def _nested(given: Given) -> Any:
+    """Steps in plain dicts and tuples."""
+    return nesting.nest(nesting.outline_of(given.nested), given.columns)
+
+
+def _plain(steps: Any) -> tuple[int, Any]:
+    given = Given.many(steps)
+    return common_length(given.columns), _nested(given)
+
+
+def _row_options(
+    width: int, streams: Any, mask: Any, priority: Any, autoreset: Any, final_obs: Any
+) -> dict[str, Any]:
+    return {
+        "streams": list(checked_names(streams, width)),
+        "mask": mask,
+        "priority": priority,
+        "autoreset": autoreset.name.lower() if hasattr(autoreset, "name") else autoreset,
+        "final_obs": final_obs,
+    }
+
+
+def _disown_in_child() -> None:
+    for outbox in list(_outboxes):
+        outbox.disown()
+
+
+os.register_at_fork(after_in_child=_disown_in_child)

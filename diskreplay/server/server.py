@@ -1,0 +1,100 @@
+"""Serving a buffer on a Unix socket, with a thread for each actor."""
+
+import logging
+import os
+import selectors
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Self
+
+from diskreplay.server import sockets, wire
+from diskreplay.server.session import Sessions
+from diskreplay.server.wire import Malformed, Message
+from diskreplay.store.store import Store
+
+_POLL_SECONDS = 0.2
+
+_logger = logging.getLogger("diskreplay")
+
+
+class Server:
+    """Takes actors' steps into a buffer, in the background. Get one from `Buffer.serve`."""
+
+    def __init__(self, store: Store, address: Any, owner: object) -> None:
+        """`owner` is kept, as the store would be closed if that were dropped."""
+        store.require_writer()
+        if address is None:
+            self._address = sockets.default_address(store.backend.url)
+        else:
+            self._address = sockets.checked_address(address)
+        self._listener = sockets.listen(self._address)
+        self._sessions, self._owner, self._process = Sessions(store), owner, os.getpid()
+        self._connections: set[socket.socket] = set()
+        store.servers.append(self)
+        threading.Thread(target=self._accept, name="diskreplay-serve", daemon=True).start()
+
+    @property
+    def address(self) -> str:
+        """The socket's path, which actors give to `connect`."""
+        return self._address
+
+    def close(self) -> None:
+        """Stop serving. Actors wait for a new server until their `timeout`. Safe to repeat."""
+        if self._process != os.getpid():
+            return
+        with self._sessions.store.lock:
+            if self._sessions.is_closed:
+                return
+            self._sessions.close()
+            self._sessions.store.servers.remove(self)
+        self._owner = None
+        with suppress(OSError):
+            os.unlink(self._address)
+        for each in [self._listener, *self._connections.copy()]:
+            sockets.hang_up(each)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _accept(self) -> None:
+        with self._listener, selectors.PollSelector() as selector:
+            selector.register(self._listener, selectors.EVENT_READ)
+            while not self._sessions.is_closed:
+                try:
+                    if selector.select(_POLL_SECONDS):
+                        self._start(sockets.accept(self._listener))
+                except (OSError, RuntimeError) as error:  # No descriptor or thread is free.
+                    if not (self._sessions.is_closed or isinstance(error, BlockingIOError)):
+                        _logger.warning("could not accept an actor at %s: %s", self._address, error)
+                        time.sleep(_POLL_SECONDS)
+
+    def _start(self, connection: socket.socket) -> None:
+        serve = self._serve
+        threading.Thread(None, serve, "diskreplay-serve", (connection,), daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        receiver, session = wire.Receiver(connection), None
+        self._connections.add(connection)
+        try:
+            self._sessions.require_open()
+            session = self._sessions.begin(receiver.receive())
+            report = session.report()
+            while True:
+                wire.send(connection, Message(report, []))
+                report = session.handle(receiver.receive())
+        except Malformed as error:
+            _logger.warning("closed a connection at %s, which sent %s", self._address, error)
+            with suppress(OSError):
+                wire.send(connection, Message({"hung_up": str(error)}, []))
+        except OSError:
+            pass  # The actor is gone, or we have stopped serving.
+        finally:
+            self._connections.discard(connection)
+            connection.close()
+            if session:
+                self._sessions.end(session)

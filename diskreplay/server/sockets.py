@@ -1,0 +1,118 @@
+"""Unix sockets that only their owner can open, and that no forked child keeps."""
+
+import hashlib
+import os
+import socket
+import stat
+import threading
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from diskreplay.errors import LockedError, UsageError, storage_errors
+from diskreplay.urls import absolute_url, shown_url
+
+_LONGEST_PATH = 103  # On macOS. Linux allows 4 bytes more.
+_BUFFER_BYTES = 2**22
+
+_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_no_fork = [threading.RLock()]  # Held from making a socket until it is in `_open`.
+
+
+def default_address(url: str) -> str:
+    """It depends on no environment variable, so that every process finds the same one."""
+    folder = f"/tmp/diskreplay-{os.getuid()}"
+    with storage_errors(f"make the folder {folder}"):
+        os.makedirs(folder, 0o700, exist_ok=True)
+        about = os.lstat(folder)
+    if not stat.S_ISDIR(about.st_mode) or about.st_uid != os.getuid() or about.st_mode & 0o077:
+        raise UsageError(f"{folder} must be a folder of yours alone; fix that, or give an address")
+    name = os.fsencode(url if "://" in url else os.path.realpath(url))
+    return f"{folder}/{hashlib.sha256(name).hexdigest()[:24]}.sock"
+
+
+def checked_address(address: Any) -> str:
+    path = absolute_url(address)
+    if "://" in path:
+        raise UsageError(
+            f"the address is the path of a Unix socket, not {shown_url(path)}; across machines, "
+            "use diskreplay.integrations.ray.serve"
+        )
+    if len(os.fsencode(path)) > _LONGEST_PATH:
+        raise UsageError(f"a socket's path has at most {_LONGEST_PATH} bytes, and {path} has more")
+    return path
+
+
+def listen(path: str) -> socket.socket:
+    """Takes the place of a socket that a killed learner has left."""
+    with storage_errors(f"listen at {path}"):
+        if os.path.lexists(path):
+            if not _is_socket(path):
+                raise UsageError(f"{path} exists, and is not a socket")
+            with suppress(ConnectionRefusedError), connect(path):
+                raise LockedError(f"another server is listening at {path}")
+            os.unlink(path)
+        listener = _new_socket()
+        try:
+            listener.bind(path)
+            os.chmod(path, 0o600)  # No one can connect before `listen`.
+            listener.listen(socket.SOMAXCONN)
+            listener.setblocking(False)
+        except BaseException:
+            listener.close()
+            raise
+    return listener
+
+
+def accept(listener: socket.socket) -> socket.socket:
+    with _no_fork[0]:
+        _open.add(connection := listener.accept()[0])
+    connection.setblocking(True)
+    return connection
+
+
+def connect(address: str) -> socket.socket:
+    """`address` is a socket's path, or that of a store with the default address."""
+    connection = _new_socket()
+    try:
+        connection.setblocking(False)  # A full backlog must not hold us past our time-out.
+        connection.connect(address if _is_socket(address) else default_address(address))
+        connection.setblocking(True)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Wake whichever thread waits on a socket. That thread closes it."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _new_socket() -> socket.socket:
+    with _no_fork[0]:
+        _open.add(made := socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
+    return made
+
+
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.stat(path).st_mode)
+    except OSError:
+        return False
+
+
+def _close_in_child() -> None:
+    """A child that kept a socket open would hide its parent's death from the other side."""
+    _no_fork[0] = threading.RLock()
+    for inherited in list(_open):
+        inherited.close()
+
+
+os.register_at_fork(
+    before=lambda: _no_fork[0].acquire(),
+    after_in_parent=lambda: _no_fork[0].release(),
+    after_in_child=_close_in_child,
+)
