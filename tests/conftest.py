@@ -46,6 +46,13 @@ def tiny(monkeypatch):
 
 
 @pytest.fixture
+def unpaged(tiny, monkeypatch):
+    """As `tiny`, but the commits hold the whole index, as they do in a small store."""
+    monkeypatch.setattr("diskreplay.index.index.SMALL_BYTES", 2**20)
+    monkeypatch.setattr("diskreplay.storage.pages.PAGE_RECORDS", 512)
+
+
+@pytest.fixture
 def no_sync(monkeypatch):
     """For tests that write thousands of files, and to which a sync makes no difference."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)

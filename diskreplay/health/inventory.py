@@ -4,8 +4,7 @@ A delta names records by position, which means nothing once a commit before it i
 those records whole, ids included, so each intact part is still evidence.
 """
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
+from diskreplay.health.remains import UNREADABLE, last_of_each, remains_of, squeezed
 from diskreplay.index import records as r
 from diskreplay.index.table import Table
 from diskreplay.options import Config
@@ -24,9 +24,9 @@ from diskreplay.storage.commit import Commit
 from diskreplay.storage.labels import Label
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
+from diskreplay.storage.pages import Shelf
 from diskreplay.storage.tail import TAIL
 from diskreplay.store import checkpoints, manifest
-from diskreplay.store.state import NONSENSE
 
 UNKNOWN = -2
 
@@ -34,7 +34,6 @@ UNKNOWN = -2
 SIGHTING = np.dtype(
     [("id", "<i8"), ("episode", "<i8"), ("row", "<i8"), ("previous", "<i8"), ("flags", "u1")]
 )
-UNREADABLE = CorruptionError, *NONSENSE
 
 _STEPS = Table("steps", r.STEP, None)
 _EPISODES = Table("episodes", r.EPISODE, None)
@@ -57,9 +56,13 @@ class Inventory:
         for number in log.numbers():
             with suppress(CorruptionError):
                 self.commits[number] = next(log.read(number, number))
-        for number in sorted(checkpoints.numbered_labels(backend).values()):
+        for number in sorted(checkpoints.numbered(backend, labels.LABELS).values()):
             with suppress(CorruptionError):
                 self.labels[number] = labels.read(backend, number)
+        self.shelf = Shelf(backend)
+        for commit in self.commits.values():
+            with suppress(*UNREADABLE):
+                self.shelf = Shelf(backend, commit.header["pages"])
         self.about, self.schema, self.catalog = self._describe()
         self.labels = {
             number: label
@@ -68,12 +71,9 @@ class Inventory:
         }
         self._list_segments()
 
-    def ledger(self, name: str) -> Ledger:
+    def ledger(self, name: str) -> dict[str, Any]:
         """A ledger as all the commits tell it, those of older chains included."""
-        ledger = Ledger()
-        for commit in self.commits.values():
-            _follow_ledger(ledger, name, commit)
-        return ledger
+        return salvaged_ledger(name, self.shelf, list(self.commits.values()))
 
     def _accounts(self) -> list[dict[str, Any]]:
         """Headers, then labels, each newest first."""
@@ -81,12 +81,12 @@ class Inventory:
         return [*headers, *(label.about for label in reversed(self.labels.values()))]
 
     def _describe(self) -> tuple[dict[str, Any], Schema | None, Catalog]:
-        described: tuple[dict[str, Any], Schema | None, Catalog] = {}, None, Catalog()
+        described: tuple[dict[str, Any], Schema | None, Catalog] = {}, None, Catalog(self.shelf)
         for about in self._accounts():
             with suppress(*UNREADABLE):
                 Config.from_json(about["config"])
                 schema = about["schema"] and manifest.checked_schema(about["schema"], None)
-                catalog = Catalog()
+                catalog = Catalog(self.shelf)
                 catalog.load_layout(about["layout"], schema)
                 if schema:
                     return about, schema, catalog
@@ -120,6 +120,7 @@ class Evidence:
         values: for each other table with a record a step, ids and their values.
         tails: commits that hold steps' values, with those steps' ids.
         complete_below: a step with a lower id that was never sighted is not live.
+        dead_below: no step with a lower id is live.
         is_complete: no word on any step has been lost.
     """
 
@@ -127,11 +128,8 @@ class Evidence:
         self.sightings = [np.zeros(0, SIGHTING)]
         self.episodes = [np.zeros(0, r.EPISODE)]
         self.values: dict[str, list[tuple[Array, Array]]] = {name: [] for name in tables}
-        self.ledgers = {
-            name: Ledger() for name in ("segments", "connectors", "episodes", "streams", "clients")
-        }
         self.tails: list[tuple[Commit, Array]] = []
-        self.complete_below = 0
+        self.complete_below = self.dead_below = 0
         self.is_complete = True
         self._tables = tables
         self._ids = np.zeros(0, np.int64)  # By position, with -1 where unknown.
@@ -149,11 +147,42 @@ class Evidence:
             self._is_in_step = self.is_complete = False
         for part in ("changed", "added"):
             with suppress(*UNREADABLE):
-                self.episodes.append(_records(_EPISODES, commit, part))
+                self.episodes.append(_EPISODES.records_in(commit, part))
         for name in self._tables if self._is_in_step else ():
             self.values[name] += self._values(self._tables[name], commit)
-        for name, ledger in self.ledgers.items():
-            _follow_ledger(ledger, name, commit)
+
+    def add_paged(self, chain: Sequence[Commit | None], shelf: Shelf) -> None:
+        """Take in the whole chain of a paged index, whose positions seldom move."""
+        commits = list(filter(None, chain))
+        steps = remains_of(Table("steps", r.STEP, None, (), shelf), commits, True)
+        episodes = remains_of(Table("episodes", r.EPISODE, None, (), shelf), commits, False)
+        self.episodes.append(episodes.records)
+
+        def ids_at(positions: Array) -> Array:
+            ids, (found, at) = np.full(len(positions), -1), look_up(steps.positions, positions)
+            ids[found] = steps.records["id"][at]
+            return ids
+
+        self.sightings.append(_sighted(steps.records, ids_at))
+        for name, like in self._tables.items():
+            table = Table(name, like.data.dtype, None, like.data.shape[1:], shelf)
+            positions, records, is_whole = remains_of(table, commits, True)
+            if is_whole and all(chain):  # Then what nothing tells of has never been set.
+                self.values[name].append((steps.records["id"], like.blank(len(steps.records))))
+            self.values[name].append((ids_at(positions), records))
+        for commit in commits:
+            with suppress(*UNREADABLE):
+                self._note_tail(commit, _STEPS.records_in(commit, "added"))
+        index = commits[-1].header["index"]
+        self.dead_below = int(ids_at(np.array([index["paged"].get("steps", 0)]))[0])
+        self.is_complete = steps.is_whole and all(chain)
+        self.complete_below = int(index["counters"]["next_id"]) * self.is_complete
+
+    def _note_tail(self, commit: Commit, added: Array) -> None:
+        if commit.has("tail/slots"):
+            in_tail = (added["flags"] & r.LIVE != 0) & (added["row"] >= TAIL)
+            count = commit.sizes("tail/slots")[1] // 8  # After a squeeze, older ones come first.
+            self.tails.append((commit, added["id"][in_tail][-count:]))
 
     def _add_steps(self, commit: Commit) -> None:
         count = commit.header["index"]["tables"]["steps"]
@@ -166,11 +195,9 @@ class Evidence:
             with suppress(*UNREADABLE):
                 ids[_STEPS.changed_by(commit)] = changed["id"]
         ids[count - len(added) :] = added["id"]
-        self.sightings += [_sighted(changed, ids), _sighted(added, ids)]
-        self._ids, self._squeezed, self._is_in_step = ids, _squeezed(commit), True
-        if commit.has("tail/slots"):
-            in_tail = (added["flags"] & r.LIVE != 0) & (added["row"] >= TAIL)
-            self.tails.append((commit, added["id"][in_tail]))
+        self.sightings += [_sighted(changed, ids.take), _sighted(added, ids.take)]
+        self._ids, self._squeezed, self._is_in_step = ids, squeezed(commit), True
+        self._note_tail(commit, added)
         if self.is_complete:
             self.complete_below = int(commit.header["index"]["counters"]["next_id"])
 
@@ -187,40 +214,31 @@ class Evidence:
             if self._is_in_step and len(ids) == count:
                 return ids
         self.is_complete = False
-        ids = self._ids[:count] if _squeezed(commit) == self._squeezed else self._ids[:0]
+        ids = self._ids[:count] if squeezed(commit) == self._squeezed else self._ids[:0]
         return np.concatenate([ids, np.full(count - len(ids), -1)])
 
     def _part(self, commit: Commit, part: str) -> Array:
         try:
-            return _records(_STEPS, commit, part)
+            return _STEPS.records_in(commit, part)
         except UNREADABLE:
             self.is_complete = False
             return np.zeros(0, r.STEP)
 
     def _values(self, table: Table, commit: Commit) -> Iterator[tuple[Array, Array]]:
         with suppress(*UNREADABLE):
-            changed = _records(table, commit, "changed")
+            changed = table.records_in(commit, "changed")
             yield self._ids[table.changed_by(commit).reshape(len(changed))], changed
         with suppress(*UNREADABLE):
-            added = _records(table, commit, "added")
+            added = table.records_in(commit, "added")
             yield self._ids[len(self._ids) - len(added) :].reshape(len(added)), added
 
 
-def _follow_ledger(ledger: Ledger, name: str, commit: Commit) -> None:
-    with suppress(*UNREADABLE):
-        part = f"ledger/{name}"
-        entries: dict[str, Any] = (
-            json.loads(commit.blob(part).tobytes()) if commit.has(part) else {}
-        )
-        if commit.is_snapshot:
-            ledger.clear()
-        ledger.apply(entries)
-
-
-def last_of_each(ids: Array) -> Array:
-    """Where each distinct id occurs last, in order of id."""
-    order = ids.argsort(kind="stable")
-    return order[np.append(np.diff(ids[order]) != 0, True)[: len(ids)]]
+def salvaged_ledger(name: str, shelf: Shelf, commits: Sequence[Commit | None]) -> dict[str, Any]:
+    ledger = Ledger(name, shelf, is_numbered=name in ("segments", "episodes", "streams"))
+    for commit in filter(None, commits):
+        with suppress(*UNREADABLE):
+            ledger.apply(commit)
+    return ledger.salvage()
 
 
 def look_up(known: Array, wanted: Array) -> tuple[Array, Array]:
@@ -232,29 +250,17 @@ def look_up(known: Array, wanted: Array) -> tuple[Array, Array]:
     return found, last[at[found]]
 
 
-def _squeezed(commit: Commit) -> int:
-    """While this stays the same, so do positions."""
-    counters = commit.header["index"]["counters"]
-    return counters["added"] - counters["end"]
-
-
 def _count(table: Table, commit: Commit, part: str) -> int:
     return commit.sizes(f"{table.name}/{part}")[1] // max(table.record_bytes, 1)
 
 
-def _records(table: Table, commit: Commit, part: str) -> Array:
-    if not commit.has(f"{table.name}/{part}"):
-        return table.data[:0]
-    return table.records_in(commit, part, _count(table, commit, part))
-
-
-def _sighted(steps: Array, ids: Array) -> Array:
+def _sighted(steps: Array, ids_at: Callable[[Array], Array]) -> Array:
     sightings = np.zeros(len(steps), SIGHTING)
     for name in ("id", "episode", "row", "flags"):
         sightings[name] = steps[name]
     is_live = steps["flags"] & r.LIVE != 0
     has_none = (steps["before"] < 0) | (steps["flags"] & r.GAP_BEFORE != 0)
-    previous = ids[np.where(is_live & ~has_none, steps["before"], 0)]
+    previous = ids_at(np.where(is_live & ~has_none, steps["before"], 0))
     sightings["previous"] = np.where(has_none, -1, np.where(previous < 0, UNKNOWN, previous))
     sightings["previous"][~is_live] = UNKNOWN
     return sightings

@@ -11,12 +11,12 @@ from diskreplay.health import plain_zarr
 from diskreplay.health.inventory import (
     SIGHTING,
     UNKNOWN,
-    UNREADABLE,
     Evidence,
     Inventory,
-    last_of_each,
     look_up,
+    salvaged_ledger,
 )
+from diskreplay.health.remains import UNREADABLE, last_of_each
 from diskreplay.index import records as r
 from diskreplay.index.index import SLACK, Index
 from diskreplay.index.records import EPOCH
@@ -71,8 +71,13 @@ class _Rebuilder:
         self._state = self._empty_state()
         others = self._state.index.step_tables()[1:]
         self._evidence = Evidence({table.name: table for table in others})
-        for number in range(max(self._header.get("base", last), last - MAX_CHAIN), last + 1):
-            self._evidence.add(inventory.commits[number] if number in readable else None)
+        numbers = range(max(self._header.get("base", last), last - MAX_CHAIN), last + 1)
+        self._chain = [inventory.commits[n] if n in readable else None for n in numbers]
+        if self._header and self._header["index"].get("paged"):
+            self._evidence.add_paged(self._chain, inventory.shelf)
+        else:
+            for commit in self._chain:
+                self._evidence.add(commit)
         self._notes: list[str] = []
 
     def run(self, is_closed: bool) -> Rebuilt:
@@ -101,7 +106,8 @@ class _Rebuilder:
     def _empty_state(self) -> State:
         inventory, header = self._inventory, self._header
         config = (header or inventory.about).get("config")
-        state = State(inventory.backend.scratch, Config.from_json(config) if config else Config())
+        config = Config.from_json(config) if config else Config()
+        state = State(inventory.backend.scratch, config, shelf=inventory.shelf)
         state.config, state.catalog = state.config.with_defaults(), inventory.catalog
         state.uid, state.number = inventory.about.get("store", state.uid), self._last
         state.use_segment_rows(inventory.catalog.segment_rows)
@@ -138,7 +144,7 @@ class _Rebuilder:
     def _merge(self, labelled: Array) -> Array:
         """The last word on each step. A label shows only that a step was live once."""
         guesses, ids = labelled.copy(), labelled["id"]
-        is_possible = ids >= self._evidence.complete_below
+        is_possible = ids >= max(self._evidence.complete_below, self._evidence.dead_below)
         if self._is_current:
             is_possible &= ids < self._state.index.next_id
         if self._entry:
@@ -186,7 +192,8 @@ class _Rebuilder:
                     live["row"][wanted[found]] = TAIL + np.flatnonzero(found)
 
     def _link(self, live: Array, episodes: Array) -> None:
-        state, ledgers = self._state, self._evidence.ledgers
+        state, shelf = self._state, self._inventory.shelf
+        ledgers = {name: salvaged_ledger(name, shelf, self._chain) for name in state.ledgers()}
         names: dict[str, Any] = {}
         for label in self._inventory.labels.values():
             names |= label.about["streams"]
@@ -204,7 +211,7 @@ class _Rebuilder:
             taken.add(name)
         state.connectors.update(ledgers["connectors"])
         state.clients.update(ledgers["clients"])
-        kept = set(map(str, state.index.episode_records()["id"].tolist()))
+        kept = set(map(str, state.index.episodes.all()["id"].tolist()))
         state.episode_metadata.update({k: v for k, v in ledgers["episodes"].items() if k in kept})
 
     def _fill_values(self, closed: dict[str, Array] | None) -> None:

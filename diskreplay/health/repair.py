@@ -3,7 +3,9 @@
 Nothing is deleted until the repaired state is committed, so a repair that is killed can be rerun.
 """
 
+import secrets
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import Any
 
@@ -11,9 +13,9 @@ import numpy as np
 
 from diskreplay.backends.backend import Backend, Bytes
 from diskreplay.backends.registry import open_backend
-from diskreplay.errors import LockedError
+from diskreplay.errors import CorruptionError, LockedError
 from diskreplay.health import salvage
-from diskreplay.health.inventory import last_of_each
+from diskreplay.health.remains import last_of_each
 from diskreplay.health.reports import Report
 from diskreplay.health.verify import Progress, Survey
 from diskreplay.storage import commit, labels
@@ -21,9 +23,10 @@ from diskreplay.storage.catalog import Segment
 from diskreplay.storage.labels import Label
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log, commit_key
+from diskreplay.storage.pages import PAGES, PageFile
 from diskreplay.storage.segment import Plan, SegmentWriter, label_upload
 from diskreplay.storage.tail import TAIL, Tail
-from diskreplay.store import checkpoints, zarr_metadata
+from diskreplay.store import checkpoints, pager, zarr_metadata
 from diskreplay.store.committer import CLOSED_RESERVE
 from diskreplay.store.faults import Faults
 from diskreplay.store.sealer import Sealer
@@ -69,6 +72,12 @@ def _mend(survey: Survey) -> None:
         _seal_tail(backend, state)
     for number in sorted(survey.usable):
         _copy_survivors(backend, head.catalog.segments[number], states)
+    present = checkpoints.numbered(backend, PAGES).values()
+    head.next_file = max(head.next_file, min(max(present, default=-1) + 1, 10**10))
+    for state in states:
+        state.next_file, state.session = head.next_file, secrets.token_hex(8)
+        pager.Pager(backend, state, nullcontext).write_due(pager.AT_CLOSE)
+        head.next_file = state.next_file
     _commit(backend, head, pinned, survey.report.commit + 1)
     for number in survey.unlabelled & head.catalog.segments.keys():
         _relabel(backend, head, head.catalog.segments[number])
@@ -78,7 +87,7 @@ def _mend(survey: Survey) -> None:
 def _share_catalog(head: State, state: State) -> None:
     """A checkpoint's catalog is the head's, as in a rewind."""
     if state is not head:
-        state.catalog, state.checkpoints = head.catalog, Ledger()
+        state.catalog, state.checkpoints = head.catalog, Ledger("checkpoints")
         state.use_segment_rows(head.catalog.segment_rows)
         if state.schema is None and head.schema is not None:
             state.adopt_schema(head.schema)
@@ -132,7 +141,7 @@ def _label_of(segment: Segment, states: Iterable[State]) -> Label | None:
 
 def _relabel(backend: Backend, head: State, segment: Segment) -> None:
     pinning = (
-        State.load(Log(backend), entry["commit"], backend.scratch, share=True)
+        State.load(Log(backend), entry["commit"])
         for entry in head.checkpoints.values()
         if any(start <= segment.number < stop for start, stop in entry["segments"])
     )
@@ -146,17 +155,32 @@ def _commit(backend: Backend, head: State, pinned: dict[str, State], number: int
     log = Log(backend)
     head.lineage = number
     if pinned:
+        _retire_pinned_files(log, head)
         log.publish(number + len(pinned), _snapshot(head, number + len(pinned)))
         for name in sorted(pinned, key=lambda name: head.checkpoints[name]["commit"]):
             backend.create(commit_key(number), _snapshot(pinned[name], number))
             old = head.checkpoints[name]
             new = checkpoints.checkpoint_entry(pinned[name], number, number, old["metadata"])
-            head.checkpoints[name] = new | {"time": old.get("time", new["time"])}
+            head.set_checkpoint(name, new | {"time": old.get("time", new["time"])})
             number += 1
         number += 1
     for unneeded in checkpoints.unneeded_segments(head):
         head.catalog.remove(unneeded)
+    _retire_pinned_files(log, head)
     log.publish(number, _snapshot(head, number))
+
+
+def _retire_pinned_files(log: Log, head: State) -> None:
+    """Ask the checkpoints themselves which page files they need, as the list may be lost."""
+    listing: dict[PageFile, list[int]] = {}
+    for number in sorted(entry["commit"] for entry in head.checkpoints.values()):
+        with suppress(CorruptionError):
+            for file in State.load(log, number).listed_files():
+                listing.setdefault(file, []).append(number)
+    head.retired.clear()
+    head.shelf.released.clear()
+    for file in listing.keys() - head.listed_files():
+        head.retire(file._replace(born=listing[file][0]), died=listing[file][-1] + 1)
 
 
 def _snapshot(state: State, number: int) -> list[Bytes]:
@@ -165,13 +189,13 @@ def _snapshot(state: State, number: int) -> list[Bytes]:
     parts = commit.encode(*state.capture(True, 0)).parts
     state.number = state.base = number
     state.format = commit.FORMAT_VERSION
-    state.check(thoroughly=True)
+    state.check()
     return parts
 
 
 def _clean_up(backend: Backend, head: State) -> None:
-    log, chains = Log(backend), checkpoints.pinned_chains(head)
+    log = Log(backend)
     checkpoints.sweep_orphans(backend, head)
-    log.delete(checkpoints.unneeded_commits(log.numbers(), head.base, chains))
+    log.delete(checkpoints.unneeded_commits(head, log.numbers(), head.base))
     backend.keep_reserve(CLOSED_RESERVE)
     zarr_metadata.write(backend, head)

@@ -12,16 +12,18 @@ from diskreplay.backends.registry import open_backend
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.health import plain_zarr, salvage
-from diskreplay.health.inventory import UNREADABLE, Inventory
+from diskreplay.health.inventory import Inventory
 from diskreplay.health.rebuild import Rebuilt, rebuild
+from diskreplay.health.remains import UNREADABLE
 from diskreplay.health.reports import Fault, Report, loss_of
 from diskreplay.index import records as r
 from diskreplay.index.index import Steps
 from diskreplay.storage import labels
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.log import HEAD, MAX_CHAIN, Log, Note, commit_key
+from diskreplay.storage.pages import PageFile, verify_file
 from diskreplay.store import manifest, zarr_metadata
-from diskreplay.store.state import State
+from diskreplay.store.state import State, blaming
 
 Progress = Callable[[int, int], None]
 
@@ -51,6 +53,7 @@ class Survey:
         self.usable: dict[int, Array] = {}
         self.unlabelled: set[int] = set()
         self._commit_faults: dict[int, Fault | None] = {}
+        self._file_faults: dict[PageFile, Fault | None] = {}
         self._lost = [(_NO_IDS, _NO_IDS)]
         self._is_loaded = False
         self.state = self._latest = self._load_newest()
@@ -64,7 +67,11 @@ class Survey:
         self.report.steps = len(self.state.index)
         for name in list(self.state.checkpoints):
             self.mended_checkpoint(name)
-        self.report.faults[:0] = filter(None, self._commit_faults.values())
+        self._check_files(self.state, self.state.page_files())
+        self.report.faults[:0] = [
+            *filter(None, self._commit_faults.values()),
+            *self._lasting_faults(),
+        ]
 
     def mended_checkpoint(self, name: str) -> State | None:
         """A checkpoint without its lost steps, or None if it needs no repair."""
@@ -102,7 +109,7 @@ class Survey:
     def _load_newest(self) -> State:
         while True:
             newest = self.report.commit = self._newest()
-            self._commit_faults = {}
+            self._commit_faults, self._file_faults = {}, {}
             state = self._load(range(self._base_of(newest), newest + 1))
             if state is not None:
                 self._is_loaded = True
@@ -134,7 +141,14 @@ class Survey:
     def _load(self, chain: range) -> State | None:
         faults = list(filter(None, map(self._commit_fault, chain)))
         try:
-            return State.load(self._log, chain[-1], self.backend.scratch, share=True)
+            state = State.load(self._log, chain[-1])
+            state.shelf.hold(state.listed_files())
+            if not self._check_files(state, state.listed_files()):
+                return None
+            if state.index.is_paged or state.listed_files():
+                with blaming(self._log.header(chain[-1])):
+                    state.check()
+            return state
         except CorruptionError as error:
             if not faults:
                 named = (n for n in chain if commit_key(n) in str(error))
@@ -154,6 +168,32 @@ class Survey:
                 self._commit_faults[number] = Fault(commit_key(number), salvage.problem_in(error))
         return self._commit_faults[number]
 
+    def _check_files(self, state: State, files: list[PageFile]) -> bool:
+        """Whether some page files are all intact."""
+        unseen = [file for file in files if file not in self._file_faults]
+        loaded = salvage.load_each(
+            self.backend, [f.key for f in unseen if f not in state.shelf.held]
+        )
+        for file in unseen:
+            content = state.shelf.held[file] if file in state.shelf.held else next(loaded)
+            self.report.objects += 1
+            self.report.bytes += file.size
+            self._file_faults[file] = Fault(file.key, salvage.MISSING) if content is None else None
+            try:
+                if content is not None:
+                    verify_file(file.key, file, content)
+            except CorruptionError as error:
+                self._file_faults[file] = Fault(file.key, salvage.problem_in(error))
+        return not any(self._file_faults[file] for file in files)
+
+    def _lasting_faults(self) -> list[Fault]:
+        """Those of page files, but for the ones that a writer has removed since."""
+        faults = {file.number: fault for file, fault in self._file_faults.items() if fault}
+        if faults and self._has_moved_on():
+            needed = {file.number for file in self._now().page_files()}
+            return [fault for number, fault in faults.items() if number in needed]
+        return list(faults.values())
+
     def _forget_missing(self, chain: Iterable[int]) -> None:
         for number in chain:
             if (fault := self._commit_faults.get(number)) and fault.problem == salvage.MISSING:
@@ -164,16 +204,16 @@ class Survey:
         self._lost.append((rebuilt.lost_ids, rebuilt.lost_episodes))
         self.report.notes += rebuilt.notes
         episodes = np.unique(rebuilt.lost_episodes[rebuilt.lost_episodes >= 0]).tolist()
-        for fault in filter(None, self._commit_faults.values()):
+        for fault in filter(None, [*self._commit_faults.values(), *self._file_faults.values()]):
             fault.episodes = episodes
         newest = inventory.commits.get(state.number)
         names = newest.header.get("checkpoints") if newest else None
         names = names if isinstance(names, dict) else None
         for name, entry in inventory.ledger("checkpoints").items():
             with suppress(*UNREADABLE):
-                manifest.check_checkpoints({name: entry}, state.number)
+                manifest.check_checkpoint(state.number, name, entry)
                 if entry["commit"] in inventory.commits if names is None else name in names:
-                    state.checkpoints[name] = entry
+                    state.set_checkpoint(name, entry)
         for name in sorted((names or {}).keys() - state.checkpoints.keys()):
             self._note(f"Checkpoint {name!r} is lost.")
         if names is None:
@@ -185,8 +225,7 @@ class Survey:
         latest = self._latest
         with suppress(CorruptionError):
             if self._log.newest() != latest.number:
-                scratch = self.backend.scratch
-                latest = self._log.at_newest(lambda n: State.load(self._log, n, scratch, True))
+                latest = self._log.at_newest(lambda n: State.load(self._log, n))
         self._latest = latest
         return latest
 

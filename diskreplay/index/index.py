@@ -8,16 +8,23 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.index import links, lookup
 from diskreplay.index import records as r
-from diskreplay.index.priorities import Priorities
-from diskreplay.index.table import CHANGED, Table
+from diskreplay.index.priorities import Priorities, pad_like
+from diskreplay.index.table import Table
 from diskreplay.native.maps import scratch_array
 from diskreplay.native.rng import new_generator
 from diskreplay.schema.field import Field
+from diskreplay.storage.pages import Shelf
 
 # Dead records are let be until there are this many, however few are live.
 SLACK = 1024
+# An index whose live steps take more than this is large. One of twice the size is paged.
+SMALL_BYTES = 2**20
 
+# A large table is squeezed only when it has this many dead records among each live one.
+_CROWDED = 7
 _NOTED_REMOVALS = 2**16
+_EVICTIONS_AHEAD = 4096
+_NONE = np.zeros(0, np.int64)
 
 
 class Keeping(NamedTuple):
@@ -39,7 +46,10 @@ class Steps(NamedTuple):
 
 class Index:
     """Removal marks a record dead. Dead records are squeezed out at moments that depend only on
-    the calls made, so positions, and the draws made by position, repeat after a reopening.
+    the calls made, so positions, and the draws made by position, repeat after a reopening. A
+    large index drops its oldest dead pages instead, which moves no record.
+
+    The steps at the positions that any method returns are loaded, and stay so during a call.
 
     Attributes:
         version: rises when steps come or go.
@@ -47,13 +57,13 @@ class Index:
         segment_shift: log2 of the rows in a segment.
     """
 
-    def __init__(self, scratch: str | None, seed: int = 0) -> None:
-        self.scratch = scratch
-        self.steps = Table("steps", r.STEP, scratch)
-        self.uses = Table("uses", np.uint32, scratch)
-        self.episodes = Table("episodes", r.EPISODE, scratch)
-        self.streams = Table("streams", r.STREAM, scratch)
-        self.segments = Table("segments", np.int32, scratch)  # Live steps, by segment number.
+    def __init__(self, scratch: str | None, seed: int = 0, shelf: Shelf | None = None) -> None:
+        self.scratch, self.shelf = scratch, shelf or Shelf()
+        self.steps = self.new_table("steps", r.STEP)
+        self.uses = self.new_table("uses", np.uint32)
+        self.episodes = self.new_table("episodes", r.EPISODE)
+        self.streams = self.new_table("streams", r.STREAM)
+        self.segments = self.new_table("segments", np.int32)  # Live steps by number. Never paged.
         self.priorities = Priorities(self.steps, scratch)
         self.mutable: dict[str, Table] = {}
         self.counters = np.zeros(len(r.COUNTERS), np.int64)
@@ -61,7 +71,9 @@ class Index:
         self.generator = new_generator(seed)
         self.version = self.layout = self.segment_shift = 0
         self._removed = np.zeros(_NOTED_REMOVALS, np.int64)
-        self._key_bounds = np.zeros(0, np.int64)
+        self._key_bounds = _NONE
+        self._are_streams_ready = False  # Whether each one's newest step and episode are loaded.
+        self._ready_until = 0  # The count of removals up to which the oldest steps are loaded.
 
     def __len__(self) -> int:
         return int(self.counters[r.LIVE_STEPS])
@@ -80,22 +92,56 @@ class Index:
         return [self.steps, self.uses, *optional, *self.mutable.values()]
 
     def tables(self) -> list[Table]:
-        return [*self.step_tables(), self.episodes, self.streams, self.segments]
+        summaries = [self.steps.fences, self.episodes.fences, self.priorities.masses]
+        return [
+            *self.step_tables(),
+            self.episodes,
+            self.streams,
+            self.segments,
+            *filter(None, summaries),
+        ]
+
+    def new_table(self, name: str, dtype: Any, shape: tuple[int, ...] = ()) -> Table:
+        return Table(name, dtype, self.scratch, shape, self.shelf)
+
+    @property
+    def is_paged(self) -> bool:
+        return any(table.is_paged for table in self.tables())
 
     def find(self, ids: Array) -> Array:
         """Each id's position, or -1 if it is gone."""
-        positions = np.empty(ids.shape, np.int64)
-        lookup.find_steps(self.steps.data, self.steps.count, ids.flatten(), positions.ravel())
+        positions, ids = np.empty(ids.shape, np.int64), ids.flatten()
+        lookup.find_steps(*lookup.sorted_table(self.steps, ids), ids, positions.ravel())
         return positions
 
     def position_from(self, step_id: int) -> int:
-        return lookup.first_at_least(self.steps.data, self.steps.count, step_id)
+        return lookup.first_at_least(*lookup.sorted_table(self.steps, np.array([step_id])), step_id)
 
     def live_positions(self, lo: int = 0, hi: int | None = None) -> Array:
         lo, hi = max(lo, self.head), self.steps.count if hi is None else hi
+        self.steps.load_range(lo, hi)
         positions = np.flatnonzero(self.steps.data["flags"][lo:hi] & r.LIVE)
         positions += lo
         return positions
+
+    def start_of_newest(self, lo: int, hi: int, count: int) -> int:
+        """The position from which the newest `count` live steps between two positions lie."""
+        while count and lo < hi:
+            first = max(hi - max(count, SLACK), lo)
+            self.steps.load_range(first, hi)
+            hi, count = lookup.start_of_newest(self.steps.data, first, hi, count)
+        return hi
+
+    def load_around(self, positions: Array, back: int, ahead: int, across: bool = False) -> None:
+        """Load some steps, and those of their streams that a window around each may reach."""
+        if self.steps.absent:
+            if back:
+                lookup.load_along(self.steps, positions, back, False, r.FIRST | r.GAP_BEFORE)
+            if ahead:
+                lookup.load_along(
+                    self.steps, positions, ahead, True, r.GAP_AFTER | r.LAST * (not across)
+                )
+            self.steps.load(positions)
 
     def prioritize_from(self, step_id: int, highest: float) -> None:
         """In a reader whose writer sets no priorities, give new steps the highest that it knows."""
@@ -105,29 +151,33 @@ class Index:
 
     def describe(self, positions: Array) -> Steps:
         out = np.empty((4, positions.size), np.int64)
+        self.steps.load(positions)
         lookup.describe(self.steps.data, positions.ravel(), out)
         if positions.ndim != 1:
             out = out.reshape(4, *positions.shape)
         return Steps(positions, out[0], out[1], out[2], out[3])
 
     def episode_records(self) -> Array:
-        return self.episodes.data[: self.episodes.count]
+        """A copy of those with a live step."""
+        records = self.episodes.all()
+        return records[records["live"] > 0]
 
     def find_episodes(self, ids: Array) -> Array:
         """Each episode's record, or -1 if it has no live step."""
-        found = np.empty(ids.size, np.int64)
-        lookup.find_episodes(self.episodes.data, self.episodes.count, ids.flatten(), found)
+        found, ids = np.empty(ids.size, np.int64), ids.flatten()
+        lookup.find_episodes(*lookup.sorted_table(self.episodes, ids), ids, found)
         return found
 
     def episode_positions(self, records: Array) -> Array:
-        positions = np.empty(int(self.episodes.data["live"][records].sum()), np.int64)
+        episodes = self.episodes.read(records)
+        lookup.load_along(self.steps, episodes["first"], episodes["live"] - 1, True, 0)
+        positions = np.empty(int(episodes["live"].sum()), np.int64)
         lookup.list_episode_steps(self.steps.data, self.episodes.data, records, positions)
         return positions
 
     def add_mutable(self, name: str, field: Field) -> Table:
-        table = self.mutable[name] = Table(f"fields/{name}", field.dtype, self.scratch, field.shape)
-        table.reserve(self.steps.count)
-        table.count = self.steps.count
+        table = self.new_table(f"fields/{name}", field.dtype, field.shape)
+        self.mutable[name] = pad_like(table, self.steps)
         return table
 
     def add_stream(self) -> int:
@@ -135,6 +185,23 @@ class Index:
         self.streams.data[self.streams.count] = r.NEW_STREAM
         self.streams.count += 1
         return self.streams.count - 1
+
+    def prepare(self, keeping: Keeping, arriving: int) -> None:
+        """Load all that placing this many steps may touch, so that placing them cannot fail."""
+        if not self._is_whole():
+            self._prepare_streams()
+            for table in (*self.step_tables(), self.episodes):
+                table.reserve(table.count + 1)  # Loads its last page.
+            excess = len(self) + arriving - keeping.capacity
+            if excess > 0 and keeping.rule != r.FIFO:
+                for table in (self.steps, self.uses, self.episodes):
+                    table.load_range()
+            elif excess > 0:
+                self._prepare_oldest(excess)
+            if self.steps.count + arriving >= self.counters[r.LIMIT] and self._is_due(len(self)):
+                self._prepare_squeeze()
+        if keeping.rule == r.EPISODE_RESERVOIR and not len(self._key_bounds):
+            self._key_bounds = np.full(1, r.NO_THRESHOLD)
 
     def place(
         self,
@@ -148,6 +215,7 @@ class Index:
         """Offer the steps that lie in the tail from `slot` on, and return their ids."""
         if priorities is not None:
             self.priorities.require_table()
+        self.prepare(keeping, len(events))
         ids, done = np.empty(len(events), np.int64), 0
         while done < len(ids):
             start = self._make_room(len(ids) - done)
@@ -165,21 +233,25 @@ class Index:
             done += count
         return ids
 
-    def cut(self, owner: int) -> None:
-        """End a stream's open episode, if it has one."""
-        stream = self.streams.data[owner]
-        if stream["ended"] == r.OPEN:
-            links.cut_episode(self._for_kernels(), owner)
-            stream["ended"] = r.CUT
-        self.streams.dirty[owner] = CHANGED
+    def cut(self, owners: Array | int) -> None:
+        """End the open episode of a stream, or those of several."""
+        self._prepare_streams()
+        links.cut_streams(self._for_kernels(), np.array(owners, np.int64, ndmin=1))
         self.version += 1
 
     def cut_all(self) -> None:
-        for owner in np.flatnonzero(self.streams.data["ended"][: self.streams.count] == r.OPEN):
-            self.cut(int(owner))
+        if len(owners := np.flatnonzero(self.streams.all()["ended"] == r.OPEN)):
+            self.cut(owners)
 
     def remove(self, positions: Array, by_hand: bool) -> int:
-        count = links.remove(self._for_kernels(), positions.flatten(), by_hand)
+        positions = positions.flatten()
+        if not self._is_whole():
+            self._prepare_removal(positions[positions >= 0])
+            if (positions == self.head).any():
+                self._prepare_oldest(len(positions))
+            if self._is_due(len(self) - len(positions)):
+                self._prepare_squeeze()
+        count = links.remove(self._for_kernels(), positions, by_hand)
         if count:  # There is room again, so the episode reservoir stops turning episodes away.
             self.counters[r.THRESHOLD] = r.NO_THRESHOLD
             self.counters[r.OFFERED] *= len(self) > 0
@@ -188,90 +260,222 @@ class Index:
 
     def count_uses(self, positions: Array) -> None:
         """Add a use to each of these positions that is not padding."""
-        self.counters[r.SAMPLED] += links.count_uses(self.uses.data, self.uses.dirty, positions)
+        uses = self.uses
+        uses.load(positions)
+        self.counters[r.SAMPLED] += links.count_uses(uses.data, uses.dirty.bits, positions)
 
     def fit(self, keeping: Keeping) -> None:
         """Evict down to a new capacity."""
         if len(self) > keeping.capacity:
+            self.prepare(keeping, 0)
+            if self._is_due(keeping.capacity):
+                self._prepare_squeeze()
             links.evict_down_to(self._for_kernels(), self.generator, *keeping)
             self._after_removal()
 
     def relocate(self, segment: int, ids: Array, rows: Array) -> None:
         """Point those of the ids that are still live at their rows in a new segment."""
-        self.segments.reserve(segment + 1)
-        self.segments.count = max(self.segments.count, segment + 1)
-        rows = rows + (segment << self.segment_shift)
-        links.relocate(self._for_kernels(), self.find(ids), rows)
+        positions = self.find(ids)
+        self.segments.pad(max(self.segments.count, segment + 1))
+        links.relocate(self._for_kernels(), positions, rows + (segment << self.segment_shift))
+
+    def drop_dead_steps(self) -> None:
+        """Let go of the pages before the oldest live step, if the steps are paged."""
+        if (
+            self.steps.is_paged
+            and self.head >> self.steps.shift > self.steps.start >> self.steps.shift
+        ):
+            self.steps.drop_below(self.head)
+            for table in self.step_tables()[1:]:
+                table.begin_paging()
+                table.drop_below(self.steps.start)
+            _drop_summaries(self.steps, self.steps.fences, self.priorities.masses)
+            self.priorities.follow_extent()
 
     def drop_dead_episodes(self, lazily: bool) -> Array:
         """Forget the ended episodes that have no live step, and return their ids.
 
-        `lazily` waits until they are a large share of the table.
+        `lazily` waits until they are a large share of the table, or fill its oldest pages.
         """
-        needed = int(self.counters[r.LIVE_EPISODES]) + self.streams.count
-        if lazily and self.episodes.count <= needed + needed // 2 + SLACK // 16:
-            return np.zeros(0, np.int64)
-        records = self.episode_records()
-        keep = (records["live"] > 0) | (records["ended"] == r.OPEN)
-        dropped = records["id"][~keep]
-        if len(dropped):
-            self.episodes.keep(keep)
-            self._key_bounds[:] = r.NO_THRESHOLD
-            self.counters[r.EPISODES] = self.episodes.count
+        episodes, needed = self.episodes, int(self.counters[r.LIVE_EPISODES]) + self.streams.count
+        dropped = self._drop_oldest_episodes() if episodes.is_paged else _NONE
+        held, spare = episodes.count - episodes.start, needed // 2 + SLACK // 16
+        if episodes.is_paged:
+            spare = (
+                _CROWDED * needed + SLACK if episodes.count < r.MAX_POSITIONS // 2 else held // 2
+            )
+            held = held if episodes.count < r.MAX_POSITIONS // 2 else episodes.count
+        if lazily and held <= needed + spare:
+            return dropped
+        records = episodes.all()
+        keep = _are_needed(records)
+        if episodes.start or not keep.all():
+            dropped = np.append(dropped, records["id"][~keep])
+            if episodes.is_paged:
+                episodes.replace(episodes.start + np.flatnonzero(keep))
+            else:
+                episodes.keep(keep)
+            self._key_bounds = np.full(len(self._key_bounds), r.NO_THRESHOLD)
+            self.counters[r.EPISODES] = episodes.count
             self.version += 1
         return dropped
 
     def renumber_links(self, keep: Array) -> None:
-        """Rewrite every stored position for the squeeze that keeps these step records."""
-        kept_so_far = scratch_array(self.scratch, (len(keep),), np.int32)
-        np.cumsum(keep, dtype=np.int32, out=kept_so_far)
+        """In an index that is not paged, rewrite every position for a squeeze of the steps."""
+        kept_so_far = np.cumsum(keep, dtype=np.int32)
         neighbours = [(self.steps, "before"), (self.steps, "after")]
         for table, name in [*neighbours, (self.episodes, "first"), (self.streams, "last")]:
-            links.renumber(table.data[name][: table.count], kept_so_far)
+            links.renumber(table.all()[name], 0, kept_so_far)
         self.layout += 1
         self.priorities.drop_tree()
 
+    def note_unloading(self, table: Table, pages: range, has_changed: bool) -> None:
+        self._are_streams_ready, self._ready_until = False, 0
+        if table is self.steps or table is self.priorities.table:
+            self.priorities.unbuild(pages, has_changed)
+
     def _for_kernels(self) -> links.Tables:
         steps, episodes, streams, segments = self.steps, self.episodes, self.streams, self.segments
-        if len(self._key_bounds) * links.KEY_BLOCK <= len(episodes.data):
+        if 0 < len(self._key_bounds) * links.KEY_BLOCK <= len(episodes.data):
             self._key_bounds = np.full(len(episodes.data) // links.KEY_BLOCK + 1, r.NO_THRESHOLD)
         return links.Tables(
-            *(steps.data, steps.dirty, episodes.data, episodes.dirty, streams.data, streams.dirty),
-            *(segments.data, segments.dirty, self.uses.data, self.counters, self._removed),
-            *(self._key_bounds, self.segment_shift),
+            *(steps.data, steps.dirty.bits, episodes.data, episodes.dirty.bits),
+            *(streams.data, streams.dirty.bits, segments.data, segments.dirty.bits),
+            *(self.uses.data, self.counters, self._removed, self._key_bounds),
+            self.segment_shift,
+            *lookup.sorted_table(episodes)[1:4],
         )
+
+    # Loading ahead of the kernels
+
+    def _is_whole(self) -> bool:
+        tables = self.episodes, self.streams, *self.step_tables()
+        return not any([table.absent for table in tables])  # noqa: C419
+
+    def _prepare_streams(self) -> None:
+        if not self._are_streams_ready:
+            streams = self.streams.all()
+            self.steps.load(streams["last"])
+            self.find_episodes(np.append(streams["episode"], self.counters[r.NEXT_EPISODE]))
+            self._are_streams_ready = True
+
+    def _prepare_removal(self, positions: Array) -> None:
+        steps = self.steps.read(positions)
+        live = steps[steps["flags"] & r.LIVE != 0]
+        self.steps.load(np.append(live["before"], live["after"]))
+        self.find_episodes(live["episode"])
+        self.uses.load(positions)
+        self.streams.load_range()
+
+    def _prepare_oldest(self, count: int) -> None:
+        """Prepare to remove the oldest steps, and for the head to move on to the next."""
+        removed = int(self.counters[r.EVICTED] + self.counters[r.DELETED])
+        if removed + count < self._ready_until:
+            return
+        lo, found, size = self.head, 0, max(min(_EVICTIONS_AHEAD, 8 << self.steps.shift), 1)
+        while found <= count + size // 2 and lo < self.steps.count:
+            hi = min(lo + max(min(count - found, 2**18), 0) + size, self.steps.count)
+            self._prepare_removal(positions := self.live_positions(lo, hi))
+            lo, found = hi, found + len(positions)
+        self._ready_until = removed + found
+
+    def _prepare_squeeze(self) -> Array:
+        live = self.live_positions()
+        for table in self.step_tables():
+            table.load(live)
+        self.find_episodes(self.steps.data["episode"][live])
+        self.streams.load_range()
+        return live
+
+    # Squeezing
 
     def _make_room(self, arriving: int) -> int:
         """Prepare for new steps, and return the position of the first."""
-        if self.steps.count == self.counters[r.LIMIT]:
-            self._squeeze()
-        if self.steps.reserve(self.steps.count + arriving):
-            self.priorities.drop_tree()
-        for table in (self.uses, *self.mutable.values()):
-            table.reserve(self.steps.count + arriving)
-        self.episodes.reserve(self.episodes.count + arriving)
+        end = self.steps.count
+        if end == self.counters[r.LIMIT]:
+            if self._is_due(len(self)):
+                self._squeeze()
+            else:
+                self._set_limit()
+        for table in (self.steps, self.uses, *self.mutable.values(), self.episodes):
+            table.reserve(table.count + arriving)
         return self.steps.count
 
+    def _is_due(self, live: int) -> bool:
+        """Whether to squeeze, at a moment for it. That is cheap when small, and rare when large."""
+        if live * sum(table.record_bytes for table in self.step_tables()) <= SMALL_BYTES:
+            return True
+        holes = self.steps.count - self.head - live
+        return holes > _CROWDED * live or self.steps.count == r.MAX_POSITIONS
+
+    def _set_limit(self) -> None:
+        room = max(len(self) // 2, SLACK)
+        self.counters[r.LIMIT] = min(self.steps.count + room, r.MAX_POSITIONS)
+
     def _squeeze(self) -> None:
-        live = len(self)
-        if live < self.steps.count:
-            keep = (self.steps.data["flags"][: self.steps.count] & r.LIVE).view(bool)
+        if len(self) < self.steps.count and self.is_paged:
+            self._rewrite()
+        elif len(self) < self.steps.count:
+            keep = (self.steps.all()["flags"] & r.LIVE).view(bool)
             self.renumber_links(keep)
             for table in self.step_tables():
                 table.keep(keep)
-        self.counters[[r.HEAD, r.END]] = 0, live
-        self.counters[r.LIMIT] = min(live + max(live // 2, SLACK), r.MAX_POSITIONS)
+        self.counters[[r.HEAD, r.END]] = 0, len(self)
+        self._set_limit()
+
+    def _rewrite(self) -> None:
+        """A follower does not have the pages that it would take to repeat this."""
+        live, head = self._prepare_squeeze(), self.head
+        records = np.unique(self.find_episodes(self.steps.data["episode"][live]))
+        owners = np.unique(self.episodes.data["stream"][records])
+        kept_so_far = scratch_array(self.scratch, (self.steps.count - head,), np.int32)
+        np.cumsum(self.steps.data["flags"][head : self.steps.count] & r.LIVE, out=kept_so_far)
+        for table in self.step_tables():
+            table.replace(live)
+        for name in ("before", "after"):
+            links.renumber(self.steps.all()[name], head, kept_so_far)
+        for table, name, at in ((self.episodes, "first", records), (self.streams, "last", owners)):
+            changed = table.read(at)
+            links.renumber(changed[name], head, kept_so_far)
+            table.write(at, changed)
+        self.layout += 1
+        self.priorities.drop_tree()
+        self.priorities.store_masses(None)
+
+    def _drop_oldest_episodes(self) -> Array:
+        episodes, size = self.episodes, 1 << self.episodes.shift
+        stop = start = episodes.start
+        has_dead = episodes.count - start - self.counters[r.LIVE_EPISODES] >= size
+        while has_dead and stop + size < episodes.count:
+            if _are_needed(episodes.read(np.arange(stop, stop + size))).any():
+                break
+            stop += size
+        dropped = episodes.data["id"][start:stop].copy()
+        episodes.drop_below(stop)
+        _drop_summaries(episodes, episodes.fences)
+        return dropped
 
     def _after_removal(self) -> None:
         self._note_change()
-        if self.steps.count - len(self) > max(len(self) // 2, SLACK):
+        if self.steps.count - len(self) > max(len(self) // 2, SLACK) and self._is_due(len(self)):
             self._squeeze()
 
     def _note_change(self) -> None:
         self.version += 1
         count = self._removed[0]
-        if count >= len(self._removed):
-            self.priorities.drop_tree()
+        if count >= len(self._removed):  # Too many to note, but each is marked as dirty.
+            self.priorities.refresh(self.steps.dirty.listed())
         elif count:
             self.priorities.refresh(self._removed[1 : count + 1])
         self._removed[0] = 0
+
+
+def _drop_summaries(table: Table, *summaries: Table | None) -> None:
+    """Each has a record for each page of the table."""
+    for summary in summaries:
+        if summary and summary.is_paged:
+            summary.drop_below(table.start >> table.shift)
+
+
+def _are_needed(episodes: Array) -> Array:
+    return (episodes["live"] > 0) | (episodes["ended"] == r.OPEN)

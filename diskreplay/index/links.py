@@ -1,6 +1,7 @@
 """Kernels that add steps to the index and remove them.
 
-Every changed record is marked dirty, and every removed position is noted.
+Every changed record is marked dirty, and every removed position is noted. Every record that they
+touch must be loaded first.
 """
 
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from diskreplay.batch import Array
 from diskreplay.index import records as r
 from diskreplay.index.lookup import find
+from diskreplay.index.marks import mark
 from diskreplay.native.intrinsics import kernel, prefetch
 from diskreplay.native.rng import next_below
 from diskreplay.storage.tail import TAIL
@@ -27,8 +29,9 @@ class Tables(NamedTuple):
 
     Attributes:
         removed: a count of the positions removed, and then as many of them as fit.
-        key_bounds: one for each `KEY_BLOCK` episodes.
+        key_bounds: one for each `KEY_BLOCK` episodes, or none without that reservoir.
         shift: log2 of the rows in a segment.
+        fences, page_shift, episodes_start: for finding an episode by its id.
     """
 
     steps: Array
@@ -44,6 +47,16 @@ class Tables(NamedTuple):
     removed: Array
     key_bounds: Array
     shift: int
+    fences: Array
+    page_shift: int
+    episodes_start: int
+
+
+@kernel
+def _record_of(tables: Tables, episode_id: int) -> int:
+    start, count = tables.episodes_start, tables.counters[r.EPISODES]
+    record = find(tables.episodes, tables.fences, tables.page_shift, start, count, episode_id)
+    return max(record, start)  # Only a forged page can lack it.
 
 
 @kernel
@@ -67,12 +80,21 @@ def find_boundaries(streams: Array, owners: Array, obs: Array, after: Array, eve
 @kernel
 def cut_episode(tables: Tables, owner: int) -> None:
     stream = tables.streams[owner]
-    record = find(tables.episodes, tables.counters[r.EPISODES], stream.episode)
+    record = _record_of(tables, stream.episode)
     tables.episodes[record].ended = r.CUT
-    tables.episode_marks[record] = 1
+    mark(tables.episode_marks, record)
     if stream.last >= 0 and not stream.gap:
         tables.steps[stream.last].flags |= r.LAST
-        tables.step_marks[stream.last] = 1
+        mark(tables.step_marks, stream.last)
+
+
+@kernel
+def cut_streams(tables: Tables, owners: Array) -> None:
+    for owner in owners:
+        if tables.streams[owner].ended == r.OPEN:
+            cut_episode(tables, owner)
+            tables.streams[owner].ended = r.CUT
+        mark(tables.stream_marks, owner)
 
 
 @kernel
@@ -80,28 +102,28 @@ def _unlink(tables: Tables, at: int) -> None:
     steps, counters = tables.steps, tables.counters
     step = steps[at]
     step.flags &= ~r.LIVE
-    tables.step_marks[at] = 1
-    record = find(tables.episodes, counters[r.EPISODES], step.episode)
+    mark(tables.step_marks, at)
+    record = _record_of(tables, step.episode)
     episode = tables.episodes[record]
     episode.live -= 1
     if episode.first == at:
         episode.first = step.after if episode.live else -1
-    tables.episode_marks[record] = 1
+    mark(tables.episode_marks, record)
     if step.before >= 0:
         steps[step.before].after = step.after
         steps[step.before].flags |= r.GAP_AFTER
-        tables.step_marks[step.before] = 1
+        mark(tables.step_marks, step.before)
     if step.after >= 0:
         steps[step.after].before = step.before
         steps[step.after].flags |= r.GAP_BEFORE
-        tables.step_marks[step.after] = 1
+        mark(tables.step_marks, step.after)
     else:
         tables.streams[episode.stream].last = step.before
         tables.streams[episode.stream].gap = 1
-        tables.stream_marks[episode.stream] = 1
+        mark(tables.stream_marks, episode.stream)
     if step.row < TAIL:
         tables.segments[step.row >> tables.shift] -= 1
-        tables.segment_marks[step.row >> tables.shift] = 1
+        mark(tables.segment_marks, step.row >> tables.shift)
     counters[r.LIVE_STEPS] -= 1
     counters[r.LIVE_EPISODES] -= episode.live == 0
     while counters[r.HEAD] < counters[r.END] and not steps[counters[r.HEAD]].flags & r.LIVE:
@@ -134,14 +156,14 @@ def remove(tables: Tables, positions: Array, by_hand: bool) -> int:
 
 
 @kernel
-def _largest_key(episodes: Array, count: int, bounds: Array) -> int:
+def _largest_key(episodes: Array, start: int, count: int, bounds: Array) -> int:
     """Search the block with the highest bound, lowering it, until a bound proves exact."""
     while True:
-        block = 0
-        for other in range((count + KEY_BLOCK - 1) // KEY_BLOCK):
+        block = start // KEY_BLOCK
+        for other in range(block, (count + KEY_BLOCK - 1) // KEY_BLOCK):
             block = other if bounds[other] > bounds[block] else block
         largest, key = 0, -1
-        for record in range(block * KEY_BLOCK, min((block + 1) * KEY_BLOCK, count)):
+        for record in range(max(block * KEY_BLOCK, start), min((block + 1) * KEY_BLOCK, count)):
             if episodes[record].live and episodes[record].key > key:
                 largest, key = record, episodes[record].key
         if key == bounds[block]:
@@ -154,7 +176,9 @@ def _evict_episode(tables: Tables) -> None:
     """Evict the episode with the largest key, and turn away larger keys from now on."""
     counters = tables.counters
     episode = tables.episodes[
-        _largest_key(tables.episodes, counters[r.EPISODES], tables.key_bounds)
+        _largest_key(
+            tables.episodes, tables.episodes_start, counters[r.EPISODES], tables.key_bounds
+        )
     ]
     while episode.live:
         _evict(tables, episode.first)
@@ -162,7 +186,7 @@ def _evict_episode(tables: Tables) -> None:
     counters[r.THRESHOLD] = episode.key if counters[r.LIVE_STEPS] else r.NO_THRESHOLD
     if tables.streams[episode.stream].episode == episode.id:
         tables.streams[episode.stream].turned_away = 1
-        tables.stream_marks[episode.stream] = 1
+        mark(tables.stream_marks, episode.stream)
 
 
 @kernel
@@ -175,8 +199,10 @@ def evict_down_to(tables: Tables, generator: Array, rule: int, capacity: int) ->
             continue
         if rule == r.STEP_RESERVOIR:
             at += next_below(generator, counters[r.END] - at)
-        if tables.steps[at].flags & r.LIVE:
+        if at < counters[r.END] and tables.steps[at].flags & r.LIVE:
             _evict(tables, at)
+        elif rule == r.FIFO:  # Only a forged page can have no live step at the head.
+            return
 
 
 @kernel
@@ -206,13 +232,13 @@ def _link(tables: Tables, record: int, row: int, event: int) -> None:
     tables.uses[at] = 0
     if stream.last >= 0:
         tables.steps[stream.last].after = at
-        tables.step_marks[stream.last] = 1
+        mark(tables.step_marks, stream.last)
     stream.last, stream.gap = at, 0
     if episode.live == 0:
         episode.first = at
-        tables.key_bounds[record // KEY_BLOCK] = max(
-            tables.key_bounds[record // KEY_BLOCK], episode.key
-        )
+        if len(tables.key_bounds):
+            block = record // KEY_BLOCK
+            tables.key_bounds[block] = max(tables.key_bounds[block], episode.key)
         counters[r.LIVE_EPISODES] += 1
     episode.live += 1
     for counter in (r.END, r.NEXT_ID, r.LIVE_STEPS, r.ADDED):
@@ -236,15 +262,15 @@ def place(
         if counters[r.END] == counters[r.LIMIT]:
             return i
         stream = tables.streams[owners[i]]
-        tables.stream_marks[owners[i]] = 1
+        mark(tables.stream_marks, owners[i])
         if events[i] & CUTS_PREVIOUS:
             cut_episode(tables, owners[i])
         if events[i] & BEGINS:
             _begin_episode(tables, generator, rule, owners[i])
-        record = find(episodes, counters[r.EPISODES], stream.episode)
+        record = _record_of(tables, stream.episode)
         episodes[record].length += 1
         episodes[record].ended = events[i] & ENDING
-        tables.episode_marks[record] = 1
+        mark(tables.episode_marks, record)
         counters[r.OFFERED] += 1
         admit = not stream.turned_away
         if rule == r.STEP_RESERVOIR and counters[r.LIVE_STEPS] >= capacity:
@@ -259,7 +285,7 @@ def place(
             stream.gap = 1
             if stream.last >= 0:
                 tables.steps[stream.last].flags |= r.GAP_AFTER
-                tables.step_marks[stream.last] = 1
+                mark(tables.step_marks, stream.last)
     return len(events)
 
 
@@ -271,18 +297,19 @@ def relocate(tables: Tables, positions: Array, rows: Array) -> None:
             step = tables.steps[positions[i]]
             if step.row < TAIL:
                 tables.segments[step.row >> tables.shift] -= 1
-                tables.segment_marks[step.row >> tables.shift] = 1
+                mark(tables.segment_marks, step.row >> tables.shift)
             step.row = rows[i]
             tables.segments[step.row >> tables.shift] += 1
-            tables.segment_marks[step.row >> tables.shift] = 1
-            tables.step_marks[positions[i]] = 1
+            mark(tables.segment_marks, step.row >> tables.shift)
+            mark(tables.step_marks, positions[i])
 
 
 @kernel
-def renumber(links: Array, kept_so_far: Array) -> None:
+def renumber(links: Array, start: int, kept_so_far: Array) -> None:
     """A dead record's stale link may lead anywhere."""
     for i in range(len(links)):
-        links[i] = kept_so_far[links[i]] - 1 if 0 <= links[i] < len(kept_so_far) else -1
+        at = links[i] - start
+        links[i] = kept_so_far[at] - 1 if 0 <= at < len(kept_so_far) else -1
 
 
 @kernel
@@ -293,6 +320,6 @@ def count_uses(uses: Array, marks: Array, positions: Array) -> int:
     for at in positions:
         if at >= 0:
             uses[at] += uses[at] < 0xFFFFFFFF
-            marks[at] = 1
+            mark(marks, at)
             count += 1
     return count

@@ -1,6 +1,8 @@
 """The index in a commit: capturing it, following it, and checking what was read."""
 
+import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,9 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.index import records as r
 from diskreplay.index.index import SLACK, Index
-from diskreplay.index.lookup import find
-from diskreplay.index.table import CHANGED, Table
+from diskreplay.index.lookup import find, sorted_table
+from diskreplay.index.priorities import Scale, are_priorities, pad_like
+from diskreplay.index.table import Changes, Table
 from diskreplay.native.intrinsics import kernel
 from diskreplay.schema.field import Field
 from diskreplay.storage.catalog import MAX_SEGMENTS, bounded
@@ -18,71 +21,146 @@ from diskreplay.storage.tail import TAIL
 
 
 def capture(index: Index, whole: bool) -> tuple[dict[str, Any], dict[str, Blob]]:
+    tables = [t for t in index.tables() if t.count or t.generation or not _is_summary(t.name)]
     header = {
         "counters": dict(zip(r.COUNTERS, index.counters.tolist(), strict=True)),
         "generator": int(index.generator[0]),
         "highest_priority": index.priorities.highest,
-        "tables": {table.name: table.count for table in index.tables()},
+        "tables": {table.name: table.count for table in tables},
+        "paged": {table.name: table.start for table in tables if table.is_paged},
+        "generations": {table.name: table.generation for table in tables if table.generation},
+        "masses": index.priorities.stored_scale,
     }
-    return header, {k: v for table in index.tables() for k, v in table.capture(whole).items()}
+    return header, {k: v for table in tables for k, v in table.capture(whole).items()}
 
 
-def apply(index: Index, commit: Commit, mutable: Mapping[str, Field], share: bool) -> None:
+def apply(index: Index, commit: Commit, mutable: Mapping[str, Field]) -> None:
+    """Follow a delta, or a snapshot of the same generation of steps. No page is read."""
     header = commit.header["index"]
     counts: dict[str, int] = header["tables"]
-    start, room, layout = index.steps.count, len(index.steps.data), index.layout
     own = _open_tables(index, counts, mutable)
     for name, count in counts.items():
         most = MAX_SEGMENTS if name == "segments" else r.MAX_POSITIONS
         bounded(f"the length of table {name!r}", count, most)
     if any(counts[table.name] != counts["steps"] for table in index.step_tables()):
         raise ValueError("its tables disagree on the number of steps")
+    _reset_tables(index, commit)
     if (kept_steps := index.steps.kept_by(commit)) is not None:
         index.renumber_links(kept_steps)
-    changed = [np.zeros(0, np.int64)]
-    for table in index.tables():
-        if (kept := table.kept_by(commit)) is not None:
-            table.keep(kept)
-        at = table.apply(commit, counts[table.name], share)
-        if table is index.steps or table is index.priorities.table:
-            changed.append(at)
+    changes = {table: _apply_table(table, commit) for table in index.tables()}
     index.counters[:] = [header["counters"][name] for name in r.COUNTERS]
     index.generator[0] = header["generator"]
     if own is None:
         index.priorities.highest = float(header["highest_priority"])
     index.version += 1
     _check_counts(index)
-    if commit.is_snapshot:  # Its links are left to `check_links`.
-        stored = index.priorities.table
-        if stored and not _are_priorities(stored.data[: stored.count]):
-            raise ValueError("it holds a priority that is negative or not finite")
-        index.priorities.drop_tree()
-        return
-    start = start if kept_steps is None else int(kept_steps.sum())
-    if own is not None:
-        _extend_own_priorities(index, own, kept_steps, start)
-    touched = np.concatenate([*changed, np.arange(start, index.steps.count)])
-    _check_changes(index, touched)
-    if (len(index.steps.data), index.layout) != (room, layout):
-        index.priorities.drop_tree()
-    else:
-        index.priorities.refresh(touched)
+    _check_changes(index, changes)
+    fresh = None if own is None else _extend_own_priorities(index, own, kept_steps)
+    _follow_in_tree(index, changes)
+    if own is not None and fresh is not None:  # The stored masses know nothing of these.
+        index.priorities.refresh(own.dirty.listed() if changes[index.steps].unloaded else fresh)
+    index.priorities.adopt_masses(_checked_scale(index, header.get("masses")))
+
+
+def apply_table(table: Table, commit: Commit) -> Changes:
+    """Follow a commit in one table, whose positions it has not moved."""
+    header = commit.header["index"]
+    count, start = header["tables"].get(table.name, 0), header.get("paged", {}).get(table.name)
+    return table.apply(commit, count, None if start is None else bounded("a start", start, count))
+
+
+def generation_of(commit: Commit, name: str) -> int:
+    return bounded(
+        "a generation", commit.header["index"].get("generations", {}).get(name, 0), 2**62
+    )
+
+
+def _is_summary(name: str) -> bool:
+    return name == "masses" or name.startswith("fences/")
+
+
+def _reset_tables(index: Index, commit: Commit) -> None:
+    """Empty those that the commit holds anew. A snapshot need not repeat what files hold."""
+    for table in index.tables():
+        generation = generation_of(commit, table.name)
+        if generation != table.generation or (commit.is_snapshot and not table.directory.files):
+            table.reset(generation)
+            if table is index.steps:
+                index.layout += 1
+                index.priorities.drop_tree()
+
+
+def _apply_table(table: Table, commit: Commit) -> Changes:
+    if (kept := table.kept_by(commit)) is not None:
+        table.keep(kept)
+    return apply_table(table, commit)
+
+
+def _follow_in_tree(index: Index, changes: dict[Table, Changes]) -> None:
+    for table, change in changes.items():
+        for pages in change.unloaded:
+            index.note_unloading(table, pages, has_changed=True)
+    priorities = index.priorities
+    priorities.follow_extent()
+    for table in changes.keys() & {index.steps, priorities.table}:
+        priorities.follow(changes[table].changed, changes[table].added)
+
+
+def _checked_scale(index: Index, stored: Any) -> Scale | None:
+    if stored is None:
+        return None
+    if index.priorities.masses.count != -(-index.steps.count >> index.steps.shift):
+        raise ValueError("its masses and its steps disagree")
+    return Scale(*map(float, stored))
+
+
+def _check_changes(index: Index, changes: dict[Table, Changes]) -> None:
+    """Kernels trust the index, so nothing in it may point out of bounds, nor in a later page."""
+    if index.steps.check is None:
+        proxy = weakref.proxy(index)
+        index.steps.check = partial(_are_steps, proxy)
+        index.episodes.check = partial(_are_episodes, proxy)
+        index.streams.check = partial(_are_streams, proxy)
+    for table, change in changes.items():
+        if table.check and not all(table.check(each) for each in change.records if len(each)):
+            if table is index.priorities.table:
+                raise ValueError("it holds a priority that is negative or not finite")
+            raise ValueError("its index is not consistent")
+    for table in (index.steps, index.episodes):
+        assert table.fences is not None
+        if table.fences.count << table.shift > table.count:
+            raise ValueError("it has fences for pages that it lacks")
+
+
+def _are_steps(index: Index, steps: Array) -> bool:
+    return bool(_steps_fit(steps, index.steps.count, index.segments.count << index.segment_shift))
+
+
+def _are_episodes(index: Index, episodes: Array) -> bool:
+    needed = episodes[(episodes["live"] > 0) | (episodes["ended"] == r.OPEN)]
+    first = episodes["first"][episodes["live"] > 0]
+    return bool(
+        np.all((needed["stream"] >= 0) & (needed["stream"] < index.streams.count))
+        and np.all((first >= 0) & (first < index.steps.count))
+        and np.all((episodes["live"] >= 0) & (episodes["live"] <= index.steps.count))
+        and np.all(episodes["ended"] <= r.CUT)
+    )
+
+
+def _are_streams(index: Index, streams: Array) -> bool:
+    return bool(np.all((streams["last"] >= -1) & (streams["last"] < max(index.steps.count, 1))))
 
 
 def check_records(index: Index) -> None:
-    """Kernels trust the index, so nothing in it may point out of bounds. This, with what `apply`
-    checks, is enough for reading, and takes no pass over the steps."""
-    streams, episodes = index.streams.data[: index.streams.count], index.episode_records()
-    end, live = index.steps.count, episodes["live"] > 0
+    """Check the episodes and the streams, without a pass over the steps."""
+    streams, episodes = index.streams.all(), index.episodes.all()
     sound = (
-        np.all((streams["last"] >= -1) & (streams["last"] < end))
-        and np.all((episodes["stream"] >= 0) & (episodes["stream"] < len(streams)))
-        and np.all((episodes["first"][live] >= 0) & (episodes["first"][live] < end))
-        and np.all((episodes["live"] >= 0) & (episodes["ended"] <= r.CUT))
+        _are_episodes(index, episodes)
+        and np.all((streams["last"] >= -1) & (streams["last"] < index.steps.count))
         and np.all(np.diff(episodes["id"], prepend=-1, append=index.counters[r.NEXT_EPISODE]) > 0)
         and np.isin(streams["episode"][streams["ended"] == r.OPEN], episodes["id"]).all()
         and episodes["live"].sum(dtype=np.int64) == len(index)
-        and np.count_nonzero(live) == index.counters[r.LIVE_EPISODES]
+        and np.count_nonzero(episodes["live"]) == index.counters[r.LIVE_EPISODES]
     )
     if not sound:
         raise ValueError("its index is not consistent")
@@ -91,32 +169,29 @@ def check_records(index: Index) -> None:
 def check_links(index: Index, tail_slots: int) -> None:
     """Check that every step agrees with its neighbours, its episode, its stream and its segment."""
     check_records(index)
-    end, episodes = index.steps.count, index.episode_records()
-    streams, segments = index.streams.data, index.segments.data[: index.segments.count]
-    counted = episodes["live"].copy(), segments.copy()
-    limits = index.head, end, index.next_id, index.segment_shift, tail_slots
-    last = streams["last"][: index.streams.count]
+    steps, streams = index.steps, index.streams.all()
+    steps.load_range()
+    counted = index.episodes.all()["live"].copy(), index.segments.all().copy()
+    limits = steps.start, index.head, steps.count, index.next_id, index.segment_shift, tail_slots
+    last = streams["last"][streams["last"] >= 0]
     sound = (
-        _links_hold(index.steps.data, episodes, streams, *counted, *limits)
+        _links_hold(steps.data, streams, *counted, *sorted_table(index.episodes), *limits)
         and not any(left.any() for left in counted)
-        and np.all(index.steps.data["flags"][last[last >= 0]] & r.LIVE)
-        and np.all(index.steps.data["after"][last[last >= 0]] == -1)
+        and np.all(last >= steps.start)
+        and np.all(steps.data["flags"][last] & r.LIVE)
+        and np.all(steps.data["after"][last] == -1)
+        and all(map(_fences_hold, (steps, index.episodes)))
+        and index.priorities.masses_hold()
     )
     if not sound:
         raise ValueError("its index is not consistent")
 
 
-def _check_changes(index: Index, positions: Array) -> None:
-    for name in ("before", "after"):
-        links = index.steps.data[name][positions]
-        if not np.all((links >= -1) & (links < index.steps.count)):
-            raise ValueError("its index is not consistent")
-    if not _are_priorities(index.priorities.read(positions)):
-        raise ValueError("it holds a priority that is negative or not finite")
-
-
-def _are_priorities(values: Array) -> bool:
-    return bool(values.min(initial=0) >= 0 and values.max(initial=0) < np.inf)
+def _fences_hold(table: Table) -> bool:
+    assert table.fences is not None
+    table.fences.load_range()
+    fences = table.fences.data[table.start >> table.shift : table.fences.count]
+    return np.array_equal(fences, table.all()["id"][:: 1 << table.shift][: len(fences)])
 
 
 def _open_tables(
@@ -128,46 +203,60 @@ def _open_tables(
     """
     priorities, own = index.priorities, None
     if not priorities.is_stored and "priorities" in counts:
-        priorities.is_stored, priorities.table = (
-            True,
-            Table("priorities", np.float64, index.scratch),
-        )
+        priorities.is_stored, priorities.table = True, priorities.new_table()
         priorities.drop_tree()
     elif not priorities.is_stored:
         own, priorities.table = priorities.table, None
     for name, field in mutable.items():
         if name not in index.mutable:
-            index.mutable[name] = Table(f"fields/{name}", field.dtype, index.scratch, field.shape)
+            index.mutable[name] = index.new_table(f"fields/{name}", field.dtype, field.shape)
     return own
 
 
-def _extend_own_priorities(index: Index, own: Table, kept: Array | None, start: int) -> None:
+def _extend_own_priorities(index: Index, own: Table, kept: Array | None) -> Array:
     """New steps get the highest priority that the reader has seen, as if it had set that."""
+    priorities, steps = index.priorities, index.steps
     if kept is not None:
         own.keep(kept)
-    own.reserve(index.steps.count)
-    own.count, index.priorities.table = index.steps.count, own
-    own.data[start : own.count] = index.priorities.highest
-    own.dirty[start : own.count] = CHANGED * (index.priorities.highest != 1)
+    fresh = np.arange(max(own.count, steps.start), steps.count if priorities.highest != 1 else 0)
+    priorities.table = pad_like(own, steps)
+    own.write(fresh, priorities.highest)
+    return fresh
 
 
 def _check_counts(index: Index) -> None:
     end, limit, head, live, episodes = index.counters[: r.EPISODES + 1].tolist()
-    ordered = 0 <= head <= end <= limit <= min(2 * end + 2**10 + SLACK, r.MAX_POSITIONS)
+    ordered = (
+        index.steps.start <= head <= end <= limit <= min(2 * end + 2**10 + SLACK, r.MAX_POSITIONS)
+    )
     matching = end == index.steps.count and index.counters.min() >= 0
-    if not _are_priorities(np.array([index.priorities.highest])):
+    if not are_priorities(np.array([index.priorities.highest])):
         raise ValueError("its highest priority is negative or not finite")
     if not (ordered and matching and 0 <= live <= end - head and episodes == index.episodes.count):
         raise ValueError("its counts disagree with its tables, or pass their limits")
 
 
 @kernel
+def _steps_fit(steps: Array, end: int, rows: int) -> bool:
+    for step in steps:
+        has_row = 0 <= step.row < rows or step.row >= TAIL or not step.flags & r.LIVE
+        if not (has_row and -1 <= step.before < end and -1 <= step.after < end):
+            return False
+    return True
+
+
+@kernel
 def _links_hold(
     steps: Array,
-    episodes: Array,
     streams: Array,
     in_episode: Array,
     in_segment: Array,
+    episodes: Array,
+    fences: Array,
+    page_shift: int,
+    first_episode: int,
+    episode_count: int,
+    start: int,
     head: int,
     end: int,
     next_id: int,
@@ -176,29 +265,30 @@ def _links_hold(
 ) -> bool:
     """Counts each live step off `in_episode` and `in_segment`."""
     record = -1
-    for at in range(end):
+    for at in range(start, end):
         step = steps[at]
-        if not (steps[at - 1].id if at else -1) < step.id < next_id:
+        if not (steps[at - 1].id if at > start else -1) < step.id < next_id:
             return False
         if not (-1 <= step.before < end and -1 <= step.after < end):
             return False
         if not step.flags & r.LIVE:
             continue
         if record < 0 or episodes[record].id != step.episode:
-            record = find(episodes, len(episodes), step.episode)
+            record = find(episodes, fences, page_shift, first_episode, episode_count, step.episode)
         if record < 0 or at < head or step.before >= at or 0 <= step.after <= at:
             return False
         episode = episodes[record]
-        if (in_episode[record] == episode.live) != (episode.first == at):
+        if (in_episode[record - first_episode] == episode.live) != (episode.first == at):
             return False
-        in_episode[record] -= 1
-        if step.before >= 0 and not _is_linked(steps, step.before, at):
+        in_episode[record - first_episode] -= 1
+        if step.before >= 0 and not (step.before >= start and _is_linked(steps, step.before, at)):
             return False
         if step.after >= 0 and not _is_linked(steps, at, step.after):
             return False
         if step.after < 0 and streams[episode.stream].last != at:
             return False
-        if in_episode[record] and (step.after < 0 or steps[step.after].episode != step.episode):
+        is_last = step.after < 0 or steps[step.after].episode != step.episode
+        if in_episode[record - first_episode] and is_last:
             return False
         if 0 <= step.row < len(in_segment) << shift:
             in_segment[step.row >> shift] -= 1

@@ -1,49 +1,90 @@
 """Raw priorities, and the tree that is kept in step with them."""
 
+import math
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.index.lookup import find
+from diskreplay.errors import UsageError
+from diskreplay.index import lookup
+from diskreplay.index.marks import mark
 from diskreplay.index.records import LIVE
-from diskreplay.index.sum_tree import PriorityTree
-from diskreplay.index.table import CHANGED, Table, in_blocks
+from diskreplay.index.sum_tree import LARGEST_LEAF, SMALLEST_LEAF, SUMMARY, SumTree
+from diskreplay.index.table import Table
 from diskreplay.native.intrinsics import kernel
 
-_ALL_ONES = np.zeros(0)  # What the tree is given in place of a table.
+_ALL_ONES = np.zeros(0)  # What a kernel is given in place of a table.
+_ABOVE_ZERO = 5e-324
+
+
+class Scale(NamedTuple):
+    """A live step's mass is `(priority + eps) ** alpha`.
+
+    One that is too large is infinite, and one that is too small stays above 0. So the root of a
+    tree shows whether any is out of range.
+    """
+
+    alpha: float
+    eps: float
 
 
 class Priorities:
-    """Until one is set, every priority is 1 and the table does not exist."""
+    """Until one is set, every priority is 1 and the table does not exist.
+
+    Attributes:
+        is_stored: whether the table was loaded from a commit.
+        masses: each page's sum and least mass at `stored_scale`, as the last commit has them.
+            They let a tree be drawn from before its pages are read.
+    """
 
     def __init__(self, steps: Table, scratch: str | None) -> None:
         self.table: Table | None = None
-        self.is_stored = False  # Whether the table was loaded from a commit.
+        self.is_stored = False
         self.highest = 1.0
-        self._steps = steps
-        self._scratch = scratch
-        self._tree: PriorityTree | None = None
+        self.masses = Table("masses", SUMMARY, scratch, (), steps.directory.shelf)
+        self.masses.check = _are_summaries
+        self.stored_scale: Scale | None = None
+        self._steps, self._scratch = steps, scratch
+        self._tree: SumTree | None = None
+        self._scale: Scale | None = None
+        self._is_drawn_from = False
+        self._knows_changes = False  # Whether the tree has heard of all since a commit's masses.
+
+    def new_table(self) -> Table:
+        table = Table("priorities", np.float64, self._scratch, (), self._steps.directory.shelf, 1.0)
+        table.check = are_priorities
+        return table
 
     def require_table(self) -> Table:
         if self.table is None:
-            table = Table("priorities", np.float64, self._scratch)
-            table.reserve(self._steps.count)
-            table.count = self._steps.count
-            table.data[: table.count] = 1.0
-            self.table = table
+            self.table = pad_like(self.new_table(), self._steps)
         return self.table
 
-    def tree(self, alpha: float, eps: float) -> PriorityTree:
+    def tree(self, alpha: float, eps: float) -> SumTree:
         """The tree to draw from. `UsageError` while a live priority is out of its range."""
-        if self._tree is None or (self._tree.alpha, self._tree.eps) != (alpha, eps):
-            tables = self._steps.data, self._values()
-            tree = PriorityTree(len(self._steps.data), alpha, eps, self._scratch)
-            in_blocks(self._steps.count, 8, lambda at: tree.refresh(*tables, np.r_[at]))
-            self._tree = tree
-        self._tree.require_in_range(self._values())
-        if self._tree.is_too_large(self.highest) and self._tree.total:
+        self._is_drawn_from = True
+        tree = self._settled(Scale(alpha, eps))
+        if tree.total == math.inf or tree.least < SMALLEST_LEAF:
+            raise self._out_of_range(tree, alpha, eps)
+        if alpha * math.log(max(self.highest + eps, 1.0)) > math.log(LARGEST_LEAF) and tree.total:
             # It has been lowered since, and new steps must not bring it back.
-            self.highest = float(self.read(np.flatnonzero(self._tree.leaves)).max())
-        return self._tree
+            live = self._steps.start + np.flatnonzero(self._steps.all()["flags"] & LIVE)
+            self.highest = float(self.read(live).max())
+        return tree
+
+    def weigh(self, scale: Scale, positions: Array) -> Array:
+        """The masses at some positions, with 0 where there is no live step."""
+        steps, table, out = self._steps, self.table, np.empty(len(positions))
+        steps.load(positions)
+        if table is not None:
+            table.load(positions)
+        stored = _ALL_ONES if table is None else table.data
+        _masses(steps.data, steps.count, stored, *scale, positions, out)
+        return out
 
     def drop_tree(self) -> None:
         self._tree = None
@@ -51,10 +92,26 @@ class Priorities:
     def refresh(self, positions: Array) -> None:
         """Tell the tree about steps that came, went or changed."""
         if self._tree is not None and len(positions):
-            self._tree.refresh(self._steps.data, self._values(), positions)
+            self._tree.refresh(positions)
+
+    def follow(self, changed: Array, added: range) -> None:
+        """As `refresh`, for what a commit did."""
+        if self._tree is not None:
+            self._tree.refresh(
+                np.append(changed, np.arange(added.start, added.stop)), is_ours=False
+            )
+
+    def follow_extent(self) -> None:
+        if self._tree is not None:
+            self._tree.cover(self._steps.start, self._steps.count)
+
+    def unbuild(self, pages: range, has_changed: bool) -> None:
+        """Tell the tree that these pages of steps or of priorities are no longer loaded."""
+        if self._tree is not None:
+            self._tree.unbuild(pages, has_changed)
 
     def read(self, positions: Array) -> Array:
-        return np.ones(positions.shape) if self.table is None else self.table.data[positions]
+        return np.ones(positions.shape) if self.table is None else self.table.read(positions)
 
     def append(self, start: int, given: Array | None) -> None:
         """Set the priorities of new steps. NaN, or None for all, means the highest seen."""
@@ -67,33 +124,136 @@ class Priorities:
             self.table.reserve(count)
             self.table.data[start:count], self.table.count = values, count
         if self._tree is not None:
-            self.refresh(np.arange(start, count))
+            self._tree.cover(self._steps.start, count)
+            self._tree.refresh(np.arange(start, count))
 
     def update(self, ids: Array, values: Array) -> int:
         """Set the priorities of those ids that are live, in order, and say how many were."""
         table, positions = self.require_table(), np.empty(len(ids), np.int64)
-        steps = self._steps.data, self._steps.count
+        lookup.find_steps(*lookup.sorted_table(self._steps, ids), ids, positions)
+        table.load(positions)
         tree, self._tree = self._tree, None  # If we are interrupted, it is rebuilt.
-        count, highest = _update(*steps, table.data, table.dirty, ids, values, positions)
+        count, highest = _update(table.data, table.dirty.bits, positions, values)
         self.highest = max(self.highest, highest)
         if tree is not None:
-            tree.refresh(self._steps.data, table.data, positions)
+            tree.refresh(positions)
         self._tree = tree
         return count
 
-    def _values(self) -> Array:
-        return _ALL_ONES if self.table is None else self.table.data
+    # The stored masses
+
+    def adopt_masses(self, scale: Scale | None) -> None:
+        """Note the scale of a commit's masses, once it has been followed."""
+        self.stored_scale = scale
+        if self._tree is None and scale and (self.is_stored or self.table is None):
+            self._plant(scale)
+            self._knows_changes = True
+
+    def catch_up(self, scale: Scale, most: int) -> bool:
+        """Sum up to `most` changed pages. True once all are."""
+        return self._planted(scale).settle(self._stored(), self._is_drawn_from, most)
+
+    def store_masses(self, scale: Scale | None) -> None:
+        """Bring `masses` up to date, for the next commit."""
+        masses = self.masses
+        if scale is None:
+            self.stored_scale, self._knows_changes = None, False
+            if masses.count:
+                masses.replace(np.zeros(0, np.int64))
+            return
+        summaries, first = self._settled(scale).summaries(), self._steps.start >> self._steps.shift
+        masses.pad(first + len(summaries))
+        masses.load_range(first)
+        stored = masses.data[first : masses.count].view(np.float64).reshape(-1, 2)
+        changed = np.flatnonzero((stored != summaries).view(np.uint16))
+        stored[changed] = summaries[changed]
+        masses.dirty.add(first + changed)
+        self.stored_scale = scale
+
+    def masses_hold(self) -> bool:
+        """Whether the stored masses are those of the steps. Another `pow` may round otherwise."""
+        if self.stored_scale is None:
+            return True
+        tree = SumTree(self._steps.shift, None, partial(self.weigh, self.stored_scale))
+        tree.cover(self._steps.start, self._steps.count)
+        tree.settle(None, keep=False)
+        stored = self.masses.read(
+            np.arange(self._steps.start >> self._steps.shift, self.masses.count)
+        )
+        return np.allclose(stored.view(np.float64).reshape(-1, 2), tree.summaries(), 1e-9, 0)
+
+    def _stored(self) -> Callable[[Array], Array] | None:
+        is_usable = self._knows_changes and self._scale == self.stored_scale
+        return self.masses.read if is_usable else None
+
+    def _settled(self, scale: Scale) -> SumTree:
+        tree = self._planted(scale)
+        tree.settle(self._stored(), self._is_drawn_from)
+        return tree
+
+    def _planted(self, scale: Scale) -> SumTree:
+        return self._tree if self._tree is not None and self._scale == scale else self._plant(scale)
+
+    def _plant(self, scale: Scale) -> SumTree:
+        self._scale, self._knows_changes = scale, False
+        # Held weakly, so that a closed store's memory is freed at once.
+        weigh = partial(Priorities.weigh, weakref.proxy(self), Scale(*map(float, scale)))
+        self._tree = SumTree(self._steps.shift, self._scratch, weigh)
+        self.follow_extent()
+        return self._tree
+
+    def _out_of_range(self, tree: SumTree, alpha: float, eps: float) -> UsageError:
+        if tree.total == math.inf:
+            leaf, fault = math.inf, f"over {LARGEST_LEAF:g}"
+            remedy = "lower it with update_priorities, or open the store with a smaller alpha"
+        else:
+            leaf, fault = tree.least, f"under {SMALLEST_LEAF:.1e}, but not 0"
+            remedy = "raise it with update_priorities, or open the store with a larger eps"
+        (priority,) = self.read(np.array([tree.position_of(leaf)]))
+        return UsageError(
+            f"a step's priority of {priority:g} cannot be drawn in proportion: with "
+            f"alpha={alpha:g} and eps={eps:g}, (priority + eps) ** alpha is {fault}; " + remedy
+        )
+
+
+def pad_like(table: Table, steps: Table) -> Table:
+    """Give a new table its fill value for every step."""
+    if steps.is_paged:
+        table.begin_paging()
+    table.pad(steps.count)
+    if steps.is_paged:
+        table.drop_below(steps.start)
+    return table
+
+
+def are_priorities(values: Array) -> bool:
+    return bool(values.min(initial=0) >= 0 and values.max(initial=0) < np.inf)
+
+
+def _are_summaries(records: Array) -> bool:
+    return bool(np.all((records["sum"] >= 0) & (records["least"] >= 0)))
 
 
 @kernel
-def _update(
-    steps: Array, end: int, stored: Array, dirty: Array, ids: Array, values: Array, found: Array
-) -> tuple[int, float]:
+def _update(stored: Array, dirty: Array, positions: Array, values: Array) -> tuple[int, float]:
     count, highest = 0, 0.0
-    for i in range(len(ids)):
-        at = find(steps, end, ids[i])
-        found[i] = at if at >= 0 and steps[at].flags & LIVE else -1
-        if found[i] >= 0:
-            stored[at], dirty[at] = values[i], CHANGED
+    for i in range(len(positions)):
+        if positions[i] >= 0:
+            stored[positions[i]] = values[i]
+            mark(dirty, positions[i])
             count, highest = count + 1, max(highest, values[i])
     return count, highest
+
+
+@kernel
+def _masses(
+    steps: Array, end: int, stored: Array, alpha: float, eps: float, positions: Array, out: Array
+) -> None:
+    last, mass = -1.0, 0.0
+    for i in range(len(positions)):
+        at, out[i] = positions[i], 0.0
+        if at < end and steps[at].flags & LIVE:
+            base = (stored[at] if len(stored) else 1.0) + eps
+            if base != last:
+                last, mass = base, max(base**alpha, min(base, _ABOVE_ZERO))
+            out[i] = mass if mass <= LARGEST_LEAF else np.inf

@@ -1,22 +1,38 @@
-"""A growing, mapped array of records that can say what changed since the last commit."""
+"""A growing array of records that can say what changed since the last commit.
+
+A small table lies whole in the commits. A *paged* one lies in page files, from which a page is
+loaded when it is first needed. Commits then hold only its *loose* records: those that differ from
+the files.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay import codecs
 from diskreplay.batch import Array
+from diskreplay.index.marks import Marks
+from diskreplay.index.patches import Patches
 from diskreplay.native import maps
+from diskreplay.native.intrinsics import kernel, load8, load64
+from diskreplay.native.sparse import Sparse
+from diskreplay.storage.array import ArraySpec
 from diskreplay.storage.commit import Blob, Commit
+from diskreplay.storage.pages import Directory, Encoded, PageFile, Shelf
+from diskreplay.storage.shard import encode_chunks
 
-# The marks in `dirty`. Kernels write CHANGED.
-CLEAN, CHANGED, CAPTURED = range(3)
+# The states of a page. A kernel that needs an absent one marks it as wanted.
+LOADED, ABSENT, WANTED = range(3)
+# A table that holds more than this lets go of new pages once they are in a file.
+HELD_BYTES = 2**30
 
 _BLOCK_BYTES = 2**22
+_PAGE_BYTES = 2**15
 _SHUFFLED_BYTES = 64
-_STRETCH = 4096
+_NO_POSITIONS = np.zeros(0, np.int64)
 
 
 @dataclass
@@ -36,128 +52,501 @@ class _Baseline:
             self.count = int(np.count_nonzero(keep))
 
 
-class Table:
-    """`data[:count]` are the records. Whoever changes one sets its entry in `dirty`."""
+class Draft(NamedTuple):
+    """A copy of a group's pages, from `first` on. The `skipped` before it have been dropped."""
 
-    def __init__(self, name: str, dtype: Any, scratch: str | None, shape: tuple[int, ...] = ()):
-        self.name = name
-        self.count = 0
+    group: int
+    first: int
+    skipped: int
+    pages: Array
+    shuffle: int
+    moves: int
+
+    def encode(self) -> Encoded:
+        pages = self.pages
+        if self.shuffle:
+            _transpose(self.pages.reshape(-1), pages := np.empty_like(pages), self.shuffle)
+        spec = ArraySpec("", "uint8", pages.shape[1:], codecs.ZSTD, 1, 1)
+        body, sizes = encode_chunks(spec, pages)
+        return Encoded(body, np.pad(sizes, (self.skipped, 0)), 0)
+
+
+class Changes(NamedTuple):
+    """What a commit did to a table, besides dropping records."""
+
+    changed: Array
+    added: range
+    records: list[Array]
+    unloaded: list[range]  # Pages.
+
+
+class Table:
+    """`data[start:count]` are the records, wherever their pages are loaded.
+
+    Whoever changes one marks it in `dirty`. Loading may move `data`.
+
+    Attributes:
+        pages: the state of each page, which has `1 << shift` records.
+        absent: how many pages are not loaded.
+        generation: rises when positions change in a way that a follower cannot repeat.
+        fences: where records lie in order of id, the first id of each page that was ever written.
+        check: whether some records are safe for kernels to follow.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dtype: Any,
+        scratch: str | None,
+        shape: tuple[int, ...] = (),
+        shelf: Shelf | None = None,
+        fill: float = 0,
+    ) -> None:
+        self.name, self._scratch, self._fill = name, scratch, fill
         self.data = np.zeros((0, *shape), dtype)
-        self.dirty = np.zeros(0, np.uint8)
         self.record_bytes = self.data.itemsize * math.prod(shape)
         # Shuffled, the removal of a whole segment takes a few kilobytes: a full disk's reserve.
         self._shuffle = self.record_bytes if self.record_bytes <= _SHUFFLED_BYTES else 0
-        self._scratch = scratch
-        self._durable = _Baseline()
-        self._captured = _Baseline()
+        shelf = shelf or Shelf()
+        fitting = max(_PAGE_BYTES // max(self.record_bytes, 1), 1)
+        self.shift = min(fitting, shelf.page_records).bit_length() - 1
+        per_file = shelf.file_pages >> (max(self.record_bytes - 1, 0) // _PAGE_BYTES).bit_length()
+        self.directory = Directory(name, shelf, max(per_file, 1))
+        self._group_shift = self.shift + self.directory.per_file.bit_length() - 1
+        is_keyed = "id" in (self.data.dtype.names or ())
+        self.fences = Table(f"fences/{name}", np.int64, scratch, (), shelf) if is_keyed else None
+        self.check: Callable[[Array], bool] | None = None
+        self.generation = self._moves = 0
+        self._empty()
 
-    def reserve(self, count: int) -> bool:
-        """Make room for `count` records. True if that moved the arrays."""
-        if count <= len(self.data):
-            return False
-        room = max(count + count // 2, 16)
-        self._move_to(self._allocate(room))
-        return True
+    def _empty(self) -> None:
+        self.start = self.count = self.absent = self._claimed_to = self._marked_to = 0
+        self.is_paged = False
+        self._memory = Sparse(self._scratch, self.record_bytes << self.shift)
+        self.pages = np.zeros(0, np.uint8)
+        self.dirty, self._loose, self._patches = Marks(), Marks(), Patches()
+        self._loose_counts = np.zeros(0, np.int64)  # By group.
+        self._unconfirmed = _NO_POSITIONS
+        self._durable, self._captured = _Baseline(), _Baseline()
+        self._moves += 1
+        self._view()
+
+    @property
+    def held_bytes(self) -> int:
+        return (self.count - self.start) * self.record_bytes
+
+    @property
+    def loose_bytes(self) -> int:
+        """What a snapshot would hold, as of the last `due_groups` or `capture`."""
+        if not self.is_paged:
+            return self.held_bytes
+        return int(self._loose_counts.sum()) * self.record_bytes + 48 * len(self.directory.files)
+
+    # Reading and writing
+
+    def read(self, positions: Array) -> Array:
+        """The records at some positions, and any record at all for -1."""
+        self.load(positions)
+        return self.data.take(positions, axis=0, mode="clip")
+
+    def write(self, positions: Array, records: Any) -> None:
+        self.load(positions)
+        self.data[positions] = records
+        self.dirty.add(positions)
+
+    def blank(self, count: int) -> Array:
+        """Records as they are until they are first set."""
+        return np.full((count, *self.data.shape[1:]), self._fill, self.data.dtype)
+
+    def all(self) -> Array:
+        """The records from `start` on."""
+        self.load_range()
+        return self.data[self.start : self.count]
+
+    def load(self, positions: Array) -> None:
+        if self.absent:
+            positions = np.ascontiguousarray(positions, np.int64).reshape(-1)
+            if _want_all(self.pages, self.shift, positions):
+                self.load_wanted()
+
+    def load_range(self, lo: int = 0, hi: int | None = None) -> None:
+        if self.absent:
+            first = max(lo, self.start) >> self.shift
+            stop = self._pages_for(self.count if hi is None else min(hi, self.count))
+            self.load_pages(first + np.flatnonzero(self.pages[first:stop]))
+
+    def load_like(self, other: "Table") -> None:
+        """Load the pages that are loaded in another table, whose pages are as long."""
+        if self.absent:
+            pages = slice(self.start >> self.shift, self._pages_for(self.count))
+            is_due = (self.pages[pages] != LOADED) & (other.pages[pages] == LOADED)
+            self.load_pages(pages.start + np.flatnonzero(is_due))
+
+    def load_wanted(self) -> None:
+        """Also finishes one group of which much is loaded, as a file is cheaper to read whole."""
+        first, size = self.start >> self.shift, self.directory.per_file
+        wanted = first + np.flatnonzero(self.pages[first:] == WANTED)
+        self.pages[wanted] = ABSENT
+        self.load_pages(wanted)
+        first = int(wanted[0]) // size * size
+        rest = first + np.flatnonzero(self.pages[first : first + size])
+        if first // size in self.directory.files and 2 * len(rest) < size and size > 8:
+            self.load_pages(rest)
+
+    def load_pages(self, pages: Array) -> None:
+        """Load some absent pages, which are sorted."""
+        step = max(2 * _BLOCK_BYTES // max(self._memory.rows.shape[1], 1), 1)
+        for start in range(0, len(pages), step):
+            self._load(pages[start : start + step])
+
+    def _load(self, pages: Array) -> None:
+        self._claim(pages)
+        rows, blank, size = self._memory.rows, set(pages.tolist()), 1 << self.shift
+        for page, plain in self.directory.read(pages.tolist(), rows.shape[1]):
+            blank.remove(page)
+            if self._shuffle:
+                _transpose(np.frombuffer(plain, np.uint8), rows[page : page + 1], size)
+            else:
+                rows[page] = np.frombuffer(plain, np.uint8)
+        by_page = self.data.reshape(len(rows), size, *self.data.shape[1:])
+        by_page[sorted(blank)] = self._fill
+        self._patches.lay_over(_opaque(self.data), pages << self.shift, size)
+        if self.check and not self.check(rows[pages].view(self.data.dtype).reshape(-1)):
+            page = next(page for page in pages.tolist() if not self.check(by_page[page]))
+            raise self.directory.damaged(page, f"table {self.name!r} is not consistent")
+        self.pages[pages] = LOADED
+        self.absent -= len(pages)
+
+    # Growing and shrinking
+
+    def reserve(self, count: int) -> None:
+        """Make room to write the records up to `count`."""
+        if count > self._claimed_to:
+            self.load_range(self.count >> self.shift << self.shift)
+            stop = self._pages_for(count + min(count // 8, _BLOCK_BYTES >> 6))
+            self._make_room(stop)
+            self._claim(np.arange(self.count >> self.shift, stop))
+            self._claimed_to = stop << self.shift
+
+    def pad(self, count: int) -> None:
+        """Grow by records that hold the fill value. In a paged table, they cost nothing yet."""
+        end = min(self._pages_for(self.count) << self.shift, count) if self.is_paged else count
+        self.reserve(end)
+        self.data[self.count : end] = self._fill
+        self._extend(count, self._pages_for(end))
+        self._marked_to = count
+
+    def drop_below(self, position: int) -> None:
+        """Forget the whole pages below a position, in a paged table."""
+        first, stop = self.start >> self.shift, min(position, self.count) >> self.shift
+        if first < stop:
+            self._settle(self.start, stop << self.shift)
+            self.absent -= int(np.count_nonzero(self.pages[first:stop]))
+            self.pages[first:stop] = LOADED
+            self._memory.release(first, stop)
+            self.directory.drop(range(first // self.directory.per_file, self._group_of(stop)))
+            self.start = stop << self.shift
 
     def keep(self, keep: Array) -> None:
-        """Drop the records that `keep` does not mark, closing the gaps."""
-        for baseline in (self._durable, self._captured):
+        """In a table that is not paged, close the gaps of the records that `keep` does not mark."""
+        self.dirty.add(self._unconfirmed)
+        changed = np.zeros(self.count, bool)
+        changed[self.dirty.listed()] = True
+        baselines = self._durable, self._captured
+        self._gather(np.flatnonzero(keep))
+        self._durable, self._captured = baselines
+        for baseline in baselines:
             baseline.drop(keep)
-        count = int(np.count_nonzero(keep))
-        shrink = len(self.data) > 4 * count + 4096
-        data = self._allocate(2 * count + 16) if shrink else self.data
-        dirty = self._allocate_marks(len(data)) if shrink else self.dirty
-        for source, target in ((self.data, data), (self.dirty, dirty)):
-            _compress(_opaque(source), keep, _opaque(target))
-        dirty[count : self.count] = CLEAN
-        self.data, self.dirty, self.count = data, dirty, count
+        self.dirty.add(np.flatnonzero(changed[keep]))
+
+    def replace(self, positions: Array) -> None:
+        """Become the records at these loaded positions. The next commit holds them all anew."""
+        self._gather(positions)
+        self.generation += 1
+        self.directory.drop(list(self.directory.files))
+        if self.fences:
+            self.fences.replace(_NO_POSITIONS)
+
+    def _gather(self, positions: Array) -> None:
+        source = _opaque(self.data)
+        self._empty()
+        self.reserve(len(positions))
+
+        def move(block: slice) -> None:
+            _opaque(self.data)[block] = source[positions[block]]
+
+        in_blocks(len(positions), self.record_bytes, move)
+        self.count = len(positions)
+
+    def _extend(self, count: int, first_absent: int) -> None:
+        stop = self._pages_for(count)
+        self._make_room(stop)
+        if first_absent < stop:
+            self.pages[first_absent:stop] = ABSENT
+            self.absent += stop - first_absent
+            self._claimed_to = 0
+        self.count = count
+
+    def _make_room(self, pages: int) -> None:
+        if pages > len(self.pages):
+            self._memory.grow(pages)
+            self._view()
+            self.pages = np.pad(self.pages, (0, len(self._memory.rows) - len(self.pages)))
+            groups = self._group_of(len(self.pages)) + 1
+            self._loose_counts = np.pad(self._loose_counts, (0, groups - len(self._loose_counts)))
+            self.dirty.grow(len(self.data))
+            self._loose.grow(len(self.data) * self.is_paged)
+
+    def _claim(self, pages: Array) -> None:
+        rows = self._memory.rows
+        self._memory.claim(pages)
+        if self._memory.rows is not rows:
+            self._view()
+
+    def _view(self) -> None:
+        shape = len(self._memory.rows) << self.shift, *self.data.shape[1:]
+        self.data = np.ndarray(shape, self.data.dtype, self._memory.rows)
+
+    def _pages_for(self, count: int) -> int:
+        return -(-count >> self.shift)
+
+    def _group_of(self, page: int) -> int:
+        return page // self.directory.per_file
+
+    # Writing pages
+
+    def begin_paging(self) -> None:
+        if not self.is_paged:
+            self.is_paged, self._marked_to = True, self._durable.count
+            self._loose.grow(len(self.data))
+            self._loosen(_NO_POSITIONS, range(self.count))
+
+    def due_groups(self, sparseness: int, limit: int) -> list[int]:
+        """Those whose whole pages below `limit` have a loose record in every `sparseness`."""
+        self._note_changes()
+        shift, limit = self._group_shift, limit >> self.shift << self.shift
+        groups = np.arange(self.start >> shift, -(-limit >> shift) if self.record_bytes else 0)
+        sizes = np.minimum(groups + 1 << shift, limit) - np.maximum(groups << shift, self.start)
+        beyond = np.clip(self.count, limit, np.maximum(groups + 1 << shift, limit)) - limit
+        least = np.maximum(sizes // sparseness, 1 << self.shift)
+        return groups[(self._loose_counts[groups] - beyond >= least) & (sizes > 0)].tolist()
+
+    def draft(self, group: int, limit: int) -> Draft | None:
+        """None if the group has been dropped since it was due."""
+        base, file = group * self.directory.per_file, self.directory.files.get(group)
+        first = max(base, self.start >> self.shift)
+        stop = min(base + self.directory.per_file, min(limit, self.count) >> self.shift)
+        if not self.is_paged or stop <= first or (file and stop < base + file.pages):
+            return None
+        self.load_range(first << self.shift, stop << self.shift)
+        pages = self._memory.rows[first:stop].copy()
+        return Draft(group, first, first - base, pages, self._shuffle, self._moves)
+
+    def install(self, draft: Draft, file: PageFile, may_unload: bool = True) -> range:
+        """List a draft's file. What has changed since stays loose. Returns the pages let go."""
+        first = max(draft.first, self.start >> self.shift)
+        stop = draft.first + len(draft.pages)
+        if draft.moves != self._moves or stop <= first:
+            self.directory.shelf.released.append(file)
+            return range(0)
+        lo, hi, is_new = (
+            first << self.shift,
+            stop << self.shift,
+            draft.group not in self.directory.files,
+        )
+        self._note_changes()
+        self._settle(lo, hi)
+        self.directory.put(draft.group, file)
+        self._extend_fences(stop)
+        differing = np.empty(hi - lo, np.int64)
+        addresses = draft.pages[first - draft.first :].ctypes.data, self.data[lo:].ctypes.data
+        count = _list_differing(*addresses, self.record_bytes, differing)
+        self.dirty.add(lo + differing[:count])
+        if count or not (is_new and may_unload) or self._memory.claimed_bytes <= HELD_BYTES:
+            return range(0)
+        self._unload(first, stop)
+        return range(first, stop)
+
+    def _extend_fences(self, stop: int) -> None:
+        if (fences := self.fences) and fences.count < stop:
+            first = max(fences.count, self.start >> self.shift)
+            fences.reserve(stop)
+            fences.data[fences.count : first] = 0
+            ids = self.data["id"][first << self.shift : stop << self.shift : 1 << self.shift]
+            fences.data[first:stop], fences.count = ids, stop
+
+    def _unload(self, first: int, stop: int) -> None:
+        self.absent += int(np.count_nonzero(self.pages[first:stop] == LOADED))
+        self.pages[first:stop] = ABSENT
+        self._memory.release(first, stop)
+
+    def _note_changes(self) -> None:
+        """Count as loose all that is dirty or new."""
+        self.dirty.add_range(max(self._marked_to, self.start), self.count)
+        self._marked_to = self.count
+        self._loose.absorb(self.dirty, self._group_shift, self._loose_counts)
+
+    def _loosen(self, positions: Array, stretch: range) -> None:
+        fresh = Marks(len(self.data))
+        fresh.add(positions)
+        fresh.add_range(stretch.start, stretch.stop)
+        self._loose.absorb(fresh, self._group_shift, self._loose_counts)
+
+    def _settle(self, lo: int, hi: int) -> None:
+        """No commit need tell of these records any more."""
+        shift = self._group_shift
+        for group in range(lo >> shift, -(-hi >> shift)):
+            part = max(lo, group << shift), min(hi, group + 1 << shift)
+            self._loose_counts[group] -= self._loose.remove_range(*part)
+        self.dirty.remove_range(lo, hi)
+        self._patches.remove_range(lo, hi)
+        first, stop = self._unconfirmed.searchsorted([lo, hi])
+        if first < stop:
+            self._unconfirmed = np.concatenate(
+                [self._unconfirmed[:first], self._unconfirmed[stop:]]
+            )
+
+    # Commits
 
     def capture(self, whole: bool) -> dict[str, Blob]:
-        """Copies of all records, or of what differs from the last confirmed capture."""
-        changed = _marked(self.dirty[: self.count])
-        self.dirty[changed] = CAPTURED
+        """Copies of the loose records, or of what differs from the last confirmed capture."""
+        self.dirty.add(self._unconfirmed)
+        if self.is_paged:
+            self._note_changes()
+        changed = self._unconfirmed = self.dirty.listed(clear=True)
         self._captured = _Baseline(self.count)
-        start = 0 if whole else self._durable.count
-        added = self._allocate(self.count - start)
-        _opaque(added)[:] = _opaque(self.data)[start : self.count]
-        can_be_mapped = whole and added.nbytes >= maps.HEAP_LIMIT
-        blobs = {"added": Blob(added, not can_be_mapped, self._shuffle)} if added.nbytes else {}
-        changed = changed[: np.searchsorted(changed, start)]
+        first = 0 if whole else self._durable.count
+        if self.is_paged:
+            changed = self._loose.listed() if whole else changed
+            first = max(
+                first, _start_of_last_run(changed[changed.searchsorted(first) :], self.count)
+            )
+        changed, blobs = changed[: changed.searchsorted(first)], {}
+        if first < self.count and self.record_bytes:
+            blobs["added"] = Blob(self._copy(np.arange(first, self.count)), True, self._shuffle)
         if len(changed) and self.record_bytes:
-            blobs["at"] = Blob(np.diff(changed, prepend=0).astype("<u4"))
-            blobs["changed"] = Blob(_opaque(self.data)[changed], True, self._shuffle)
+            blobs["at"] = Blob(lambda: np.diff(changed, prepend=0).astype("<u4"))
+            blobs["changed"] = Blob(self._copy(changed), True, self._shuffle)
         if not whole and self._durable.kept is not None:
             blobs["kept"] = Blob(np.packbits(self._durable.kept))
-        return {f"{self.name}/{part}": blob for part, blob in blobs.items()}
+        own = {f"{self.name}/{part}": blob for part, blob in blobs.items()}
+        return own | self.directory.capture(whole)
+
+    def _copy(self, positions: Array) -> Array:
+        """Some loose records, without loading a page."""
+        data = _opaque(self.data)
+        out = maps.scratch_array(self._scratch, (len(positions), *data.shape[1:]), data.dtype)
+        is_absent = self.pages.take(positions >> self.shift) != LOADED if self.absent else None
+        if is_absent is None or not is_absent.any():
+            return data.take(positions, axis=0, out=out, mode="clip")
+        out[~is_absent] = data[positions[~is_absent]]
+        self._patches.copy_to(positions[is_absent], np.flatnonzero(is_absent), out)
+        return out
 
     def confirm(self) -> None:
         """Note that the last capture is durable."""
         self._durable, self._captured = self._captured, _Baseline()
-        marked = _marked(self.dirty[: self.count])
-        self.dirty[marked[self.dirty[marked] == CAPTURED]] = CLEAN
+        self._unconfirmed = _NO_POSITIONS
+        self.directory.confirm()
+
+    def reset(self, generation: int) -> None:
+        """In a follower, before a commit that holds the whole table anew."""
+        self._empty()
+        self.generation = generation
+        self.directory.forget(self.directory.files)
 
     def kept_by(self, commit: Commit) -> Array | None:
         """Which of the records a commit keeps, if it drops any."""
         if not commit.has(f"{self.name}/kept"):
             return None
+        if self.is_paged:
+            raise ValueError(f"it squeezes table {self.name!r}, which is paged")
         return np.unpackbits(commit.blob(f"{self.name}/kept"), count=self.count).view(bool)
 
     def changed_by(self, commit: Commit) -> Array:
-        """The older positions whose records a commit changes."""
+        """The positions of a commit's "changed" records."""
         if not commit.has(f"{self.name}/at"):
-            return np.zeros(0, np.int64)
+            return _NO_POSITIONS
         return np.cumsum(commit.blob(f"{self.name}/at").view("<u4"), dtype=np.int64)
 
-    def records_in(self, commit: Commit, part: str, count: int) -> Array:
+    def records_of(self, page: bytes) -> Array:
+        """The records in the plain bytes of a stored page."""
+        content = np.frombuffer(page, np.uint8)
+        if self._shuffle:
+            _transpose(content, content := np.empty((1, len(page)), np.uint8), 1 << self.shift)
+        return np.ndarray((1 << self.shift, *self.data.shape[1:]), self.data.dtype, content)
+
+    def records_in(self, commit: Commit, part: str) -> Array:
         """The records that a commit has "added" or "changed"."""
+        if not commit.has(f"{self.name}/{part}") or not self.record_bytes:
+            return self.data[:0].copy()
         stored, size = commit.sizes(f"{self.name}/{part}")
-        if size != count * self.record_bytes:
-            raise ValueError(f"table {self.name!r} claims {count} records in {size} bytes")
+        count, rest = divmod(size, self.record_bytes)
+        if rest:
+            raise ValueError(f"table {self.name!r} has part of a record")
         content = commit.blob(f"{self.name}/{part}")
         if stored < size and self._shuffle:
-            content = np.ascontiguousarray(content.reshape(self.record_bytes, count).T)
+            _transpose(content, content := np.empty((1, size), np.uint8), count)
         return np.ndarray((count, *self.data.shape[1:]), self.data.dtype, content)
 
-    def apply(self, commit: Commit, count: int, share: bool) -> Array:
-        """Follow a commit, after `keep`. Returns the older positions that it changes.
-
-        With `share`, a snapshot is mapped copy-on-write, so that processes share its pages.
-        """
-        changed = self.changed_by(commit)
-        if len(changed):
-            records = self.records_in(commit, "changed", len(changed))
-            _opaque(self.data)[: self.count][changed] = _opaque(records)
-        if count < self.count:
+    def apply(self, commit: Commit, count: int, start: int | None) -> Changes:
+        """Follow a commit, after `reset` or `keep`. `start` is None unless the table is paged."""
+        changed, records = self.changed_by(commit), self.records_in(commit, "changed")
+        added, lowest = self.records_in(commit, "added"), start or 0
+        first = count - len(added)
+        if count < self.count or lowest < self.start:
             raise ValueError(f"table {self.name!r} shrinks to {count} records unannounced")
-        if count > self.count and self.record_bytes:
-            self._append(commit, count, share)
-        self.reserve(count)
-        self.count = count
-        self._durable = _Baseline(count)
-        return changed
-
-    def _append(self, commit: Commit, count: int, share: bool) -> None:
-        name, room = f"{self.name}/added", count + count // 2
-        records = _opaque(self.records_in(commit, "added", count - self.count))
-        can_share = share and commit.is_snapshot
-        shared = commit.private_map(name, room * self.record_bytes) if can_share else None
-        if shared is None:
+        if start is None and self.record_bytes and (first != self.count or self.is_paged):
+            claim = f"{count - self.count} records in {added.nbytes} bytes"
+            raise ValueError(f"table {self.name!r} claims {claim}")
+        is_inside = not len(changed) or lowest <= changed[0] <= changed[-1] < first
+        if len(changed) != len(records) or first < lowest or not is_inside:
+            raise ValueError(f"table {self.name!r} changes records that it does not have")
+        if start is None:
             self.reserve(count)
-            _opaque(self.data)[self.count : count] = records
+            self.count, unloaded = count, []
+            _opaque(self.data)[changed], _opaque(self.data)[first:count] = map(
+                _opaque, (records, added)
+            )
         else:
-            self._move_to(np.ndarray((room, *self.data.shape[1:]), self.data.dtype, shared))
+            unloaded = self._follow_files(commit, count, start)
+            self._enter(changed, records, added)
+        self._durable, self._marked_to = _Baseline(count), count
+        return Changes(changed, range(first, count), [records, added], unloaded)
 
-    def _move_to(self, data: Array) -> None:
-        dirty = self._allocate_marks(len(data))
-        _opaque(data)[: self.count] = _opaque(self.data)[: self.count]
-        dirty[: self.count] = self.dirty[: self.count]
-        self.data, self.dirty = data, dirty
+    def _follow_files(self, commit: Commit, count: int, start: int) -> list[range]:
+        self.begin_paging()
+        if not self.count:  # Spares a pass over the pages that were dropped long ago.
+            self.start = start >> self.shift << self.shift
+        self._extend(count, max(self._pages_for(self.count), self.start >> self.shift))
+        groups, unloaded = self.directory.apply(commit), []
+        self.drop_below(start)
+        for group in groups if self._durable.count else ():
+            file, base = self.directory.files.get(group), group * self.directory.per_file
+            first = max(base, self.start >> self.shift)
+            stop = min(base + file.pages, count >> self.shift) if file else first
+            if first < stop:
+                self._settle(first << self.shift, stop << self.shift)
+                self._unload(first, stop)
+                unloaded.append(range(first, stop))
+        return unloaded
 
-    def _allocate(self, room: int) -> Array:
-        return maps.scratch_array(self._scratch, (room, *self.data.shape[1:]), self.data.dtype)
-
-    def _allocate_marks(self, room: int) -> Array:
-        return maps.scratch_array(self._scratch, (room,), np.uint8)
+    def _enter(self, changed: Array, records: Array, added: Array) -> None:
+        """The pages that the added records fill become loaded, so the newest always are."""
+        first = self.count - len(added)
+        self._loosen(changed, range(first, self.count))
+        edge = min(self._pages_for(first) << self.shift, self.count)
+        if edge < self.count:
+            pages = np.arange(edge >> self.shift, self._pages_for(self.count))
+            self._claim(pages)
+            self.absent -= int(np.count_nonzero(self.pages[pages]))
+            self.pages[pages] = LOADED
+            _opaque(self.data)[edge : self.count] = _opaque(added)[edge - first :]
+        changed = np.append(changed, np.arange(first, edge))
+        records = np.concatenate([_opaque(records), _opaque(added)[: edge - first]])
+        is_absent = self.pages[changed >> self.shift] != LOADED
+        _opaque(self.data)[changed[~is_absent]] = records[~is_absent]
+        self._patches.add(changed[is_absent], records[is_absent])
 
 
 def in_blocks(count: int, record_bytes: int, visit: Callable[[slice], Any]) -> list[Any]:
@@ -166,15 +555,10 @@ def in_blocks(count: int, record_bytes: int, visit: Callable[[slice], Any]) -> l
     return [visit(slice(start, min(start + step, count))) for start in range(0, count, step)]
 
 
-def _marked(marks: Array) -> Array:
-    """The positions that are not clean. Long clean stretches are skipped at the speed of memory."""
-    whole = len(marks) - len(marks) % _STRETCH
-    stretches = marks[:whole].reshape(-1, _STRETCH)
-    (touched,) = np.bitwise_or.reduce(stretches.view(np.uint64), axis=1).nonzero()
-    if 4 * len(touched) >= len(stretches):
-        return np.flatnonzero(marks != CLEAN)
-    rows, offsets = stretches[touched].nonzero()
-    return np.append(touched[rows] * _STRETCH + offsets, whole + np.flatnonzero(marks[whole:]))
+def _start_of_last_run(positions: Array, count: int) -> int:
+    """The position from which all that are below `count` are among these sorted ones."""
+    gaps = positions - np.arange(len(positions))
+    return count - len(positions) + int(gaps.searchsorted(count - len(positions)))
 
 
 def _opaque(data: Array) -> Array:
@@ -182,13 +566,45 @@ def _opaque(data: Array) -> Array:
     return data.view(f"V{data.itemsize}") if data.dtype.names else data
 
 
-def _compress(source: Array, keep: Array, target: Array) -> None:
-    filled = 0
+@kernel
+def want(pages: Array, shift: int, at: int) -> bool:
+    """Whether a position's page has yet to be loaded, in which case it is marked as wanted."""
+    if not 0 <= at >> shift < len(pages) or pages[at >> shift] == LOADED:
+        return False
+    pages[at >> shift] = WANTED
+    return True
 
-    def move(block: slice) -> None:
-        nonlocal filled
-        kept = source[block].compress(keep[block], axis=0)
-        target[filled : filled + len(kept)] = kept
-        filled += len(kept)
 
-    in_blocks(len(keep), source[:1].nbytes, move)
+@kernel
+def _want_all(pages: Array, shift: int, positions: Array) -> bool:
+    is_lacking = False
+    for at in positions:
+        is_lacking |= want(pages, shift, at)
+    return is_lacking
+
+
+@kernel
+def _transpose(source: Array, target: Array, columns: int) -> None:
+    """Each row of `target` gets the transpose of the next matrix of bytes in `source`."""
+    size = target.shape[1]
+    rows = size // columns
+    for number in range(len(target)):
+        for column in range(columns):
+            for row in range(rows):
+                at, to = number * size + row * columns + column, column * rows + row
+                target[number, np.uint64(to)] = source[np.uint64(at)]
+
+
+@kernel
+def _list_differing(one: int, other: int, size: int, out: Array) -> int:
+    """Compare `len(out)` records of `size` bytes at two addresses. Returns how many differ."""
+    count = 0
+    for record in range(len(out)):
+        start, difference = record * size, 0
+        for offset in range(start, start + (size & ~7), 8):
+            difference |= load64(one + offset) ^ load64(other + offset)
+        for offset in range(start + (size & ~7), start + size):
+            difference |= load8(one + offset) ^ load8(other + offset)
+        out[count] = record
+        count += difference != 0
+    return count

@@ -103,11 +103,11 @@ class Union(Population):
         def of(places: Array) -> Array:
             result = np.empty(len(places))
             for number, rows, positions in split(places):
-                result[rows] = trees[number].leaves[positions]
+                result[rows] = trees[number].leaves(positions)
             return result
 
         def locate(number: int, shares: Array) -> Array:
-            return trees[number].find(shares * trees[number].total)
+            return trees[number].find(shares)
 
         least = min(tree.least for tree in trees.values())
         return Masses(of, least, self._proposer(totals, locate) if totals else None)

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from collections import deque
@@ -14,10 +15,11 @@ from diskreplay.batch import Array
 # Below this size an array is not worth a file.
 HEAP_LIMIT = 8 * 2**20
 
-_MAP_FIXED = 0x10
-_ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+_ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _LEAST_REUSED, _MOST_REUSED = 2**18, 2**24
+_LEAST_MAPPED = 2**18
 
 _spare: deque[Array] = deque(maxlen=4)
 
@@ -65,13 +67,27 @@ def sparse_bytes(size: int) -> Array:
     return np.asarray(_Region(address, size, True))
 
 
-def map_copy_on_write(path: str, offset: int, size: int, room: int) -> Array:
-    """`room` writable bytes that start as part of a file, and share its pages until written."""
-    address = _mmap(0, room, _READ_WRITE, _ANONYMOUS, -1, 0)
-    region = _Region(address, room, True)
-    with open(path, "rb", buffering=0) as file:
-        _mmap(address, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, file.fileno(), offset)
-    return np.asarray(region)
+def zero_bytes(size: int) -> Array:
+    """As `sparse_bytes`, where the size is worth a map."""
+    return sparse_bytes(size) if size >= _LEAST_MAPPED else np.zeros(size, np.uint8)
+
+
+def map_shared(file: int, size: int) -> Array:
+    return owned(_mmap(0, size, _READ_WRITE, mmap.MAP_SHARED, file, 0), size)
+
+
+def owned(address: int, size: int) -> Array:
+    """A new, writable map of a file, which is read at random."""
+    libc.madvise(address, size, mmap.MADV_RANDOM)
+    return np.asarray(_Region(address, size, True))
+
+
+def release(memory: Array, is_file: bool = False) -> None:
+    """Give back the whole system pages in some bytes, which are then zero or as they were."""
+    start = memory.ctypes.data + -memory.ctypes.data % mmap.PAGESIZE
+    size = (memory.ctypes.data + memory.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        libc.madvise(start, size, mmap.MADV_REMOVE if is_file else mmap.MADV_DONTNEED)
 
 
 def scratch_bytes(folder: str | None, size: int) -> Array:

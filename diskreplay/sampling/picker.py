@@ -41,6 +41,8 @@ class Picker:
         """Take candidates in order until the batch is full. Returns how many were looked at."""
         quota, reach, room = self._quota, self.reach, self.picked[self.filled :]
         candidates, steps = self.population.screen(candidates, reach)
+        if quota is not None:
+            quota.load()
         limit = (_NO_USES, 0) if quota is None else (quota.index.uses.data, quota.most)
         count, seen = _accept(steps, candidates, room, self._taken, *limit, *reach)
         if quota is not None:

@@ -19,9 +19,14 @@ class Quota:
         self.index, self.most = index, most
         self._claims: list[tuple[Array, Reach]] = []
 
+    def load(self) -> None:
+        """Load the uses of the steps that are loaded, as those of any candidate's window are."""
+        self.index.uses.load_like(self.index.steps)
+
     def left(self, starts: Array, reach: Reach) -> Array:
         """How many more times each of these steps, or the sequence that it starts, may be drawn."""
         turns = np.empty(len(starts), np.int64)
+        self.load()
         tables = self.index.steps.data, self.index.uses.data
         _count_turns(*tables, starts, reach.members, reach.across, self.most, turns)
         return turns
@@ -29,7 +34,7 @@ class Quota:
     def claim(self, positions: Array) -> bool:
         """Claim a use of each of these distinct steps, if they all have one left."""
         positions = positions[positions >= 0]
-        if (self.index.uses.data[positions] >= self.most).any():
+        if (self.index.uses.read(positions) >= self.most).any():
             return False
         self.note(positions, Reach())
         self.index.uses.data[positions] += 1

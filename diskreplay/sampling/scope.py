@@ -7,7 +7,6 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.index.index import Index
-from diskreplay.index.lookup import start_of_newest
 from diskreplay.index.records import EPOCH, LIVE
 from diskreplay.native.intrinsics import kernel
 from diskreplay.native.rng import scramble
@@ -25,7 +24,10 @@ class Scope(NamedTuple):
     members: Array | None = None
 
     def positions(self, index: Index) -> Array:
-        return index.live_positions(self.lo, self.hi) if self.members is None else self.members
+        if self.members is None:
+            return index.live_positions(self.lo, self.hi)
+        index.steps.load(self.members)
+        return self.members
 
     def holds(self, positions: Array) -> Array:
         if self.members is None:
@@ -61,7 +63,7 @@ class Subset:
             return Scope(scope.lo, scope.hi, self.last, scope.members[-self.last :])
         if scope.size == scope.hi - scope.lo:
             return Scope(scope.hi - self.last, scope.hi, self.last)
-        start = start_of_newest(index.steps.data, scope.lo, scope.hi, self.last)
+        start = index.start_of_newest(scope.lo, scope.hi, self.last)
         return Scope(start, scope.hi, self.last)
 
 
@@ -75,18 +77,19 @@ def everything(index: Index) -> Scope:
 
 def episodes_in(index: Index, scope: Scope, whole: bool = False) -> Array:
     """The records of the episodes with a step in scope. `whole`: with all they ever had there."""
-    records = index.episode_records()
+    if scope.size < len(index) and not whole:
+        return index.find_episodes(np.unique(index.describe(scope.positions(index)).episodes))
+    records = index.episodes.all()
     chosen = np.flatnonzero(records["live"] == records["length"] if whole else records["live"])
-    if scope.size == len(index):
-        return chosen
-    if whole:  # A scope that holds a step of an episode holds all its later ones.
-        return chosen[scope.holds(records["first"][chosen])]
-    return index.find_episodes(np.unique(index.steps.data["episode"][scope.positions(index)]))
+    if scope.size < len(index):  # A scope that holds a step of an episode holds all its later ones.
+        chosen = chosen[scope.holds(records["first"][chosen])]
+    return chosen + index.episodes.start
 
 
 def ranked(index: Index, scope: Scope, key: int, ceiling: int, start: int, stop: int) -> Array:
     """Rows of ranks and ids, for the steps below id `ceiling` with ranks from `start` to `stop`."""
     hi = min(scope.hi, index.position_from(ceiling))
+    index.steps.load_range(scope.lo, hi)
     window = index.steps.data, scope.lo, hi, key, start, stop
     found = np.empty((2, _collect(*window, np.empty((2, 0), np.int64))), np.int64)
     _collect(*window, found)

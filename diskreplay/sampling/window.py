@@ -104,6 +104,7 @@ def _farthest(steps: Array, positions: Array, ahead: int) -> int:
 
 def whole(index: Index, positions: Array, reach: Reach) -> Array:
     marks = np.empty(len(positions), bool)
+    index.load_around(positions, reach.back, reach.ahead, reach.across)
     _mark_whole(index.steps.data, positions, *reach[:4], marks)
     return marks
 
@@ -111,12 +112,14 @@ def whole(index: Index, positions: Array, reach: Reach) -> Array:
 def walk(index: Index, positions: Array, reach: Reach) -> Array:
     """Each window's positions, oldest first, with -1 past an edge. Its step is at `reach.back`."""
     windows = np.empty((len(positions), reach.back + 1 + reach.ahead), np.int64)
+    index.load_around(positions, reach.back, reach.ahead, reach.across)
     _walk(index.steps.data, positions, reach.back, reach.across, windows)
     return windows
 
 
 def _trimmed(index: Index, positions: Array, reach: Reach) -> Reach:
     """The same windows, with no forward room that all of them would leave empty."""
+    index.load_around(positions, 0, reach.ahead)
     return reach._replace(ahead=_farthest(index.steps.data, positions, reach.ahead))
 
 

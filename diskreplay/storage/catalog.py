@@ -1,16 +1,22 @@
 """The list of a store's segments, and of the arrays and shards that hold them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from diskreplay import codecs
+from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
+from diskreplay.native.sparse import runs_in
 from diskreplay.schema.field import held_bytes
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.array import ArraySpec, field_path, row_types
+from diskreplay.storage.commit import Commit
 from diskreplay.storage.labels import label_key
-from diskreplay.storage.ledger import Ledger
+from diskreplay.storage.ledger import NONSENSE, Ledger
+from diskreplay.storage.pages import Shelf
 from diskreplay.storage.shard import Shard
 
 MAX_SEGMENTS = 2**24
@@ -44,6 +50,67 @@ class Segment(NamedTuple):
         return cls(number, rows, steps, first_id, last_id, shards)
 
 
+class Segments(Mapping[int, Segment]):
+    """The listed segments by number, each read from the ledger when it is first asked for."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.shards: dict[tuple[str, int], Shard] = {}  # Of those that have been read.
+        self._ledger = ledger
+        self._is_listed = np.zeros(0, bool)
+        self._read: dict[int, tuple[Any, Segment]] = {}  # With the entry that it came from.
+
+    def __getitem__(self, number: int) -> Segment:
+        if number not in self:
+            raise KeyError(number)
+        try:
+            stored = self._ledger[str(number)]
+            if number not in self._read or self._read[number][0] is not stored:
+                self.enter(number, stored)
+        except NONSENSE as error:
+            raise CorruptionError(f"the entry of segment {number} is damaged: {error}") from error
+        return self._read[number][1]
+
+    def __contains__(self, number: Any) -> bool:
+        return bool(0 <= number < len(self._is_listed) and self._is_listed[number])
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.numbers().tolist())
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self._is_listed))
+
+    def numbers(self) -> Array:
+        return np.flatnonzero(self._is_listed)
+
+    def enter(self, number: int, stored: Any) -> None:
+        segment = stored if isinstance(stored, Segment) else Segment.from_json(stored)
+        if segment.number != number:
+            raise ValueError(f"it lists segment {segment.number} as {number}")
+        self.forget(number)
+        self._read[number] = stored, segment
+        for path, shards in segment.shards.items():
+            self.shards.update({(path, shard.number): shard for shard in shards})
+        if number >= len(self._is_listed):
+            self._is_listed = np.pad(self._is_listed, (0, number + 64 - len(self._is_listed)))
+        self._is_listed[number] = True
+
+    def forget(self, number: int) -> None:
+        if number in self._read:
+            for path, shards in self._read.pop(number)[1].shards.items():
+                for shard in shards:
+                    self.shards.pop((path, shard.number), None)
+        self._is_listed[number : number + 1] = False
+
+    def list_only(self, spans: list[list[int]]) -> None:
+        is_listed = np.zeros(bounded("a segment", spans[-1][1], MAX_SEGMENTS) if spans else 0, bool)
+        for start, stop in spans:
+            is_listed[bounded("a segment", start, stop) : stop] = True
+        numbers = self.numbers()
+        for number in numbers[~np.append(is_listed, False).take(numbers, mode="clip")].tolist():
+            self.forget(number)
+        self._is_listed = is_listed
+
+
 class Catalog:
     """Holds the segments that have live steps, and those that a checkpoint pins.
 
@@ -51,24 +118,26 @@ class Catalog:
         next_shard: the next unused number, under "" for segments and by path for ragged values.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shelf: Shelf | None = None) -> None:
         self.segment_rows = 0
         self.specs: dict[str, ArraySpec] = {}
         self.next_shard: dict[str, int] = {}
-        self.segments: dict[int, Segment] = {}
         self.stored_bytes: dict[str, int] = {}
-        self.ledger = Ledger()
-        self._shards: dict[tuple[str, int], Shard] = {}
+        self.ledger = Ledger("segments", shelf)
+        self.segments = Segments(self.ledger)
 
     def shard(self, path: str, number: int) -> Shard:
-        if (path, number) not in self._shards:
+        if not self.has_shard(path, number):
             raise CorruptionError(
                 f"the index points to shard {number} of {path}, which is unlisted"
             )
-        return self._shards[path, number]
+        return self.segments.shards[path, number]
 
     def has_shard(self, path: str, number: int) -> bool:
-        return (path, number) in self._shards
+        """A shard of ragged values is known only once its segment is, as by a read of offsets."""
+        if (path, number) not in self.segments.shards:
+            self.segments.get(number)
+        return (path, number) in self.segments.shards
 
     def shards_of(self, segment: Segment) -> Iterator[tuple[ArraySpec, Shard]]:
         for path, shards in segment.shards.items():
@@ -80,21 +149,32 @@ class Catalog:
         return [*keys, label_key(segment.number)]
 
     def add(self, segment: Segment) -> None:
-        self._enter(segment)
+        self._count_bytes(segment, 1)
+        self.segments.enter(segment.number, segment)
         self.ledger[str(segment.number)] = segment
 
     def remove(self, number: int) -> None:
-        self._forget(number)
+        self._count_bytes(self.segments[number], -1)
+        self.segments.forget(number)
         del self.ledger[str(number)]
 
-    def apply(self, captured: dict[str, Any]) -> None:
+    def listed_to_json(self) -> list[list[int]]:
+        return runs_in(self.segments.numbers())
+
+    def apply(self, commit: Commit) -> None:
         """Follow a commit's changes to the ledger."""
-        self.ledger.apply(captured)
-        for key, stored in captured.items():
-            if int(key) in self.segments:
-                self._forget(int(key))
-            if stored is not None:
-                self._enter(Segment.from_json(stored))
+        for key, stored in self.ledger.apply(commit).items():
+            number = bounded("a segment's number", int(key), MAX_SEGMENTS - 1)
+            if stored is None:
+                self.segments.forget(number)
+            else:
+                self.segments.enter(number, stored)
+                if unknown := stored[5].keys() - self.specs.keys():
+                    raise ValueError(f"array {min(unknown)!r} belongs to no field")
+        if "listed" in commit.header:
+            self.segments.list_only(commit.header["listed"])
+        sizes = commit.header["stored_bytes"].items()
+        self.stored_bytes = {path: bounded("a size", size, 2**63) for path, size in sizes}
 
     def layout_to_json(self) -> dict[str, Any]:
         return {
@@ -137,16 +217,9 @@ class Catalog:
                 raise ValueError(f"a shard of {path!r} is over the limit of 65,536 chunks")
             self.specs.setdefault(path, spec)
 
-    def _enter(self, segment: Segment) -> None:
+    def _count_bytes(self, segment: Segment, sign: int) -> None:
         for spec, shard in self.shards_of(segment):
-            self._shards[spec.path, shard.number] = shard
-            self.stored_bytes[spec.path] = self.stored_bytes.get(spec.path, 0) + shard.size
-        self.segments[segment.number] = segment
-
-    def _forget(self, number: int) -> None:
-        for spec, shard in self.shards_of(self.segments.pop(number)):
-            del self._shards[spec.path, shard.number]
-            self.stored_bytes[spec.path] -= shard.size
+            self.stored_bytes[spec.path] = self.stored_bytes.get(spec.path, 0) + sign * shard.size
 
 
 def bounded(what: str, number: Any, most: int) -> int:

@@ -20,7 +20,6 @@ MAX_EXPANSION = 2**29
 
 _MAGIC = b"DSKRPLAY"
 _PREFIX = struct.Struct("<8sI32s")  # magic, the header's length, the header's SHA-256
-_ALIGNMENT = 2**16  # A multiple of every page size, so that a large blob can be mapped.
 # What blobs expand to beyond this many times their stored size counts towards MAX_EXPANSION.
 _FREE_RATIO = 64
 _LARGEST_IN_HEAP = 2**27  # Only a tail that lies in files is larger.
@@ -46,23 +45,17 @@ class Encoded(NamedTuple):
 def encode(header: dict[str, Any], blobs: dict[str, Blob]) -> Encoded:
     body: list[Bytes] = []
     entries: dict[str, list[Any]] = {}
-    offset, expansion, aligned = 0, 0, False
+    offset = expansion = 0
     for name, blob in blobs.items():
         plain = byte_view(blob.content() if callable(blob.content) else blob.content)
         stored: Bytes = _compressed(plain, blob.record_bytes) if blob.compress else plain
         if expansion + _expansion(len(stored), len(plain)) > MAX_EXPANSION:
             stored = plain
         expansion += _expansion(len(stored), len(plain))
-        if len(stored) >= maps.HEAP_LIMIT:
-            aligned = True
-            body.append(bytes(-offset % _ALIGNMENT))
-            offset += len(body[-1])
         entries[name] = [offset, len(stored), len(plain), hashlib.sha256(stored).hexdigest()]
         body.append(stored)
         offset += len(stored)
     text = json.dumps({"format": FORMAT_VERSION, **header, "blobs": entries}).encode()
-    if aligned:
-        text += b" " * (-(_PREFIX.size + len(text)) % _ALIGNMENT)
     if len(text) > MAX_HEADER_BYTES:
         raise UsageError(f"a commit's header is over the limit of {MAX_HEADER_BYTES} bytes")
     digest = hashlib.sha256(text)
@@ -85,10 +78,9 @@ def header_end(name: str, start: Bytes) -> int:
 class Commit:
     """A commit being read. `content` must hold at least the header."""
 
-    def __init__(self, name: str, content: Array, path: str | None = None) -> None:
+    def __init__(self, name: str, content: Array) -> None:
         self.name, self.size = name, len(content)
         self._content = content
-        self._path = path
         self._body = header_end(name, content)
         text = bytes(content[_PREFIX.size : self._body])
         digest = hashlib.sha256(text)
@@ -122,17 +114,6 @@ class Commit:
             return _expanded(stored, plain_size)
         except zstandard.ZstdError as error:
             raise self.damaged(f"part {blob!r} does not decompress ({error})") from None
-
-    def private_map(self, blob: str, room: int) -> Array | None:
-        """A verified blob mapped copy-on-write with room to grow, where that is possible."""
-        offset, size, plain_size, _ = self.header["blobs"][blob]
-        start = self._body + offset
-        if self._path is None or size != plain_size or size < maps.HEAP_LIMIT or start % _ALIGNMENT:
-            return None
-        try:
-            return maps.map_copy_on_write(self._path, start, size, room)
-        except OSError:  # As when the writer has folded it away. We still hold its bytes.
-            return None
 
     def verify(self) -> None:
         """Check every byte, padding included."""

@@ -39,18 +39,18 @@ class Log:
     """A chain is a snapshot, which holds the whole state, and the deltas that follow it."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
         self._published: int | None = None
 
     def numbers(self, above: int = -1) -> list[int]:
-        keys = self._backend.list(COMMITS, commit_key(above) if above >= 0 else "")
+        keys = self.backend.list(COMMITS, commit_key(above) if above >= 0 else "")
         names = (key.removeprefix(COMMITS + "/") for key in keys)
         return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{12}", name))
 
     def note(self) -> Note | None:
         """The head note, which is only a witness: None if it is missing or damaged."""
         with suppress(FileNotFoundError):
-            text = self._backend.read(HEAD, 64)
+            text = self.backend.read(HEAD, 64)
             note = Note(int(text[:12]), b"closed" in text) if text[:12].isdigit() else None
             if note and text == note.encode():
                 return note
@@ -58,7 +58,7 @@ class Log:
 
     def leave_note(self, note: Note) -> None:
         with suppress(StorageError):  # A commit stands without its witness.
-            self._backend.replace(HEAD, [note.encode()], durable=note.is_closed)
+            self.backend.replace(HEAD, [note.encode()], durable=note.is_closed)
 
     def newest(self) -> int | None:
         """The newest commit's number, or None where there is no store."""
@@ -74,7 +74,7 @@ class Log:
     def require_newest(self) -> int:
         newest = self.newest()
         if newest is None:
-            raise UsageError(f"there is no diskreplay store at {self._backend.url}")
+            raise UsageError(f"there is no diskreplay store at {self.backend.url}")
         return newest
 
     def at_newest(self, read: Callable[[int], Result]) -> Result:
@@ -91,9 +91,9 @@ class Log:
     def header(self, number: int) -> Commit:
         """A commit without its blobs."""
         try:
-            start = self._backend.read(commit_key(number), _FIRST_READ)
+            start = self.backend.read(commit_key(number), _FIRST_READ)
             if (end := header_end(self._name(number), start)) > len(start):
-                start = self._backend.read(commit_key(number), end)
+                start = self.backend.read(commit_key(number), end)
         except FileNotFoundError:
             raise MissingObject(f"{self._name(number)} is missing") from None
         return self._checked(number, Commit(self._name(number), np.frombuffer(start, np.uint8)))
@@ -105,26 +105,25 @@ class Log:
                 f"{self._name(last)} is damaged: its chain is over the limit of {MAX_CHAIN} commits"
             )
         keys = [commit_key(number) for number in range(first, last + 1)]
-        contents = iter(self._backend.load(keys))
-        for number, key in enumerate(keys, first):
+        contents = iter(self.backend.load(keys))
+        for number in range(first, last + 1):
             try:
                 content = next(contents)
             except FileNotFoundError:
                 raise MissingObject(f"{self._name(number)} is missing") from None
-            path = self._backend.path(key) if self._backend.is_local else None
-            yield self._checked(number, Commit(self._name(number), content, path))
+            yield self._checked(number, Commit(self._name(number), content))
 
     def publish(self, number: int, parts: list[Bytes]) -> None:
         """Make a commit durable, or raise `LockedError` if another writer has gone ahead."""
         overtaken = LockedError(
-            f"another writer has taken over {self._backend.url}; changes since the last commit "
+            f"another writer has taken over {self.backend.url}; changes since the last commit "
             "are not saved"
         )
         try:
-            self._backend.create(commit_key(number), parts)
+            self.backend.create(commit_key(number), parts)
         except FileExistsError:
             raise overtaken from None
-        if not self._backend.is_local:
+        if not self.backend.is_local:
             near = self.numbers(above=number - 2)
             # A writer that slept through a takeover may find its next number free again.
             if max(near, default=number) > number:
@@ -132,15 +131,15 @@ class Log:
             if self._published == number - 1 and self._published not in near:
                 with suppress(StorageError):
                     self.delete([number])  # It would damage any store that is made here.
-                raise LockedError(wiped(self._backend.url))
+                raise LockedError(wiped(self.backend.url))
         self._published = number
         self.leave_note(Note(number, is_closed=False))
 
     def delete(self, numbers: Iterable[int]) -> None:
-        self._backend.delete([commit_key(number) for number in numbers])
+        self.backend.delete([commit_key(number) for number in numbers])
 
     def _name(self, number: int) -> str:
-        return f"{self._backend.url}/{commit_key(number)}"
+        return f"{self.backend.url}/{commit_key(number)}"
 
     @staticmethod
     def _checked(number: int, commit: Commit) -> Commit:

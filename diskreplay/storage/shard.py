@@ -40,7 +40,7 @@ def encode_shard(spec: ArraySpec, rows: Array) -> tuple[list[Bytes], int, str]:
     if whole < len(rows):
         pieces.append(blank_rows(spec, spec.chunk_rows))
         pieces[1][: len(rows) - whole] = rows[whole:]
-    body, piece_sizes = zip(*(_encode_chunks(spec, piece) for piece in pieces), strict=True)
+    body, piece_sizes = zip(*(encode_chunks(spec, piece) for piece in pieces), strict=True)
     sizes = np.concatenate(piece_sizes)
     index = np.full((spec.chunks_per_shard, 2), -1, "<i8")
     index[: len(sizes), 0] = body_start(spec) + np.cumsum(sizes) - sizes
@@ -119,7 +119,7 @@ def _crc_holds(stored: bytes) -> bool:
     return len(stored) > CRC_BYTES and google_crc32c.value(stored[:-CRC_BYTES]) == crc
 
 
-def _encode_chunks(spec: ArraySpec, rows: Array) -> tuple[Bytes, Array]:
+def encode_chunks(spec: ArraySpec, rows: Array) -> tuple[Bytes, Array]:
     """Whole chunks, encoded end to end, and the size of each."""
     chunks = np.ascontiguousarray(rows).reshape(-1, spec.chunk_rows, *rows.shape[1:])
     if (encoder := spec.encoder()) is None:

@@ -2,15 +2,17 @@
 
 import re
 import time
-from bisect import bisect_left
 from collections.abc import Iterable, Mapping
-from itertools import groupby
 from typing import Any
+
+import numpy as np
 
 from diskreplay.backends.backend import Backend
 from diskreplay.errors import UsageError
+from diskreplay.native.sparse import runs_in
 from diskreplay.storage.array import row_types
 from diskreplay.storage.labels import LABELS
+from diskreplay.storage.pages import PAGES, file_key
 from diskreplay.store import zarr_metadata
 from diskreplay.store.state import State
 
@@ -21,12 +23,10 @@ _LONGEST_SKIP = 2**12  # A stray file with a huge number must not use up the num
 
 def checkpoint_entry(state: State, number: int, base: int, metadata: Any) -> dict[str, Any]:
     """A checkpoint of `state`, which commit `number` holds."""
-    runs = groupby(enumerate(state.live_segments()), lambda pair: pair[1] - pair[0])
-    members = [[number for _, number in run] for _, run in runs]
     return {
         "commit": number,
         "base": base,
-        "segments": [[run[0], run[-1] + 1] for run in members],
+        "segments": runs_in(np.flatnonzero(state.index.segments.all())),
         "steps": len(state.index),
         "time": time.time(),
         "metadata": metadata,
@@ -41,27 +41,44 @@ def known_checkpoint(checkpoints: Mapping[str, Any], name: Any) -> str:
 
 
 def pinned_segments(state: State) -> set[int]:
-    spans = {tuple(span) for entry in state.checkpoints.values() for span in entry["segments"]}
-    pinned: set[int] = set()
-    reached, listed = 0, sorted(state.catalog.segments) if spans else []
-    for start, stop in sorted(spans):
-        pinned.update(listed[bisect_left(listed, max(start, reached)) : bisect_left(listed, stop)])
-        reached = max(reached, stop)
-    return pinned
+    listed = state.catalog.segments.numbers()
+    return set(listed[state.pins.segments(listed)].tolist())
 
 
 def pinned_chains(state: State) -> list[range]:
-    return [range(entry["base"], entry["commit"] + 1) for entry in state.checkpoints.values()]
+    return [chain_of(entry) for entry in state.checkpoints.values()]
 
 
-def unneeded_commits(numbers: Iterable[int], base: int, pinned: list[range]) -> list[int]:
+def chain_of(entry: dict[str, Any]) -> range:
+    return range(entry["base"], entry["commit"] + 1)
+
+
+def unneeded_commits(state: State, numbers: Iterable[int], base: int) -> list[int]:
     """Those that are older than the newest snapshot, and in no checkpoint's chain."""
-    return sorted(n for n in numbers if n < base and not any(n in chain for chain in pinned))
+    return sorted(n for n in numbers if n < base and not state.pins.holds_commit(n))
 
 
-def unneeded_segments(state: State) -> set[int]:
-    dead = state.catalog.segments.keys() - state.live_segments().keys()
-    return dead - pinned_segments(state) if dead else dead
+def unneeded_segments(state: State) -> list[int]:
+    listed = state.catalog.segments.numbers()
+    dead = listed[np.append(state.index.segments.all(), 0).take(listed, mode="clip") == 0]
+    return dead[~state.pins.segments(dead)].tolist() if len(dead) else []
+
+
+def unneeded_files(state: State, numbers: Iterable[str]) -> list[str]:
+    """Those of some retired page files that no checkpoint's commit listed."""
+    return [n for n in numbers if not state.pins.names_commit_in(range(*state.retired[n][:2]))]
+
+
+def retire_files(state: State, review: bool) -> list[str]:
+    """Retire the page files that the next commit drops. Returns the keys of those that can go with
+    it, which with `review` includes any that were retired earlier."""
+    released, state.shelf.released = state.shelf.released, []
+    for file in released:
+        state.retire(file, died=state.number + 1)
+    unneeded = unneeded_files(state, state.retired if review else [str(f.number) for f in released])
+    for number in unneeded:
+        del state.retired[number]
+    return [file_key(int(number)) for number in unneeded]
 
 
 def sweep_orphans(backend: Backend, state: State) -> None:
@@ -73,8 +90,10 @@ def sweep_orphans(backend: Backend, state: State) -> None:
 
 
 def pass_over_orphans(backend: Backend, state: State) -> list[str]:
-    """The keys of unlisted shards and labels. Their numbers will not be used again."""
+    """The keys of unlisted shards, labels and page files. Their numbers will not be used again."""
     catalog, orphans = state.catalog, []
+    len(catalog.ledger)  # Reads its pages together.
+    list(catalog.segments.values())
 
     def pass_over(key: str, counter: str, number: int) -> None:
         orphans.append(key)
@@ -88,12 +107,17 @@ def pass_over_orphans(backend: Backend, state: State) -> list[str]:
                 match = re.fullmatch(r"/c\.([0-9]{1,15})(\.0)*", key.removeprefix(path))
                 if match and not catalog.has_shard(path, int(match[1])):
                     pass_over(key, path if path in paths[1:] else "", int(match[1]))
-    for key, number in numbered_labels(backend).items():
+    for key, number in numbered(backend, LABELS).items():
         if number not in catalog.segments:
             pass_over(key, "", number)
+    needed = {file.number for file in (*state.page_files(), *state.shelf.released)}
+    for key, number in numbered(backend, PAGES).items():
+        if number not in needed:
+            orphans.append(key)
+            state.next_file = max(state.next_file, min(number + 1, state.next_file + _LONGEST_SKIP))
     return orphans
 
 
-def numbered_labels(backend: Backend) -> dict[str, int]:
-    names = {key: key.removeprefix(LABELS + "/") for key in backend.list(LABELS)}
+def numbered(backend: Backend, folder: str) -> dict[str, int]:
+    names = {key: key.removeprefix(folder + "/") for key in backend.list(folder)}
     return {key: int(name) for key, name in names.items() if re.fullmatch("[0-9]{12}", name)}

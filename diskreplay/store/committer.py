@@ -13,8 +13,9 @@ from diskreplay.errors import CorruptionError, LockedError, StorageError, UsageE
 from diskreplay.storage import commit
 from diskreplay.storage.commit import Blob
 from diskreplay.storage.log import MAX_CHAIN
+from diskreplay.storage.pages import file_key
 from diskreplay.storage.tail import Tail
-from diskreplay.store import checkpoints, zarr_metadata
+from diskreplay.store import checkpoints, pager, zarr_metadata
 from diskreplay.store.compactor import Compactor
 from diskreplay.store.sealer import Sealer
 from diskreplay.store.state import State, commit_weight
@@ -30,6 +31,7 @@ FOLD_AT_CLOSE = 1.2, 2**15
 
 _SHORTEST_INTERVAL = 0.01
 _TIMER_PATIENCE = 0.5
+_POLL_SECONDS = 0.01
 
 
 class Kind(Enum):
@@ -60,7 +62,7 @@ class _Capture(NamedTuple):
     header: dict[str, Any]
     blobs: dict[str, Blob]
     next_id: int
-    chains: list[range]
+    unneeded: list[int]  # Commits.
 
 
 class _Landed(Exception):
@@ -78,15 +80,20 @@ class Committer:
         self._store, self._state, self._sealer = store, state, sealer
         self._backend, self._log, self._faults = store.backend, store.log, store.faults
         self._compactor = Compactor(store, sealer)
+        self._pager = pager.Pager(store.backend, state, store.reading)
         self._writing = threading.Lock()  # Taken after the store's lock, never before it.
         self._closing = threading.Event()
         self._timer: threading.Thread | None = None
         self._newest = _Newest.CONFIRMED
         self._in_doubt: set[str] = set()  # The digests of commits that reported failure.
-        self._on_disk = set(store.log.numbers())
+        # The commits that may have to go once a snapshot follows them.
+        self._suspects = set(range(max(state.base, state.number - MAX_CHAIN), state.number + 1))
+        self._has_unpinned = True  # Whether a checkpoint may have gone since the last capture.
         self._doomed: list[str] = []
+        self._doomed_files: list[str] = []
         self._first_uncaptured = state.catalog.next_shard.get("", 0)
-        self._zarr_is_stale = False
+        self._first_uncaptured_file = state.next_file
+        self._zarr_is_stale, self._is_chain_paged = False, state.index.is_paged
         self._tail_step_bytes = self._ledger_bytes = 0
         self.durable_next_id = state.index.next_id
 
@@ -117,7 +124,7 @@ class Committer:
         self.commit()
         with self._store.changing() as state:
             self._sealer.seal_all()
-            state.drop_dead_episodes(lazily=False)
+            state.drop_dead(lazily=False)
         self._compactor.compact(self.commit)
         self.commit(Kind.SNAPSHOT)
 
@@ -125,34 +132,43 @@ class Committer:
         if not isinstance(name, str) or not 0 < len(name) <= 200:
             raise UsageError(f"a checkpoint's name is text of 1 to 200 characters, not {name!r}")
         metadata = checks.json_value("metadata", {} if metadata is None else metadata)
+        with self._faults.shield:
+            self._write_pages(Kind.LIGHTER)  # Before we hold the lock throughout.
         with self._store.reading() as state:
             replaced = state.checkpoints.get(name)
 
             def enter(number: int, base: int) -> None:
-                entry = checkpoints.checkpoint_entry(state, number, base, metadata)
-                state.checkpoints[name] = entry
+                state.set_checkpoint(
+                    name, checkpoints.checkpoint_entry(state, number, base, metadata)
+                )
+                self._suspects.update(checkpoints.chain_of(replaced) if replaced else ())
 
-            def restore() -> None:
-                state.checkpoints.pop(name, None)
-                state.checkpoints.update({name: replaced} if replaced else {})
-
-            # The old entry pins its segments until the new one is durable.
-            self.commit(edit=_Edit(enter, restore))
-            if replaced and checkpoints.unneeded_segments(state):
-                state.is_dirty = True
+            # The old entry pins its segments and pages until the new one is durable.
+            self.commit(edit=_Edit(enter, lambda: state.set_checkpoint(name, replaced)))
+            if replaced and (
+                checkpoints.unneeded_segments(state)
+                or checkpoints.unneeded_files(state, state.retired)
+            ):
+                state.is_dirty = self._has_unpinned = True
                 self.commit()
 
     def delete_checkpoint(self, name: str) -> None:
         with self._faults.shield:
             with self._store.changing() as state:
                 self._faults.raise_fatal()
-                del state.checkpoints[checkpoints.known_checkpoint(state.checkpoints, name)]
+                entry = state.checkpoints[checkpoints.known_checkpoint(state.checkpoints, name)]
+                state.set_checkpoint(name, None)
+                self.wait()  # A commit that is being written reads these.
+                self._suspects.update(checkpoints.chain_of(entry))
+                self._has_unpinned = True
             self.flush()
 
     def commit(self, kind: Kind = Kind.LIGHTER, edit: _Edit | None = None) -> None:
         """Commit, if anything changed. With an `edit`, the caller holds the store's lock."""
         with self._faults.shield:
             self._sealer.wait()
+            if edit is None:
+                self._write_pages(kind)
             try:
                 self._commit_once_in_step(kind, edit)
             except StorageError as error:
@@ -166,13 +182,18 @@ class Committer:
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
-        """Stop the timer, and hold the store's lock with no compaction under way."""
+        """Stop the timer, and hold the store's lock with no compaction or paging under way."""
         self._closing.set()
         if self._timer and self._timer is not threading.current_thread():
             # It may be waiting for a lock that our caller holds. Then it will find us closed.
             self._timer.join(_TIMER_PATIENCE)
         with self._compactor.alone(), self._store.lock:
-            yield
+            while not self._pager.busy.acquire(blocking=False):  # It needs the lock to finish.
+                threading.Condition(self._store.lock).wait(_POLL_SECONDS)
+            try:
+                yield
+            finally:
+                self._pager.busy.release()
 
     def finish(self) -> None:
         """Make the last commit, once every step is sealed, and write what plain zarr needs."""
@@ -200,6 +221,9 @@ class Committer:
         self._sealer.finish(retry=False)
         if not self._faults.fatal:
             self.discard_uncommitted(live_too=True)
+            with suppress(StorageError):
+                fresh = range(self._first_uncaptured_file, self._state.next_file)
+                self._backend.delete(map(file_key, fresh))
             self._backend.keep_reserve(CLOSED_RESERVE)
 
     def wait(self) -> None:
@@ -214,10 +238,19 @@ class Committer:
         with suppress(StorageError):
             self._backend.delete(self._unlist(fresh))
 
-    def collect_commits(self, chains: list[range]) -> None:
-        unneeded = checkpoints.unneeded_commits(self._on_disk, self._state.base, chains)
-        self._log.delete(unneeded)
-        self._on_disk.difference_update(unneeded)
+    def collect_commits(self) -> None:
+        """Delete any that a killed writer, or a rewind, has left."""
+        state = self._state
+        self._log.delete(checkpoints.unneeded_commits(state, self._log.numbers(), state.base))
+
+    def _write_pages(self, kind: Kind) -> None:
+        """What cannot be written, as on a full disk, stays loose, and the commit holds it."""
+        if (self._state.is_dirty or kind is not Kind.LIGHTER) and not self._faults.fatal:
+            try:
+                is_settling = kind in (Kind.LAST, Kind.SNAPSHOT)
+                self._pager.write_due(pager.AT_CLOSE if is_settling else pager.WHILE_OPEN)
+            except (StorageError, LockedError) as error:
+                self._faults.note(error, pending=False)
 
     def _can_use_reserve(self, error: StorageError) -> bool:
         state = self._state
@@ -266,25 +299,31 @@ class Committer:
         has_new_states = self._store.chain.save(state.connectors)
         if not (state.is_dirty or has_new_states or edit or kind is Kind.SNAPSHOT):
             return None
-        self._doomed += self._unlist(sorted(checkpoints.unneeded_segments(state)))
-        state.drop_dead_episodes()
+        self._doomed += self._unlist(checkpoints.unneeded_segments(state))
+        state.drop_dead()
+        state.store_masses()
+        self._doomed_files += checkpoints.retire_files(state, review=self._has_unpinned)
+        self._has_unpinned = False
         whole = self._newest is _Newest.UNKNOWN or self._should_fold(kind)
         if edit:
             edit.apply(state.number + 1, state.number + 1 if whole else state.base)
         state.is_dirty = False
         self._first_uncaptured = state.catalog.next_shard.get("", 0)
+        self._first_uncaptured_file = state.next_file
         header, blobs = state.capture(whole, self.durable_next_id)
-        return _Capture(header, blobs, state.index.next_id, checkpoints.pinned_chains(state))
+        unneeded = checkpoints.unneeded_commits(state, self._suspects, header["base"])
+        return _Capture(header, blobs, state.index.next_id, unneeded)
 
     def _should_fold(self, kind: Kind) -> bool:
         if kind in (Kind.SNAPSHOT, Kind.DELTA):
             return kind is Kind.SNAPSHOT
         state = self._state
         factor, allowance = FOLD_AT_CLOSE if kind is Kind.LAST else FOLD_WHILE_OPEN
-        snapshot = sum(table.count * table.record_bytes for table in state.index.tables())
+        snapshot = sum(table.loose_bytes for table in state.index.tables())
         snapshot += self._ledger_bytes + self._tail_step_bytes * len(state.tail_positions())
         too_long = state.number - state.base >= MAX_CHAIN * 3 // 4
-        return too_long or state.weight > factor * snapshot + allowance
+        is_newly_paged = state.index.is_paged and not self._is_chain_paged
+        return too_long or is_newly_paged or state.weight > factor * snapshot + allowance
 
     def _publish(self, captured: _Capture) -> None:
         state, header = self._state, captured.header
@@ -301,12 +340,13 @@ class Committer:
         is_snapshot = header["base"] == header["number"]
         state.weight = (0 if is_snapshot else state.weight) + commit_weight(sizes, is_snapshot)
         state.number, state.base, state.digest = header["number"], header["base"], digest
-        self._on_disk.add(state.number)
+        self._suspects.add(state.number)
         self.durable_next_id = captured.next_id
         if "tail/slots" in sizes:
             stored = sum(size[0] for name, size in sizes.items() if name.startswith("tail/"))
             self._tail_step_bytes = stored * 8 // sizes["tail/slots"][1] + 1
         if is_snapshot:
+            self._is_chain_paged = bool(header["index"]["paged"])
             self._ledger_bytes = sum(
                 v[0] for name, v in sizes.items() if name.startswith("ledger/")
             )
@@ -317,7 +357,7 @@ class Committer:
             if found and found.digest in self._in_doubt:
                 state = self._state
                 state.number, state.base, state.digest = number, found.header["base"], found.digest
-                self._on_disk.add(number)
+                self._suspects.add(number)
                 self._in_doubt, self._newest = set(), _Newest.UNKNOWN
                 raise _Landed
 
@@ -327,9 +367,10 @@ class Committer:
             if self._doomed and not self._zarr_is_stale:
                 zarr_metadata.mark_stale(self._backend)
                 self._zarr_is_stale = True
-            self._backend.delete(self._doomed)
-            self._doomed = []
-            self.collect_commits(captured.chains)
+            self._backend.delete([*self._doomed, *self._doomed_files])
+            self._doomed, self._doomed_files = [], []
+            self._log.delete(captured.unneeded)
+            self._suspects = {number for number in self._suspects if number >= self._state.base}
 
     def _unlist(self, numbers: list[int]) -> list[str]:
         """Take segments out of the catalog, and return their objects' keys."""

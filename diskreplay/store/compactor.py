@@ -129,7 +129,7 @@ class Compactor:
 def _is_draining(state: State, segment: Segment) -> bool:
     """Whether a full FIFO is evicting from this segment, and will soon empty it anyway."""
     rule, capacity = state.keeping
-    is_reached = segment.first_id <= state.index.steps.data["id"][state.index.head]
+    is_reached = segment.first_id <= state.index.describe(np.array([state.index.head])).ids[0]
     return rule == FIFO and len(state.index) == capacity and bool(is_reached)
 
 

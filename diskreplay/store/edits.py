@@ -10,7 +10,7 @@ from diskreplay import checks
 from diskreplay.batch import Array, Episode
 from diskreplay.errors import NoSuchEpisode, SchemaError, UsageError
 from diskreplay.index import records as r
-from diskreplay.index.table import CHANGED, in_blocks
+from diskreplay.index.table import in_blocks
 from diskreplay.native.maps import scratch_array
 from diskreplay.schema import nesting
 from diskreplay.schema.casts import cast_column, column_length
@@ -32,16 +32,21 @@ def checked_priorities(ids: Any, values: Any) -> tuple[Array, Array]:
 
 def update_priorities(store: Store, ids: Array, values: Array) -> int:
     """A reader may set priorities too, which stay its own."""
+    if not store.is_writable:
+        return store.run(lambda state: state.index.priorities.update(ids, values))
     with store.changing() as state:
         return state.index.priorities.update(ids, values)
 
 
 def read_priorities(store: Store, ids: Array) -> Array:
     """NaN for an id that is gone."""
-    with store.reading() as state:
+
+    def read(state: State) -> Array:
         positions, values = state.index.find(ids), np.full(ids.shape, np.nan)
         values[positions >= 0] = state.index.priorities.read(positions[positions >= 0])
         return values
+
+    return store.run(read)
 
 
 def require_priorities(ids: Array, values: Array) -> Array:
@@ -60,6 +65,8 @@ def update(store: Store, ids: Any, fields: Mapping[str, Any]) -> int:
         live = np.flatnonzero(positions >= 0)[::-1]
         last = live[np.unique(positions[live], return_index=True)[1]]  # Of each repeated id.
         if len(last):
+            for name in columns:
+                state.index.mutable[name].load(positions[last])
             with store.changing():
                 for name, column in columns.items():
                     _write(state, name, positions[last], column[last])
@@ -83,6 +90,7 @@ def annotate(store: Store, name: str, function: Callable[[Episode], Any]) -> Non
                 _mutable_field(state, name)
             steps, schema, index = StorePopulation(store, state), state.schema, state.index
             episode_ids, extent, filled = steps.episode_ids(), _extent(state), None
+            head = index.head
         for episode_id in episode_ids[:, None]:
             with store.reading():
                 episode = steps.look_up_episode(index.find_episodes(episode_id)[0], None, True)
@@ -100,9 +108,9 @@ def annotate(store: Store, name: str, function: Callable[[Episode], Any]) -> Non
                     schema = schema.with_field(name, Field(found.shape, found.dtype, mutable=True))
                 field = schema.fields[name]
                 if filled is None:
-                    shape = index.steps.count, *field.shape
+                    shape = index.steps.count - head, *field.shape
                     filled = scratch_array(index.scratch, shape, field.dtype)
-                filled[index.find(ids)] = schema.cast_field(name, values)
+                filled[index.find(ids) - head] = schema.cast_field(name, values)
         with store.changing():
             assert filled is not None and state.tail is not None
             if _extent(state) != extent:
@@ -112,7 +120,11 @@ def annotate(store: Store, name: str, function: Callable[[Episode], Any]) -> Non
                 state.tail.follow(state.schema)
                 index.add_mutable(name, field)
                 store.require_writer().leave_short_path()
-            _write(state, name, slice(0, index.steps.count), filled)
+            live, size = index.live_positions(), index.mutable[name].record_bytes
+            index.mutable[name].load(live)
+            in_blocks(
+                len(live), size, lambda at: _write(state, name, live[at], filled[live[at] - head])
+            )
 
 
 def delete(store: Store, ids: Any) -> int:
@@ -186,13 +198,12 @@ def _remove(store: Store, positions: Array, by_hand: bool) -> int:
         index = state.index
         if not by_hand:
             return index.remove(positions, by_hand)
-        episodes = np.unique(index.steps.data["episode"][positions[positions >= 0]])
-        owners = index.episodes.data["stream"][index.find_episodes(episodes)]
+        episodes = np.unique(index.describe(positions[positions >= 0]).episodes)
+        owners = index.episodes.read(index.find_episodes(episodes))["stream"]
         count = index.remove(positions, by_hand)
         # An open episode that is emptied by hand ends, so that the stream's next one is whole.
-        is_latest = index.streams.data["episode"][owners] == episodes
-        for owner in owners[is_latest & (index.find_episodes(episodes) < 0)].tolist():
-            index.cut(owner)
+        is_latest = index.streams.read(owners)["episode"] == episodes
+        index.cut(owners[is_latest & (index.find_episodes(episodes) < 0)])
         return count
 
 
@@ -217,7 +228,6 @@ def _new_values(state: State, name: str, given: Any, ids: Array) -> Array:
     return cast_column(name, field, column, lenient=name == "reward")
 
 
-def _write(state: State, name: str, positions: Array | slice, values: Array) -> None:
-    table = state.index.mutable[name]
-    table.data[positions], table.dirty[positions] = values, CHANGED
+def _write(state: State, name: str, positions: Array, values: Array) -> None:
+    state.index.mutable[name].write(positions, values)
     state.edits += 1

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from diskreplay.backends.backend import Backend, MissingObject
+from diskreplay.index import persistence
 from diskreplay.index import records as r
 from diskreplay.index.index import Index
 from diskreplay.options import SamplerOption
@@ -18,11 +19,11 @@ def load(backend: Backend, checkpoint: str | None = None) -> State:
     log = Log(backend)
 
     def read(number: int) -> State:
-        state = State.load(log, number, backend.scratch, share=True)
+        state = State.load(log, number)
         if checkpoint is None:
             return state
         entry = state.checkpoints[known_checkpoint(state.checkpoints, checkpoint)]
-        return State.load(log, entry["commit"], backend.scratch, share=True)
+        return State.load(log, entry["commit"])
 
     return log.at_newest(read)
 
@@ -37,33 +38,55 @@ def catch_up(backend: Backend, before: State, sampler: SamplerOption | None) -> 
     if newest.digest == before.digest:
         return None
     state, draws, sampled = before, before.draws, before.index.counters[r.SAMPLED]
-    # Deltas leave the reader's priorities alone unless the writer has some too.
-    with blaming(newest):
-        own = _OwnPriorities(before) if "priorities" in newest.header["index"]["tables"] else None
-    if deltas := _deltas(log, before, newest):
-        state.follow(iter(deltas), share=True)
-    else:
-        state = load(backend)
-        own = (own or _OwnPriorities(before)) if state.uid == before.uid else None
-    state.draws = draws
-    state.index.counters[r.SAMPLED] = max(sampled, state.index.counters[r.SAMPLED])
-    state.config = replace(state.config, sampler=sampler or state.config.sampler)
-    if own:
-        own.restore(state.index)
-    return state
+    own: _OwnPriorities | None = None
+    while True:
+        with blaming(newest):
+            commits = _commits_to(log, state, newest)
+            # Commits leave the reader's priorities alone unless the writer has some too.
+            if not commits or "priorities" in newest.header["index"]["tables"]:
+                own = own or _OwnPriorities(before)
+        if commits:
+            state.follow(iter(commits))
+        else:
+            state = load(backend)
+        state.draws = draws
+        state.index.counters[r.SAMPLED] = max(sampled, state.index.counters[r.SAMPLED])
+        state.config = replace(state.config, sampler=sampler or state.config.sampler)
+        try:
+            if own and state.uid == before.uid:
+                own.restore(state.index)
+            _hold_prioritized_steps(state.index)
+            return state
+        except MissingObject:  # The writer has already replaced a page that this needs.
+            if (newest := log.at_newest(log.header)).digest == state.digest:
+                raise
 
 
-def _deltas(log: Log, state: State, newest: Commit) -> list[Commit]:
-    """The commits that lead from the state to the newest one. None do if it must be loaded anew."""
-    if newest.header["base"] != state.base or newest.header["number"] <= state.number:
+def _commits_to(log: Log, state: State, newest: Commit) -> list[Commit]:
+    """The commits that lead from the state to the newest one. None do if it must be loaded anew.
+
+    A paged state goes on through a later snapshot of the same writer, and so keeps its pages.
+    """
+    header, steps = newest.header, state.index.steps
+    first = state.number + 1 if header["base"] == state.base else header["base"]
+    is_ours = header.get("session") == state.session and steps.directory.files
+    if header["number"] <= state.number or not (header["base"] == state.base or is_ours):
+        return []
+    if persistence.generation_of(newest, steps.name) != steps.generation:
         return []
     try:
-        commits = list(log.read(state.number + 1, newest.header["number"]))
+        commits = list(log.read(first, header["number"]))
         for commit in commits:  # The state must not be left halfway by a damaged one.
             commit.verify()
     except MissingObject:
         return []
-    return commits if commits[0].header["parent"] == state.digest else []
+    return commits if commits[0].is_snapshot or commits[0].header["parent"] == state.digest else []
+
+
+def _hold_prioritized_steps(index: Index) -> None:
+    """Keep the ids of the steps that have a reader's own priorities, as their files may go."""
+    if (table := index.priorities.table) and not index.priorities.is_stored:
+        index.steps.load_like(table)
 
 
 class _OwnPriorities:
@@ -71,7 +94,7 @@ class _OwnPriorities:
 
     def __init__(self, state: State) -> None:
         index, table = state.index, state.index.priorities.table
-        positions = np.flatnonzero(table.dirty[: table.count]) if table else np.zeros(0, np.int64)
+        positions = table.dirty.listed() if table else np.zeros(0, np.int64)
         self._ids, self._values = index.describe(positions).ids, index.priorities.read(positions)
         self._highest, self._next_id = index.priorities.highest, index.next_id
         self._sets_all = table is not None and not index.priorities.is_stored

@@ -56,32 +56,51 @@ def checked_tail(commit: Commit, schema: Schema, segment_rows: int) -> int:
     return half
 
 
-def check_slots(commit: Commit, index: Index) -> None:
-    """A commit holds the values of exactly those steps that it adds to the tail."""
+def check_slots(commit: Commit, index: Index, first_id: int) -> None:
+    """A commit holds the values of exactly those steps, from an id on, that it adds to the tail."""
     count = commit.sizes("steps/added")[1] // STEP.itemsize if commit.has("steps/added") else 0
-    added = index.steps.data[index.steps.count - count : index.steps.count]
-    in_tail = np.flatnonzero(added["row"] >= TAIL)
+    added = (
+        index.steps.records_in(commit, "added")
+        if index.steps.is_paged
+        else index.steps.all()[index.steps.count - count :]
+    )
+    in_tail = np.flatnonzero((added["row"] >= TAIL) & (added["id"] >= first_id))
     expected = added["row"][in_tail[added["flags"][in_tail] & LIVE != 0]] - TAIL
     slots = commit.blob("tail/slots").view(np.int64) if commit.has("tail/slots") else expected[:0]
     if not np.array_equal(slots, expected):
         raise ValueError("its index is not consistent with its tail")
 
 
-def check_checkpoints(entries: Mapping[str, Any], newest: int) -> None:
-    for name, entry in entries.items():
-        what = f"a number in checkpoint {name!r:.40}"
-        base = bounded(what, entry["base"], bounded(what, entry["commit"], newest))
-        bounded(f"the chain of checkpoint {name!r:.40}", entry["commit"] - base, MAX_CHAIN)
-        bounded(what, entry["steps"], _LARGEST)
-        if "metadata" not in entry:
-            raise ValueError(f"checkpoint {name!r:.40} has no metadata")
-        for start, stop in entry["segments"]:
-            bounded(what, start, bounded(what, stop, MAX_SEGMENTS))
+def check_checkpoint(newest: int, name: str, entry: Any) -> None:
+    what = f"a number in checkpoint {name!r:.40}"
+    base = bounded(what, entry["base"], bounded(what, entry["commit"], newest))
+    bounded(f"the chain of checkpoint {name!r:.40}", entry["commit"] - base, MAX_CHAIN)
+    bounded(what, entry["steps"], _LARGEST)
+    if "metadata" not in entry:
+        raise ValueError(f"checkpoint {name!r:.40} has no metadata")
+    for start, stop in entry["segments"]:
+        bounded(what, start, bounded(what, stop, MAX_SEGMENTS))
+
+
+def check_retired(number: str, entry: Any) -> None:
+    *numbers, digest = entry
+    for each in (int(number), *numbers):
+        bounded("a number of a retired page file", each, 10**12 - 1)
+    if len(numbers) != 4 or len(bytes.fromhex(digest)) != 32:
+        raise ValueError("a retired page file is not described in full")
+
+
+def check_client(name: str, call: Any) -> None:
+    bounded("the number of a client's call", call, _LARGEST)
+
+
+def check_stream_name(number: str, name: Any) -> None:
+    if type(name) not in (int, str):
+        raise ValueError("its streams and their names disagree")
 
 
 def check_streams(names: Mapping[str, Any], count: int) -> None:
-    values = list(names.values())
-    is_whole = len(set(values)) == len(values) == count and {*map(type, values)} <= {int, str}
+    is_whole = len(set(names.values())) == len(names) == count
     if not is_whole or not all(str(number) in names for number in range(count)):
         raise ValueError("its streams and their names disagree")
 

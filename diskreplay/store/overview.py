@@ -13,7 +13,9 @@ from diskreplay.schema.field import Field, field_to_json, item_bytes, varies
 from diskreplay.schema.schema import Schema, fields_from_json
 from diskreplay.storage.array import row_types
 from diskreplay.storage.commit import Commit
+from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
+from diskreplay.storage.pages import Shelf
 
 _AT_ONCE = 8
 
@@ -23,6 +25,9 @@ def describe(url: str) -> dict[str, Any]:
     commit = _newest_commit(backend)
     try:
         report = _report(commit.header)
+        if (steps := commit.header["checkpoints"]) is None:
+            steps = Log(backend).at_newest(lambda number: _checkpoint_steps(backend, number))
+        report["checkpoints"] = {name: {"steps": int(n)} for name, n in steps.items()}
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise commit.damaged(f"its header makes no sense ({error!r})") from error
     size = sum(backend.list().values())
@@ -83,6 +88,18 @@ def _newest_commit(backend: Backend) -> Commit:
         raise
 
 
+def _checkpoint_steps(backend: Backend, number: int) -> dict[str, int]:
+    """From the ledger, for a store with too many to name in each header."""
+    log = Log(backend)
+    header = log.header(number).header
+    ledger = Ledger("checkpoints", Shelf(backend, header["pages"]), is_numbered=False)
+    for commit in log.read(header["base"], number):
+        ledger.apply(commit)
+    return {
+        name: ledger[name]["steps"] for name in sorted(ledger, key=lambda n: ledger[n]["commit"])
+    }
+
+
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
@@ -98,7 +115,6 @@ def _report(header: dict[str, Any]) -> dict[str, Any]:
         **{key: config[key] for key in ("capacity", "eviction", "sampler", "max_uses")},
         **{key: int(counts[key]) for key in ("added", "evicted", "deleted", "sampled")},
         "streams": int(header["index"]["tables"]["streams"]),
-        "checkpoints": {name: {"steps": int(n)} for name, n in header["checkpoints"].items()},
         "commit": header["number"],
         "committed_at": timestamp(header["time"]),
         "is_sealed": not header["tail_half"] or header["unsealed_from"] >= counts["next_id"],

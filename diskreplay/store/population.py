@@ -89,7 +89,8 @@ class StorePopulation(Population):
         return dict(self.state.known_fields)
 
     def ids(self) -> Array:
-        return self.index.steps.data["id"][self.scope.positions(self.index)]
+        positions = self.scope.positions(self.index)
+        return self.index.steps.data["id"][positions]
 
     def largest_id(self) -> int:
         return max(self.index.next_id - 1, 0)
@@ -113,9 +114,9 @@ class StorePopulation(Population):
         tree, generator = self.index.priorities.tree(alpha, eps), self.draws.generator
 
         def propose(count: int) -> Array:
-            return self._within(tree.find(fractions(generator, count) * tree.total))
+            return self._within(tree.find(fractions(generator, count)))
 
-        return Masses(tree.leaves.take, tree.least, propose if tree.total else None)
+        return Masses(tree.leaves, tree.least, propose if tree.total else None)
 
     def ceiling(self) -> int:
         return self.index.next_id
@@ -136,6 +137,7 @@ class StorePopulation(Population):
         return windows.whole(self.index, self._within(places), reach)
 
     def screen(self, candidates: Array, reach: Reach) -> tuple[Array, Array]:
+        self.index.load_around(candidates, reach.back, reach.ahead, reach.across)
         return candidates, self.index.steps.data
 
     def eligible(self, reach: Reach) -> Array:
@@ -188,12 +190,14 @@ class StorePopulation(Population):
         return np.where(np.isin(records, self.episode_records()), records, -1)
 
     def episode_ids(self) -> Array:
-        return self.index.episodes.data["id"][self.episode_records()]
+        return self.index.episodes.read(self.episode_records())["id"].copy()
 
     def episode_table(self) -> dict[str, Array]:
-        records, state = self.index.episodes.data[self.episode_records()], self.state
+        records, state = self.index.episodes.read(self.episode_records()), self.state
         streams, metadata = np.empty((2, len(records)), object)
-        streams[:] = [state.stream_names[str(number)] for number in records["stream"].tolist()]
+        names = state.stream_names.some(map(str, np.unique(records["stream"])))
+        streams[:] = [names[str(number)] for number in records["stream"].tolist()]
+        state.episode_metadata.some(map(str, records["id"].tolist()))  # Reads the pages together.
         for row, episode_id in enumerate(records["id"].tolist()):
             metadata[row] = state.metadata_of(episode_id)
         return {

@@ -12,6 +12,7 @@ from diskreplay.native.rng import derive_seed
 from diskreplay.options import Config, Request
 from diskreplay.storage.commit import FORMAT_VERSION
 from diskreplay.storage.log import Log, Note
+from diskreplay.storage.pages import Shelf
 from diskreplay.store import checkpoints, follower
 from diskreplay.store.committer import Kind
 from diskreplay.store.state import State
@@ -66,9 +67,11 @@ def _find_store(backend: Backend, may_create: bool) -> int | None:
 def _start_writer(backend: Backend, request: Request, newest: int | None) -> Store:
     log = Log(backend)
     if newest is None:
-        state = State(backend.scratch, request.config.with_defaults(), _seed(request))
+        state = State(
+            backend.scratch, request.config.with_defaults(), _seed(request), Shelf(backend)
+        )
     else:
-        state = State.load(log, newest, backend.scratch, share=False)
+        state = State.load(log, newest)
     capacity = state.config.capacity
     if request.limit and capacity and request.limit.min_size > capacity:
         raise UsageError(f"min_size={request.limit.min_size} is never reached at {capacity=}")
@@ -81,13 +84,19 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
     state.is_dirty |= not backend.is_local
     # The next commit is the whole upgrade: older releases refuse a store by its newest commit.
     state.is_dirty |= state.format < FORMAT_VERSION
-    state.format = FORMAT_VERSION
+    state.format, state.session = FORMAT_VERSION, secrets.token_hex(8)
     store = Store(backend, state, request, 0)
     committer = store.require_writer().committer
 
+    # Only a writer that did not close leaves orphans, which in a large store are slow to find.
+    is_tidy = request.checkpoint is None and _is_large(state) and log.note() == (newest, True)
+    if is_tidy:
+        log.leave_note(Note(state.number, is_closed=False))
+
     def clean_up() -> None:
-        checkpoints.sweep_orphans(backend, state)
-        committer.collect_commits(checkpoints.pinned_chains(state))
+        if not is_tidy:
+            checkpoints.sweep_orphans(backend, state)
+            committer.collect_commits()
 
     if backend.is_local and request.checkpoint is None:  # On a full disk, this makes room.
         clean_up()
@@ -102,6 +111,10 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
     return store
 
 
+def _is_large(state: State) -> bool:
+    return any(directory.files for directory in state.directories())
+
+
 def _resume(state: State, config: Config) -> None:
     state.is_dirty, fewer_uses = config != state.config, config.max_uses != state.config.max_uses
     state.config = config
@@ -114,13 +127,17 @@ def _resume(state: State, config: Config) -> None:
 def _rewound(log: Log, head: State, name: str) -> State:
     """The checkpoint's state, as the next one after `head`. Ids and shard numbers go on rising."""
     entry = head.checkpoints[checkpoints.known_checkpoint(head.checkpoints, name)]
-    state = State.load(log, entry["commit"], head.index.scratch, share=False)
+    state = State.load(log, entry["commit"], head.shelf)
     if missing := state.live_segments().keys() - head.catalog.segments.keys():
         raise log.header(head.number).damaged(f"it has let go of pinned segment {min(missing)}")
-    state.catalog, state.checkpoints = head.catalog, head.checkpoints
+    state.catalog, state.checkpoints, state.retired = head.catalog, head.checkpoints, head.retired
+    listed, state.next_file = {file.number for file in state.listed_files()}, head.next_file
+    state.shelf.released += [file for file in head.listed_files() if file.number not in listed]
+    for number in listed:
+        state.retired.pop(str(number), None)
     state.use_segment_rows(head.catalog.segment_rows)
     leaving = checkpoints.checkpoint_entry(head, head.number, head.base, {"rewound_to": name})
-    state.checkpoints[checkpoints.BEFORE_REWIND] = leaving
+    state.set_checkpoint(checkpoints.BEFORE_REWIND, leaving)
     if state.schema is None and head.schema is not None:
         state.adopt_schema(head.schema)  # The arrays on disk keep their types.
     state.index.counters[r.NEXT_ID], state.ids_open = head.index.next_id, head.ids_open

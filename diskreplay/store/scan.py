@@ -56,18 +56,15 @@ class Scan:
     def __init__(self, url: str) -> None:
         self._store = open_store(Request(absolute_url(url), "r", cache_bytes=_CACHE_BYTES))
         self.address, self.url = url, self._store.backend.url  # Only the second is fit to show.
-        with self._store.reading() as state:
-            self.commit, self.size, self.sampler = (
-                state.digest,
-                len(state.index),
-                state.config.sampler,
-            )
-            self.schema: Schema | None = state.schema
-            self.known_fields, self.checkpoints = dict(state.known_fields), dict(state.checkpoints)
-            self._metadata = dict(state.episode_metadata)
-            self._stream_names = dict(state.stream_names)
-            records = state.index.episode_records()
-            self.episodes: Array = records[records["live"] > 0]
+        self._store.run(self._take_lists)
+
+    def _take_lists(self, state: State) -> None:
+        self.commit, self.size, self.sampler = state.digest, len(state.index), state.config.sampler
+        self.schema: Schema | None = state.schema
+        self.known_fields, self.checkpoints = dict(state.known_fields), dict(state.checkpoints)
+        self._metadata = dict(state.episode_metadata)
+        self.episodes: Array = state.index.episode_records()
+        self._stream_names = state.stream_names.some(map(str, np.unique(self.episodes["stream"])))
 
     def __enter__(self) -> Self:
         return self

@@ -1,37 +1,38 @@
 """Everything that a commit holds, and how it goes into one and comes back out."""
 
-import json
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import NotEnoughData
+from diskreplay.errors import CorruptionError, NotEnoughData
 from diskreplay.index import persistence, runs
 from diskreplay.index import records as r
 from diskreplay.index.index import Index, Keeping
+from diskreplay.index.priorities import Scale
 from diskreplay.native.rng import derive_seed
-from diskreplay.options import Config, Reservoir
+from diskreplay.options import Config, Prioritized, Reservoir
 from diskreplay.sampling.sampler import DrawState
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Catalog, Segment, bounded
 from diskreplay.storage.commit import FORMAT_VERSION, Blob, Commit
 from diskreplay.storage.labels import Label
-from diskreplay.storage.ledger import Ledger
+from diskreplay.storage.ledger import NONSENSE, Ledger
 from diskreplay.storage.log import Log
+from diskreplay.storage.pages import Directory, PageFile, Shelf
+from diskreplay.storage.pins import Pins
 from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store import manifest
 
 # Each commit is a file and a request, so none counts for less than this when deciding to fold.
 LEAST_COMMIT_WEIGHT = 4096
-# What reading JSON of the wrong form can raise.
-NONSENSE = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 
 
 class State:
@@ -40,6 +41,10 @@ class State:
     Attributes:
         number, base, digest: the commit that this state follows, and its chain's snapshot.
         format: that commit's format version.
+        session: tells apart the writers that have made commits.
+        next_file: the first number that no page file has had.
+        retired: the page files that only checkpoints need, by number. Each entry is the commits
+            from which and until which it was listed, its pages, its size and its digest.
         weight: about how many bytes loading that chain goes through.
         ids_open: whether ids from `next_id` on may have been handed out and not committed.
         unsealed_from: the live steps from this id on are in the tail.
@@ -49,27 +54,62 @@ class State:
         is_torn: following a commit failed halfway, so this state must not be used.
     """
 
-    def __init__(self, scratch: str | None, config: Config, seed: int = 0) -> None:
-        self.uid, self._scratch = uuid.uuid4().hex, scratch
+    def __init__(
+        self, scratch: str | None, config: Config, seed: int = 0, shelf: Shelf | None = None
+    ) -> None:
+        self.uid, self.session, self._scratch = uuid.uuid4().hex, "", scratch
+        self.shelf = shelf = shelf or Shelf()
         self.number, self.base, self.digest, self.weight = -1, 0, "", 0
         self.format = FORMAT_VERSION
         self.config = config
         self.schema: Schema | None = None
         self.tail: Tail | None = None
-        self.index = Index(scratch, derive_seed(seed, 0))
+        self.index = Index(scratch, derive_seed(seed, 0), shelf)
         self.draws = DrawState(derive_seed(seed, 1))
-        self.catalog = Catalog()
-        self.checkpoints, self.connectors = Ledger(), Ledger()
-        self.episode_metadata, self.stream_names = Ledger(), Ledger()
-        self.clients = Ledger()  # The number of each actor's last call that was applied.
+        self.catalog = Catalog(shelf)
+        self.checkpoints = Ledger("checkpoints", shelf, is_numbered=False)
+        self.connectors = Ledger("connectors")
+        self.retired = Ledger("retired", check=manifest.check_retired)
+        self.episode_metadata = Ledger("episodes", shelf)
+        self.stream_names = Ledger("streams", shelf, check=manifest.check_stream_name)
+        # The number of each actor's last call that was applied.
+        self.clients = Ledger("clients", check=manifest.check_client)
         self.ids_open = self.is_dirty = self.is_torn = False
-        self.unsealed_from = self.edits = self.lineage = 0
+        self.unsealed_from = self.edits = self.lineage = self.next_file = 0
 
     @classmethod
-    def load(cls, log: Log, number: int, scratch: str | None, share: bool) -> "State":
-        state = cls(scratch, Config())
-        state.follow(log.read(log.header(number).header["base"], number), share)
+    def load(cls, log: Log, number: int, shelf: Shelf | None = None) -> "State":
+        """The state at a commit. No page is read. Two states share a `shelf` to share parts."""
+        newest = log.header(number)
+        with blaming(newest):
+            shelf = shelf or Shelf(log.backend, newest.header.get("pages"))
+        state = cls(log.backend.scratch, Config(), shelf=shelf)
+        state.follow(log.read(newest.header["base"], number))
         return state
+
+    @cached_property
+    def pins(self) -> Pins:
+        return Pins(self.checkpoints.values())
+
+    def set_checkpoint(self, name: str, entry: dict[str, Any] | None) -> None:
+        """Enter a checkpoint, or with None, remove it."""
+        if "pins" in vars(self):
+            if name in self.checkpoints:
+                self.pins.remove(self.checkpoints[name])
+            if entry is not None:
+                self.pins.add(entry)
+        if entry is None:
+            self.checkpoints.pop(name, None)
+        else:
+            self.checkpoints[name] = entry
+
+    @property
+    def stored_scale(self) -> Scale | None:
+        """What a commit is to hold the masses of pages for."""
+        sampler = self.config.sampler
+        if isinstance(sampler, Prioritized) and self.index.steps.is_paged:
+            return Scale(sampler.alpha, sampler.eps)
+        return None
 
     @property
     def keeping(self) -> Keeping:
@@ -95,7 +135,7 @@ class State:
     def remove_used_up(self, positions: Array) -> None:
         """Remove those of the positions that have reached `max_uses`."""
         if max_uses := self.config.max_uses:
-            self.index.remove(positions[self.index.uses.data[positions] >= max_uses], by_hand=False)
+            self.index.remove(positions[self.index.uses.read(positions) >= max_uses], by_hand=False)
 
     def ledgers(self) -> dict[str, Ledger]:
         return {
@@ -105,7 +145,26 @@ class State:
             "episodes": self.episode_metadata,
             "streams": self.stream_names,
             "clients": self.clients,
+            "retired": self.retired,
         }
+
+    def directories(self) -> list[Directory]:
+        ledgers = [ledger.directory for ledger in self.ledgers().values()]
+        return [table.directory for table in self.index.tables()] + ledgers
+
+    def listed_files(self) -> list[PageFile]:
+        return [file for each in self.directories() for file in each.files.values()]
+
+    def page_files(self) -> list[PageFile]:
+        """All that must be kept, whether this state lists them or a checkpoint does."""
+        retired = [
+            PageFile(int(number), born, pages, 0, size, bytes.fromhex(digest))
+            for number, (born, _, pages, size, digest) in self.retired.items()
+        ]
+        return self.listed_files() + retired
+
+    def retire(self, file: PageFile, died: int) -> None:
+        self.retired[str(file.number)] = [file.born, died, file.pages, file.size, file.digest.hex()]
 
     def tail_positions(self, from_id: int = 0, below_id: int | None = None) -> Array:
         lo = self.index.position_from(max(from_id, self.unsealed_from))
@@ -118,9 +177,25 @@ class State:
         (numbers,) = live.nonzero()
         return dict(zip(numbers.tolist(), live[numbers].tolist(), strict=True))
 
-    def drop_dead_episodes(self, lazily: bool = True) -> None:
-        for episode_id in self.index.drop_dead_episodes(lazily).tolist():
-            self.episode_metadata.pop(str(episode_id), None)
+    def drop_dead(self, lazily: bool = True) -> None:
+        """Forget what only dead steps needed. This changes no result, so damage just stops it."""
+        index, metadata = self.index, self.episode_metadata
+        with suppress(CorruptionError):
+            index.drop_dead_steps()
+            generation = index.episodes.generation
+            dropped = index.drop_dead_episodes(lazily).tolist()
+            if index.episodes.generation == generation and index.episodes.is_paged:
+                metadata.abandon(dropped, dropped[-1] + 1 if dropped else 0)
+            elif dropped or not lazily:
+                kept = set(map(str, index.episodes.all()["id"].tolist())) if metadata else set()
+                for key in [key for key in metadata if key not in kept]:
+                    del metadata[key]
+
+    def store_masses(self) -> None:
+        try:
+            self.index.priorities.store_masses(self.stored_scale)
+        except CorruptionError:  # A commit must go on beside a damaged page.
+            self.index.priorities.store_masses(None)
 
     def segment_positions(self, segment: Segment) -> Array:
         """The positions of a segment's live steps."""
@@ -134,9 +209,8 @@ class State:
     def capture(self, whole: bool, unsaved_from: int) -> tuple[dict[str, Any], dict[str, Blob]]:
         """The next commit, as copies: a snapshot, or a delta with the tail from an id on."""
         index, blobs = persistence.capture(self.index, whole)
-        for name, ledger in self.ledgers().items():
-            if entries := ledger.capture(whole):
-                blobs[f"ledger/{name}"] = Blob(json.dumps(entries).encode())
+        for ledger in self.ledgers().values():
+            blobs |= ledger.capture(whole)
         positions = self.tail_positions(0 if whole else unsaved_from)
         if self.tail and len(positions):
             slots = self.index.steps.data["row"][positions] - TAIL
@@ -151,12 +225,16 @@ class State:
             "schema": self.schema and self.schema.to_json(),
             "layout": self.catalog.layout_to_json(),
             "stored_bytes": dict(self.catalog.stored_bytes),
-            "checkpoints": {name: entry["steps"] for name, entry in self.checkpoints.items()},
+            "listed": self.catalog.listed_to_json(),
+            "pages": self.shelf.to_json(),
+            "checkpoints": None
+            if self.checkpoints.is_paged
+            else {name: entry["steps"] for name, entry in self.checkpoints.items()},
             "index": index,
             "draws": self.draws.to_json(),
             "tail_half": self.tail.half if self.tail else 0,
         }
-        marks = ("ids_open", "unsealed_from", "edits", "lineage")
+        marks = ("ids_open", "unsealed_from", "edits", "lineage", "next_file", "session")
         return header | {name: getattr(self, name) for name in marks}, blobs
 
     def confirm(self) -> None:
@@ -166,34 +244,35 @@ class State:
         for ledger in self.ledgers().values():
             ledger.confirm()
 
-    def follow(self, commits: Iterator[Commit], share: bool) -> None:
-        """Apply a snapshot, or deltas that continue this state."""
+    def follow(self, commits: Iterator[Commit]) -> None:
+        """Apply a chain, or deltas that continue this state."""
         commit, is_fresh, self.is_torn = None, self.number < 0, True
         for commit in commits:
             with blaming(commit):
-                self._apply(commit, share)
+                self._apply(commit)
         if commit is not None:
             with blaming(commit):
                 self.draws = DrawState.from_json(manifest.checked_draws(commit.header["draws"]))
                 self.config = Config.from_json(commit.header["config"])
-                self.check(thoroughly=is_fresh)
+                if not self.index.is_paged:  # Pages are checked as they are read.
+                    self._check_index(thoroughly=is_fresh)
         self.is_torn = False
 
     def label(self, ids: Array, rows: Array) -> Label:
         """What a segment that holds these live steps at these rows says about itself."""
         assert self.schema is not None
         index, positions = self.index, self.index.find(ids)
-        steps, episodes = index.describe(positions), index.episode_records()
+        steps = index.describe(positions)
         before = index.steps.data["before"][positions]
         is_linked = (before >= 0) & (steps.flags & r.GAP_BEFORE == 0)
-        previous = np.where(is_linked, index.steps.data["id"][before], -1)
+        previous = np.where(is_linked, index.steps.read(before)["id"], -1)
         records = index.find_episodes(steps.episodes)
-        streams, ended = episodes["stream"][records], episodes["ended"][records]
+        streams, ended = (index.episodes.data[name][records] for name in ("stream", "ended"))
         about = {
             "store": self.uid,
             "config": self.config.to_json(),
             "schema": self.schema.to_json(),
-            "streams": self.stream_names.some(map(str, np.bincount(streams).nonzero()[0].tolist())),
+            "streams": self.stream_names.some(map(str, _distinct(streams))),
         }
         lines = [ids, rows, steps.episodes, streams, previous, steps.flags, ended]
         return Label(np.stack(lines, dtype=np.int64), about)
@@ -209,56 +288,72 @@ class State:
             if name not in self.index.mutable:
                 self.index.add_mutable(name, schema.fields[name])
 
-    def check(self, thoroughly: bool) -> None:
-        """Raise `ValueError` unless the parts agree. `thoroughly` takes a pass over the steps."""
-        manifest.check_checkpoints(self.checkpoints, self.number)
-        manifest.check_streams(self.stream_names, self.index.streams.count)
-        for number in self.clients.values():
-            bounded("the number of a client's call", number, 2**63 - 1)
+    def check(self) -> None:
+        """Read every page, and raise `ValueError` unless the parts agree."""
+        for table in self.index.tables():
+            table.load_range()
+        for ledger in self.ledgers().values():
+            len(ledger)
+        self._check_index(thoroughly=True, ledgers_too=True)
+
+    def _check_index(self, thoroughly: bool, ledgers_too: bool = False) -> None:
+        """`thoroughly` takes a pass over the steps. `ledgers_too` reads those that are paged."""
         if not thoroughly:
             persistence.check_records(self.index)
             return
         persistence.check_links(self.index, 2 * self.tail.half if self.tail else 0)
-        manifest.check_segments(self.catalog, self.live_segments())
+        if ledgers_too or not self.stream_names.is_paged:
+            manifest.check_streams(self.stream_names, self.index.streams.count)
+        if ledgers_too or not self.catalog.ledger.is_paged:
+            manifest.check_segments(self.catalog, self.live_segments())
         sealed = int(self.index.segments.data[: self.index.segments.count].sum())
-        in_tail = self.index.steps.data["row"][self.tail_positions()] >= TAIL
+        in_tail = self.index.steps.read(self.tail_positions())["row"] >= TAIL
         if not in_tail.all() or len(in_tail) != len(self.index) - sealed:
             raise ValueError("its index and its tail disagree")
 
-    def _apply(self, commit: Commit, share: bool) -> None:
+    def _apply(self, commit: Commit) -> None:
         header, is_snapshot = commit.header, commit.is_snapshot
-        if is_snapshot != (self.number < 0) or (self.digest and header["parent"] != self.digest):
+        if not is_snapshot and (self.number < 0 or header["parent"] != self.digest):
             raise ValueError("it does not follow the commit before it")
+        if header.get("pages", self.shelf.to_json()) != self.shelf.to_json():
+            raise ValueError("it changes the size of the index's pages")
         if header["schema"] != (self.schema and self.schema.to_json()):
             self.schema = manifest.checked_schema(header["schema"], self.schema)
         self.catalog.load_layout(header["layout"], self.schema)
         self.use_segment_rows(self.catalog.segment_rows)
         fields = self.schema.fields if self.schema else {}
         mutable = {name: field for name, field in fields.items() if field.mutable}
-        persistence.apply(self.index, commit, mutable, share)
+        first_id = 0 if is_snapshot else self.index.next_id
+        persistence.apply(self.index, commit, mutable)
+        self.checkpoints.check = partial(manifest.check_checkpoint, header["number"])
         for name, ledger in self.ledgers().items():
-            if commit.has(f"ledger/{name}"):
-                entries = json.loads(commit.blob(f"ledger/{name}").tobytes())
-                (self.catalog if name == "segments" else ledger).apply(entries)
-        self._apply_tail(commit)
+            (self.catalog if name == "segments" else ledger).apply(commit)
+        self._apply_tail(commit, first_id)
         self.uid, self.number, self.base = header["store"], header["number"], header["base"]
         self.ids_open = bool(header["ids_open"])
         for mark in ("unsealed_from", "edits", "lineage"):
             setattr(self, mark, bounded(mark, header[mark], 2**63 - 1))
+        self.next_file = bounded("the next page file", header.get("next_file", 0), 10**11)
         self.digest, self.format = commit.digest, header["format"]
+        self.session = header.get("session", "")
         sizes = {name: commit.sizes(name) for name in header["blobs"]}
-        self.weight += commit_weight(sizes, is_snapshot)
+        self.weight = self.weight * (not is_snapshot) + commit_weight(sizes, is_snapshot)
 
-    def _apply_tail(self, commit: Commit) -> None:
+    def _apply_tail(self, commit: Commit, first_id: int) -> None:
         if self.schema is None:
             return
         half = manifest.checked_tail(commit, self.schema, self.catalog.segment_rows)
-        manifest.check_slots(commit, self.index)
+        manifest.check_slots(commit, self.index, first_id)
         if self.tail is None or self.tail.half != half:
             self.tail = Tail(self.schema, half if commit.has("tail/slots") else 0, self._scratch)
         self.tail.follow(self.schema)
         if commit.has("tail/slots"):
             self.tail.apply(commit)
+
+
+def _distinct(numbers: Array) -> list[int]:
+    """Quick where equal ones lie together."""
+    return np.unique(numbers[np.diff(numbers, prepend=-1) != 0]).tolist()
 
 
 def commit_weight(sizes: dict[str, tuple[int, int]], is_snapshot: bool) -> int:

@@ -129,7 +129,7 @@ class Store:
         """Flat columns, in which ragged values are still objects. `hot` uses the hot cache."""
         values = self._row_reader().read(picks.refs, hot)
         for name, positions in picks.positions.items():
-            values[name] = self._state.index.mutable[name].data.take(positions, axis=0)
+            values[name] = self._state.index.mutable[name].read(positions)
             values[name][positions < 0] = 0
         return values
 

@@ -1,6 +1,7 @@
 """Streams: their names, and where the steps that arrive on them begin and end episodes."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from diskreplay.errors import UsageError
 from diskreplay.index import records as r
 from diskreplay.index.digests import digest_rows
 from diskreplay.index.links import CUTS_PREVIOUS, ENDING, find_boundaries
-from diskreplay.index.table import CHANGED
 from diskreplay.schema.schema import Schema
 from diskreplay.schema.steps import Arrival, Name
 from diskreplay.store.state import State
@@ -23,8 +23,13 @@ class Streams:
 
     def __init__(self, state: State) -> None:
         self._state, self._index = state, state.index
-        self.numbers: dict[Name, int] = {name: int(n) for n, name in state.stream_names.items()}
         self._first_ones = np.zeros(0, np.int32)  # The numbers of streams 0, 1, 2 and so on.
+
+    @cached_property
+    def numbers(self) -> dict[Name, int]:
+        """By name. Whoever has a number may read the streams' records, which this loads."""
+        self._index.streams.load_range()
+        return {name: int(number) for number, name in self._state.stream_names.items()}
 
     def known(self, names: Sequence[Name]) -> Array:
         """Each stream's number, or -1 for a new one."""
@@ -56,7 +61,7 @@ class Streams:
 
     def open_names(self) -> list[Name]:
         """The streams that have an open episode."""
-        is_open = self._index.streams.data["ended"] == r.OPEN
+        is_open = self._index.streams.all()["ended"] == r.OPEN
         return [name for name, number in self.numbers.items() if is_open[number]]
 
     def discard(self, owner: int) -> None:
@@ -96,7 +101,7 @@ class Streams:
 
     def note_resets(self, owners: Array) -> None:
         self._index.streams.data["awaits_reset"][owners] = r.NO
-        self._index.streams.dirty[owners] = CHANGED
+        self._index.streams.dirty.add(owners)
 
 
 def find_events(

@@ -12,14 +12,15 @@ from diskreplay.storage.array import ArraySpec
 from diskreplay.storage.commit import Commit
 from diskreplay.storage.labels import label_key
 from diskreplay.storage.log import HEAD, Log, Note, commit_key
+from diskreplay.storage.pages import PageFile, verify_file
 from diskreplay.storage.shard import Shard, verify_shard
 from diskreplay.store import checkpoints, zarr_metadata
 from diskreplay.store.committer import CLOSED_RESERVE
 from diskreplay.store.state import State
 
 Progress = Callable[[int, int], None]
-# What an object must be: a shard, or the label or commit of this number.
-_Part = tuple[ArraySpec, Shard] | int
+# What an object must be: a shard, a page file, or the label or commit of this number.
+_Part = tuple[ArraySpec, Shard] | PageFile | int
 
 _AT_ONCE = 4
 _MAX_ROUNDS = 100
@@ -61,7 +62,7 @@ def _copy_newest(origin: Backend, target: Backend, progress: Progress) -> State:
         target.delete(stale)
         for key in stale:
             del copied[key]
-        _copy_parts(origin, target, contents.parts, copied, progress)
+        _copy_parts(origin, target, contents, copied, progress)
         if not (missing := contents.parts.keys() - copied.keys()):
             _require_arrived(target, copied)
             _commit(target, contents)
@@ -72,7 +73,8 @@ def _copy_newest(origin: Backend, target: Backend, progress: Progress) -> State:
 
 
 def _contents(origin: Backend, number: int) -> _Contents:
-    state = State.load(Log(origin), number, None, share=True)
+    state = State.load(Log(origin), number)
+    state.shelf.hold(state.listed_files())
     chains = [range(state.base, number + 1), *checkpoints.pinned_chains(state)]
     numbers = sorted({each for chain in chains for each in chain})
     loaded, commits = iter(origin.load([commit_key(each) for each in numbers])), {}
@@ -83,7 +85,7 @@ def _contents(origin: Backend, number: int) -> _Contents:
         except FileNotFoundError:
             raise MissingObject(f"{name} is missing") from None
         _verify(name, each, commits[each])
-    parts: dict[str, _Part] = {}
+    parts: dict[str, _Part] = {file.key: file for file in state.page_files()}
     for each, segment in sorted(state.catalog.segments.items()):  # The oldest are evicted first.
         for spec, shard in state.catalog.shards_of(segment):
             parts[spec.key(shard.number)] = spec, shard
@@ -92,6 +94,9 @@ def _contents(origin: Backend, number: int) -> _Contents:
 
 
 def _verify(name: str, part: _Part, content: Array) -> None:
+    if isinstance(part, PageFile):
+        verify_file(name, part, content)
+        return
     if isinstance(part, tuple):
         verify_shard(name, *part, content)
         return
@@ -104,13 +109,15 @@ def _verify(name: str, part: _Part, content: Array) -> None:
 def _copy_parts(
     origin: Backend,
     target: Backend,
-    parts: dict[str, _Part],
+    contents: _Contents,
     copied: dict[str, _Copied],
     progress: Progress,
 ) -> None:
+    parts, held = contents.parts, {f.key: each for f, each in contents.state.shelf.held.items()}
+
     def copy_one(key: str) -> None:
         try:
-            (content,) = origin.load([key])
+            (content,) = [held[key]] if key in held else origin.load([key])
         except FileNotFoundError:
             return
         _verify(f"{origin.url}/{key}", parts[key], content)
@@ -135,6 +142,7 @@ def _require_arrived(target: Backend, copied: dict[str, _Copied]) -> None:
 def _commit(target: Backend, contents: _Contents) -> None:
     """The note goes first, so that a copy killed halfway cannot pass for an older state."""
     state = contents.state
+    state.shelf.backend = target  # The origin's writer may have replaced its pages by now.
     target.replace(HEAD, [Note(state.number, is_closed=False).encode()])
     for number in sorted(contents.commits)[:-1]:
         target.create(commit_key(number), [contents.commits[number]])

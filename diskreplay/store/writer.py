@@ -198,6 +198,7 @@ class Writer:
 
     def enter_pending(self) -> None:
         with self._faults.shield:
+            self._state.index.prepare(self._state.keeping, len(self.pending))  # This may fail.
             owners, priorities = np.array(self.pending, np.int32), None
             if given := self._pending_priorities:
                 priorities = np.full(len(owners), np.nan)
@@ -298,6 +299,9 @@ class Writer:
             self._sealer.finish()
             if state.index.next_id - self.committer.durable_next_id > r.EPOCH // 2:
                 self.committer.commit()
+        state.index.prepare(
+            state.keeping, arrival.size + _MOST_PENDING * (state.keeping.rule == r.FIFO)
+        )
         if arrival.schema.lossy:
             self._encoder.recall(owners)
 
@@ -379,7 +383,7 @@ class Writer:
         try:
             self._sealer.finish()
             self.committer.discard_uncommitted()
-            self._state.drop_dead_episodes()
+            self._state.drop_dead()
             self._sealer.start()
         except Exception:
             self._tail, self._copier = self._sealer.overflow(waiting), None

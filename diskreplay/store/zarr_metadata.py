@@ -107,7 +107,7 @@ def derived_rows(state: State, name: str, segment: Segment) -> Array:
     positions = state.segment_positions(segment)
     steps = state.index.describe(positions)
     if name in state.index.mutable:
-        values = state.index.mutable[name].data[positions]
+        values = state.index.mutable[name].read(positions)
     else:
         values = {"/live": steps.ids >= 0, "/id": steps.ids, "/episode": steps.episodes}[name]
     rows = np.zeros((segment.rows, *values.shape[1:]), values.dtype)

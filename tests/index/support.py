@@ -136,7 +136,7 @@ class Twins:
         for episode, ids in members.items():
             positions = index.episode_positions(records[[episode]])
             assert index.describe(positions).ids.tolist() == ids
-            assert index.episode_records()["ended"][records[episode]] == self.endings[episode]
+            assert index.episodes.data["ended"][records[episode]] == self.endings[episode]
 
     def _is_open(self, owner):
         stream = self.streams[owner]

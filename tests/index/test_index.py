@@ -53,7 +53,7 @@ def test_the_step_reservoir_keeps_each_step_equally_often():
 def test_the_episode_reservoir_keeps_whole_episodes_with_the_smallest_keys():
     twins = Twins(Keeping(r.EPISODE_RESERVOIR, 31), streams=1)
     twins.offer([0] * 1800, [r.OPEN, r.OPEN, r.TERMINATED] * 600)
-    records = twins.index.episode_records()
+    records = twins.index.episodes.all()
     smallest = records["id"][records["key"].argsort()[:10]]
     assert [step.episode for step in twins.live.values()] == sorted(smallest.repeat(3))
 
@@ -98,4 +98,4 @@ def test_only_episodes_that_have_ended_and_have_no_step_are_forgotten():
     twins.offer([0, 1, 2], [r.TERMINATED, r.OPEN, r.TERMINATED])
     twins.remove([0, 1])
     assert twins.index.drop_dead_episodes(lazily=False).tolist() == [0]
-    assert twins.index.episode_records()["id"].tolist() == [1, 2]
+    assert twins.index.episodes.all()["id"].tolist() == [1, 2]

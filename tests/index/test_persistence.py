@@ -13,7 +13,7 @@ def follow(copy, index, whole=False):
     header, blobs = persistence.capture(index, whole)
     for table in index.tables():
         table.confirm()
-    persistence.apply(copy, as_commit(blobs, whole, index=header), {}, share=False)
+    persistence.apply(copy, as_commit(blobs, whole, index=header), {})
     return copy
 
 
@@ -26,7 +26,7 @@ def test_a_follower_of_deltas_matches_the_model_and_so_does_its_tree(rule):
             twins.act()
         twins.check(follow(copy, twins.index))
         persistence.check_links(copy, SLOTS)
-        leaves = copy.priorities.tree(1.0, 0.0).leaves
+        leaves = copy.priorities.tree(1.0, 0.0).leaves(np.arange(copy.steps.count))
         assert leaves[leaves > 0].tolist() == [step.priority for step in twins.live.values()]
     assert copy.layout > 1, "dead records were never dropped"
 

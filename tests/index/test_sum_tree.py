@@ -7,25 +7,27 @@ import pytest
 
 from diskreplay.index import records as r
 from diskreplay.index.index import Keeping
-from diskreplay.index.sum_tree import PriorityTree
+from diskreplay.index.sum_tree import SumTree
 from tests.index.support import Twins
 
 
-@pytest.mark.parametrize("size", [1, 8, 9, 64, 65, 600])
-def test_each_mass_finds_the_live_step_whose_interval_holds_it(size):
+@pytest.mark.parametrize("shift", [3, 6, 9])
+@pytest.mark.parametrize("size", [1, 8, 9, 64, 65, 600, 5000])
+def test_each_share_finds_the_step_whose_interval_holds_it(size, shift):
     random = np.random.default_rng(size)
-    priorities = random.integers(0, 4, size).astype(float)  # Whole, so that sums are exact.
-    steps = np.zeros(size, r.STEP)
-    steps["flags"] = random.random(size) < 0.8
-    steps["flags"][0], priorities[0] = r.LIVE, 2
-    tree = PriorityTree(size, 2.0, 0.0, None)
-    tree.refresh(steps, priorities, random.permutation(size))
-    masses = (priorities**2 * steps["flags"]).astype(int)
-    assert (tree.total, tree.least) == (masses.sum(), masses[masses > 0].min())
-    owners = np.arange(size).repeat(masses).tolist()
-    for offset in (0, 0.999):
-        assert tree.find(np.arange(masses.sum()) + offset).tolist() == owners
-    assert tree.find(np.array([2 * tree.total])).tolist() == owners[-1:]
+    masses = np.zeros(size + 512)
+    tree = SumTree(shift, None, masses.take)
+    tree.cover(0, size)
+    for keep in (False, True):  # First the pages are summed, and then their leaves changed.
+        masses[:size] = random.integers(0, 4, size) ** 2
+        masses[0] = 4
+        tree.refresh(random.permutation(size))
+        tree.settle(None, keep)
+        assert (tree.total, tree.least) == (masses.sum(), masses[masses > 0].min())
+        owners = np.arange(len(masses)).repeat(masses.astype(int)).tolist()
+        for offset in (0.001, 0.999):
+            assert tree.find((np.arange(tree.total) + offset) / tree.total).tolist() == owners
+        assert tree.find(np.array([1.0, 2.0])).tolist() == owners[-1:] * 2
 
 
 @pytest.mark.parametrize("rule", [r.FIFO, r.STEP_RESERVOIR, r.EPISODE_RESERVOIR])
@@ -36,7 +38,7 @@ def test_the_tree_follows_the_index_and_equals_one_built_afresh(rule):
         rebuilt.index.priorities.drop_tree()
         tree, fresh = (twins.index.priorities.tree(0.6, 0.01) for twins in (kept, rebuilt))
         masses = [(step.priority + 0.01) ** 0.6 for step in kept.live.values()]
-        np.testing.assert_allclose(tree.leaves[kept.index.live_positions()], masses, rtol=1e-14)
+        np.testing.assert_allclose(tree.leaves(kept.index.live_positions()), masses, rtol=1e-14)
         assert tree.total == fresh.total == pytest.approx(math.fsum(masses), rel=1e-14)
         assert tree.least == fresh.least == pytest.approx(min(masses, default=math.inf))
 
@@ -45,7 +47,7 @@ def test_with_alpha_zero_every_live_step_weighs_one():
     twins = Twins()
     twins.offer([0] * 4, [r.OPEN] * 4, np.array([0, 1e-320, 1e308, 5]))
     twins.remove([3])
-    assert twins.index.priorities.tree(0.0, 0.0).leaves[:4].tolist() == [1, 1, 1, 0]
+    assert twins.index.priorities.tree(0.0, 0.0).leaves(np.arange(4)).tolist() == [1, 1, 1, 0]
 
 
 def test_a_new_step_without_a_priority_gets_the_highest_before_it():

@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import diskreplay as dr
-from diskreplay.index.sum_tree import PriorityTree
+from diskreplay.index.sum_tree import SumTree
 from diskreplay.view import store_of
 from tests.support import episode
 
@@ -181,7 +181,7 @@ def tree_of(buf):
     """Forcing a draw, and reading the root, are not part of the public interface."""
     with store_of(buf).reading() as state:
         tree = state.index.priorities.tree(buf.sampler.alpha, buf.sampler.eps)
-    assert isinstance(tree, PriorityTree)
+    assert isinstance(tree, SumTree)
     return tree
 
 
@@ -189,8 +189,7 @@ def test_a_draw_at_either_end_of_the_mass_finds_a_live_positive_step(path):
     priorities = np.random.default_rng(0).uniform(0.1, 1, 100) * (np.arange(100) % 99 % 3 > 0)
     with dr.open(path, capacity=500, sampler=dr.Prioritized(eps=0)) as buf:
         buf.extend({"x": np.arange(100)}, priority=priorities)
-        total = tree_of(buf).total
-        found = tree_of(buf).find(np.array([0, np.nextafter(total, 0), total, 2 * total]))
+        found = tree_of(buf).find(np.array([0, np.nextafter(1, 0), 1, 2]))
     assert found.tolist() == [1, 98, 98, 98]
 
 

@@ -39,16 +39,6 @@ def test_any_flip_cut_or_added_byte_is_noticed():
             Commit("c", damaged).verify()
 
 
-def test_a_large_blob_maps_privately_with_room_to_grow(tmp_path, monkeypatch):
-    monkeypatch.setattr("diskreplay.native.maps.HEAP_LIMIT", 100)
-    content, file = encoded({"small": Blob(b"1"), "noise": Blob(NOISE)}), tmp_path / "c"
-    file.write_bytes(content)
-    mapped = Commit("c", content, str(file)).private_map("noise", 10_000)
-    assert mapped.tobytes() == NOISE + bytes(9900)
-    mapped[:] = 1
-    assert file.read_bytes() == content.tobytes()
-
-
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(dr.UsageError, match=r"version 99.*upgrade"):
         Commit("c", encoded({}, HEADER | {"format": 99}))

@@ -258,10 +258,11 @@ def test_an_add_that_raises_has_added_nothing_and_any_other_all(
 def test_a_call_that_outgrew_the_tail_is_committed_once_there_is_room(
     ending, path, monkeypatch, tiny
 ):
+    monkeypatch.setattr("diskreplay.store.writer.OPEN_RESERVE", 2**15)  # Too little for the steps.
     quota, buffer = Quota(path, monkeypatch), dr.open(path, flush_every=None)
     buffer.extend(counted(0, 3))
     quota.fill()
-    buffer.extend(counted(3, 200))
+    buffer.extend(counted(3, 400))
     with pytest.raises(dr.StorageError, match="No space left"):
         buffer.flush()
     quota.limit = None
@@ -270,6 +271,6 @@ def test_a_call_that_outgrew_the_tail_is_committed_once_there_is_room(
         buffer.flush()
     with dr.open(path, "r") as reader:
         found = reader.get(reader.ids())["action"].tolist()
-    assert found == ([] if ending == "clear" else list(range(203)))
+    assert found == ([] if ending == "clear" else list(range(403)))
     buffer.close()
     assert health.verify(path).ok

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import diskreplay as dr
-from diskreplay.index.sum_tree import PriorityTree
 from diskreplay.view import store_of
 from tests import s3
 from tests.support import stay_on_loopback
@@ -74,8 +73,7 @@ def index_costs(count: int, folder: Path) -> IndexCosts:
         writer.flush()
         tables = store_of(writer).run(lambda state: state.index.step_tables())
         plain = sum(table.data.itemsize for table in tables)
-        tree = PriorityTree(count, 1, 0, None)
-        prioritized = plain + 8 + (tree._sums.nbytes + tree._least.nbytes) / count
+        prioritized = plain + 8 + 8 * 9 / 7  # A leaf, and two numbers for each inner node.
 
         def following(sampler: Any) -> float:
             many, spent = dr.open_many(folder / "index", sampler=sampler, refresh_every=None), []
