@@ -46,7 +46,8 @@ class H264Codec(LossyCodec):
         encoder.time_base, encoder.framerate = Fraction(1, _FRAME_RATE), Fraction(_FRAME_RATE)
         encoder.options = _OPTIONS | {"crf": str(self._crf)}
         for number, picture in enumerate(pictures):
-            frame = av.VideoFrame.from_numpy_buffer(_planes_of(picture), "yuv420p")
+            # Before PyAV 18, `from_numpy_buffer` can crash on an odd size.
+            frame = av.VideoFrame.from_ndarray(_planes_of(picture), "yuv420p")
             frame.pts = number
             packets += encoder.encode(frame)
         first, *rest = map(bytes, [*packets, *encoder.encode(None)])
