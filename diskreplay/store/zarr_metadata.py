@@ -163,11 +163,14 @@ def _metadata(state: State) -> dict[str, dict[str, Any]]:
     about = {"format": state.format, "schema": state.schema and state.schema.to_json()}
     documents = {"zarr.json": _group({"diskreplay": about}), "_log/zarr.json": _group({})}
     for spec in [*derived_specs(state).values(), *stored_specs(state)]:
-        parts, count = spec.path.split("/"), rows
+        parts, count, first = spec.path.split("/"), rows, "row"
         if spec.path in state.catalog.next_shard:  # The values of a ragged field.
             ends = (shard.number + 1 for each in segments for shard in each.shards[spec.path])
-            count = max(ends, default=0) * spec.shard_rows
-        documents[f"{spec.path}/zarr.json"] = spec.zarr_metadata(count)
+            count, first = max(ends, default=0) * spec.shard_rows, "value"
+        documents[f"{spec.path}/zarr.json"] = document = spec.zarr_metadata(count)
+        if state.format > 1:  # xarray needs these. Format 1 is checked against files without them.
+            others = (f"{parts[-1]}_dim{axis + 1}" for axis in range(len(spec.shape)))
+            document["dimension_names"] = [first, *others]
         for depth in range(1, len(parts)):
             documents["/".join([*parts[:depth], "zarr.json"])] = _group({})
     return documents
