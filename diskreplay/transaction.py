@@ -86,14 +86,30 @@ class Destination:
 def adding(
     store: Any, settings: Mapping[str, Any], storage_options: Mapping[str, Any] | None, cache: str
 ) -> Iterator[Buffer]:
-    """A writer whose steps are committed together at the end. Only a new store takes `settings`."""
+    """A writer whose steps are committed together at the end.
+
+    A new store takes `settings`. One that exists must agree with their `compression`.
+    """
     new = Destination(store, storage_options)
-    if new.workplace == new.url and Log(open_backend(store, storage_options)).newest() is not None:
-        with _writer(new.url, "a", storage_options, cache=cache) as buffer:
+    if _is_store(new, storage_options):
+        options = {"cache": cache, "compression": settings.get("compression")}
+        with _writer(new.url, "a", storage_options, **options) as buffer:
             yield buffer
     else:
         with _published([new]), new.new_store(cache=cache, **settings) as buffer:
             yield buffer
+
+
+@contextmanager
+def existing(
+    store: Any, compression: Any, storage_options: Mapping[str, Any] | None
+) -> Iterator[Buffer | None]:
+    """A reader of the store that `adding` would add to, or None if it would make one."""
+    if not _is_store(Destination(store, storage_options), storage_options):
+        yield None
+        return
+    with open_store(store, "r", compression=compression, storage_options=storage_options) as buffer:
+        yield buffer
 
 
 @contextmanager
@@ -144,6 +160,11 @@ def _writer(url: str, mode: str, storage_options: Any, **options: Any) -> Iterat
         store_of(buffer).close(commit=False)  # A part must not pass for the whole.
         raise
     buffer.close()
+
+
+def _is_store(place: Destination, storage_options: Mapping[str, Any] | None) -> bool:
+    is_there = place.workplace == place.url
+    return is_there and Log(open_backend(place.url, storage_options)).newest() is not None
 
 
 def _empty(url: str, storage_options: Mapping[str, Any] | None) -> None:

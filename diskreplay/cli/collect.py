@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from diskreplay.cli.compression import CompressionOption, chosen_codecs
 from diskreplay.cli.terminal import StoreArgument, counted, progress, say, shown
 from diskreplay.errors import explaining_failures
 
@@ -36,6 +37,7 @@ def collect(
     capacity: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="A new store keeps the newest N steps.")
     ] = None,
+    compression: CompressionOption = None,
     workers: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Run N Ray actors, each with a store under STORE."),
@@ -53,6 +55,7 @@ def collect(
         raise typer.BadParameter("it needs --workers", param_hint="--address")
     sys.path.append(os.getcwd())  # For the user's policy or environment, as `python -m` allows.
     options: dict[str, Any] = {"envs": envs, "seed": seed, "policy": policy, "capacity": capacity}
+    options["compression"] = chosen_codecs(compression)
     done = 0
     with _stopping_on_terminate(), explaining_failures("collecting"):
         try:

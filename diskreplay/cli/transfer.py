@@ -8,10 +8,21 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli.terminal import JsonFlag, StoreArgument, print_json, progress, safe_text, say
+from diskreplay.cli.compression import CompressionOption, chosen_codecs
+from diskreplay.cli.terminal import (
+    JsonFlag,
+    StoreArgument,
+    byte_count,
+    print_json,
+    print_table,
+    progress,
+    safe_text,
+    say,
+    shown,
+)
 
 _EXPORTED = ("minari", "hdf5", "zarr", "lerobot", "parquet", "npz")
-_IMPORTED = (*_EXPORTED, "robomimic", "rlds", "rllib", "dreamer")
+_IMPORTED = (*_EXPORTED, "robomimic", "rlds", "rllib", "dreamer", "csv")
 
 Exclude = Annotated[
     list[str] | None, typer.Option(metavar="FIELD", help="Leave a field out. May be repeated.")
@@ -32,12 +43,18 @@ def register(app: typer.Typer) -> None:
 
 
 def import_command(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A dataset's file or folder.")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A dataset's path or URL.")],
     store: StoreArgument,
     format: Annotated[
         str | None, typer.Option(metavar="F", help=f"{', '.join(_IMPORTED)}. Detected if omitted.")
     ] = None,
     exclude: Exclude = None,
+    renames: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--map", metavar="SOURCE=FIELD", help="Give a column a field's name. May be repeated."
+        ),
+    ] = None,
     complete_only: Annotated[
         bool, typer.Option("--complete-only", help="Skip the episodes that lack some data.")
     ] = False,
@@ -54,6 +71,19 @@ def import_command(
         str | None,
         typer.Option(metavar="step|observation", help="RLDS: what a record's last row is."),
     ] = None,
+    observed: Annotated[
+        str | None,
+        typer.Option(
+            metavar="before|after", help="When a row's observation was seen, beside its action."
+        ),
+    ] = None,
+    bgr: Annotated[
+        bool, typer.Option("--bgr", help="Swap red and blue in a table's encoded images.")
+    ] = False,
+    compression: CompressionOption = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what the import would give, and change nothing.")
+    ] = False,
     evict: Annotated[
         bool, typer.Option("--evict", help="Go past an existing store's capacity.")
     ] = False,
@@ -65,6 +95,9 @@ def import_command(
     _check_format(format, registry.READERS)
     if last_row not in (None, "step", "observation"):
         raise typer.BadParameter("it must be step or observation", param_hint="--last-row")
+    if observed not in (None, "before", "after"):
+        raise typer.BadParameter("it must be before or after", param_hint="--observed")
+    mapping, codecs = _mapping(renames), chosen_codecs(compression)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up.
     with progress("Importing episodes") as advance, warnings.catch_warnings():
         warnings.showwarning = _show_warning
@@ -78,15 +111,21 @@ def import_command(
             episode_length=episode_length,
             ends_at=ends_at or (),
             last_row=last_row,
+            map=mapping,
+            observed=observed,
+            bgr=bgr,
+            compression=codecs,
+            dry_run=dry_run,
             evict=evict,
             progress=advance,
         )
-    _show(report, "Imported", f"from {report.format} into {store}", as_json)
+    verb = "Would import" if dry_run else "Imported"
+    _show(report, verb, f"from {report.format} into {shown(store)}", as_json)
 
 
 def export_command(
     store: StoreArgument,
-    dest: Annotated[str, typer.Argument(metavar="DEST", help="The file or folder to create.")],
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="The path or URL to create.")],
     format: Annotated[str, typer.Option(metavar="F", help=f"{', '.join(_EXPORTED)}.")],
     exclude: Exclude = None,
     derive_next_obs: Derive = False,
@@ -114,7 +153,7 @@ def export_command(
             video=video,
             progress=advance,
         )
-    _show(report, "Exported", f"as {report.format} to {dest}", as_json)
+    _show(report, "Exported", f"as {report.format} to {shown(dest)}", as_json)
 
 
 def _check_format(format: str | None, known: dict[str, Any]) -> None:
@@ -127,6 +166,17 @@ def _check_format(format: str | None, known: dict[str, Any]) -> None:
         raise typer.BadParameter(str(error), param_hint="--format") from None
 
 
+def _mapping(given: list[str] | None) -> dict[str, str]:
+    mapping = {}
+    for text in given or ():
+        source, _, field = text.rpartition("=")
+        if not (source and field) or source in mapping:
+            problem = "maps a column again" if source in mapping else "is not SOURCE=FIELD"
+            raise typer.BadParameter(f"{text!r} {problem}", param_hint="--map")
+        mapping[source] = field
+    return mapping
+
+
 def _show_warning(message: Any, *place: Any, **more: Any) -> None:
     print(f"warning: {safe_text(str(message))}", file=sys.stderr)
 
@@ -137,7 +187,12 @@ def _show(report: Any, verb: str, where: str, as_json: bool) -> None:
         return
     episodes = f"{report.episodes:,} episode{'s' * (report.episodes != 1)}"
     say(f"{verb} {episodes}, {report.steps:,} step{'s' * (report.steps != 1)}, {where}")
-    say(f"fields: {', '.join(report.fields)}")
+    if report.bytes is None:
+        say(f"fields: {', '.join(report.fields)}")
+    else:
+        say(f"layout: {report.layout or report.format}")
+        say(f"size: about {byte_count(report.bytes)}")
+        print_table(["field", "type"], report.types.items())
     if report.dropped_steps or report.repeated_observations:
         say(
             f"next_obs derived; last steps dropped: {report.dropped_steps:,}; "

@@ -1,15 +1,15 @@
-"""Flat HDF5, as D4RL and d3rlpy write it."""
+"""HDF5 in any layout that `arrays` finds. It is written flat, as D4RL's is."""
 
 import json
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
-from diskreplay.formats import layout
+from diskreplay.formats import arrays, conventions, layout
 from diskreplay.formats.containers import hdf5
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import FLAGS, Recording
-from diskreplay.formats.table import FlatTable, usual_names
 
 # D4RL's own helpers skip whatever is under "metadata".
 _ENDS, _METADATA = "metadata/episode_ends", "metadata/episode_metadata"
@@ -25,20 +25,24 @@ _NAMES = {
 
 
 def matches(path: Path) -> bool:
-    return hdf5.is_hdf5(path)
+    return bool(hdf5.series(path))
 
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
-    with hdf5.h5py().File(path, "r") as file:
-        facts = hdf5.attributes(file)
-        if layout.MANIFEST in facts:
-            job.adopt(parse_json(facts.pop(layout.MANIFEST), "the manifest"))
-        columns = {name: hdf5.Column(name, found) for name, found in hdf5.datasets(file).items()}
-        ends = columns.pop(_ENDS, None) or columns.pop("episode_ends", None)
-        metadata = columns.pop(_METADATA, None)
-        names = usual_names(columns)
-        table = FlatTable(path.name, columns, names, ends, metadata, facts, is_episode=False)
-        yield from table.episodes(job)
+    yield from arrays.read(hdf5.files(path), partial(_tables, job=job), job)
+
+
+def _tables(file: Path, job: Job) -> arrays.Tables:
+    with hdf5.opened(file) as root:
+        if manifest := root.attributes().get(layout.MANIFEST):
+            job.adopt(parse_json(manifest, "the manifest"))
+        for table in conventions.applied(arrays.tables(root, file.name, job), file, job):
+            table.is_episode = False
+            table.facts.pop(layout.MANIFEST, None)
+            table.episode_metadata = table.columns.pop(_METADATA, None)
+            if _ENDS in table.columns:
+                table.ends = table.columns.pop(_ENDS).read()
+            yield table
 
 
 def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job: Job) -> list[str]:

@@ -15,8 +15,9 @@ from diskreplay.errors import UsageError
 from diskreplay.formats import layout, limits
 from diskreplay.formats.containers import zarrs
 from diskreplay.formats.job import Job
+from diskreplay.formats.names import usual_names
 from diskreplay.formats.recording import Recording
-from diskreplay.formats.table import FlatTable, usual_names
+from diskreplay.formats.table import FlatTable
 from diskreplay.schema.nesting import is_under
 
 _ENDS, _METADATA = "meta/episode_ends", "diskreplay/episode_metadata"
@@ -52,7 +53,8 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
             else:
                 job.note(f"{name!r} is left out: it is not step data, and is large or incomplete")
         missing = {c: a.lost_rows() for c, a in columns.items() if job.choose(c, names[c])}
-        table = FlatTable(path.name, columns, names, ends, metadata, facts, missing=missing)
+        table = FlatTable(path.name, columns, names, ends.read(), metadata, facts, missing=missing)
+        table.has_finals = False
         yield from table.episodes(job)
 
 

@@ -1,9 +1,10 @@
 """DreamerV3's replay folder: npz chunks, each a piece of one worker's stream."""
 
 import re
+import shlex
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from diskreplay.formats.recording import (
     split_observations,
 )
 from diskreplay.formats.rows import Shelf
+from diskreplay.schema.nesting import is_under
 
 _NAME = re.compile(r"\d{8}T\d{6}[^-]*-([^-]+)-([^-]+)-(\d+)\.npz")
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -98,14 +100,39 @@ def _load(chunk: _Chunk, job: Job) -> Columns:
     if any(key not in rows for key in _FLAGS) or {len(v) for v in rows.values()} != {chunk.length}:
         job.incomplete(f"{chunk.path.name} is damaged, or lacks some of its {chunk.length} rows")
         return {}
+    _require_action(stored, rows, job)
     return rows | {key: as_flags(key, rows[key]) for key in _FLAGS} if chunk.length else {}
 
 
-def _field(key: str, job: Job) -> str | None:
+def _require_action(keys: Collection[str], rows: Columns, job: Job) -> None:
+    """The files do not say which keys are actions, but those are zero in an episode's last row."""
+    fields = {key: job.field_for(key, usual) or "" for key in keys if (usual := _usual_name(key))}
+    observed = [key for key in rows if key not in job.map and is_under(fields.get(key, ""), "obs")]
+    last = as_flags("is_last", rows["is_last"])
+    zeroed = [k for k in observed if rows[k].ndim <= 2 and last.any() and not rows[k][last].any()]
+    if any(name.startswith("action") for name in fields.values()):
+        if observed:
+            job.note(
+                f"{', '.join(observed)} are taken to be observations; "
+                "--map KEY=action/KEY makes one an action"
+            )
+        return
+    problem = f"no key starts with 'action', so any of {', '.join(observed)} may be the actions"
+    if not zeroed:
+        raise UsageError(f"{problem}; name each with --map KEY=action/KEY")
+    options = " ".join(f"--map {shlex.quote(f'{key}=action/{key}')}" for key in zeroed)
+    raise UsageError(f"{problem}; if they are those that are zero in last rows, pass {options}")
+
+
+def _usual_name(key: str) -> str | None:
     if key in (*_FLAGS, "stepid") or key.startswith("log/"):
         return None
-    is_observed = key != "reward" and not key.startswith(("action", *_AGENT_STATE))
-    return job.choose(key, f"obs/{key}" if is_observed else key)
+    return key if key == "reward" or key.startswith(("action", *_AGENT_STATE)) else f"obs/{key}"
+
+
+def _field(key: str, job: Job) -> str | None:
+    usual = _usual_name(key)
+    return usual and job.choose(key, usual)
 
 
 def _steps(rows: Columns, job: Job) -> Columns:
@@ -113,7 +140,7 @@ def _steps(rows: Columns, job: Job) -> Columns:
     columns: Columns = {}
     for key, values in rows.items():
         name = _field(key, job)
-        if name and name.startswith("obs/"):
+        if name and is_under(name, "obs"):
             columns |= split_observations(name, values)
         elif name:
             columns[name] = values[1:] if name == "reward" else values[:-1]

@@ -4,13 +4,15 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from diskreplay import buffer, checks, transaction
+from diskreplay import buffer, checks
 from diskreplay.batch import Array, Episode
 from diskreplay.errors import UsageError
-from diskreplay.formats import registry
-from diskreplay.formats.job import Job, Progress, Report, names
+from diskreplay.formats import names, registry, remote
+from diskreplay.formats.job import Job, Progress, Report
 from diskreplay.formats.layout import Fields
 from diskreplay.formats.recording import Recording, with_next_obs
 from diskreplay.formats.rows import Rows, Values
@@ -18,6 +20,7 @@ from diskreplay.options import Prioritized
 from diskreplay.schema.casts import object_column
 from diskreplay.schema.field import Field, item_bytes, varies
 from diskreplay.schema.nesting import is_under
+from diskreplay.urls import absolute_url, shown_url
 from diskreplay.view import StoreSource
 
 _CACHE = "32MB"  # Each step is read once.
@@ -35,29 +38,38 @@ def export_dataset(
     video: bool = False,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    dest_options: Mapping[str, Any] | None = None,
 ) -> Report:
     """Write a store's episodes as a dataset. The report's notes say what the format cannot hold.
 
     Args:
         store: a path, an fsspec URL, an open buffer, or a view of one.
-        dest: a local path that is free. It appears whole or not at all.
+        dest: a path or an fsspec URL that is free. After a failure, nothing is left there.
         exclude: fields to leave out.
         derive_next_obs: as in `import_dataset`. Minari needs it of a store without `next_obs`.
         fps: LeRobot's frame rate. By default the one in the episodes' metadata, or 30.
         video: give LeRobot lossy H.264 video in place of exact images.
         progress: called with the episodes done and their total.
-        storage_options: passed to fsspec.
+        storage_options: passed to fsspec, for the store.
+        dest_options: the same for `dest`. By default the store's, unless that is a URL of
+            another kind.
     """
-    format, path = registry.format_name(format, registry.WRITERS), registry.local_path(dest)
+    format, url = registry.format_name(format, registry.WRITERS), absolute_url(dest)
+    path = Path(shown_url(url))
     if (fps is not None or video) and format != "lerobot":
         raise UsageError(f"--fps and --video are for LeRobot, not {format}")
-    job = Job(names("exclude", exclude), derive_next_obs, progress, video=video, destination=path)
+    job = Job(
+        names.listed("exclude", exclude), derive_next_obs, progress, video=video, destination=path
+    )
     job.fps = None if fps is None else checks.whole("fps", fps)
     with _reading(store, storage_options) as source:
-        if path.is_relative_to(getattr(source, "url", path / "inner")):
-            raise UsageError(f"{path} is inside the store; choose a place outside it")
+        home = shown_url(getattr(source, "url", ""))
+        if home and path.is_relative_to(home):
+            raise UsageError(f"{shown_url(url)} is inside the store; choose a place outside it")
+        if dest_options is None and urlsplit(home).scheme in ("", urlsplit(url).scheme):
+            dest_options = storage_options
         stored = _stored_names(source, job)
-        with transaction.new_path(path) as scratch:
+        with remote.new_dataset(url, dest_options) as scratch:
             episodes = _episodes(source, stored, job)
             fields = _fields(source.schema, stored, job)
             written = registry.WRITERS[format].write(episodes, fields, scratch, job)
@@ -78,7 +90,7 @@ def _stored_names(source: StoreSource, job: Job) -> dict[str, str]:
         raise UsageError("the store has no steps to export")
     schema = source.schema
     kept = [name for name in schema if job.choose(name, name)]
-    job.require_exclusions_matched()
+    job.require_options_matched()
     if not kept:
         raise UsageError("every field is excluded")
     return {"terminated" if n == "done" and "terminated" not in schema else n: n for n in kept}

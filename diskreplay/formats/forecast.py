@@ -7,20 +7,21 @@ from typing import Any
 
 from diskreplay import buffer
 from diskreplay.buffer import Buffer
-from diskreplay.formats import rows
 
 
 @contextmanager
-def trial_store(options: Mapping[str, Any]) -> Iterator[Buffer]:
+def trial_store(settings: Mapping[str, Any], cache: str) -> Iterator[Buffer]:
     with (
         tempfile.TemporaryDirectory(prefix="diskreplay-") as folder,
-        buffer.open(folder, flush_every=None, cache=8 * rows.BLOCK_BYTES, **options) as trial,
+        buffer.open(folder, flush_every=None, cache=cache, **settings) as trial,
     ):
         yield trial
 
 
-def closed_size(trial: Buffer) -> int:
-    url = trial.url
+def size_at(trial: Buffer, steps: int) -> int:
+    """The bytes that so many steps like the trial's would take. This closes it."""
+    url, held = trial.url, len(trial)
+    trial.flush()
     trial.close()
     with buffer.open(url, "r") as closed:
-        return int(closed.stats()["bytes"])
+        return int(closed.stats()["bytes"] * max(steps / held, 1))

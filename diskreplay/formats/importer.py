@@ -1,9 +1,11 @@
 """From any reader's episodes into a store."""
 
+import math
 import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,19 +14,23 @@ import numpy as np
 
 from diskreplay import checks, transaction
 from diskreplay.buffer import Buffer
+from diskreplay.codecs.settings import Compression, Jpeg, in_full, is_lossy
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.formats import forecast, registry
-from diskreplay.formats.job import Job, Progress, Report, names
+from diskreplay.formats import forecast, lfs, names, registry, remote
+from diskreplay.formats.alignment import Alignment
+from diskreplay.formats.job import Job, Progress, Report
 from diskreplay.formats.recording import FLAGS, Recording, as_flags, breaks, nested, with_next_obs
 from diskreplay.formats.rows import Rows
-from diskreplay.schema.field import Field, varies
+from diskreplay.schema.compression import Rules
+from diskreplay.schema.field import Field, is_text, varies
 
 _STREAM = "import"
-_TABLES = ("hdf5", "npz", "parquet")
+_TABLES = ("hdf5", "npz", "parquet", "csv")
 # In these, a field may turn up only in a later episode.
-_UNEVEN = ("minari", "robomimic", "rllib", "npz")
+_UNEVEN = ("minari", "robomimic", "rllib", "npz", "hdf5")
 # Each step is written once and never read, so a larger cache would only fill.
 _CACHE = "128MB"
+_SAMPLE_BYTES = 2**28
 
 
 class _Block(NamedTuple):
@@ -34,62 +40,99 @@ class _Block(NamedTuple):
     is_first: bool
 
 
+class _Target(NamedTuple):
+    """Where steps go.
+
+    Attributes:
+        settings: the `schema` and `compression` that would make another store like it.
+        room: the steps that fit without eviction.
+        budget: the bytes after which steps are only counted.
+    """
+
+    buffer: Buffer
+    settings: dict[str, Any]
+    room: float
+    budget: float
+
+    def codec_for(self, picture: str) -> Compression:
+        if (field := self.buffer.schema.get(picture)) and field.compression != "auto":
+            return field.compression
+        return Rules.checked(self.settings["compression"]).codec_for(picture, True)
+
+
 def import_dataset(
     source: str | os.PathLike[str],
     store: str | os.PathLike[str],
     format: str | None = None,
     *,
     exclude: Iterable[str] | str = (),
+    map: Mapping[str, str] | None = None,
     complete_only: bool = False,
     derive_next_obs: bool = False,
     episode_length: int | None = None,
     ends_at: Iterable[str] | str = (),
     last_row: str | None = None,
+    observed: str | None = None,
+    bgr: bool = False,
+    compression: Compression | Mapping[str, Compression] = None,
     evict: bool = False,
+    dry_run: bool = False,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    source_options: Mapping[str, Any] | None = None,
 ) -> Report:
     """Add a dataset's episodes to a store, new or not. On any failure, none is added.
 
+    What cannot wait for the report, such as that no column is the action, is also a warning.
+
     Args:
-        source: a local file or folder, or a folder with one dataset somewhere under it.
+        source: a path or an fsspec URL: a file, a folder, or a folder with one dataset under it.
         store: a path or an fsspec URL.
         format: detected if None.
         exclude: fields to leave out, by their name in the source or in the store.
+        map: the field that a column or a group becomes, as in `{"command": "action"}`.
         complete_only: skip the episodes that lack some data, in place of refusing.
         derive_next_obs: for a source without final observations. Drops the last step of each
             episode that did not terminate, and repeats the observation at a terminal step.
         episode_length: in a flat table, the time limit at which episodes are truncated.
         ends_at: in a flat table, the columns that are true where an episode ends.
         last_row: in RLDS, whether a record's last row is a "step" or only an "observation".
+        observed: whether a row's observation was seen "before" its action, or "after" it.
+        bgr: swap red and blue in the encoded images of an HDF5, npz or Parquet file.
+        compression: as in `open`. By default every value is kept exactly.
         evict: allow the import to go past the capacity of an existing store.
+        dry_run: read the dataset and report, with the `bytes` it would take, but change nothing.
         progress: called with the episodes done and their total, which may be None.
-        storage_options: passed to fsspec.
+        storage_options, source_options: passed to fsspec, for the store and for the source.
     """
     job = Job(
-        names("exclude", exclude),
+        names.listed("exclude", exclude),
         derive_next_obs,
         progress,
         complete_only,
         None if episode_length is None else checks.whole("episode_length", episode_length),
-        names("ends_at", ends_at),
+        names.listed("ends_at", ends_at),
         checks.one_of("last_row", last_row, ("step", "observation", None)),
+        map=names.checked_map(map),
+        observed=checks.one_of("observed", observed, ("before", "after", None)),
+        bgr=bgr,
+        evict=evict,
+        dry_run=dry_run,
     )
+    Rules.checked(compression)
     format = None if format is None else registry.format_name(format, registry.READERS)
-    path, format = registry.locate(registry.local_path(source), format)
-    _require_options_apply(format, job)
-    with closing(_blocks(path, format, job)) as blocks:
-        if (first := next(blocks, None)) is None:
-            notes = "".join(f"; {note}" for note in job.notes()[:4])
-            raise UsageError(f"{path} holds no episode to import as {format}{notes}")
-        fields = list(first.steps.columns)
-        declared = {name: field for name, field in job.declared.items() if name in fields}
-        options = {"schema": declared or None}
-        with transaction.adding(store, options, storage_options, _CACHE) as buffer:
-            _forecast_video(first.steps, buffer, job)
-            blocks_left, first = chain([first], blocks), None
-            _add_all(blocks_left, buffer, evict, job)
-    return job.report(format, fields)
+    with remote.fetched(source, source_options, job) as path, lfs.explained(path, job):
+        path, format = registry.locate(path, format)
+        _require_options_apply(format, job)
+        with closing(_episodes(path, format, job)) as episodes:
+            first = _first(episodes, path, format, job)
+            settings = {"schema": _declared(first, compression, job), "compression": compression}
+            with _opened(store, settings, storage_options, job) as target:
+                blocks = _blocks(chain([first], episodes), path, format, target, job)
+                schema = _add_all(blocks, target, job)
+                size = forecast.size_at(target.buffer, job.steps) if dry_run else None
+    types = {name: _described(schema[name]) for name in first.columns}
+    return replace(job.report(format, list(types)), types=types, bytes=size)
 
 
 def _require_options_apply(format: str, job: Job) -> None:
@@ -99,28 +142,58 @@ def _require_options_apply(format: str, job: Job) -> None:
         )
     if job.last_row and format != "rlds":
         raise UsageError(f"--last-row is for RLDS, and this is {format}")
+    if job.bgr and format not in (*_TABLES, "robomimic"):
+        raise UsageError(f"--bgr is for HDF5, npz and Parquet, and this is {format}")
 
 
-def _blocks(path: Path, format: str, job: Job) -> Generator[_Block, None, None]:
+def _episodes(path: Path, format: str, job: Job) -> Generator[Recording, None, None]:
     reader = registry.READERS[format].read(path, job)
+    job.is_aligned, aligned = format not in _TABLES, Alignment(job)
     with registry.blamed_on(path, format), closing(reader):
         for episode in reader:
             if format not in _UNEVEN:
-                job.require_exclusions_matched()
+                job.require_options_matched()
+            job.require_map_matched()
             job.advance()
-            if len(episode):
-                yield from _unbroken(_tidied(episode, job), job)
-            else:
+            if not len(episode) or not len(episode := aligned(episode)):
                 job.count("episodes without a step, left out")
+            elif len(episode := _tidied(episode, job)):
+                yield episode
     if job.done:
-        job.require_exclusions_matched()
+        job.require_options_matched()
+
+
+def _first(episodes: Iterator[Recording], path: Path, format: str, job: Job) -> Recording:
+    if (first := next(episodes, None)) is None:
+        notes = "".join(f"; {note}" for note in job.notes()[:4])
+        raise UsageError(f"{path} holds no episode to import as {format}{notes}")
+    if not job.declared:
+        _doubt_fields(first, job)
+    return first
+
+
+def _doubt_fields(first: Recording, job: Job) -> None:
+    if not first.under("action"):
+        others = [name for name in first.columns if names.top(name) not in names.SPELLINGS]
+        way = f"; if one of {', '.join(others[:12])} is the action, pass --map NAME=action"
+        job.warn("the store will have no action" + way * bool(others))
+    if not first.under("obs"):
+        job.note("no field is an observation; --map NAME=obs/NAME makes one of a column")
+    for name in first.columns.keys() & {"obs", "action"}:
+        if isinstance(np.asarray(first.columns[name][:1])[0], str):
+            job.note(f"{name} is text, not numbers")
+    if "reward" in first.columns and (size := first.columns["reward"][:1].size) > 1:
+        job.warn(
+            f"a row has {size:,} rewards. It is taken as one step, which is wrong if it is a whole "
+            "episode or a step of several environments"
+        )
 
 
 def _tidied(episode: Recording, job: Job) -> Recording:
     _conform(episode, job.declared)
     for name in FLAGS if "terminated" in episode.columns else ("done", *FLAGS):
         if name in episode.columns:
-            flags = episode.columns[name] = as_flags(name, episode.columns[name])
+            flags = episode.columns[name] = as_flags(name, np.asarray(episode.columns[name]))
             job.count(f"{name} flags before an episode's last step, cleared", flags[:-1].sum())
             flags[:-1] = False
     if job.derive_next_obs:
@@ -128,18 +201,6 @@ def _tidied(episode: Recording, job: Job) -> Recording:
     if episode.under("obs") and not episode.under("next_obs"):
         job.note("there are no final observations, so no next_obs; see --derive-next-obs")
     return episode
-
-
-def _unbroken(episode: Recording, job: Job) -> Iterator[_Block]:
-    """Another episode begins wherever `next_obs` is not the following `obs`."""
-    before = None
-    for block in episode.blocks():
-        cuts = breaks(block, before)
-        job.count("cuts made where next_obs is not the following obs", len(cuts))
-        starts = {*cuts, 0} if before is None else set(cuts)
-        for start, stop in pairwise(sorted({0, *cuts, len(block)})):
-            yield _Block(block.part(start, stop), start in starts)
-        before = block
 
 
 def _conform(episode: Recording, declared: Mapping[str, Field]) -> None:
@@ -162,51 +223,119 @@ def _conform(episode: Recording, declared: Mapping[str, Field]) -> None:
             )
 
 
-def _forecast_video(first: Recording, buffer: Buffer, job: Job) -> None:
-    """Decoded video is many times the size of its files, which should be no surprise."""
-    if not (exact := [name for name in job.videos if first.columns[name].dtype == np.uint8]):
+def _declared(first: Recording, compression: Any, job: Job) -> dict[str, Field] | None:
+    """The fields that an export lists, and those whose JPEGs would not show their whole shape."""
+    fields = {name: Field(first.columns[name].shape[1:], np.uint8) for name in first.jpegs()}
+    for name in job.declared.keys() & first.columns.keys():
+        field = job.declared[name]
+        fields[name] = replace(field, compression="auto") if compression else field
+    return {name: fields[name] for name in first.columns if name in fields} or None
+
+
+@contextmanager
+def _opened(store: Any, settings: dict[str, Any], options: Any, job: Job) -> Iterator[_Target]:
+    """The store, or for a dry run, a temporary one like it."""
+    if not job.dry_run:
+        with transaction.adding(store, settings, options, _CACHE) as buffer:
+            yield _Target(buffer, _like(buffer, settings), _room(buffer), math.inf)
         return
-    with forecast.trial_store({"schema": buffer.schema or None}) as trial:
-        _extend(trial, first)
-        size = forecast.closed_size(trial) * max(job.video_steps / len(first), 1)
-    job.warn(
-        f"the video of {', '.join(exact)} is stored as exact frames, so the import will take about "
-        f"{max(size / 1e6, 1):,.0f} MB; --compression h264 keeps it as video, with a little loss"
-    )
+    with transaction.existing(store, settings["compression"], options) as known:
+        settings = settings if known is None else _like(known, settings)
+        room = math.inf if known is None else _room(known)
+    with forecast.trial_store(settings, _CACHE) as trial:
+        yield _Target(trial, settings, room, _SAMPLE_BYTES)
 
 
-def _add_all(blocks: Iterable[_Block], buffer: Buffer, evict: bool, job: Job) -> None:
-    room = None if buffer.capacity is None else buffer.capacity - len(buffer)
+def _like(buffer: Buffer, settings: dict[str, Any]) -> dict[str, Any]:
+    return {"schema": dict(buffer.schema), "compression": None} if len(buffer) else settings
+
+
+def _room(buffer: Buffer) -> float:
+    return math.inf if buffer.capacity is None else buffer.capacity - len(buffer)
+
+
+def _blocks(
+    episodes: Iterable[Recording], path: Path, format: str, target: _Target, job: Job
+) -> Iterator[_Block]:
+    """Another episode begins wherever `next_obs` is not the following `obs`."""
+    with registry.blamed_on(path, format):
+        for episode in episodes:
+            before = None
+            for block in episode.blocks(_passed_through(episode, target)):
+                cuts = breaks(block, before)
+                job.count("cuts made where next_obs is not the following obs", len(cuts))
+                starts = {*cuts, 0} if before is None else set(cuts)
+                for start, stop in pairwise(sorted({0, *cuts, len(block)})):
+                    yield _Block(block.part(start, stop), start in starts)
+                before = block
+
+
+def _passed_through(episode: Recording, target: _Target) -> list[str]:
+    """The columns whose JPEGs the store keeps as they are."""
+    return [name for name in episode.jpegs() if isinstance(in_full(target.codec_for(name)), Jpeg)]
+
+
+def _add_all(blocks: Iterable[_Block], target: _Target, job: Job) -> Mapping[str, Field]:
+    """Returns the store's fields."""
+    buffer, budget, metadata = target.buffer, target.budget, None
     fields: Mapping[str, Field] = {}
-    metadata = None
+    carried: set[str] = set()
     for steps, is_first in blocks:
-        while job.warnings:
-            warnings.warn(job.warnings.pop(0), stacklevel=3)
+        if not fields:
+            carried = set(steps.columns)
+            _forecast_video(steps, target, job)
+        _give_warnings(job)
         job.episodes, job.steps = job.episodes + is_first, job.steps + len(steps)
-        if room is not None and job.steps > room and not evict:
+        if job.steps > target.room and not job.evict:
             raise UsageError(
-                f"the store has room for only {room:,} more steps; resize it, or pass --evict to "
-                "let it evict steps"
+                f"the store has room for only {target.room:,} more steps; resize it, or pass "
+                "--evict to let it evict steps"
             )
-        if is_first:
-            buffer.end_episode(_STREAM, metadata=metadata)
-        _extend(buffer, steps)
+        if odd := sorted(carried ^ steps.columns.keys()):
+            problem = f"{steps.name} and the episodes before it do not both have {odd[0]!r}"
+            raise SchemaError(problem + names.way_without(odd[0]))
+        if budget > 0:
+            if is_first:
+                buffer.end_episode(_STREAM, metadata=metadata)
+            _extend(buffer, steps)
+            budget -= sum(column.nbytes for column in steps.columns.values())
         fields, metadata = fields or buffer.schema, steps.metadata
         _note_rounding(steps, fields, job)
-    if room is not None:
-        job.count("steps past the store's capacity, so evicted", max(job.steps - room, 0))
+    _give_warnings(job)
+    job.count("steps past the store's capacity, so evicted", int(max(job.steps - target.room, 0)))
     if metadata is not None and (job.dropped_steps or job.repeated_observations):
         metadata = metadata | {"derived_totals": job.derived_counts()}
     buffer.end_episode(_STREAM, metadata=metadata)
+    return fields
+
+
+def _give_warnings(job: Job) -> None:
+    while job.warnings:
+        warnings.warn(job.as_given(job.warnings.pop(0)), stacklevel=4)
+
+
+def _forecast_video(first: Recording, target: _Target, job: Job) -> None:
+    """Decoded video is many times the size of its files, which should be no surprise."""
+    videos = [n for n in first.columns if n in job.videos and first.columns[n].dtype == np.uint8]
+    if not (exact := [name for name in videos if not is_lossy(target.codec_for(name))]):
+        return
+    with forecast.trial_store(target.settings, _CACHE) as trial:
+        _extend(trial, first)
+        size = forecast.size_at(trial, job.video_steps)
+    job.warn(
+        f"the video of {', '.join(exact)} is stored as exact frames, so the import will take about "
+        f"{max(size / 1e6, 1):,.0f} MB; in a new store, --compression h264 keeps it as video, "
+        "with a little loss"
+    )
 
 
 def _extend(buffer: Buffer, steps: Recording) -> None:
     try:
         buffer.extend(nested(steps.columns), stream=_STREAM)
     except SchemaError as error:
-        raise SchemaError(
-            f"{steps.name} does not fit the store: {error}; --exclude leaves a field out"
-        ) from None
+        extra = [name for name in steps.columns if len(buffer) and name not in buffer.schema]
+        way = names.way_without(extra[0]) if extra else ""
+        raise SchemaError(f"{steps.name} does not fit the store: {error}{way}") from None
 
 
 def _note_rounding(episode: Recording, fields: Mapping[str, Field], job: Job) -> None:
@@ -215,3 +344,7 @@ def _note_rounding(episode: Recording, fields: Mapping[str, Field], job: Job) ->
         is_cast = column.dtype.kind in "iuf" and dtype.kind == "f" and column.dtype != dtype
         if is_cast and not np.array_equal(column.astype(dtype), column, equal_nan=True):
             job.note(f"{name!r} is rounded from {column.dtype} to the store's {dtype}")
+
+
+def _described(field: Field) -> str:
+    return "text" if is_text(field) else f"{field.dtype.name}{list(field.shape) or ''}"

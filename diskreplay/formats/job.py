@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import UsageError
+from diskreplay.formats.names import mapping_rule, top, way_without
 from diskreplay.legacy import Unpickled
 from diskreplay.schema.field import Field
 from diskreplay.schema.nesting import is_under
@@ -24,6 +25,9 @@ class Report(Unpickled):
         notes: all that was left out, repaired or assumed, a sentence each.
         dropped_steps: last steps that `derive_next_obs` dropped.
         repeated_observations: terminal steps whose observation `derive_next_obs` repeated.
+        layout: how the episodes lie in the source, where its format allows several ways.
+        types: each imported field's dtype and shape, as in "float32[4]".
+        bytes: in a dry run, about how much the store would grow.
     """
 
     format: str
@@ -33,6 +37,9 @@ class Report(Unpickled):
     notes: list[str]
     dropped_steps: int
     repeated_observations: int
+    layout: str = ""
+    types: dict[str, str] = field(default_factory=dict)
+    bytes: int | None = None
 
 
 @dataclass
@@ -43,6 +50,8 @@ class Job:
         destination: where an export ends up, which is not where it is written.
         total: how many episodes there are, once a reader knows.
         done: how many of them have been read or skipped.
+        is_aligned: whether the format settles which action goes with which observation.
+        aliases: for a local copy, the URL that the user knows it by.
         videos: the fields that come from video, and `video_steps` about how many steps have it.
         warnings: the notes that cannot wait for the end, and have yet to be given.
         declared: the fields, if the dataset is an export of ours and so lists them.
@@ -58,7 +67,16 @@ class Job:
     fps: int | None = None
     video: bool = False
     destination: Path = Path()
+    map: dict[str, str] = field(default_factory=dict)
+    observed: str | None = None
+    bgr: bool = False
+    evict: bool = False
+    dry_run: bool = False
 
+    layout: str = ""
+    is_aligned: bool = True
+    aliases: dict[str, str] = field(default_factory=dict)
+    skipped: int = 0
     total: int | None = None
     video_steps: int = 0
     videos: list[str] = field(default_factory=list)
@@ -74,6 +92,7 @@ class Job:
     _counted: set[str] = field(default_factory=set)
     _offered: dict[str, None] = field(default_factory=dict)
     _matched: set[str] = field(default_factory=set)
+    _mapped: set[str] = field(default_factory=set)
 
     def note(self, text: str) -> None:
         """Tell the user something, once however often it comes up."""
@@ -102,39 +121,78 @@ class Job:
     def adopt(self, manifest: Any) -> None:
         """Take names and types from the manifest that our exports carry."""
         self._renames = {str(column): str(name) for column, name in manifest["columns"].items()}
-        self.declared = fields_from_json(manifest["fields"])
+        listed = fields_from_json(manifest["fields"])
+        self.declared = {self._renamed(name, name)[1]: field for name, field in listed.items()}
+
+    def field_for(self, column: str, usual: str) -> str | None:
+        """The field that a column of the source stands for, wanted or not."""
+        name = usual if self._renames is None else self._renames.get(column)
+        return name and self._renamed(column, name)[1]
 
     def choose(self, column: str, usual: str) -> str | None:
         """The field that a column of the source becomes, or None if it is not wanted."""
-        name = usual if self._renames is None else self._renames.get(column)
-        if name is None:
+        unmapped = usual if self._renames is None else self._renames.get(column)
+        if unmapped is None:
             return None
-        self._offered[name] = None
+        rule, name = self._renamed(column, unmapped)
+        self._offered[unmapped] = None
+        self._mapped.add(rule)
         spellings = {column, name}
         if is_under(name, "obs") or is_under(name, "next_obs"):
             observed = name.removeprefix("next_")
             spellings |= {observed, observed.removeprefix("obs/")}
         matches = {out for out in self.exclude if any(is_under(s, out) for s in spellings)}
         self._matched |= matches
+        if not (matches or rule) and name != unmapped:
+            self.note(f"{column!r} is kept as {name}, since --map gives its name to another")
         return None if matches else name
 
-    def require_exclusions_matched(self) -> None:
+    def _renamed(self, column: str, usual: str) -> tuple[str, str]:
+        """The source in `map` that covers a column, if one does, and the column's field."""
+        if rule := mapping_rule(self.map, column, usual):
+            return rule
+        taken = [*self.map.values(), *(f"next_{n}" for n in self.map.values() if top(n) == "obs")]
+        return "", f"source_{column}" if any(is_under(usual, name) for name in taken) else usual
+
+    def require_options_matched(self) -> None:
+        self.require_map_matched()
         if unmatched := [name for name in self.exclude if name not in self._matched]:
             known = ", ".join(self._offered)
             raise UsageError(f"there is no field {unmatched[0]!r} to exclude; there are: {known}")
 
+    def require_map_matched(self) -> None:
+        if unmatched := [name for name in self.map if name not in self._mapped]:
+            known = ", ".join(self._offered)
+            raise UsageError(f"there is no column {unmatched[0]!r} to map; there are: {known}")
+
     def incomplete(self, problem: str, column: str | None = None, episodes: int = 1) -> None:
         """Refuse episodes that lack data, unless told to skip them. The caller then does."""
         if not self.complete_only:
-            raise UsageError(with_ways_on(problem, column))
+            raise UsageError(self.with_ways_on(problem, column, episodes))
         self.count("incomplete episodes skipped", episodes)
-        if self._notes["incomplete episodes skipped"] <= max(episodes, 5):
+        self.done, self.skipped = self.done + int(episodes), self.skipped + int(episodes)
+        if self.skipped <= max(episodes, 5):
             self.note(problem)
-        self.done += episodes
+        if self.total and 2 * self.skipped > max(self.total, self.done):
+            self.warn("most episodes are incomplete, and are left out")
+
+    def with_ways_on(self, problem: str, column: str | None, episodes: int = 1) -> str:
+        """Skipping is no way on if it would leave nothing."""
+        way = way_without(column) if column else ""
+        if self.total and episodes >= self.total:
+            return problem + way
+        lead = f"{way}, or" if way else "; pass"
+        return f"{problem}{lead} --complete-only to skip incomplete episodes"
+
+    def as_given(self, text: str) -> str:
+        for copy, url in self.aliases.items():
+            text = text.replace(copy, url)
+        return text
 
     def notes(self) -> list[str]:
         counted = self._counted
-        return [f"{text}: {n:,}" if text in counted else text for text, n in self._notes.items()]
+        texts = (f"{text}: {n:,}" if text in counted else text for text, n in self._notes.items())
+        return [self.as_given(text) for text in texts]
 
     def derived_counts(self) -> dict[str, int]:
         return {
@@ -143,21 +201,5 @@ class Job:
         }
 
     def report(self, format: str, fields: list[str]) -> Report:
-        counts = self.derived_counts()
-        return Report(format, self.episodes, self.steps, fields, self.notes(), **counts)
-
-
-def with_ways_on(problem: str, column: str | None) -> str:
-    ways = f"--exclude {column} to import without it, or " if column else ""
-    return f"{problem}; pass {ways}--complete-only to skip incomplete episodes"
-
-
-def names(option: str, given: Any) -> tuple[str, ...]:
-    """An option that takes one name or several."""
-    try:
-        found = (given,) if isinstance(given, str) else tuple(given)
-    except TypeError:
-        found = (given,)
-    if not all(isinstance(name, str) and name for name in found):
-        raise UsageError(f"{option} must be names, not {given!r}")
-    return found
+        counts = self.dropped_steps, self.repeated_observations
+        return Report(format, self.episodes, self.steps, fields, self.notes(), *counts, self.layout)

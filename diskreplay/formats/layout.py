@@ -7,6 +7,7 @@ importing the export restores names, shapes and types exactly.
 import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from diskreplay.errors import UsageError
 from diskreplay.formats.containers.text import text_column
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Columns, Recording, ending_flags
-from diskreplay.schema.field import Field, is_ragged, is_text
+from diskreplay.schema.field import Field, is_lossy, is_ragged, is_text
 from diskreplay.schema.schema import fields_to_json
 
 MANIFEST = "diskreplay"
@@ -66,8 +67,10 @@ def respelled(name: str, tops: Mapping[str, str]) -> str:
 
 
 def manifest(fields: Fields, columns: Mapping[str, str]) -> dict[str, Any]:
+    """A lossy codec is not listed, or importing would lose as much again."""
     names = {column: name for name, column in columns.items()}
-    return {"columns": names, "fields": fields_to_json(fields)}
+    exact = {n: replace(f, compression="auto") if is_lossy(f) else f for n, f in fields.items()}
+    return {"columns": names, "fields": fields_to_json(exact)}
 
 
 def flags_that_end(episode: Recording, job: Job) -> Columns:

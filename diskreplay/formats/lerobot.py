@@ -16,7 +16,8 @@ from diskreplay.errors import UsageError
 from diskreplay.formats.containers import arrow, pictures
 from diskreplay.formats.containers.text import files_in, json_records, plain, read_json, text_column
 from diskreplay.formats.containers.video import Clip
-from diskreplay.formats.job import Job, with_ways_on
+from diskreplay.formats.job import Job
+from diskreplay.formats.names import way_without
 from diskreplay.formats.recording import Columns, Recording, as_flags, chosen
 from diskreplay.formats.rows import Rows, Values, Window
 from diskreplay.schema.casts import object_column
@@ -143,7 +144,7 @@ class _Dataset:
         if "task_index" in table.column_names and (name := job.choose("task_index", "task")):
             numbers = arrow.to_numpy("task_index", table["task_index"]).ravel().tolist()
             if not set(numbers) <= self._tasks.keys():
-                raise UsageError("a task_index is not in the list of tasks; see --exclude task")
+                raise UsageError("a task_index is not in the list of tasks" + way_without("task"))
             columns[name] = text_column(self._tasks[number] for number in numbers)
         if "next.done" in table.column_names and not job.declared and "next.terminated" not in keys:
             done = as_flags("next.done", arrow.to_numpy("next.done", table["next.done"]))
@@ -220,7 +221,9 @@ class _Dataset:
         problem = f"the video {key!r} of episode {number} is missing, damaged or too short"
         if (path := self._video_file(key, number)) and room >= len(table):
             depths = _depths(key, self._features[key], self._job)
-            clip = Clip(path, (start, len(table), fps), with_ways_on(problem, key), depths)
+            clip = Clip(
+                path, (start, len(table), fps), self._job.with_ways_on(problem, key), depths
+            )
             if clip.bits and (not self._job.complete_only or clip.is_whole()):
                 _check_bits(key, clip.bits, depths is not None, self._job)
                 return Window(clip).rows()
@@ -258,8 +261,8 @@ def _depths(key: str, feature: dict[str, Any], job: Job) -> Array | None:
 def _check_bits(key: str, bits: int, is_depth: bool, job: Job) -> None:
     if is_depth and bits != _DEPTH_BITS:
         raise UsageError(
-            f"the depth video {key!r} has {bits} bits a pixel where {_DEPTH_BITS} are due; "
-            f"pass --exclude {key} to import without it"
+            f"the depth video {key!r} has {bits} bits a pixel where {_DEPTH_BITS} are due"
+            + way_without(key)
         )
     if not is_depth and bits > 8:
         job.note(f"{key!r} is {bits}-bit video, and is reduced to 8-bit RGB")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from diskreplay.errors import UsageError
+from diskreplay.formats.names import way_without
 
 MAX_ARRAY_BYTES = 8 * 2**30
 MAX_RECORD_BYTES = 2 * 2**30
@@ -12,6 +13,8 @@ MAX_JSON_DEPTH = 64
 MAX_DEPTH = 16
 MAX_ROWS = 10**9
 MAX_ENTRIES = 4096
+MAX_GROUPS = 10**6
+MAX_FACT_VALUES = 2**14
 
 
 def check_array(name: str, shape: Sequence[int], item_bytes: int) -> None:
@@ -19,8 +22,7 @@ def check_array(name: str, shape: Sequence[int], item_bytes: int) -> None:
     if size > MAX_ARRAY_BYTES:
         raise UsageError(
             f"{name!r} would take {size / 2**30:,.1f} GiB at once, over the limit of "
-            f"{MAX_ARRAY_BYTES // 2**30} GiB; "
-            f"pass --exclude {name} to leave it out"
+            f"{MAX_ARRAY_BYTES // 2**30} GiB{way_without(name)}"
         )
 
 

@@ -14,9 +14,9 @@ from diskreplay.formats import layout, limits, spaces
 from diskreplay.formats.containers import arrow, hdf5, pictures
 from diskreplay.formats.containers.text import by_number, files_in, parse_json, plain, read_json
 from diskreplay.formats.job import Job
+from diskreplay.formats.names import usual_names
 from diskreplay.formats.recording import Columns, Recording, nested, split_observations
 from diskreplay.formats.rows import Values, Window
-from diskreplay.formats.table import usual_names
 
 DATA_FILE = "main_data.hdf5"
 SPACES = {"observation_space": "observations", "action_space": "actions"}

@@ -4,22 +4,23 @@ import json
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
-from diskreplay.formats import layout
+from diskreplay.errors import UsageError
+from diskreplay.formats import arrays, conventions, layout
 from diskreplay.formats.containers import npy
-from diskreplay.formats.containers.text import files_in, parse_json, text_column
+from diskreplay.formats.containers.text import files_with, is_series, parse_json, text_column
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording
-from diskreplay.formats.table import FlatTable, usual_names
 
 _ENDS, _METADATA = "episode_ends", "episode_metadata"
 
 
 def matches(path: Path) -> bool:
     if path.is_dir():
-        files = files_in(path, "*.npz")
-        return len(files) > 1 and len(files) == len(list(path.glob("[!.]*")))
+        files = files_with(path, [".npz"])
+        return is_series(files) or 1 < len(files) == len(list(path.glob("[!.]*")))
     if not zipfile.is_zipfile(path):
         return path.suffix == ".npz"
     with zipfile.ZipFile(path) as archive:
@@ -27,19 +28,25 @@ def matches(path: Path) -> bool:
 
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
-    files = files_in(path, "*.npz") if path.is_dir() else [path]
-    job.total = len(files) if len(files) > 1 else None
-    for file in files:
-        with zipfile.ZipFile(file) as archive:
-            columns = npy.columns(archive)
-            metadata = None
-            if layout.MANIFEST in columns:
-                job.adopt(parse_json(columns.pop(layout.MANIFEST).read()[0], "the manifest"))
-                metadata = columns.pop(_METADATA, None)
-            ends = columns.pop(_ENDS, None)
-            yield from FlatTable(file.name, columns, usual_names(columns), ends, metadata).episodes(
-                job
-            )
+    files = files_with(path, [".npz"]) if path.is_dir() else [path]
+    if not files:
+        raise UsageError(f"{path} has no .npz file")
+    yield from arrays.read(files, partial(_tables, job=job), job)
+
+
+def _tables(file: Path, job: Job) -> arrays.Tables:
+    if not zipfile.is_zipfile(file):
+        raise UsageError(f"{file} is not a whole npz file")
+    with zipfile.ZipFile(file) as archive:
+        root = npy.Group(archive)
+        if layout.MANIFEST in root.names():
+            (text,) = root.columns({layout.MANIFEST: "manifest"})["manifest"].read()
+            job.adopt(parse_json(text, "the manifest"))
+        for table in conventions.applied(arrays.tables(root, file.name, job), file, job):
+            if job.declared:
+                table.ends = table.columns.pop(_ENDS).read()
+                table.episode_metadata = table.columns.pop(_METADATA, None)
+            yield table
 
 
 def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job: Job) -> list[str]:

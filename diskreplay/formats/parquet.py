@@ -13,9 +13,11 @@ from diskreplay.formats import layout
 from diskreplay.formats.containers import arrow
 from diskreplay.formats.containers.text import files_in, parse_json
 from diskreplay.formats.job import Job
+from diskreplay.formats.names import MARKERS, usual_names
 from diskreplay.formats.recording import Recording
-from diskreplay.formats.table import MARKERS, FlatTable, usual_names
+from diskreplay.formats.table import FlatTable
 from diskreplay.schema.field import is_ragged
+from diskreplay.schema.schema import fields_from_json
 
 _EPISODE, _METADATA = "episode_id", "episode_metadata"
 
@@ -40,7 +42,8 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
     ragged = set()
     if manifest:
         job.adopt(listed := parse_json(manifest, "the manifest"))
-        ragged = {c for c, name in listed["columns"].items() if is_ragged(job.declared[name])}
+        fields = fields_from_json(listed["fields"])
+        ragged = {c for c, name in listed["columns"].items() if is_ragged(fields[name])}
     columns = arrow.columns(files, ragged)
     episodes = FlatTable(path.name, columns, usual_names(columns)).episodes(job)
     metadata = _episode_metadata(files) if manifest else iter(())

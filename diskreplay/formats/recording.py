@@ -1,6 +1,6 @@
 """The episode that every reader yields and every writer takes, and the repairs made to it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,13 +40,18 @@ class Recording:
         columns = {name: column[start:stop] for name, column in self.columns.items()}
         return Recording(self.name, columns, self.metadata)
 
-    def blocks(self) -> Iterator["Recording"]:
+    def jpegs(self) -> list[str]:
+        """The columns of pictures that the source keeps as JPEG."""
+        return [n for n, c in self.columns.items() if getattr(c, "jpegs", None) is not None]
+
+    def blocks(self, as_jpegs: Collection[str] = ()) -> Iterator["Recording"]:
         """Its consecutive parts, each of bounded size and in memory."""
+        columns = {n: c.jpegs if n in as_jpegs else c for n, c in self.columns.items()}
         # `next_obs` lies a row further on in the file, so it is read last.
-        names = sorted(self.columns, key=lambda name: name.startswith("next_"))
+        names = sorted(columns, key=lambda name: name.startswith("next_"))
         for span in spans(len(self), self.columns.values()):
-            read = {name: np.asarray(self.columns[name][span]) for name in names}
-            yield Recording(self.name, {name: read[name] for name in self.columns}, self.metadata)
+            read = {name: np.asarray(columns[name][span]) for name in names}
+            yield Recording(self.name, {name: read[name] for name in columns}, self.metadata)
 
     def ends_with(self, flag: str) -> bool:
         return flag in self.columns and bool(self.columns[flag][-1])
@@ -66,12 +71,14 @@ def ending_flags(length: int, terminated: Any, truncated: Any) -> Columns:
 
 
 def chosen(columns: Columns, job: Job) -> Columns:
-    """Of columns that a reader has made itself, those that are not excluded."""
-    return {name: column for name, column in columns.items() if job.choose(name, name)}
+    """Of columns that a reader has made itself, those that are wanted, by their field."""
+    return {name: column for own, column in columns.items() if (name := job.choose(own, own))}
 
 
 def split_observations(name: str, rows: Values) -> Columns:
-    """`obs` and `next_obs` from T + 1 observations."""
+    """`obs` and `next_obs` from T + 1 observations. Under another name, there is no successor."""
+    if not is_under(name, "obs"):
+        return {name: rows[:-1]}
     return {name: rows[:-1], f"next_{name}": rows[1:]}
 
 
@@ -132,7 +139,7 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, group in groups.items():
         if "" in group and len(group) > 1:
-            raise UsageError(f"{key!r} is both a value and a group; leave one out with --exclude")
+            raise UsageError(f"{key!r} is both a value and a group; rename one with --map")
         result[key] = group[""] if "" in group else _tuple_if_numbered(nested(group))
     return result
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from diskreplay.errors import Error, UsageError
 from diskreplay.formats import (
+    csvs,
     d4rl,
     diffusion_policy,
     dreamer,
@@ -24,7 +25,6 @@ from diskreplay.formats import (
 )
 from diskreplay.formats.containers.text import by_number
 from diskreplay.store.overview import is_store_folder
-from diskreplay.urls import absolute_url
 
 # A reader has `matches(path)` and `read(path, job)`. The more particular ones come first.
 READERS: dict[str, Any] = {
@@ -38,6 +38,7 @@ READERS: dict[str, Any] = {
     "npz": npz,
     "rllib": rllib,
     "parquet": parquet,
+    "csv": csvs,
 }
 # A writer has `write(episodes, fields, path, job)`, which returns the fields that it wrote.
 WRITERS: dict[str, Any] = {
@@ -48,7 +49,15 @@ WRITERS: dict[str, Any] = {
     "parquet": parquet,
     "npz": npz,
 }
-_OTHER_NAMES = {"d4rl": "hdf5", "diffusion_policy": "zarr", "umi": "zarr", "dreamerv3": "dreamer"}
+_OTHER_NAMES = {
+    "d4rl": "hdf5",
+    "diffusion_policy": "zarr",
+    "umi": "zarr",
+    "dreamerv3": "dreamer",
+    "tsv": "csv",
+}
+# Given one of these, a folder's files are one dataset whatever their names.
+_OF_FOLDERS = ("hdf5", "robomimic", "npz", "csv")
 _SEARCH_DEPTH, _SEARCH_ENTRIES, _LISTED = 5, 2000, 8
 
 
@@ -59,25 +68,24 @@ def format_name(given: Any, known: dict[str, Any]) -> str:
     return name
 
 
-def local_path(given: Any) -> Path:
-    if "://" in (url := absolute_url(given)):
-        raise UsageError(f"a dataset must be a local path; only the store may be a URL, not {url}")
-    return Path(url)
-
-
 def locate(path: Path, format: str | None) -> tuple[Path, str]:
     """The dataset at a path, or the only one in the folders under it, and its format."""
     if not (path.is_file() or path.is_dir()):
         raise UsageError(f"there is no file or folder {path}")
     if is_store_folder(path):
         raise UsageError(f"{path} is a diskreplay store already; see `diskreplay copy` and `merge`")
-    found = list(islice(_search(path, [format] if format else list(READERS)), _LISTED + 1))
+    found = _found(path, format)
     if len(found) > 1:
+        kinds = {name if place.parent == path and place.is_file() else "" for place, name in found}
+        kind = kinds.pop() if len(kinds) == 1 else ""
+        if kind in _OF_FOLDERS and format:
+            return path, format
         listing = ", ".join(
             f"{place.relative_to(path)} ({name})" for place, name in found[:_LISTED]
         )
         more = " and more" * (len(found) > _LISTED)
-        raise UsageError(f"{path} holds several datasets; name one of: {listing}{more}")
+        way = f"; if they are parts of one, pass --format {kind}" * (kind in _OF_FOLDERS)
+        raise UsageError(f"{path} holds several datasets; name one of: {listing}{more}{way}")
     if not found and not format:
         raise UsageError(f"{path} is not a dataset in any of these formats: {', '.join(READERS)}")
     return found[0] if found else (path, str(format))
@@ -88,12 +96,20 @@ def blamed_on(path: Path, format: str) -> Iterator[None]:
     """Whatever a malformed file makes a library raise becomes a refusal that names the file."""
     try:
         yield
-    except (Error, MemoryError):
+    except (Error, MemoryError, Warning):
         raise
     except Exception as error:
         is_key = isinstance(error, KeyError)
         cause = f"{error} is missing" if is_key else str(error) or type(error).__name__
         raise UsageError(f"{path} cannot be read as {format}: {cause[:400]}") from error
+
+
+def _found(path: Path, format: str | None) -> list[tuple[Path, str]]:
+    """CSV files lie beside all kinds of data, so they count only where there is nothing else."""
+    for formats in [[format]] if format else ([name for name in READERS if name != "csv"], ["csv"]):
+        if found := list(islice(_search(path, formats), _LISTED + 1)):
+            break
+    return found
 
 
 def _search(root: Path, formats: list[str]) -> Iterator[tuple[Path, str]]:

@@ -16,6 +16,7 @@ from diskreplay.formats import limits
 from diskreplay.formats.containers import pictures, tfrecord
 from diskreplay.formats.containers.text import files_in, plain, read_json, text_column
 from diskreplay.formats.job import Job
+from diskreplay.formats.names import usual_names, way_without
 from diskreplay.formats.recording import (
     Columns,
     Recording,
@@ -26,7 +27,6 @@ from diskreplay.formats.recording import (
     split_observations,
 )
 from diskreplay.formats.rows import Values, on_demand
-from diskreplay.formats.table import usual_names
 from diskreplay.schema.nesting import is_under
 
 _SHARD = re.compile(r".*-([^-]+)\.tfrecord-\d+-of-(\d+)")
@@ -96,7 +96,7 @@ def _episode(label: str, record: bytes, specs: dict[str, Spec], job: Job) -> Rec
     names = usual_names([key for key in steps if key not in _FLAGS])
     rows, flags = {}, {}
     for key, spec in steps.items():
-        if key in _FLAGS or job.choose(key, names[key]):
+        if name := key if key in _FLAGS else job.choose(key, names[key]):
             if f"steps/{key}" not in stored:
                 job.incomplete(f"{label} has no {key!r}", key)
                 return None
@@ -104,7 +104,7 @@ def _episode(label: str, record: bytes, specs: dict[str, Spec], job: Job) -> Rec
             if key in _FLAGS:
                 flags[key] = as_flags(key, np.asarray(values))
             else:
-                rows[names[key]] = values
+                rows[name] = values
     if len(lengths := {len(values) for values in (rows | flags).values()}) > 1:
         job.incomplete(f"the fields of {label} differ in length: {sorted(lengths)}")
         return None
@@ -165,7 +165,7 @@ def _decode(key: str, spec: Spec, values: Any) -> Values:
     if about.get("dtype") == "string" and not shape:
         return text_column(map(bytes, values))
     if not about or about["dtype"] == "string" or min(shape, default=1) < 1:
-        raise UsageError(f"{key!r} has no fixed shape; pass --exclude {key} to import without it")
+        raise UsageError(f"{key!r} has no fixed shape{way_without(key)}")
     dtype, encoding = np.dtype(about["dtype"]), about.get("encoding", "none")
     if encoding == "none":
         return np.asarray(values).astype(dtype, copy=False).reshape(-1, *shape)

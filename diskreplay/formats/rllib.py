@@ -15,6 +15,7 @@ from diskreplay.formats import layout
 from diskreplay.formats.containers import arrow, pickles
 from diskreplay.formats.containers.text import files_in, json_records, open_text, plain, text_column
 from diskreplay.formats.job import Job
+from diskreplay.formats.names import SPELLINGS, usual_names, way_without
 from diskreplay.formats.recording import (
     FLAGS,
     Columns,
@@ -26,7 +27,6 @@ from diskreplay.formats.recording import (
     split_observations,
 )
 from diskreplay.formats.rows import Shelf
-from diskreplay.formats.table import usual_names
 from diskreplay.schema.schema import common_length
 
 _PATTERNS = ("*.json", "*.jsonl", "*.JSON", "*.JSONL", "*.parquet")
@@ -113,10 +113,16 @@ def _pieces(batch: dict[str, Any], identity: dict[str, Any], job: Job) -> Iterat
     labels = {name: _listed(batch.pop(name)) for name in _IDENTITY if name in batch}
     infos = _listed(batch.pop("infos", []))
     names = usual_names(batch)
+    for key in [key for key, values in batch.items() if _is_remark(names[key], values)]:
+        if job.choose(key, names[key]):
+            job.note(f"{key!r} is left out: it does not have a row a step")
+        del batch[key]
     columns: Columns = {}
     for key, values in batch.items():
-        if names[key] in FLAGS or job.choose(key, names[key]):
+        if names[key] in FLAGS:
             columns |= _arrays(names[key], values)
+        elif job.choose(key, names[key]):
+            columns |= _fields(key, names[key], _arrays(names[key], values), job)
     count = common_length(columns | labels)
     columns |= _flags(columns, infos, count, job)
     keys = [(*identity.items(), *((k, v[row]) for k, v in labels.items())) for row in range(count)]
@@ -124,6 +130,17 @@ def _pieces(batch: dict[str, Any], identity: dict[str, Any], job: Job) -> Iterat
     for (key, _), group in groupby(range(count), lambda row: (keys[row], ended[row])):
         rows = list(group)
         yield key, {name: values[rows] for name, values in columns.items()}
+
+
+def _is_remark(name: str, values: Any) -> bool:
+    is_single = isinstance(values, str | int | float | None) and not pickles.is_packed(values)
+    return is_single and name not in SPELLINGS
+
+
+def _fields(key: str, usual: str, parts: Columns, job: Job) -> Columns:
+    """The wanted parts of the column `key`, by their field."""
+    fields = {job.choose(key + name.removeprefix(usual), name): v for name, v in parts.items()}
+    return {name: values for name, values in fields.items() if name}
 
 
 def _flags(columns: Columns, infos: list[Any], count: int, job: Job) -> Columns:
@@ -166,10 +183,10 @@ def _arrays(name: str, values: Any) -> Columns:
     if isinstance(values, np.ndarray) and values.dtype != object and values.ndim:
         return {name: values}
     if not isinstance(values, list | np.ndarray):
-        raise UsageError(f"{name!r} is not a list; pass --exclude {name} to import without it")
+        raise UsageError(f"{name!r} is not a list{way_without(name)}")
     rows = [flattened(pickles.unpack(name, v) if pickles.is_packed(v) else v, name) for v in values]
     if any(row.keys() != rows[0].keys() for row in rows):
-        raise UsageError(f"the rows of {name!r} differ in their parts; see --exclude")
+        raise UsageError(f"the rows of {name!r} differ in their parts{way_without(name)}")
     return {key: _stacked(key, [row[key] for row in rows]) for key in (rows[0] if rows else [name])}
 
 
@@ -180,8 +197,7 @@ def _stacked(name: str, rows: list[Any]) -> Array:
         if (values := np.asarray(rows)).dtype.kind in "biuf":
             return values
     raise UsageError(
-        f"{name!r} has missing values, or is not numbers of one shape; "
-        f"pass --exclude {name} to import without it"
+        f"{name!r} has missing values, or is not numbers of one shape{way_without(name)}"
     )
 
 
@@ -196,7 +212,8 @@ def _packed_episode(state: dict[str, Any], job: Job) -> Iterator[Piece]:
             continue
         data = buffer["data"] if isinstance(buffer, dict) and "lookback" in buffer else buffer
         is_batched = isinstance(buffer, dict) and buffer.get("finalized")
-        for name, rows in _arrays(top, _tuples(data) if is_batched else _steps(data)).items():
+        parts = _arrays(top, _tuples(data) if is_batched else _steps(data))
+        for name, rows in _fields(top, top, parts, job).items():
             rows = rows[buffer["lookback"] :] if data is not buffer else rows
             if len(rows) != length + (top == "obs"):
                 label, due = state["id_"], length + (top == "obs")
@@ -229,5 +246,7 @@ def _joined(key: Key, pieces: Shelf, job: Job) -> Recording:
     label = f"episode {metadata.get('eps_id', job.done)}"
     if odd := pieces.uneven():
         name = min(odd)
-        raise UsageError(f"only part of {label} has {name!r}; pass --exclude {name} to go on")
-    return Recording(label, chosen(pieces.columns(), job), metadata)
+        raise UsageError(f"only part of {label} has {name!r}{way_without(name)}")
+    columns = pieces.columns()
+    flags = chosen({name: columns.pop(name) for name in FLAGS}, job)
+    return Recording(label, columns | flags, metadata)

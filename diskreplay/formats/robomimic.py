@@ -1,77 +1,87 @@
-"""robomimic's HDF5: a group for each demonstration."""
+"""robomimic's HDF5, with a group for each demonstration. LIBERO and Isaac Lab write it too."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from diskreplay.errors import UsageError
+from diskreplay.formats import arrays
 from diskreplay.formats.containers import hdf5
-from diskreplay.formats.containers.text import by_number, parse_json
+from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
-from diskreplay.formats.recording import Recording, as_flags, chosen, ending_flags
-from diskreplay.formats.rows import Window
-
-_NAMES = {"actions": "action", "rewards": "reward"}
+from diskreplay.formats.recording import Recording, as_flags
+from diskreplay.formats.table import FlatTable
 
 
 def matches(path: Path) -> bool:
-    if not hdf5.is_hdf5(path):
+    if not (files := hdf5.series(path)):
         return False
-    with hdf5.h5py().File(path, "r") as file:
-        data = hdf5.child(file, "data") if "data" in list(file) else None
-        return isinstance(data, hdf5.h5py().Group) and any(k.startswith("demo_") for k in data)
+    with hdf5.opened(files[0]) as root:
+        data = root.group("data") if "data" in root.names() else None
+        return data is not None and any(name.startswith("demo_") for name in data.names())
 
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
-    with hdf5.h5py().File(path, "r") as file:
-        data, masks = hdf5.child(file, "data"), _masks(file)
-        about = hdf5.attributes(data)
-        shared = {}
-        if "env_args" in about:
-            about["env_args"] = parse_json(about["env_args"], "env_args")
-            shared = {"env_id": about["env_args"].get("env_name")}
-        names, first = sorted(data, key=by_number), {"dataset": about}
-        job.total, steps = len(names), 0
-        for name in names:
-            if (episode := _episode(name, hdf5.child(data, name), job)) is not None:
-                episode.add_facts(demo=name, masks=masks[name], **shared, **first)
-                first, steps = {}, steps + len(episode)
-                yield episode
-        if not job.complete_only:
-            job.compare_count("steps", about.get("total"), steps)
+    job.is_aligned = True
+    yield from arrays.read(hdf5.files(path), partial(_tables, job=job), job)
 
 
-def _masks(file: Any) -> dict[str, list[str]]:
+def _tables(file: Path, job: Job) -> arrays.Tables:
+    with hdf5.opened(file) as root:
+        if (data := root.group("data")) is None:
+            raise UsageError(f"{file} has no group 'data'")
+        about, masks, steps = data.attributes(), _masks(root), 0
+        shared = _environment(about) | _libero(about, job)
+        for number, table in enumerate(arrays.tables(root, file.name, job)):
+            table.label = table.metadata.pop("group", table.label).removeprefix("data/")
+            table.metadata |= {"demo": table.label, "masks": masks[table.label], **shared}
+            table.facts |= {} if number else about
+            steps += _as_demonstration(table, job)
+            yield table
+        job.compare_count("steps", about.get("total"), steps)
+
+
+def _environment(about: dict[str, Any]) -> dict[str, Any]:
+    if "env_args" not in about:
+        return {}
+    about["env_args"] = parse_json(about["env_args"], "env_args")
+    return {"env_id": about["env_args"].get("env_name")}
+
+
+def _libero(about: dict[str, Any], job: Job) -> dict[str, Any]:
+    if "problem_info" not in about:
+        return {}
+    if not job.observed:
+        job.note(
+            "LIBERO records a row's observation after its action. The rows are kept as they are, "
+            "as its own loader does; --observed after gives each action the observation before it"
+        )
+    return {"task": parse_json(about["problem_info"], "problem_info").get("language_instruction")}
+
+
+def _masks(root: hdf5.Group) -> dict[str, list[str]]:
     """The subsets, such as train and valid, that each demonstration is in."""
     masks = defaultdict(list)
-    if "mask" in list(file):
-        for mask, dataset in hdf5.datasets(hdf5.child(file, "mask")).items():
-            for name in hdf5.Column(f"mask/{mask}", dataset).value():
-                masks[name].append(mask)
+    for mask, column in root.columns({"mask": "mask"} if "mask" in root.names() else {}).items():
+        for name in column.value():
+            masks[name].append(mask.removeprefix("mask/"))
     return masks
 
 
-def _episode(name: str, group: Any, job: Job) -> Recording | None:
-    stored = {key: hdf5.Column(key, dataset) for key, dataset in hdf5.datasets(group).items()}
-    stored = {key: column for key, column in stored.items() if column.shape}
-    if "actions" not in stored:
-        job.incomplete(f"{name} has no actions")
-        return None
-    length, columns = stored["actions"].shape[0], {}
-    for key, column in stored.items():
-        if field := job.choose(key, _NAMES.get(key, key)):
-            if column.shape[0] != length:
-                rows = column.shape[0]
-                job.incomplete(f"{name} has {rows} rows of {key!r} where {length} are due", key)
-                return None
-            columns[field] = Window(column).rows()
-    if "dones" in stored and length:
+def _as_demonstration(table: FlatTable, job: Job) -> int:
+    """Returns its length."""
+    table.is_whole = True
+    table.constant = [name for name in table.columns if name.startswith("initial_state/")]
+    length = table.row_count(job)
+    if "dones" in table.columns:
+        table.names["dones"] = "dones"
         job.note("'dones' can mark any success, so only its last row decides terminated")
-        is_done = as_flags("dones", stored["dones"].read())[-1]
-        columns |= chosen(ending_flags(length, is_done, not is_done), job)
-    metadata = hdf5.attributes(group)
-    if metadata.pop("num_samples", length) != length:
-        job.count("demonstrations whose num_samples is wrong")
-    if "model_file" in metadata and not job.choose("model_file", "model_file"):
-        del metadata["model_file"]
-    return Recording(name, columns, metadata)
+        is_done = bool(as_flags("dones", table.columns["dones"].read())[-1:].any())
+        table.ending = is_done, not is_done
+    if table.metadata.pop("num_samples", length) != length:
+        job.note("some demonstrations have a wrong num_samples")
+    if "model_file" in table.metadata and not job.choose("model_file", "model_file"):
+        del table.metadata["model_file"]
+    return length

@@ -11,7 +11,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 
-BLOCK_BYTES = 2**23
+BLOCK_BYTES = 2**22
 Read = Callable[[int, int], Array]
 
 

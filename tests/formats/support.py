@@ -1,7 +1,10 @@
 """Reading stores back, and writing small datasets, with no code of the importers."""
 
+import io
+
 import h5py
 import numpy as np
+from PIL import Image
 
 import diskreplay as dr
 from diskreplay.formats import import_dataset
@@ -61,3 +64,26 @@ def write_hdf5(path, columns):
         for name, values in columns.items():
             file[name] = values
     return path
+
+
+def write_npz(path, columns):
+    np.savez_compressed(path, **columns)
+    return path
+
+
+def write_aloha(folder, mode="RGB"):
+    """Two episodes as ALOHA records them. Returns their JPEGs."""
+    folder.mkdir()
+    jpegs = []
+    for number, length in ((2, 3), (10, 1)):
+        padded = np.zeros((length, 1500), np.uint8)
+        for row in range(length):
+            picture = Image.new("RGB", (24, 16), (200, 20 * len(jpegs), 10)).convert(mode)
+            picture.save(content := io.BytesIO(), "JPEG")
+            jpegs.append(content.getvalue())
+            padded[row, : len(jpegs[-1])] = np.frombuffer(jpegs[-1], np.uint8)
+        columns = {"action": np.ones((length, 2)), "observations/qpos": np.zeros((length, 2))}
+        columns |= {"observations/images/top": padded, "compress_len": np.ones((1, length))}
+        with h5py.File(write_hdf5(folder / f"episode_{number}.hdf5", columns), "r+") as file:
+            file.attrs["compress"] = True
+    return jpegs

@@ -3,7 +3,10 @@
 import json
 import os
 import pickle
+import subprocess
+import sys
 import zipfile
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -115,10 +118,15 @@ def test_a_file_cut_short_is_refused_or_does_not_matter(tmp_path, format):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"format": "csv"}, "must be one of minari"),
+        ({"format": "xlsx"}, "must be one of minari"),
         ({"format": "minari"}, "as minari"),
         ({"format": "rlds"}, "as rlds"),
         ({"exclude": "imgs"}, "no field 'imgs' to exclude; there are: action"),
+        ({"map": {"cmd": "action"}}, "no column 'cmd' to map; there are: action"),
+        ({"map": {"actions": "x", "rewards": "x"}}, "two columns the name 'x'"),
+        ({"map": "actions=x"}, "as a dict"),
+        ({"observed": "late"}, "before"),
+        ({"compression": "mp3"}, "h264"),
         ({"exclude": 3}, "must be names"),
         ({"ends_at": "goal"}, "no 'goal'"),
         ({"last_row": "step"}, "is for RLDS"),
@@ -139,3 +147,10 @@ def test_what_is_not_a_dataset_is_told_apart(tmp_path, path):
     for name, cause in (causes | {"empty.h5": "no episode"}).items():
         with pytest.raises(dr.UsageError, match=cause):
             import_dataset(tmp_path / name, path)
+
+
+@pytest.mark.slow
+def test_spoiled_datasets_raise_only_our_errors():
+    command = [sys.executable, "-m", "tests.formats.fuzz", "0", "60"]
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -1,6 +1,7 @@
 """`diskreplay import` and `diskreplay export`."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -24,6 +25,16 @@ def test_a_dataset_goes_in_and_comes_out(tmp_path, path):
 
 
 @pytest.mark.slow
+def test_a_dry_run_prints_the_plan_and_warnings_come_first(tmp_path, path):
+    source = write_hdf5(tmp_path / "a.h5", flat_columns())
+    result = cli("import", source, path, "--dry-run", "--map", "actions=command")
+    assert result.stderr.startswith("warning: the store will have no action") and not path.exists()
+    assert result.stdout.startswith("Would import 3 episodes, 10 steps")
+    assert re.search(
+        r"layout: .*\nsize: about \d.*command +int64.*float32\[2]", result.stdout, re.S
+    )
+
+
 def test_a_refusal_is_one_line_and_wrong_usage_is_status_two(tmp_path, path):
     (source := tmp_path / "a.h5").write_text("not HDF5")
     result = cli("import", source, path)

@@ -212,3 +212,102 @@ def test_lerobot_v2_with_wrong_templates_matches_its_tables_and_video(path):
             ) as video:
                 pairs = zip(episode["obs/images/ego_view"], video.decode(video=0), strict=True)
                 assert all(np.array_equal(a, to_rgb(b).to_ndarray()) for a, b in pairs)
+
+
+def layout(name):
+    return dataset("layouts") / name
+
+
+def test_drq_actions_and_rewards_move_to_the_observation_before(path):
+    report, episodes = imported(layout("drq"), path)
+    assert report.steps == 120 and endings(episodes) == ["truncated"] * 12
+    for number, episode in enumerate(episodes):
+        theirs = np.load(layout(f"drq/20261225T100736_{number}_10.npz"))
+        same(episode["obs"], theirs["observation"][:-1])
+        same(episode["next_obs"], theirs["observation"][1:])
+        same(episode["action"], theirs["action"][1:])
+        same(episode["reward"], theirs["reward"][1:, 0])
+        assert episode["reward"].sum() == 55
+    assert episodes[0]["action"][0].tolist() == [1, 0]
+
+
+def test_lerobot_depth_is_in_millimetres(path):
+    _, episodes = imported(layout("lerobot-depth"), path)
+    depth = joined(episodes, "obs/images/depth")
+    assert (depth.dtype, depth[0].min(), depth[0].max()) == (np.uint16, 500, 2548)
+    with av.open(str(next(layout("lerobot-depth").rglob("*.mp4")))) as video:
+        levels = np.stack(
+            [
+                np.frombuffer(f.planes[0], "<u2").reshape(64, -1)[:, :64]
+                for f in video.decode(video=0)
+            ]
+        )
+    metres = 3.51 * (13.5 / 3.51) ** (levels / 4095) - 3.5
+    same(depth[..., 0], np.rint(1000 * metres).astype(np.uint16))
+    recorded = 500 + np.arange(64 * 64).reshape(64, 64, 1) // 2
+    np.testing.assert_allclose(episodes[0]["obs/images/depth"][3], recorded + 3, atol=1)
+
+
+def test_maniskill_has_final_observations_and_its_json(path):
+    report, episodes = imported(layout("maniskill"), path)
+    assert (report.steps, endings(episodes)) == (25, ["terminated"] * 2)
+    listed = json.loads(layout("maniskill/trajectory.json").read_text())["episodes"]
+    with h5py.File(layout("maniskill/trajectory.h5")) as file:
+        for ours, theirs, about in zip(episodes, file.values(), listed, strict=True):
+            same(ours["obs/agent/qpos"], theirs["obs/agent/qpos"][:-1])
+            same(ours["next_obs/agent/qpos"], theirs["obs/agent/qpos"][1:])
+            for name, key in {
+                "action": "actions",
+                "reward": "rewards",
+                "success": "success",
+            }.items():
+                same(ours[name], theirs[key][:])
+            cube = "env_states/actors/cube"
+            same(np.vstack([ours[cube], ours.metadata["last_row"][cube]]), theirs[cube][:])
+            assert about.items() <= ours.metadata.items()
+
+
+def test_d3rlpy_numbers_its_episodes_arrays(path):
+    report, episodes = imported(layout("d3rlpy.h5"), path)
+    assert (report.steps, endings(episodes)) == (75, ["terminated", "truncated", "terminated"])
+    with h5py.File(layout("d3rlpy.h5")) as file:
+        for number, episode in enumerate(episodes):
+            same(episode["obs"], file[f"observations_{number}"][:])
+            same(episode["action"], file[f"actions_{number}"][:])
+            same(episode["reward"], file[f"rewards_{number}"][:, 0])
+
+
+def test_imitation_is_split_by_its_indices(path):
+    report, episodes = imported(layout("imitation_cartpole.npz"), path)
+    assert (report.episodes, report.steps) == (57, 26_964) and mentions(report, "'infos'")
+    theirs = np.load(layout("imitation_cartpole.npz"))
+    seen = np.split(theirs["obs"], theirs["indices"] + np.arange(1, 57))
+    for episode, rows in zip(episodes, seen, strict=True):
+        same(episode["obs"], rows[:-1])
+        same(episode["next_obs"], rows[1:])
+    same(joined(episodes, "action"), theirs["acts"])
+    same(joined(episodes, "reward"), theirs["rews"].astype(np.float32))
+    assert [episode.ended == "terminated" for episode in episodes] == theirs["terminal"].tolist()
+
+
+def test_an_interrupted_zarr_keeps_its_whole_episodes(path):
+    with pytest.raises(dr.UsageError, match=r"'state' has 37 rows[^-]*--complete-only"):
+        import_dataset(source := layout("interrupted.zarr"), path)
+    report, episodes = imported(source, path, complete_only=True)
+    assert (report.episodes, report.steps) == (2, 32)
+    for name, key in {"obs/state": "state", "obs/stage": "stage", "action": "action"}.items():
+        same(joined(episodes, name), zarr.open_array(source / "data" / key, mode="r")[:32])
+
+
+def test_maze2d_is_cut_by_its_time_limit_as_the_warning_advises(path):
+    with pytest.warns(UserWarning, match="mark a goal.*--episode-length"):
+        import_dataset(source := layout("maze2d-umaze-v1.hdf5"), path, dry_run=True)
+    _, episodes = imported(source, path, episode_length=300)
+    assert (sizes(episodes), endings(episodes)) == (
+        [300] * 33 + [100],
+        ["truncated"] * 33 + ["cut"],
+    )
+    names = {"obs": "observations", "action": "actions", "source_terminals": "terminals"}
+    with h5py.File(source) as file:
+        for name, key in (names | {"reward": "rewards", "info/goal": "infos/goal"}).items():
+            same(joined(episodes, name), file[key][:])

@@ -70,6 +70,10 @@ def leaf(dtype, *shape, kind="tensor", **more):
 
 @pytest.fixture
 def shard(tmp_path):
+    return write_shard(tmp_path)
+
+
+def write_shard(tmp_path):
     (folder := tmp_path / "arm").mkdir()
     seen = group(
         state=leaf("float64", 2, encoding="zlib"), depth=leaf("uint16", 2, 3, 1, kind="image")

@@ -67,6 +67,13 @@ def test_each_agent_gets_an_episode_of_its_own(tmp_path, path):
     assert [episode.metadata["policy"] for episode in episodes] == ["red", "blue"]
 
 
+def test_columns_are_mapped_and_a_remark_is_left_out(tmp_path, path):
+    source = write(tmp_path / "a.json", batch(1, 0, 2, logp=[5, 6], remarks="checked"))
+    report, (episode,) = imported(source, path, map={"obs": "obs/x", "logp": "info/logp"})
+    assert episode["next_obs/x"].tolist() == [[1], [2]] and episode["info/logp"].tolist() == [5, 6]
+    assert mentions(report, "'remarks' is left out")
+
+
 def test_old_time_outs_are_found_in_the_infos(tmp_path, path):
     old = {k: v for k, v in batch(1, 0, 2).items() if k not in ("terminateds", "truncateds")}
     old |= {"dones": [False, True], "infos": [{}, {"TimeLimit.truncated": True}]}

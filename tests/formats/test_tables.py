@@ -20,12 +20,8 @@ from tests.formats.support import (
     same,
     sizes,
     write_hdf5,
+    write_npz,
 )
-
-
-def write_npz(path, columns):
-    np.savez_compressed(path, **columns)
-    return path
 
 
 def write_parquet(path, columns):

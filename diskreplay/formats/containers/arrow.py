@@ -10,6 +10,7 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
 from diskreplay.formats.containers.text import plain
+from diskreplay.formats.names import way_without
 from diskreplay.schema.casts import object_column
 from diskreplay.schema.field import Field, is_ragged, is_text
 
@@ -147,10 +148,10 @@ def leaves(name: str, array: Any) -> dict[str, Any]:
 
 def to_numpy(name: str, array: Any, ragged: bool = False) -> Array:
     """Lists become dimensions; text and bytes become objects. Nulls are refused."""
-    kinds, way = pa().types, f"pass --exclude {name} to import without it"
+    kinds, way = pa().types, way_without(name)
     array = array.combine_chunks() if isinstance(array, pa().ChunkedArray) else array
     if array.null_count:
-        raise UsageError(f"{name!r} has missing values; {way}")
+        raise UsageError(f"{name!r} has missing values{way}")
     if isinstance(array, pa().ExtensionArray):
         values, shape = to_numpy(name, array.storage), getattr(array.type, "shape", None)
         return values.reshape(len(values), *shape) if shape else values
@@ -165,7 +166,7 @@ def to_numpy(name: str, array: Any, ragged: bool = False) -> Array:
     if ragged:
         return object_column(np.split(values, np.cumsum(lengths)[:-1]))
     if len(array) and (lengths != lengths[0]).any():
-        raise UsageError(f"the rows of {name!r} differ in length; {way}")
+        raise UsageError(f"the rows of {name!r} differ in length{way}")
     return values.reshape(len(array), lengths[0] if len(array) else 0, *values.shape[1:])
 
 

@@ -1,6 +1,10 @@
 """HDF5 files. Links to other files, and parts that were never written, are refused."""
 
 import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +13,13 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
-from diskreplay.formats.containers.text import plain, text_column
+from diskreplay.formats.containers.pictures import text_or_images
+from diskreplay.formats.containers.text import files_with, is_series, plain
+from diskreplay.formats.names import way_without
 from diskreplay.formats.rows import Rows, Values, in_blocks
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SUFFIXES = (".h5", ".hdf5")
 _CHUNK_BYTES = 2**18
 _VLEN_BYTES = 2**14  # A guess at a value whose length varies, which is most often a JPEG.
 
@@ -25,7 +32,50 @@ def is_hdf5(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(8) == _SIGNATURE or path.suffix in (".h5", ".hdf5")
+        return file.read(8) == _SIGNATURE or path.suffix.lower() in _SUFFIXES
+
+
+def files(path: Path) -> list[Path]:
+    found = files_with(path, _SUFFIXES) if path.is_dir() else [path]
+    if not found:
+        raise UsageError(f"{path} has no .hdf5 or .h5 file")
+    return found
+
+
+def series(path: Path) -> list[Path]:
+    """The file, or a folder's files if they belong together."""
+    if not path.is_dir():
+        return [path] if is_hdf5(path) else []
+    found = files_with(path, _SUFFIXES)
+    return found if is_series(found) else []
+
+
+@contextmanager
+def opened(path: Path) -> Iterator["Group"]:
+    try:
+        file = h5py().File(path, "r")
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read as HDF5: {error}") from None
+    with file:
+        yield Group(file)
+
+
+class Group:
+    def __init__(self, node: Any) -> None:
+        self._node = node
+
+    def names(self) -> list[str]:
+        return list(self._node)
+
+    def group(self, name: str) -> "Group | None":
+        node = child(self._node, name)
+        return Group(node) if isinstance(node, h5py().Group) else None
+
+    def columns(self, names: Mapping[str, str]) -> dict[str, "Column"]:
+        return {name: Column(name, found) for name, found in datasets(self._node, names).items()}
+
+    def attributes(self) -> dict[str, Any]:
+        return attributes(self._node)
 
 
 def child(group: Any, key: str) -> Any:
@@ -34,22 +84,23 @@ def child(group: Any, key: str) -> Any:
     return group[key]
 
 
-def datasets(group: Any) -> dict[str, Any]:
-    """Every dataset under a group, by path."""
+def datasets(group: Any, names: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """Every dataset under a group, by path. `names` picks its children, and renames them."""
     found: dict[str, Any] = {}
-    pending, seen = [("", group)], 0
-    while pending:
-        prefix, parent = pending.pop(0)
-        limits.check_depth(f"the group {prefix!r}", prefix.count("/"))
-        if (seen := seen + len(parent)) > limits.MAX_ENTRIES:
-            raise UsageError(f"{group.name!r} has more than {limits.MAX_ENTRIES} entries")
-        for key in parent:
-            node = child(parent, key)
-            if isinstance(node, h5py().Group):
-                pending.append((f"{prefix}{key}/", node))
-            elif isinstance(node, h5py().Dataset) and node.shape is not None:
-                found[prefix + key] = node
-    return found
+    names = {key: key for key in group} if names is None else names
+    pending = deque((name, group, key) for key, name in names.items())
+    for _ in range(limits.MAX_ENTRIES + 1):
+        if not pending:
+            return found
+        path, parent, key = pending.popleft()
+        node = child(parent, key)
+        if isinstance(node, h5py().Group):
+            limits.check_depth(f"the group {path!r}", path.count("/") + 1)
+            keys = islice(node, max(limits.MAX_ENTRIES + 1 - len(pending), 0))
+            pending.extend((f"{path}/{inner}", node, inner) for inner in keys)
+        elif isinstance(node, h5py().Dataset) and node.shape is not None:
+            found[path] = node
+    raise UsageError(f"{group.name!r} has more than {limits.MAX_ENTRIES} entries")
 
 
 def attributes(node: Any) -> dict[str, Any]:
@@ -71,7 +122,7 @@ class Column:
         self._check()
         values = dataset[start:stop]
         is_text = h5py().check_string_dtype(dataset.dtype) and values.ndim == 1
-        return text_column(values) if is_text else values
+        return text_or_images(values) if is_text else values
 
     def value(self) -> Any:
         """All of it, as metadata."""
@@ -79,11 +130,11 @@ class Column:
         return plain(self.read() if self.shape else self._dataset[()])
 
     def _check(self) -> None:
-        dataset, way = self._dataset, f"pass --exclude {self._name} to import without it"
+        dataset, way = self._dataset, way_without(self._name)
         if self._is_checked:
             return
         if dataset.is_virtual or dataset.external:
-            raise UsageError(f"{dataset.name!r} keeps its data in other files; {way}")
+            raise UsageError(f"{dataset.name!r} keeps its data in other files{way}")
         if dataset.chunks:
             limits.check_record(
                 f"a chunk of {dataset.name!r}", math.prod(dataset.chunks) * dataset.dtype.itemsize
@@ -93,7 +144,7 @@ class Column:
         else:
             is_whole = dataset.id.get_storage_size() > 0 or not dataset.size
         if not is_whole:
-            raise UsageError(f"parts of {dataset.name!r} were never written; {way}")
+            raise UsageError(f"parts of {dataset.name!r} were never written{way}")
         self._is_checked = True
 
 

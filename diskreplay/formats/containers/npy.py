@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,14 +15,44 @@ from numpy.lib import format as npy
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import limits
-from diskreplay.formats.containers.text import plain, text_column
+from diskreplay.formats.containers.pictures import text_or_images
+from diskreplay.formats.containers.text import plain
+from diskreplay.formats.names import way_without
+
+
+class Group:
+    """The arrays of an archive. Slashes in their names make groups."""
+
+    def __init__(self, archive: zipfile.ZipFile, members: dict[str, str] | None = None) -> None:
+        if members is None:
+            members = {name[:-4]: name for name in archive.namelist() if name.endswith(".npy")}
+        self._archive = archive
+        self._children: dict[str, dict[str, str]] = {}
+        for path, member in members.items():
+            limits.check_depth(repr(path[:80]), path.count("/"))
+            name, slash, rest = path.partition("/")
+            self._children.setdefault(name, {})[slash + rest] = member
+
+    def names(self) -> list[str]:
+        return list(self._children)
+
+    def group(self, name: str) -> "Group | None":
+        under = self._children[name]
+        return None if "" in under else Group(self._archive, {k[1:]: v for k, v in under.items()})
+
+    def columns(self, names: Mapping[str, str]) -> dict[str, "Column"]:
+        members = {new + k: v for old, new in names.items() for k, v in self._children[old].items()}
+        if len(members) > limits.MAX_ENTRIES:
+            raise UsageError(f"{self._archive.filename} has more than {limits.MAX_ENTRIES} arrays")
+        return {name: Column(name, self._archive.open(member)) for name, member in members.items()}
+
+    def attributes(self) -> dict[str, Any]:
+        return {}
 
 
 def columns(archive: zipfile.ZipFile) -> dict[str, "Column"]:
-    members = [name for name in archive.namelist() if name.endswith(".npy")]
-    if len(members) > limits.MAX_ENTRIES:
-        raise UsageError(f"{archive.filename} has more than {limits.MAX_ENTRIES} arrays")
-    return {name[:-4]: Column(name[:-4], archive.open(name)) for name in members}
+    root = Group(archive)
+    return root.columns({name: name for name in root.names()})
 
 
 class Column:
@@ -29,6 +60,8 @@ class Column:
         is_old = npy.read_magic(file) == (1, 0)
         header = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(file)
         self.shape, self._is_fortran, self._dtype = header
+        if min(self.shape, default=0) < 0:
+            raise UsageError(f"{name!r} has the impossible shape {self.shape}")
         self._name, self._file, self._first = name, file, file.tell()
         self._whole: Array | None = None
         self.item_bytes: int = self._dtype.itemsize
@@ -41,7 +74,7 @@ class Column:
             return self._whole[start:stop]
         rest = self.shape[1:]
         values = self._values(start * math.prod(rest), (stop - start, *rest))
-        return text_column(values) if values.dtype.kind in "SU" and not rest else values
+        return text_or_images(values) if values.dtype.kind in "SU" and not rest else values
 
     def value(self) -> Any:
         """All of it, as metadata."""
@@ -51,8 +84,8 @@ class Column:
         name = self._name
         if self._dtype.hasobject:
             raise UsageError(
-                f"{name!r} is a pickle of Python objects, and loading one can run code; "
-                f"pass --exclude {name} to import without it"
+                f"{name!r} is a pickle of Python objects, and loading one can run code"
+                + way_without(name)
             )
         limits.check_array(name, shape, self.item_bytes)
         self._file.seek(self._first + skip * self.item_bytes)

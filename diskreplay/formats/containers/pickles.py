@@ -16,6 +16,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
+from diskreplay.formats.names import way_without
 
 _LZ4_IN_BASE64 = "BCJNG"
 
@@ -110,7 +111,7 @@ class _Unpickler(pickle.Unpickler):
             return lambda *arguments: _Call(name, *arguments)
         raise UsageError(
             f"the pickle in {self._name!r} calls {module}.{name}, and only NumPy arrays are "
-            f"decoded; pass --exclude {self._name} to import without it"
+            f"decoded{way_without(self._name)}"
         )
 
 

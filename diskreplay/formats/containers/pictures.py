@@ -9,19 +9,43 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
+from diskreplay.formats.containers.text import text_column
+from diskreplay.formats.names import way_without
 from diskreplay.formats.rows import Rows, Values
 from diskreplay.schema.casts import object_column
 
 # Pillow hands some other formats to outside programs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")
-_JPEG = b"\xff\xd8\xff"
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+_SMALLEST_IMAGE = 64
+
+
+def holds_images(rows: Values, starts: tuple[bytes, ...] = (_JPEG, _PNG)) -> bool:
+    """Whether each row is the bytes of an image file, perhaps padded with zeros."""
+    is_bytes = (rows.ndim, rows.dtype) in ((1, object), (2, np.uint8))
+    first = np.asarray(rows[:1])[0] if is_bytes and len(rows) else None
+    return isinstance(first, bytes | memoryview | np.ndarray) and is_image(first, starts)
 
 
 def holds_jpegs(rows: Values) -> bool:
-    """Whether each row is a JPEG's bytes, perhaps padded with zeros."""
-    is_bytes = (rows.ndim, rows.dtype) in ((1, object), (2, np.uint8))
-    first = np.asarray(rows[:1])[0] if is_bytes and len(rows) else None
-    return isinstance(first, bytes | memoryview | np.ndarray) and bytes(first[:3]) == _JPEG
+    return holds_images(rows, (_JPEG,))
+
+
+def is_image(content: Any, starts: tuple[bytes, ...] = (_JPEG, _PNG)) -> bool:
+    return len(content) > _SMALLEST_IMAGE and bytes(content[:8]).startswith(starts)
+
+
+def text_or_images(strings: Array) -> Array:
+    """A column of strings as text, unless they are the bytes of images."""
+    if len(strings) and isinstance(strings[0], bytes) and is_image(strings[0]):
+        return object_column(strings.tolist())
+    return text_column(strings)
+
+
+def reversed_channels(frames: Values) -> Values:
+    if frames.shape[3:] != (3,):
+        return frames
+    return Rows(lambda a, b: np.asarray(frames[a:b])[..., ::-1], frames.shape, frames.dtype)
 
 
 def images(
@@ -38,7 +62,9 @@ def images(
         for row, content in enumerate(np.asarray(encoded[start:stop])):
             frame = convert(_decoded(name, start + row, content))
             if (frame.shape, frame.dtype) != (first.shape, first.dtype):
-                raise UsageError(f"the images of {name!r} differ in size or type; {_way(name)}")
+                raise UsageError(
+                    f"the images of {name!r} differ in size or type{way_without(name)}"
+                )
             frames[row] = frame
         return frames
 
@@ -62,8 +88,4 @@ def _decoded(name: str, row: int, content: Any) -> Array:
         limits.check_array(name, image.size, len(image.getbands()))
         return np.asarray(image.convert("RGB") if image.mode == "P" else image)
     except (OSError, SyntaxError, pillow.DecompressionBombError):
-        raise UsageError(f"image {row} of {name!r} cannot be decoded; {_way(name)}") from None
-
-
-def _way(name: str) -> str:
-    return f"pass --exclude {name} to import without it"
+        raise UsageError(f"image {row} of {name!r} cannot be decoded{way_without(name)}") from None

@@ -18,6 +18,7 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
 from diskreplay.formats.containers.text import parse_json, plain, text_column
+from diskreplay.formats.names import way_without
 
 _HEADER = re.compile(r"(.+)/(\.zarray|zarr\.json)")
 # An array names its own codecs, and numcodecs has one that unpickles.
@@ -96,7 +97,7 @@ class Column:
             elif name not in _CODECS:
                 raise UsageError(
                     f"{self._name!r} uses the codec {name!r}, which is not among those known to "
-                    f"be safe; pass --exclude {self._name} to import without it"
+                    f"be safe{way_without(self._name)}"
                 )
         path = self._files.root + self._path
         array = zarr.open_array(self._files.store, path=path, mode="r", zarr_format=self._version)
@@ -129,7 +130,7 @@ class Column:
 
     def value(self) -> Any:
         if self.lost_rows().any():
-            raise UsageError(f"{self._name!r} lacks chunks; see --exclude")
+            raise UsageError(f"{self._name!r} lacks chunks{way_without(self._name)}")
         return plain(self.array[...])
 
 

@@ -12,6 +12,7 @@ from gymnasium.vector import utils
 
 from diskreplay import checks
 from diskreplay.buffer import Buffer
+from diskreplay.codecs.settings import Compression
 from diskreplay.errors import UsageError
 from diskreplay.integrations.gymnasium.environments import make_env
 from diskreplay.integrations.gymnasium.wrappers import Record, Store, open_for
@@ -30,6 +31,7 @@ def collect(
     policy: Policy | str | None = None,
     *,
     capacity: int | None = None,
+    compression: Compression | Mapping[str, Compression] = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Callable[[int, int], None] | None = None,
     stop: Callable[[], bool] | None = None,
@@ -47,7 +49,7 @@ def collect(
         policy: a callable, or its name as "module:callable", from one observation to one action.
             If it has a true attribute `batched`, it maps all environments' observations to their
             actions, and its `reset(mask)`, if any, is told whose episodes begin. None is random.
-        capacity, storage_options: passed to `dr.open`.
+        capacity, compression, storage_options: passed to `dr.open`.
         progress: called now and then, and at the end, with the steps done and `steps`.
         stop: asked before each round of steps; collecting ends once it returns true.
     """
@@ -55,11 +57,14 @@ def collect(
     seed = None if seed is None else checks.seed(seed)
     if isinstance(store, Buffer) and capacity not in (None, store.capacity):
         raise UsageError(f"the store has capacity={store.capacity}, not capacity={capacity}")
+    if isinstance(store, Buffer) and compression is not None:
+        raise UsageError("an open buffer has its codecs; pass compression to dr.open instead")
     act = None if policy is None else load_policy(policy)
     with ExitStack() as stack:
         plain = [stack.enter_context(make_env(env_id)) for _ in range(min(count, steps))]
         is_interrupted = stack.enter_context(_deferred_interrupt())
-        options = {"capacity": capacity, "storage_options": storage_options, "seed": seed}
+        options: dict[str, Any] = {"capacity": capacity, "compression": compression}
+        options |= {"storage_options": storage_options, "seed": seed}
         buffer = open_for(store, plain[0].observation_space, plain[0].action_space, **options)
         stack.callback(buffer.flush if buffer is store else buffer.close)
         recorded = [_Recorded(env, buffer, stream=row) for row, env in enumerate(plain)]

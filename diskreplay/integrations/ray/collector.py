@@ -26,6 +26,7 @@ class Recipe:
     capacity: int | None
     storage_options: dict[str, Any] = field(repr=False)
     import_path: tuple[str, ...]
+    compression: Any = None
 
 
 class Collector:
@@ -56,6 +57,7 @@ class Collector:
                 spaces = env.observation_space, env.action_space
         options: dict[str, Any] = {"capacity": recipe.capacity, "seed": recipe.seed}
         options |= {"storage_options": recipe.storage_options, "flush_every": None}
+        options["compression"] = recipe.compression
         while not self._is_open:
             try:
                 self._buffer = wrappers.open_for(recipe.url, *spaces, **options)

@@ -12,11 +12,13 @@ from typing import Any
 import ray
 
 from diskreplay import checks
+from diskreplay.codecs.settings import Compression
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.integrations.ray.collector import Recipe
 from diskreplay.integrations.ray.supervisor import POLL_SECONDS, Supervisor
 from diskreplay.multi.discovery import stores_at
 from diskreplay.multi.numbering import MAX_STORES
+from diskreplay.schema.compression import Rules
 from diskreplay.urls import absolute_url, shown_url
 
 
@@ -31,6 +33,7 @@ def collect(
     seed: int | None = None,
     policy: Callable[[Any], Any] | str | None = None,
     capacity: int | None = None,
+    compression: Compression | Mapping[str, Compression] = None,
     progress: Callable[[int, int], None] | None = None,
     stop: Callable[[], bool] | None = None,
     flush_every: float = 5.0,
@@ -46,7 +49,7 @@ def collect(
         workers: how many collectors share the steps. Each is an actor, and has one store.
         address: a Ray cluster. By default, the one that this process has joined, or else a local
             one that lasts for this call.
-        envs, policy, capacity: for each collector, as in the Gymnasium `collect`.
+        envs, policy, capacity, compression: for each collector, as in the Gymnasium `collect`.
         seed: collector i has the seed `seed + i * envs`.
         progress: called now and then, and at the end, with the steps committed and `steps`.
         stop: asked a few times a second; collecting ends once it returns true.
@@ -58,6 +61,7 @@ def collect(
     envs, flush_every = checks.whole("envs", envs), checks.number("flush_every", flush_every)
     seed = None if seed is None else checks.seed(seed)
     capacity = None if capacity is None else checks.whole("capacity", capacity)
+    Rules.checked(compression)
     if workers > MAX_STORES:
         raise UsageError(f"workers must be at most {MAX_STORES}, as in a set of stores")
     options = dict(storage_options or {})
@@ -67,7 +71,9 @@ def collect(
     def supervisor(number: int) -> Supervisor:
         url = f"{root}/collector-{number:03d}"
         own_seed = None if seed is None else seed + number * envs
-        recipe = Recipe(env_id, url, envs, own_seed, policy, capacity, options, import_path)
+        recipe = Recipe(
+            env_id, url, envs, own_seed, policy, capacity, options, import_path, compression
+        )
         share = steps // workers + (number < steps % workers)
         return Supervisor(recipe, share, flush_every, dict(actor_options or {}), stopping)
 
