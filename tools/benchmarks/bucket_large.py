@@ -42,6 +42,8 @@ def steps_at(numbers):
     patches = np.lib.stride_tricks.sliding_window_view(green, (SIDE, SIDE), (1, 2))
     top, left = episodes * 37 % patches.shape[1], episodes * 101 % patches.shape[2]
     pictures = patches[numbers % EPISODE % len(green), top, left]
+    # SeaweedFS gzips 8 MB at a time if it looks like text, and unpacks all that for every range.
+    pictures[:, :, 0] = 0
     return {"picture": pictures, "action": numbers, "reward": np.sin(numbers).astype("f4")}
 
 
@@ -66,7 +68,7 @@ def picture_store(server, count, compression):
             buffer.extend(steps_at(numbers) | {"truncated": numbers % EPISODE == EPISODE - 1})
 
     schema = {"picture": dr.Field((SIDE, SIDE), "uint8", compression=compression)}
-    url, sizes = stored(server, f"pictures-{count}-{compression}", write, schema=schema)
+    url, sizes = stored(server, f"patches-{count}-{compression}", write, schema=schema)
     return url, sum(sizes.values())
 
 
