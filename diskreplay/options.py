@@ -61,7 +61,19 @@ class Prioritized(Unpickled):
 
 @dataclass(frozen=True)
 class Epochs(Unpickled):
-    """Draw every step once a pass, in shuffled order. New steps join the next pass."""
+    """Draw every step once a pass, in shuffled order. New steps join the next pass.
+
+    With `pool`, a size such as "1GB", blocks of consecutive steps come in shuffled order, and
+    steps are shuffled within a rolling pool of blocks. A pass then reads each byte about once.
+    """
+
+    pool: int | str | None = None
+
+    def __post_init__(self) -> None:
+        if self.pool is not None:
+            object.__setattr__(
+                self, "pool", checks.whole("pool", checks.byte_size("pool", self.pool))
+            )
 
 
 class Sampler(ABC):
@@ -244,7 +256,7 @@ class Request(Unpickled):
 
 
 def _to_json(policy: Any) -> dict[str, Any]:
-    return {"kind": type(policy).__name__, **asdict(policy)}
+    return {"kind": type(policy).__name__} | ({} if policy == Epochs() else asdict(policy))
 
 
 def _from_json(settings: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ import inspect
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from functools import partial
+from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,9 +14,9 @@ from diskreplay.batch import Array, Batch, Episode, unflattened
 from diskreplay.episodes import Episodes
 from diskreplay.errors import NoSuchEpisode, UsageError
 from diskreplay.legacy import Unpickled
-from diskreplay.prefetch import prefetched
+from diskreplay.prefetch import Request, prefetched
 from diskreplay.sampling.groups import GroupShape
-from diskreplay.sampling.population import Drawn, Population, Take
+from diskreplay.sampling.population import Draw, Drawn, Population, Take
 from diskreplay.sampling.sampler import choose_episodes, choose_steps
 from diskreplay.sampling.window import Fields, Offsets, Reach, WindowOptions, checked_length
 from diskreplay.schema.field import Field
@@ -25,6 +25,8 @@ from diskreplay.store.limiter import Held
 
 Result = TypeVar("Result")
 Narrowed = TypeVar("Narrowed")
+# `choose_steps`, or what stands in for it in a batch that is planned ahead.
+Choose = Callable[..., tuple[Array, Array]]
 
 
 class Source(ABC, Unpickled, Generic[Narrowed]):
@@ -80,9 +82,11 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         """
         options = WindowOptions(n_step, gamma, stack, offsets, fields)
 
-        def take(population: Population, count: int) -> tuple[Batch, Array]:
+        def take(
+            population: Population, count: int, choose: Choose = choose_steps
+        ) -> tuple[Batch, Array]:
             window = population.window(options)
-            places, weights = choose_steps(population, count, window.reach, replace, beta)
+            places, weights = choose(population, count, window.reach, replace, beta, fields)
             batch = population.read_windows(places, window)
             batch.weights = weights
             return batch, places
@@ -90,12 +94,15 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         return self._draw(n, take)
 
     def _draw(self, n: int, take: Take) -> Any:
-        """Every kind of draw: choose and read, run the connectors, and only then count uses."""
         n = checks.whole("n", n)
+        return self._deliver(lambda population: population.draw(n, take))
+
+    def _deliver(self, make: Callable[[Population], Draw]) -> Any:
+        """Every kind of draw: choose and read, run the connectors, and only then count uses."""
 
         def draw(population: Population) -> Drawn:
             try:
-                drawn = population.draw(n, take)
+                drawn = make(population)
             finally:
                 population.release()
             with connectors.atomic(population.links):
@@ -173,12 +180,14 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         frames = 1 if stack is None else checked_length("stack", stack)
         reach = run._replace(back=burn_in + frames - 1)
 
-        def take(population: Population, count: int) -> tuple[Batch, Array]:
+        def take(
+            population: Population, count: int, choose: Choose = choose_steps
+        ) -> tuple[Batch, Array]:
             if reach.across and population.names_episodes:
                 raise UsageError("across_episodes would leave a view of chosen episodes")
             population.allow(reach)
             names = population.schema.select(fields)
-            starts, weights = choose_steps(population, count, reach, True, beta)
+            starts, weights = choose(population, count, reach, True, beta, names)
             places = population.walk(starts, run)
             if stack is None:
                 batch = population.read_steps(places, names, mark_firsts=run.across)
@@ -231,15 +240,18 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
     def batches(self, n: int, *, prefetch: int = 2, **options: Any) -> Generator[Batch, None, None]:
         """Endless results of `sample`, or of `sample_sequences` if `options` has `length`.
 
-        Up to `prefetch` batches are drawn ahead, and count as drawn even if never taken.
+        Up to `prefetch` batches are drawn ahead, and count as drawn even if never taken. From a
+        bucket, their requests are all under way at once.
         """
-        call: Any = self.sample_sequences if "length" in options else self.sample
+        call: Any = Source.sample_sequences if "length" in options else Source.sample
         try:
-            inspect.signature(call).bind(n, **options)
+            inspect.signature(call).bind(self, n, **options)
         except TypeError as error:
             raise UsageError(f"batches passes its options to {call.__name__}: {error}") from None
-        draw = partial(call, checks.whole("n", n), **options)
-        return prefetched(draw, checks.whole("prefetch", prefetch, least=0))
+        # In place of this source, the call gets one that hands back its `take`, and draws nothing.
+        take = call(SimpleNamespace(_draw=lambda n, take: take), n, **options)
+        request = Request(checks.whole("n", n), take, self._run, self._deliver)
+        return prefetched(request, checks.whole("prefetch", prefetch, least=0))
 
     def view(
         self, *, last: int | None = None, episodes: Any = None, seed: int | None = None

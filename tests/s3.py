@@ -60,6 +60,11 @@ class Server:
     def read(self, url):
         return self.client.get_object(**_where(url))["Body"].read()
 
+    def download(self, url, folder):
+        for key in self.objects(url):
+            (folder / key).parent.mkdir(parents=True, exist_ok=True)
+            (folder / key).write_bytes(self.read(f"{url}/{key}"))
+
     def write(self, url, content):
         self.client.put_object(**_where(url), Body=content)
 

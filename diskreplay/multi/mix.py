@@ -172,18 +172,23 @@ class _Mixture(Union):
         self.links = [link for source in self._sources for link in source.links] + self.own_links
 
     def draw(self, n: int, take: Take) -> Draw:
-        if not self.shares.any():
-            raise NotEnoughData("no source with a share has any of this view's episodes")
-        due, counts = self.owed + n * self.shares, np.zeros(len(self.shares), np.int64)
-        counts[self.shares > 0] = apportion(n, due[self.shares > 0])
-        draws = {}
-        for at in np.flatnonzero(counts).tolist():
-            try:
-                draws[at] = self._sources[at].draw(int(counts[at]), take)
-            except NotEnoughData as error:
-                reason = f"source {at} of the mix cannot give its share: {error}"
-                raise NotEnoughData(reason) from None
-        return _MixedDraw(self, draws, due - counts)
+        counts, owed = self._apportion(n)
+        return _MixedDraw(
+            self, self._ask(counts, lambda source, count: source.draw(count, take)), owed
+        )
+
+    def plan(self, n: int, take: Take) -> Any:
+        counts, owed = self._apportion(n)
+        planned = self._ask(counts, lambda source, count: source.plan(count, take))
+        self.owed[:] = owed
+        return planned
+
+    def draw_planned(self, counts: Any, take: Take) -> Draw:
+        draws = self._ask(counts, lambda source, own: source.draw_planned(own, take))
+        return _MixedDraw(self, draws, self.owed)
+
+    def drawers(self) -> list[Population]:
+        return [drawer for source in self._sources for drawer in source.drawers()]
 
     def shuffled(self, count: int) -> Array:
         """The first source's generator shuffles, so a mix repeats whenever its sources do."""
@@ -197,6 +202,26 @@ class _Mixture(Union):
         """Those of the mix's ids that are one source's, as it knows them."""
         own = _renumbered({number: own for own, number in self.numbers[at].items()}, ids)
         return own[own >= 0]
+
+    def _apportion(self, n: int) -> tuple[dict[int, int], Array]:
+        """The rows of each source that gives any, and what each is owed after that."""
+        if not self.shares.any():
+            raise NotEnoughData("no source with a share has any of this view's episodes")
+        due, counts = self.owed + n * self.shares, np.zeros(len(self.shares), np.int64)
+        counts[self.shares > 0] = apportion(n, due[self.shares > 0])
+        return {at: count for at, count in enumerate(counts.tolist()) if count}, due - counts
+
+    def _ask(
+        self, counts: dict[int, Any], call: Callable[[Population, Any], Result]
+    ) -> dict[int, Result]:
+        results = {}
+        for at, count in counts.items():
+            try:
+                results[at] = call(self._sources[at], count)
+            except NotEnoughData as error:
+                reason = f"source {at} of the mix cannot give its share: {error}"
+                raise NotEnoughData(reason) from None
+        return results
 
 
 class _MixedDraw:

@@ -124,6 +124,18 @@ class Union(Population):
             found[-1][1] = tagged(number, found[-1][1])
         return np.concatenate(found, axis=1)
 
+    def id_spans(self) -> list[tuple[int, int]]:
+        return [
+            (number << SHIFT | start, number << SHIFT | stop)
+            for number, part in self.parts.items()
+            for start, stop in part.id_spans()
+        ]
+
+    def ids_between(self, start: int, stop: int) -> Array:
+        if (part := self.parts.get(start >> SHIFT)) is None:
+            return np.zeros(0, np.int64)
+        return tagged(start >> SHIFT, part.ids_between(start & LOCAL, stop & LOCAL))
+
     def allow(self, reach: Reach) -> None:
         for part in self.parts.values() if reach.back or reach.ahead else ():
             part.allow(reach)
@@ -169,6 +181,13 @@ class Union(Population):
             return part.read_steps(positions, names, mark_firsts)
 
         return unflattened(self._gather(places.ravel(), read), places.shape)
+
+    def hold(self, ids: Array, names: list[str], reach: Reach) -> object:
+        pieces = [piece for piece in split(ids) if piece[0] in self.parts]
+        return self.each(lambda piece: self.parts[piece[0]].hold(piece[2], names, reach), pieces)
+
+    def stores(self) -> list[Any]:
+        return [part.store for part in self.parts.values()]
 
     def episode_records(self, whole: bool = False) -> Array:
         return self._joined(lambda part: part.episode_records(whole))

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.errors import NotEnoughData
 from diskreplay.native.rng import integers
 from diskreplay.sampling.picker import Picker
-from diskreplay.sampling.population import Ceiling
+from diskreplay.sampling.pool import Schedule
+from diskreplay.sampling.population import Ceiling, Population
 from diskreplay.sampling.scope import RANKS
 
 # A pass is listed about this many steps at a time, which bounds its memory.
@@ -22,12 +24,14 @@ class Pass(NamedTuple):
     Attributes:
         done: every rank below this has had its turn.
         postponed: ids whose turn came while they were in a batch that took no repeats.
+        schedule: in a pooled pass, what sets the ranks instead.
     """
 
     key: int = 0
     ceiling: Ceiling = 0
     done: int = RANKS
     postponed: tuple[int, ...] = ()
+    schedule: Schedule | None = None
 
 
 class Shuffler:
@@ -37,19 +41,26 @@ class Shuffler:
         self._key, self._start, self._stop = -1, 0, 0
         self._ranks = self._ids = np.zeros(0, np.int64)
 
-    def draw(self, picker: Picker, generator: Array, state: Pass) -> Pass:
-        """Fill the batch, and return the state after it."""
+    def draw(self, picker: Picker, pool_bytes: int | None, state: Pass) -> Pass:
+        """Fill the batch, and return the state after it. Another `pool_bytes` starts a new pass."""
+        if pool_bytes != (state.schedule and state.schedule.size):
+            state = Pass()
         waiting = np.array(state.postponed, np.int64)
         seen, postponed = _offer(picker, waiting)
         postponed += waiting[seen:].tolist()
-        population, passes = picker.population, 0
+        population, passes, filled = picker.population, 0, -1
         while picker.missing:
             if state.done == RANKS:
                 passes += 1
                 # A whole pass has not filled the batch. Can any number?
                 if passes > 1 and not len(picker.available(population.eligible(picker.reach))):
                     break
-                state = Pass(int(integers(generator, 0, 2**53, 1)[0]), population.ceiling(), 0)
+                if state.schedule and state.schedule.share.parts > 1 and picker.filled == filled:
+                    raise NotEnoughData(
+                        f"cannot draw {len(picker.picked)} steps from one of "
+                        f"{state.schedule.share.parts} shares of a pass; use fewer workers"
+                    )
+                state, filled = _begin(population, pool_bytes), picker.filled
             ranks, ids = self._upcoming(picker, state)
             seen, repeats = _offer(picker, ids[: 2 * picker.missing + 64])
             postponed += repeats
@@ -58,12 +69,24 @@ class Shuffler:
 
     def _upcoming(self, picker: Picker, state: Pass) -> tuple[Array, Array]:
         if self._key != state.key or not self._start <= state.done < self._stop:
-            stop = min(state.done + RANKS // (picker.size // STRETCH + 1), RANKS)
-            found = picker.population.ranked(state.key, state.ceiling, state.done, stop)
+            population, pool = picker.population, picker.population.draws.pool
+            if state.schedule and pool:
+                found, stop = pool.stretch(population, state.key, state.schedule, state.done)
+            else:
+                stop = min(state.done + RANKS // (picker.size // STRETCH + 1), RANKS)
+                found = population.ranked(state.key, state.ceiling, state.done, stop)
             self._ranks, self._ids = found[:, found[0].argsort(kind="stable")]
             self._key, self._start, self._stop = state.key, state.done, stop
         first = np.searchsorted(self._ranks, state.done)
         return self._ranks[first:], self._ids[first:]
+
+
+def _begin(population: Population, pool_bytes: int | None) -> Pass:
+    draws = population.draws
+    key = int(integers(draws.generator, 0, 2**53, 1)[0])
+    if pool_bytes is None:
+        return Pass(key, population.ceiling(), 0)
+    return Pass(key, 0, 0, (), Schedule.of(population, pool_bytes, draws.share))
 
 
 def _offer(picker: Picker, ids: Array) -> tuple[int, list[int]]:

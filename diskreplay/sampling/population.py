@@ -117,6 +117,14 @@ class Population(ABC):
         """Rows of ranks and ids, for the steps below `ceiling` ranked from `start` to `stop`."""
 
     @abstractmethod
+    def id_spans(self) -> list[tuple[int, int]]:
+        """The first id and the end of some runs of ids, in order, which hold every step."""
+
+    @abstractmethod
+    def ids_between(self, start: int, stop: int) -> Array:
+        """The ids of the steps in a part of one of those runs."""
+
+    @abstractmethod
     def allow(self, reach: Reach) -> None:
         """Raise unless the eviction rule keeps windows of this reach."""
 
@@ -152,6 +160,14 @@ class Population(ABC):
     def read_steps(self, places: Array, names: list[str], mark_firsts: bool = False) -> Batch:
         """Some fields at places of any shape. `mark_firsts` adds the field `is_first`."""
 
+    @abstractmethod
+    def hold(self, ids: Array, names: list[str], reach: Reach) -> object:
+        """Start to fetch some fields for the windows of these sorted ids, which have few gaps.
+        They stay at hand until the result is dropped."""
+
+    @abstractmethod
+    def stores(self) -> list[Any]: ...
+
     # Episodes
 
     @abstractmethod
@@ -185,6 +201,18 @@ class Population(ABC):
     @abstractmethod
     def draw(self, n: int, take: Take) -> Draw:
         """Call `take` with this population or, in a mix, with each source and its share."""
+
+    def plan(self, n: int, take: Take) -> Any:
+        """Call `take` as `draw` would, for a draw to be made later. Returns the sources' counts."""
+        take(self, n)
+        return n
+
+    def draw_planned(self, counts: Any, take: Take) -> Draw:
+        return self.draw(counts, take)
+
+    def drawers(self) -> list["Population"]:
+        """Those with a sampler and draws of their own: this one or, in a mix, each source's."""
+        return [self]
 
     @abstractmethod
     def release(self) -> None:

@@ -1,7 +1,7 @@
 """The samplers, and the state that makes their draws repeat."""
 
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from diskreplay.options import Sampler as OwnSampler
 from diskreplay.sampling import custom
 from diskreplay.sampling.epochs import Pass, Shuffler
 from diskreplay.sampling.picker import Picker
+from diskreplay.sampling.pool import Pool, Schedule, Share
 from diskreplay.sampling.population import Population
-from diskreplay.sampling.window import Reach
+from diskreplay.sampling.window import Fields, Reach
 
 _GENERATOR, _CHILDREN, _CONNECTORS = 1, 2, 3
 
@@ -33,7 +34,12 @@ class DrawState(Unpickled):
 
     Attributes:
         calls: how many prioritized draws were made, which sets beta.
+        share: the part of each pooled pass to draw.
+        pool: the blocks that such a pass is using.
     """
+
+    share = Share()
+    pool: Pool | None = None
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
@@ -46,20 +52,23 @@ class DrawState(Unpickled):
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DrawState":
         draws = cls(stored["seed"])
-        draws.rewind(Mark(stored["generator"], int(stored["calls"]), Pass(*stored["pass"])))
+        schedule = Schedule.from_json(stored["schedule"]) if "schedule" in stored else None
+        current_pass = Pass(*stored["pass"])._replace(schedule=schedule)
+        draws.rewind(Mark(stored["generator"], int(stored["calls"]), current_pass))
         draws._children = int(stored["children"])
         draws._for_connectors = stored["connectors"] and cls.from_json(stored["connectors"])
         return draws
 
     def to_json(self) -> dict[str, Any]:
+        *current_pass, schedule = self.current_pass
         return {
             "seed": self.seed,
             "generator": int(self.generator[0]),
             "calls": self.calls,
             "connectors": self._for_connectors and self._for_connectors.to_json(),
             "children": self._children,
-            "pass": self.current_pass,
-        }
+            "pass": current_pass,
+        } | ({"schedule": schedule.to_json()} if schedule else {})
 
     def child(self, seed: int | None = None) -> "DrawState":
         """An independent state, for a view. Taking one changes none of our draws."""
@@ -93,13 +102,18 @@ class Sampler(Protocol):
 
 
 def choose_steps(
-    population: Population, n: int, reach: Reach, replace: bool, beta: float | None
+    population: Population, n: int, reach: Reach, replace: bool, beta: float | None, fields: Fields
 ) -> tuple[Array, Array]:
-    """The places of `n` steps whose windows are whole, and their weights."""
+    """The places of `n` steps whose windows are whole, and their weights.
+
+    A pooled pass also starts to fetch the `fields` of the steps that are to come.
+    """
     population.allow(reach)
     beta = None if beta is None else checks.number("beta", beta)
     picker, option = Picker(population, n, reach, bool(replace)), population.sampler
     weights = _sampler_for(option.__class__)(option, picker, beta)  # type: ignore[arg-type]
+    if pool := population.draws.pool:
+        pool.hold(population, fields, reach)
     return picker.picked, np.ones(n, np.float32) if weights is None else weights
 
 
@@ -150,7 +164,10 @@ def _prioritized(option: Prioritized, picker: Picker, beta: float | None) -> Arr
 
 def _epochs(option: Epochs, picker: Picker, beta: float | None) -> None:
     draws = picker.population.draws
-    draws.current_pass = draws.shuffler.draw(picker, draws.generator, draws.current_pass)
+    draws.pool = None if option.pool is None else draws.pool or Pool()
+    draws.current_pass = draws.shuffler.draw(
+        picker, cast(int | None, option.pool), draws.current_pass
+    )
 
 
 _SAMPLERS: dict[type, Sampler] = {

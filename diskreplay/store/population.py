@@ -125,6 +125,25 @@ class StorePopulation(Population):
         assert isinstance(ceiling, int)
         return ranked(self.index, self.scope, key, ceiling, start, stop)
 
+    def id_spans(self) -> list[tuple[int, int]]:
+        """A crash or a rewind skips whole epochs of ids, which are left out."""
+        lo, hi, size, members = self.scope
+        if size and members is not None:
+            lo, hi = int(members[0]), int(members[-1]) + 1
+        spans: list[tuple[int, int]] = []
+        while size and lo < hi:
+            start = self._id_at(lo)
+            epoch = start - start % r.EPOCH
+            lo = min(self.index.position_from(epoch + r.EPOCH), hi)
+            resumed = epoch + spans[-1][1] % r.EPOCH if spans else start
+            spans.append((min(start, resumed), self._id_at(lo - 1) + 1))
+        return spans
+
+    def ids_between(self, start: int, stop: int) -> Array:
+        index = self.index
+        positions = index.live_positions(index.position_from(start), index.position_from(stop))
+        return index.describe(positions[self.scope.holds(positions)]).ids
+
     def allow(self, reach: Reach) -> None:
         if (reach.back or reach.ahead) and self.state.keeping.rule == r.STEP_RESERVOIR:
             raise UsageError(
@@ -179,6 +198,22 @@ class StorePopulation(Population):
             batch["is_first"] = steps.flags & r.FIRST != 0
         return batch
 
+    def hold(self, ids: Array, names: list[str], reach: Reach) -> object:
+        positions = self.index.find(ids)
+        positions = positions[positions >= 0]
+        if self._is_hot() or not len(positions):
+            return None
+        if reach.back or reach.ahead:  # Only the steps at a block's edges lead out of it.
+            near = windows.walk(self.index, positions, Reach(1, 1, across=reach.across))
+            leads_out = ((near >= 0) & ~np.isin(near, positions)).any(axis=1)
+            margins = windows.walk(self.index, positions[leads_out], reach)
+            positions = np.append(positions, margins[margins >= 0])
+        picks = picks_of(self.schema, names, self.index.describe(positions))
+        return self.store.hold(picks, is_lasting=True)
+
+    def stores(self) -> list["Store"]:
+        return [self.store]
+
     def episode_records(self, whole: bool = False) -> Array:
         index = self.index
         return self._memo(whole, index.version, lambda: episodes_in(index, self.scope, whole))
@@ -227,6 +262,9 @@ class StorePopulation(Population):
     def release(self) -> None:
         if self.quota is not None:
             self.quota.release()
+
+    def _id_at(self, position: int) -> int:
+        return int(self.index.describe(np.array([position])).ids[0])
 
     def _within(self, positions: Array) -> Array:
         if self.subset is None:

@@ -1,12 +1,13 @@
 """An open store: the one owner of its state."""
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
-from diskreplay.backends.backend import Backend, MissingObject
+from diskreplay.backends.backend import Backend, Hold, MissingObject
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.index.records import COUNTERS, SAMPLED
@@ -83,6 +84,7 @@ class Store:
         self._has_news = False  # Since the last `refresh`.
         self._rows: RowReader | None = None
         self._rows_serve: tuple[object, ...] = ()
+        self._holds: list[Hold] | None = None
         self._decoded_earlier = 0
         self._varying_bytes: dict[tuple[int, int], int] = {}  # By segment and its live steps.
         most = state.config.max_uses
@@ -127,11 +129,26 @@ class Store:
 
     def read(self, picks: Picks, hot: bool = False) -> Columns:
         """Flat columns, in which ragged values are still objects. `hot` uses the hot cache."""
+        if self._holds is not None:
+            self._holds += [] if hot else self.hold(picks, is_lasting=False)
+            return {}
         values = self._row_reader().read(picks.refs, hot)
         for name, positions in picks.positions.items():
             values[name] = self._state.index.mutable[name].read(positions)
             values[name][positions < 0] = 0
         return values
+
+    def hold(self, picks: Picks, is_lasting: bool) -> list[Hold]:
+        return self._row_reader().hold(picks.refs, is_lasting) if picks.refs else []
+
+    @contextmanager
+    def only_holding(self, holds: list[Hold]) -> Iterator[None]:
+        """A block in which `read` gives no columns, but adds their fetches to `holds`."""
+        before, self._holds = self._holds, holds
+        try:
+            yield
+        finally:
+            self._holds = before
 
     def read_columns(self, names: list[str], positions: Array, hot: bool = False) -> Columns:
         state = self._state
@@ -241,6 +258,7 @@ class Store:
     def _shut(self) -> None:
         """Let go of memory and maps, and refuse every later call."""
         self.is_closed, self.writer, self.quota = True, None, None
+        self._state.draws.pool = None
         self._state = State(None, self._state.config)
         self.cache, self._rows, self._rows_serve = HotCache(0), None, ()
 

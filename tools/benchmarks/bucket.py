@@ -51,12 +51,6 @@ def collect(server, steps):
     return url
 
 
-def download(server, url, folder):
-    for key in server.objects(url):
-        (folder / key).parent.mkdir(parents=True, exist_ok=True)
-        (folder / key).write_bytes(server.read(f"{url}/{key}"))
-
-
 def check_resume(url, proxy, local, folder):
     """A run that stops, and starts again with an empty cache folder, beside an unbroken one."""
     with dr.open(local, sampler=dr.Prioritized()) as buffer:
@@ -134,7 +128,7 @@ def disk_cache(server, folder, quick):
     """Atari frames: exact resume, then reading as the disk cache warms."""
     steps, batches = (3000, 2) if quick else (100_000, 10)
     url, local = collect(server, steps), folder / "local"
-    download(server, url, local)
+    server.download(url, local)
     with Proxy(server.endpoint, LATENCY) as proxy:
         print(f"{steps:,} steps of {GAME}, {disk_use(local) / 1e6:.3g} MB, on SeaweedFS with")
         print(f"{LATENCY * 1000:.0f} ms added to each request.")
@@ -149,6 +143,8 @@ PARTS = {
     "random": bucket_large.random_batches,
     "prefetch": bucket_large.prefetching,
     "cameras": bucket_large.cameras,
+    "passes": bucket_large.passes,
+    "index": bucket_large.index_download,
 }
 
 

@@ -1,12 +1,14 @@
 """The parts of `tools/bench bucket` in which a store is far larger than its caches."""
 
+import asyncio
 import os
 import statistics
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import islice
+from itertools import islice, product
 
 import av
 import numpy as np
@@ -201,3 +203,105 @@ def cameras(server, folder, quick):
     megabytes = sum(sizes.values()) / 1e6
     print(f"{count:,} steps of two H.264 cameras, {megabytes:.3g} MB, in batches of {size}.\n")
     print_table(["Reading", "Requests for each camera of a step (at most 1.2)"], rows)
+
+
+def bandwidth(endpoint, url, sizes):
+    """Bytes a second that aiohttp gets, and drops, asking for 16 pieces of 4 MB at a time."""
+    import aiohttp
+
+    base = url.replace("s3:/", endpoint)
+    pieces = ((key, at) for key, size in sizes.items() for at in range(0, size, 2**22))
+
+    async def download(session):
+        for key, at in pieces:
+            wanted = {"Range": f"bytes={at}-{at + 2**22 - 1}"}
+            async with session.get(f"{base}/{key}", headers=wanted, raise_for_status=True) as reply:
+                async for _ in reply.content.iter_any():
+                    pass
+
+    async def download_all():
+        async with aiohttp.ClientSession(read_bufsize=2**20) as session:
+            await asyncio.gather(*(download(session) for _ in range(16)))
+
+    began = time.perf_counter()
+    asyncio.run(download_all())
+    return sum(sizes.values()) / (time.perf_counter() - began)
+
+
+def pass_rate(open_reader, count):
+    """Steps a second over a whole pass of a new reader, which must visit each step once."""
+    with open_reader() as buffer:
+        began, batches = time.perf_counter(), []
+        for start in range(0, count, BATCH):
+            batch = buffer.sample(min(BATCH, count - start), fields=FIELDS)
+            batches.append(batch["action"])
+        seconds = time.perf_counter() - began
+    check(batch)
+    if not np.array_equal(np.sort(np.concatenate(batches)), np.arange(count)):
+        sys.exit("a pass did not visit each step once")
+    return count / seconds
+
+
+def passes(server, folder, quick):
+    """`Epochs(pool=)`, beside the same pass over a disk and a plain download of the store."""
+    count, rows = 4000 if quick else 200_000, []
+    for name, codec in CODECS.items():
+        url, size = picture_store(server, count, codec)
+        sizes, local = server.objects(url, "Size"), folder / str(codec)
+        server.download(url, local)
+        # A pool counts uncompressed bytes, so it holds less than this of a compressed store.
+        options = {"sampler": dr.Epochs(pool=size // 10), "cache": size // 10}
+
+        def rate(endpoint, url=url, size=size, options=options):
+            with tempfile.TemporaryDirectory(dir=folder) as empty:
+                opening = partial(reader, url, endpoint, size // 10, cache_dir=empty, **options)
+                return pass_rate(opening, count)
+
+        for latency in LATENCIES:
+            with reached(server, latency) as (endpoint, link):
+                found = [
+                    (
+                        rate(endpoint),
+                        pass_rate(partial(dr.open, local, "r", **options), count),
+                        bandwidth(endpoint, url, sizes) * count / size,
+                    )
+                    for _ in range(3)
+                ]
+                _, downloaded = traffic_of(link, partial(rate, link.endpoint))
+            rates = np.median(found, axis=0)
+            shown = [f"{each:,.0f}" for each in rates]
+            ratios = f"{rates[0] / rates[1:].min():.0%}", f"{downloaded / size:.2f}"
+            rows.append([name, f"{latency * 1000:.0f} ms", *shown, *ratios])
+    print(
+        "Steps a second in one pass. `pool`, `cache` and the disk cache are a tenth of the store.\n"
+    )
+    targets = "Of the lesser (at least 70%)", "Downloads of a byte (at most 1.2)"
+    print_table(["Pictures", "Added", "Bucket", "Disk", "Plain download", *targets], rows)
+
+
+def index_download(server, folder, quick):
+    """What a reader downloads to open a store of many steps, and to draw one batch."""
+    count, rows = 400_000 if quick else 10_000_000, []
+
+    def write(buffer):
+        generator = np.random.default_rng(0)
+        for numbers in np.array_split(np.arange(count), count // 100_000):
+            steps = {"action": numbers, "truncated": generator.random(len(numbers)) < 1 / EPISODE}
+            buffer.extend(steps, priority=generator.random(len(numbers)))
+
+    url, sizes = stored(server, f"steps-{count}", write, sampler=dr.Prioritized())
+    index = sum(
+        size for key, size in sizes.items() if key.startswith(("_log/commits", "_log/pages"))
+    )
+    with Link(server.endpoint, LATENCIES[-1]) as link:
+        for sampler, disk_cache in product([dr.Uniform(), dr.Prioritized()], [0, "10GB"]):
+            options = {"sampler": sampler, "cache_dir": folder / f"{len(rows)}"}
+            began, before = time.perf_counter(), link.traffic()
+            # With no fields, all that is downloaded is the index.
+            reader(url, link.endpoint, disk_cache, **options).sample(BATCH, fields=[])
+            requests, size = np.subtract(link.traffic(), before)
+            costs = str(requests), duration(time.perf_counter() - began), f"{size / 1e6:.2f}"
+            rows.append([type(sampler).__name__, str(disk_cache), *costs, f"{size / index:.1%}"])
+    print(f"{count:,} steps, whose index is stored in {index / 1e6:.0f} MB, with 20 ms added.\n")
+    costs = ["Requests", "Time", "MB", "Of the index (under 10%)"]
+    print_table(["Opening, and one batch", "Disk cache", *costs], rows)

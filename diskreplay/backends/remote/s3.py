@@ -49,6 +49,8 @@ class S3Driver(Driver):
                 f"'..' part; {address!r} was given otherwise"
             )
         self._root = root and root + "/"
+        additional = options.get("s3_additional_kwargs") or {}
+        self._content_type = additional.get("ContentType", "application/x-diskreplay")
         config = {"max_pool_connections": _CONNECTIONS, **(options.get("config_kwargs") or {})}
         self.attempts = _attempts(config.get("retries") or {})
         config["retries"] = {"total_max_attempts": 1}
@@ -83,7 +85,8 @@ class S3Driver(Driver):
             return await self._put_in_parts(key, body, condition, guard)
         content = body.cut(0, body.size)
         await guard()
-        return (await self._call("put_object", key, Body=content, **condition)).get("ETag", "")
+        reply = await self._call("put_object", key, Body=content, **condition, **self._label(key))
+        return reply.get("ETag", "")
 
     async def delete(self, keys: Sequence[str]) -> None:
         doomed = {"Objects": [{"Key": self._root + key} for key in keys], "Quiet": True}
@@ -115,7 +118,8 @@ class S3Driver(Driver):
         self, key: str, body: Body, condition: dict[str, str], guard: Guard
     ) -> str:
         await guard()
-        upload = {"UploadId": (await self._call("create_multipart_upload", key))["UploadId"]}
+        begun = await self._call("create_multipart_upload", key, **self._label(key))
+        upload = {"UploadId": begun["UploadId"]}
 
         async def send(part: tuple[int, tuple[int, int]]) -> dict[str, Any]:
             number, content = {"PartNumber": part[0]}, body.cut(*part[1])
@@ -137,6 +141,10 @@ class S3Driver(Driver):
                 await self._call("abort_multipart_upload", key, **upload)
             raise
         return reply.get("ETag", "")
+
+    def _label(self, key: str) -> dict[str, str]:
+        """SeaweedFS gzips what has no type and looks like text, and unpacks 8 MB for each range."""
+        return {} if key.endswith(".json") else {"ContentType": self._content_type}
 
     async def _call(self, method: str, key: str | None, **arguments: Any) -> Any:
         where = {"Bucket": self._bucket} | ({} if key is None else {"Key": self._root + key})

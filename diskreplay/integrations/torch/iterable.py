@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,21 +12,40 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from diskreplay import checks
 from diskreplay.batch import Batch
+from diskreplay.errors import UsageError
 from diskreplay.integrations.torch.dataset import checked_options, readable
+from diskreplay.options import Epochs
+from diskreplay.sampling.pool import Share
+from diskreplay.sampling.population import Population
+from diskreplay.sampling.sampler import DrawState
+from diskreplay.source import run
+
+
+@dataclass
+class _Progress:
+    """How far one process is through its epoch."""
+
+    view: Any
+    done: int = 0
 
 
 class IterableReplayDataset(IterableDataset[Batch]):
     """Batches of tensors, drawn by the source's sampler. Load it with `batch_size=None`.
 
-    Each rank, worker and epoch has draws of its own, which all follow from PyTorch's seed.
+    Each rank, worker and epoch has draws of its own, which all follow from PyTorch's seed. Under
+    `Epochs(pool=)`, they divide the steps among them.
 
     Args:
         source: a store's address, a buffer, a view, or the result of `dr.open_many` or `dr.mix`.
         batches: how many make one rank's epoch, shared among its workers. None is endless.
         refresh_every: catch up with the writer after this many batches, and not only each epoch.
-        rank: by default, this process's in `torch.distributed`.
+        rank, world_size: by default, this process's in `torch.distributed`.
         options: those of `sample`, or with `length`, those of `sample_sequences`.
     """
+
+    _world_size: int | None = None
+    _progress: _Progress | None = None
+    _resumed: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -34,6 +55,7 @@ class IterableReplayDataset(IterableDataset[Batch]):
         batches: int | None = None,
         refresh_every: int | None = None,
         rank: int | None = None,
+        world_size: int | None = None,
         **options: Any,
     ) -> None:
         self._source = readable(source)
@@ -42,7 +64,9 @@ class IterableReplayDataset(IterableDataset[Batch]):
         self._refresh_every = (
             None if refresh_every is None else checks.whole("refresh_every", refresh_every)
         )
-        self._rank = _distributed_rank() if rank is None else checks.whole("rank", rank, least=0)
+        self._rank = None if rank is None else checks.whole("rank", rank, least=0)
+        self._world_size = None if world_size is None else checks.whole("world_size", world_size)
+        self._rank, self._world_size = self._place_in_group()
         self._call = "sample_sequences" if "length" in options else "sample"
         call = getattr(self._source, self._call)
         self._options = checked_options("IterableReplayDataset", call, options)
@@ -61,27 +85,55 @@ class IterableReplayDataset(IterableDataset[Batch]):
             # A persistent worker keeps its seed, and counts epochs. Any other gets a new seed.
             self._epochs += 1
             entropy, first, stride = [worker.seed, self._epochs], worker.id, worker.num_workers
-        seed = np.random.SeedSequence([self._known_rank(), *entropy]).generate_state(1, np.uint64)
+        rank, world_size = self._place_in_group()
+        seed = np.random.SeedSequence([rank or 0, *entropy]).generate_state(1, np.uint64)
+        self._source.refresh()
+        self._progress = progress = _Progress(self._source.view(seed=int(seed[0])))
+        share = Share((rank or 0) * stride + first, (world_size or 1) * stride)
+        run(progress.view, partial(self._prepare, share, progress))
         turns = itertools.count() if self._batches is None else range(first, self._batches, stride)
-        return self._draw(int(seed[0]), turns)
+        return self._draw(progress, itertools.islice(turns, progress.done, None))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where this process's epoch stands. `StatefulDataLoader` asks each of its workers."""
+        if self._resumed or self._progress is None:
+            return self._resumed or {}
+        drawers = run(self._progress.view, lambda population: population.drawers())
+        return {"done": self._progress.done, "draws": [each.draws.to_json() for each in drawers]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Have the next epoch in this process go on from there."""
+        self._resumed = state
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker is in no process group, so the rank travels with the dataset."""
-        return {**vars(self), "_rank": _distributed_rank() if self._rank is None else self._rank}
+        rank, world_size = self._place_in_group()
+        return vars(self) | {"_rank": rank, "_world_size": world_size, "_progress": None}
 
-    def _known_rank(self) -> int:
-        return (_distributed_rank() if self._rank is None else self._rank) or 0
+    def _place_in_group(self) -> tuple[int | None, int | None]:
+        group = torch.distributed
+        if not (group.is_available() and group.is_initialized()):
+            return self._rank, self._world_size
+        rank = group.get_rank() if self._rank is None else self._rank
+        return rank, self._world_size or group.get_world_size()
 
-    def _draw(self, seed: int, turns: Any) -> Iterator[Batch]:
-        self._source.refresh()
-        draw = getattr(self._source.view(seed=seed), self._call)
-        for done, _ in enumerate(turns, 1):
-            yield draw(self._batch_size, **self._options).to_torch()
-            if self._refresh_every and done % self._refresh_every == 0:
+    def _prepare(self, share: Share, progress: _Progress, population: Population) -> None:
+        drawers, resumed, self._resumed = population.drawers(), self._resumed, None
+        for drawer in drawers:
+            if isinstance(drawer.sampler, Epochs) and drawer.sampler.pool:
+                if share.number >= share.parts:
+                    raise UsageError("to divide a pooled pass, world_size must be more than rank")
+                drawer.draws.share = share
+        if resumed:
+            progress.done = resumed["done"]
+            for drawer, stored in zip(drawers, resumed["draws"], strict=True):
+                drawer.draws.rewind(DrawState.from_json(stored).mark())
+
+    def _draw(self, progress: _Progress, turns: Iterator[int]) -> Iterator[Batch]:
+        draw = getattr(progress.view, self._call)
+        for _ in turns:
+            batch = draw(self._batch_size, **self._options).to_torch()
+            progress.done += 1
+            yield batch
+            if self._refresh_every and progress.done % self._refresh_every == 0:
                 self._source.refresh()
-
-
-def _distributed_rank() -> int | None:
-    distributed = torch.distributed
-    is_in_group = distributed.is_available() and distributed.is_initialized()
-    return distributed.get_rank() if is_in_group else None

@@ -215,3 +215,45 @@ def test_several_stores_are_read_as_one(tmp_path):
 def test_bad_options_are_refused_before_any_worker_starts(buf, make, named):
     with pytest.raises(dr.UsageError, match=named):
         make(buf)
+
+
+@pytest.fixture
+def pooled(path):
+    with dr.open(path, sampler=dr.Epochs(pool="4kB")) as buffer:
+        for start in range(0, 1200, 100):
+            buffer.extend(episode(start, 100))
+    return path
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_ranks_and_workers_divide_a_pooled_pass_whatever_their_seeds(pooled, workers):
+    shares = []
+    for rank in range(3):
+        torch.manual_seed(rank)
+        dataset = IterableReplayDataset(pooled, 20, batches=20, rank=rank, world_size=3)
+        shares.append(actions(DataLoader(dataset, batch_size=None, num_workers=workers)))
+    assert sorted(step for share in shares for step in share) == list(range(1200))
+    assert all(len({step // 200 for step in share}) == 6 for share in shares)
+
+
+def test_an_epoch_resumes_from_its_state(pooled, tmp_path):
+    def make():
+        sources = [dr.open(pooled, "r"), dr.open(pooled, "r", sampler=dr.Uniform())]
+        return IterableReplayDataset(dr.mix(sources), 20, batches=50, rank=1, world_size=2)
+
+    first, second = make(), make()
+    batches = iter(first)
+    for _ in range(17):
+        next(batches)
+    torch.save(first.state_dict(), tmp_path / "state")
+    second.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
+    assert len(rest := actions(batches)) == 33 * 20
+    assert actions(second) == rest
+    assert len(actions(second)) == 50 * 20
+
+
+def test_a_pooled_pass_that_cannot_be_divided_says_so(pooled):
+    with pytest.raises(dr.UsageError, match="world_size"):
+        iter(IterableReplayDataset(pooled, 20, rank=1))
+    with pytest.raises(dr.NotEnoughData, match="one of 100 shares"):
+        next(iter(IterableReplayDataset(pooled, 20, world_size=100, replace=False)))

@@ -1,0 +1,207 @@
+"""Passes that read a store a block at a time, for `Epochs(pool=)`.
+
+The ids are laid end to end and cut into equal blocks, which take their turns in shuffled order.
+Each block is in the pool for a while, and each of its steps gets a random moment in that while as
+its rank. So, like any other pass, this one is a few numbers, and depends on no row.
+
+    time    0 . . . 1 2 3 . . . end
+    block 0 ---------                   Three blocks wide. Whenever one leaves, the next enters.
+    block 1 -----------                 The first and the last stay longer, so that no few
+    block 2 -------------               blocks fill the batches at either end.
+    block 3         -----------
+    ...
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.codecs.codec import rows_in
+from diskreplay.index.records import MAX_POSITIONS
+from diskreplay.native.intrinsics import kernel
+from diskreplay.native.rng import derive_seed, fractions, new_generator, scramble
+from diskreplay.sampling.population import Population
+from diskreplay.sampling.scope import RANKS
+from diskreplay.sampling.window import Fields, Reach
+from diskreplay.schema.field import held_bytes
+from diskreplay.storage.array import MAX_SEGMENT_ROWS, SEGMENT_BYTES
+
+# More blocks mix better, but the chunk where two meet is downloaded for both. So a pool has the
+# usual number, unless they would be smaller than this, and never fewer than the least.
+_USUAL_BLOCKS, _LEAST_BLOCKS = 20, 8
+_SMALL_BLOCK_BYTES = 2**20
+_LISTED_BYTES = 16  # A step's rank and id.
+
+
+class Share(NamedTuple):
+    """One of some `parts` of a pass, which have no step in common."""
+
+    number: int = 0
+    parts: int = 1
+
+
+class Schedule(NamedTuple):
+    """The blocks of one pass, or of a share of it.
+
+    Attributes:
+        size: the pool's, in bytes.
+        spans: the first id and the end of each run of ids.
+        blocks: how many the share has.
+        width: how many are in the pool at once.
+    """
+
+    size: int
+    spans: tuple[tuple[int, int], ...]
+    share: Share
+    blocks: int
+    width: int
+
+    @classmethod
+    def of(cls, population: Population, size: int, share: Share) -> "Schedule":
+        schema = population.schema
+        step = held_bytes([schema.fields[name] for name in schema.stored]) + _LISTED_BYTES
+        steps = max(size // step, 1)
+        length = max(
+            steps // _USUAL_BLOCKS, min(_SMALL_BLOCK_BYTES // step, steps // _LEAST_BLOCKS)
+        )
+        length = max(min(length, MAX_SEGMENT_ROWS, rows_in(SEGMENT_BYTES, step)), 1)
+        blocks, room = -(-population.size // (length * share.parts)), steps // length
+        # Unless all fit, a seventh of the room is for the blocks that are on their way.
+        width = blocks if blocks <= room else max(room - -(-room // 7), 1)
+        return cls(size, tuple(population.id_spans()), share, blocks, width)
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "Schedule":
+        size, spans, share, blocks, width = stored
+        numbers = [size, *(edge for span in spans for edge in span), *share, blocks, width]
+        if not all(type(number) is int and 0 <= number < 2**63 for number in numbers):
+            raise ValueError("the schedule of its pass has a number outside the limits")
+        if not (0 < width <= blocks <= MAX_POSITIONS and share[0] < share[1]):
+            raise ValueError("the blocks of its pass are outside the limits")
+        return cls(
+            size, tuple((start, stop) for start, stop in spans), Share(*share), blocks, width
+        )
+
+    def to_json(self) -> list[Any]:
+        return [self.size, list(map(list, self.spans)), list(self.share), self.blocks, self.width]
+
+    @property
+    def lead(self) -> int:
+        """The time before the first block leaves, and after the last has entered."""
+        return -(-self.width // 2)
+
+    @property
+    def duration(self) -> int:
+        return 2 * self.lead + self.blocks - self.width - 1
+
+    def turns_at(self, time: int) -> range:
+        """The blocks that are in the pool, by their places in the shuffled order."""
+        left = min(max(time - self.lead + 1, 0), self.blocks - self.width)
+        return range(left, left + self.width)
+
+    def stay(self, turn: int) -> tuple[int, int]:
+        """When a block enters, and when it leaves."""
+        enters = 0 if turn < self.width else self.lead + turn - self.width
+        return enters, self.lead + turn if turn < self.blocks - self.width else self.duration
+
+    def ids_of(self, block: int) -> Iterator[tuple[int, int]]:
+        """The spans of one of the share's blocks."""
+        total, count = sum(stop - start for start, stop in self.spans), self.share.parts
+        at = block * count + self.share.number
+        lo, hi = (edge * total // (self.blocks * count) for edge in (at, at + 1))
+        for start, stop in self.spans:
+            if max(lo, 0) < min(hi, stop - start):
+                yield start + max(lo, 0), min(start + hi, stop)
+            lo, hi = lo - (stop - start), hi - (stop - start)
+
+
+class _Block:
+    """The steps that were live when it was listed, by rank, and what keeps their bytes at hand."""
+
+    def __init__(self, ranks: Array, ids: Array) -> None:
+        order = ranks.argsort()
+        self.ranks, self.ids = ranks[order], ids[order]
+        self.holds: dict[object, object] = {}  # By the fields and the reach that they serve.
+
+
+class Pool:
+    """The blocks that are in use. It is only a cache, so a copy starts empty."""
+
+    def __init__(self) -> None:
+        self.held: list[_Block] = []
+        self._pass: tuple[int, Schedule] | None = None
+        self._order = np.zeros(0, np.int64)
+        self._blocks: dict[int, _Block] = {}
+        self._turns = range(0)
+        self._used: list[_Block] = []  # Those that have left since the last batch was read.
+        self._serves: object = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pool, ()
+
+    def stretch(
+        self, population: Population, key: int, schedule: Schedule, start: int
+    ) -> tuple[Array, int]:
+        """Rows of ranks and ids from the rank `start` on, and the rank at which they stop."""
+        tick = RANKS // schedule.duration
+        time = min(start // tick, schedule.duration - 1)
+        stop = RANKS if time == schedule.duration - 1 else (time + 1) * tick
+        self._move(key, schedule, schedule.turns_at(time))
+        found = []
+        for block in (self._block(population, turn) for turn in self._turns):
+            lo, hi = block.ranks.searchsorted([start, stop])
+            found.append((block.ranks[lo:hi], block.ids[lo:hi]))
+        return np.concatenate(found, axis=1), stop
+
+    def hold(self, population: Population, fields: Fields, reach: Reach) -> None:
+        """Fetch the blocks in the pool and the next few, and keep any that the batch came from."""
+        if self._pass is None:
+            return
+        names, turns = population.schema.select(fields), self._turns
+        serves = (*names, reach)
+        if self._serves == serves and not self._used:
+            return
+        coming = range(turns.start, min(turns.stop - -len(turns) // 6, self._pass[1].blocks))
+        self.held = list(self._used)
+        for block in (self._block(population, turn) for turn in coming):
+            if serves not in block.holds:
+                block.holds[serves] = population.hold(np.sort(block.ids), names, reach)
+            self.held.append(block)
+        self._serves, self._used = None if self._used else serves, []
+
+    def _move(self, key: int, schedule: Schedule, turns: range) -> None:
+        is_new = self._pass != (key, schedule)
+        if is_new:
+            self._pass = key, schedule
+            self._order = fractions(new_generator(key), schedule.blocks).argsort(kind="stable")
+        gone = [turn for turn in self._blocks if is_new or turn < turns.start]
+        self._used += map(self._blocks.pop, gone)
+        if is_new or turns != self._turns:
+            self._turns, self._serves = turns, None
+
+    def _block(self, population: Population, turn: int) -> _Block:
+        if turn not in self._blocks:
+            assert self._pass is not None
+            key, schedule = self._pass
+            ids, places, before = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], 0
+            for start, stop in schedule.ids_of(int(self._order[turn])):
+                ids.append(population.ids_between(start, stop))
+                places.append(ids[-1] - start + before)
+                before += stop - start
+            # A rank goes by the step's place among the ids, which is the same after a rewind.
+            ranks, tick = np.concatenate(places), RANKS // schedule.duration
+            enters, leaves = schedule.stay(turn)
+            _rank(ranks, derive_seed(key, turn) >> 1, enters * tick, (leaves - enters) * tick)
+            self._blocks[turn] = _Block(ranks, np.concatenate(ids))
+        return self._blocks[turn]
+
+
+@kernel
+def _rank(places: Array, key: int, first: int, count: int) -> None:
+    """Replace each place with one of `count` ranks from `first` on, evenly by a keyed hash."""
+    for i in range(len(places)):
+        mixed = scramble(scramble(np.uint64(places[i])) ^ np.uint64(key))
+        share = np.int64(mixed >> np.uint64(11)) * 2.0**-53
+        places[i] = first + min(int(share * count), count - 1)
