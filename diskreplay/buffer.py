@@ -14,9 +14,13 @@ from diskreplay.codecs.settings import Compression
 from diskreplay.errors import UsageError
 from diskreplay.handle import Handle
 from diskreplay.options import Config, Eviction, RateLimit, Request, SamplerOption
+from diskreplay.sampling.window import Fields
+from diskreplay.schema import changes
+from diskreplay.schema.field import Field
 from diskreplay.schema.steps import Given, RowOptions, merged_step
 from diskreplay.server.server import Server
-from diskreplay.store import edits
+from diskreplay.store import edits, tags
+from diskreplay.store.fields import add_field, annotate, edit_fields
 from diskreplay.store.recovery import open_store
 from diskreplay.store.writer import Writer
 from diskreplay.urls import absolute_url
@@ -196,7 +200,51 @@ class Buffer(StoreSource):
 
     def annotate(self, field: str, fn: Callable[[Episode], Any]) -> None:
         """Fill a mutable field, new or not, with `fn(episode)` for each episode."""
-        edits.annotate(self._store(), field, fn)
+        annotate(self._store(), field, fn)
+
+    def add_field(
+        self,
+        name: str,
+        field: Field,
+        *,
+        fill: Any = 0,
+        fields: Fields = None,
+        replace: bool = False,
+    ) -> None:
+        """Give every step another field, and commit. Later steps must have it too, unless it is
+        mutable or its fill is constant.
+
+        Args:
+            fill: one value for all steps, or a function from an episode to its steps' values.
+                For a part of `obs` in a store with `next_obs`, that returns T + 1 rows.
+            fields: those that the function needs. By default it gets them all.
+            replace: write anew a field that exists, whose old values the function may read.
+        """
+        add_field(self._store(), name, field, fill, fields, bool(replace))
+
+    def drop_field(self, name: str) -> None:
+        """Remove a field, or all those under a name, and commit. `compact` frees their space."""
+        edit_fields(self._store(), [name], {}, {})
+
+    def rename_field(self, old: str, new: str) -> None:
+        """Rename a field, or all those under a name, and commit. No value is written again."""
+        edit_fields(self._store(), [], {changes.checked_name(old): new}, {})
+
+    def update_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Merge keys into the store's own metadata, and commit. None removes a key."""
+        tags.update_metadata(self._store(), metadata)
+
+    def update_episodes(self, ids: Any, metadata: Mapping[str, Any]) -> None:
+        """Merge keys into the metadata of episodes, old or open, and commit. None removes a key."""
+        tags.update_episodes(self._store(), ids, metadata)
+
+    def trim(self, episode_id: int, start: int | None = 0, stop: int | None = None) -> None:
+        """Keep `episode[start:stop]` as a whole episode, and commit. Its steps keep their ids."""
+        bounds = [
+            None if at is None else checks.whole("start and stop", at, -(2**62))
+            for at in (start, stop)
+        ]
+        edits.trim(self._store(), {checks.whole("episode_id", episode_id, 0): slice(*bounds)})
 
     def update_priorities(self, ids: Any, values: Any) -> int:
         """Set raw priorities. Ids that are gone are skipped; returns how many were not.

@@ -1,11 +1,12 @@
 """The `episodes` of a buffer, a view or a set of stores."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay import checks, conditions
 from diskreplay.batch import Array, Episode
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.window import Fields
@@ -40,6 +41,18 @@ class Episodes:
     def ids(self) -> Array:
         """The episodes' ids, oldest first."""
         return self._run(lambda population: population.episode_ids())
+
+    def find(self, where: Any) -> Array:
+        """The ids of the episodes that meet a condition, such as "length>100", or all of a list.
+
+        A key is one of the metadata, `length`, `return`, `ended`, `stream`, or a scalar or text
+        field at the episode's first step. The operators are =, !=, <, <=, >, >= and ~ (contains).
+        """
+        chosen = conditions.checked(where)
+        ids, doubt = self._run(lambda each: (each.match_episodes(chosen), each.doubt_about(chosen)))
+        if doubt:
+            warnings.warn(doubt, stacklevel=2)
+        return ids
 
     def table(self) -> dict[str, Array]:
         """The `id`, `length`, `ended`, `stream` and `metadata` of each. Reads no step data.

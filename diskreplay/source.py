@@ -2,6 +2,7 @@
 
 import inspect
 import time
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay import checks, conditions
 from diskreplay.batch import Array, Batch, Episode, unflattened
 from diskreplay.episodes import Episodes
 from diskreplay.errors import NoSuchEpisode, UsageError
@@ -18,10 +19,15 @@ from diskreplay.prefetch import Request, prefetched
 from diskreplay.sampling.groups import GroupShape
 from diskreplay.sampling.population import Draw, Drawn, Population, Take
 from diskreplay.sampling.sampler import choose_episodes, choose_steps
+from diskreplay.sampling.scope import Subset
 from diskreplay.sampling.window import Fields, Offsets, Reach, WindowOptions, checked_length
-from diskreplay.schema.field import Field
+from diskreplay.schema.field import Field, is_text, step_bytes
+from diskreplay.schema.steps import Given
+from diskreplay.statistics import Statistics
 from diskreplay.store import connectors
 from diskreplay.store.limiter import Held
+
+BLOCK_BYTES = 2**24
 
 Result = TypeVar("Result")
 Narrowed = TypeVar("Narrowed")
@@ -254,7 +260,12 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         return prefetched(request, checks.whole("prefetch", prefetch, least=0))
 
     def view(
-        self, *, last: int | None = None, episodes: Any = None, seed: int | None = None
+        self,
+        *,
+        last: int | None = None,
+        episodes: Any = None,
+        where: Any = None,
+        seed: int | None = None,
     ) -> Narrowed:
         """The reading calls over a subset, with a generator and a pass of its own.
 
@@ -262,18 +273,38 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
             last: the newest this many steps, whichever they are at each call. They are divided
                 among a set's stores by size, and among a mix's sources by share.
             episodes: the ids of some episodes. In a mix, a source with none loses its share.
+            where: conditions, as for `episodes.find`. The view follows new episodes and new tags.
             seed: seeds the view. By default its seed follows from this one's.
         """
         last = None if last is None else checks.whole("last", last)
         ids = None if episodes is None else np.unique(self._episode_ids(episodes))
         seed = None if seed is None else checks.seed(seed)
 
-        def narrow(population: Population) -> Narrowed:
-            if ids is not None and (gone := population.find_episodes(ids, anywhere=True) < 0).any():
-                raise NoSuchEpisode(f"there is no episode {ids[gone][0]}")
-            return self._narrow(population, last, ids, seed)
+        choice = Subset(last, ids, None, () if where is None else conditions.checked(where))
+        if choice.where and (doubt := self._run(lambda each: each.doubt_about(choice.where))):
+            warnings.warn(doubt, stacklevel=2)
+        return narrow(self, choice, seed)
 
-        return self._run(narrow)
+    def statistics(self, fields: Fields = None) -> dict[str, dict[str, Any]]:
+        """For each numeric field: `count`, `min`, `max`, `mean`, `std`, and the quantiles `q01`,
+        `q10`, `q50`, `q90` and `q99`.
+
+        Each has a value for each element of a vector, or each channel of a picture. NaN is left
+        out. It reads every step, a block at a time, and skips any that go meanwhile.
+        """
+        known, ids = self.schema, self.ids()
+        names = self._run(lambda each: each.schema.select(fields)) if len(ids) else []
+        texts = [name for name in names if is_text(known[name])]
+        if named := set(texts) & ({fields} if isinstance(fields, str) else set(fields or ())):
+            raise UsageError(f"field {min(named)!r} is text, which has no statistics")
+        found = {name: Statistics(known[name]) for name in names if name not in texts}
+        size = max(BLOCK_BYTES // max(step_bytes([known[name] for name in found]), 128), 1)
+        for start in range(0, len(ids), size):
+            batch = self._run(partial(_read_present, ids[start : start + size], list(found)))
+            columns = Given.many(batch).columns if batch else {}
+            for name, column in columns.items():
+                found[name].add(column)
+        return {name: each.report() for name, each in found.items()}
 
     def _whole_ids(self, ids: Any, name: str = "ids") -> Array:
         """Ids as int64. A narrower type may have lost their high bits, as JAX's int32 does."""
@@ -295,9 +326,7 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         """`attempt` a call under every lock that it needs, with signal handlers held back."""
 
     @abstractmethod
-    def _narrow(
-        self, population: Population, last: int | None, episodes: Array | None, seed: int | None
-    ) -> Narrowed: ...
+    def _narrow(self, population: Population, choice: Subset, seed: int | None) -> Narrowed: ...
 
 
 def _read_stacks(
@@ -320,6 +349,21 @@ def attempt(population: Population, call: Callable[[Population], Result]) -> Res
     except BaseException:
         population.draws.rewind(mark)
         raise
+
+
+def narrow(source: Source[Narrowed], choice: Subset, seed: int | None) -> Narrowed:
+    def make(population: Population) -> Narrowed:
+        ids = choice.episodes
+        if ids is not None and (gone := population.find_episodes(ids, anywhere=True) < 0).any():
+            raise NoSuchEpisode(f"there is no episode {ids[gone][0]}")
+        return source._narrow(population, choice, seed)  # noqa: SLF001
+
+    return run(source, make)
+
+
+def _read_present(ids: Array, names: list[str], population: Population) -> Batch | None:
+    places = population.find(ids)
+    return population.read_steps(places[places >= 0], names) if places.max() >= 0 else None
 
 
 def run(source: Source[Any], call: Callable[[Population], Result]) -> Result:

@@ -2,9 +2,9 @@
 
 import weakref
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
-from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.handle import Handle
 from diskreplay.native.rng import derive_seed
@@ -45,6 +45,11 @@ class StoreSource(Source["View"]):
         """In a reader, catch up with the newest commit. True if there was a newer one."""
         return self._store().refresh()
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of the store's own JSON, such as joint names and the frame rate."""
+        return self._store().run(lambda state: deepcopy(dict(state.metadata)))
+
     def __getstate__(self) -> dict[str, Any]:
         """A connector's reader is left unbound, as a copy of the buffer binds it anew."""
         handle = self._handle if isinstance(self._handle, Handle) else None
@@ -70,15 +75,13 @@ class StoreSource(Source["View"]):
             self._population = StorePopulation(store, state, *own)
         return self._population
 
-    def _narrow(
-        self, population: Population, last: int | None, episodes: Array | None, seed: int | None
-    ) -> "View":
+    def _narrow(self, population: Population, choice: Subset, seed: int | None) -> "View":
         store = self._store()
         # The stored state counts the views that take their seeds from it.
         is_stored = self._draw_state is None and seed is None and type(self._handle) is Handle
         with store.changing() if is_stored else store.reading():
             draw_state = population.draws.child(seed)
-        subset = narrowed(self._subset, last, episodes)
+        subset = narrowed(self._subset, choice)
         return View(self._handle, subset, draw_state, store.copy_seed)
 
 

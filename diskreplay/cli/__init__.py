@@ -7,6 +7,7 @@ import io
 import os
 import pkgutil
 import sys
+import warnings
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -20,7 +21,8 @@ _INTERRUPTED = 130
 # As `--help` lists them, in the order of a user's work. Any other command follows these.
 _ORDER = (
     *("collect", "import", "info", "episodes", "show", "stats", "view", "render", "verify"),
-    *("repair", "copy", "merge", "split", "delete", "compact", "checkpoints", "export"),
+    *("repair", "tag", "trim", "fields", "copy", "merge", "split", "rewrite"),
+    *("delete", "compact", "checkpoints", "export"),
 )
 
 
@@ -60,10 +62,16 @@ def _place(command: Any) -> int:
     return _ORDER.index(name) if name in _ORDER else len(_ORDER)
 
 
+def _show_warning(message: Warning | str, *origin: Any, **more: Any) -> None:
+    print(f"warning: {safe_text(str(message))}", file=sys.stderr)
+
+
 def main() -> None:
     """Exits with 0 if all is well, 1 on a fault or a refusal, and 2 on wrong usage."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Stored text may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.showwarning = _show_warning
+    warnings.filterwarnings("default", category=UserWarning, module="diskreplay")
     try:
         _make_app()(prog_name="diskreplay")
     except BrokenPipeError:  # As in `diskreplay episodes STORE | head`.

@@ -7,7 +7,16 @@ from typing import Annotated, Any
 import typer
 
 from diskreplay.cli import terminal
-from diskreplay.cli.terminal import JsonFlag, StoreArgument, YesFlag, counted, id_ranges, say
+from diskreplay.cli.terminal import (
+    EpisodesOption,
+    JsonFlag,
+    StoreArgument,
+    WhereOption,
+    YesFlag,
+    counted,
+    id_ranges,
+    say,
+)
 
 _METADATA_WIDTH = 60
 
@@ -19,10 +28,7 @@ def register(app: typer.Typer) -> None:
 
 def delete(
     store: StoreArgument,
-    episodes: Annotated[
-        list[str] | None,
-        typer.Option("--episodes", "--episode", metavar="IDS", help="Episodes, as in 3,7,10-19."),
-    ] = None,
+    episodes: EpisodesOption = None,
     ids: Annotated[
         list[str] | None, typer.Option("--ids", "--id", metavar="IDS", help="Single steps.")
     ] = None,
@@ -30,19 +36,20 @@ def delete(
         bool, typer.Option("--all", help="Every step. Settings and checkpoints stay.")
     ] = False,
     yes: YesFlag = False,
+    where: WhereOption = None,
 ) -> None:
     """Delete episodes or steps.
 
     The rest keep their ids. If any that is named does not exist, nothing is deleted.
     """
-    episode_ranges, step_ranges = id_ranges("--episodes", episodes), id_ranges("--ids", ids)
-    if everything == bool(episode_ranges or step_ranges):
-        raise typer.BadParameter("say what to delete: --episodes or --ids, or else --all")
+    selection, step_ranges = terminal.selection(episodes, where), id_ranges("--ids", ids)
+    if everything == bool(selection or step_ranges):
+        raise typer.BadParameter("say what to delete: --episodes, --where or --ids, or else --all")
 
     from diskreplay.curation import edits
 
     confirm = partial(terminal.confirm, yes=yes)
-    count = edits.delete(store, episode_ranges, step_ranges, everything, confirm)
+    count = edits.delete(store, selection, step_ranges, everything, confirm)
     say(f"Deleted {counted(count, 'step')} from {terminal.shown(store)}")
 
 

@@ -7,7 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from diskreplay.cli import terminal
-from diskreplay.cli.terminal import JsonFlag, StoreArgument, figure, say
+from diskreplay.cli.terminal import (
+    EpisodesOption,
+    JsonFlag,
+    StoreArgument,
+    WhereOption,
+    figure,
+    say,
+)
 
 Sort = StrEnum("Sort", ["id", "length", "return"])
 Ending = StrEnum("Ending", ["terminated", "truncated", "cut", "open"])
@@ -44,14 +51,12 @@ def episodes(
     max_length: Annotated[int | None, _bound("Only of at most N steps.")] = None,
     min_return: Annotated[float | None, _bound("Only with a return of at least N.")] = None,
     max_return: Annotated[float | None, _bound("Only with a return of at most N.")] = None,
-    where: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="Only with this metadata. Repeatable."),
-    ] = None,
+    where: WhereOption = None,
     ids: Annotated[
         bool, typer.Option("--ids", help="Print only the ids, as `delete --episodes` takes them.")
     ] = False,
     as_json: JsonFlag = False,
+    episodes: EpisodesOption = None,
 ) -> None:
     """List, sort and filter episodes.
 
@@ -59,13 +64,13 @@ def episodes(
     """
     if ids and as_json:
         raise typer.BadParameter("choose it or --json", param_hint="--ids")
-    metadata = dict(map(_condition, where or ()))
+    selection = terminal.selection(episodes, where)
 
     from diskreplay.curation.episodes import Filter, list_episodes
     from diskreplay.store.scan import Scan
 
     bounds = (min_length, max_length), (min_return, max_return)
-    wanted = Filter(ended or (), stream or (), *bounds, metadata)
+    wanted = Filter(ended or (), stream or (), *bounds, selection)
     limit = _TABLE_ROWS if limit is None and not (as_json or ids) else limit or None
     with Scan(store) as source:
         rows, matching = list_episodes(source, wanted, sort, reverse, limit)
@@ -75,13 +80,6 @@ def episodes(
         say(",".join(str(row["id"]) for row in rows))
     else:
         _print_episodes(rows, matching, len(source.episodes))
-
-
-def _condition(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise typer.BadParameter(f"{text!r} is not of the form KEY=VALUE", param_hint="--where")
-    return key, value
 
 
 def _print_episodes(rows: list[dict[str, Any]], matching: int, total: int) -> None:

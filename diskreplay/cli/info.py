@@ -14,6 +14,7 @@ from diskreplay.cli.terminal import (
     figure,
     print_table,
     say,
+    shape_text,
 )
 
 _CHECKPOINTS_NAMED = 5
@@ -97,7 +98,9 @@ def _print_set(report: dict[str, Any]) -> None:
     print_table(("store", *numbers, "writer"), rows, right=numbers)
     if fields := report["fields"]:
         say()
-        layouts = [(name, about["dtype"], _shape(about)) for name, about in fields.items()]
+        layouts = [
+            (name, about["dtype"], shape_text(about["shape"])) for name, about in fields.items()
+        ]
         print_table(("field", "dtype", "shape"), layouts)
     if others := {name for store in report["stores"] for name in store["fields"]} - set(fields):
         say()
@@ -105,16 +108,12 @@ def _print_set(report: dict[str, Any]) -> None:
 
 
 def _field_row(name: str, about: dict[str, Any], report: dict[str, Any]) -> tuple[str, ...]:
-    layout = name, about["dtype"], _shape(about)
+    layout = name, about["dtype"], shape_text(about["shape"])
     if about["stored_with"] or about["mutable"]:
         return *layout, "mutable" if about["mutable"] else f"with {about['stored_with']}", "-", "-"
     codec, raw, stored = about["compression"], about["raw_bytes"], about["bytes"]
     ratio = f"{raw / stored:.1f}x" if codec and raw and stored and report["is_sealed"] else "-"
     return *layout, codec or "none", byte_count(stored), ratio
-
-
-def _shape(about: dict[str, Any]) -> str:
-    return " x ".join("*" if size is None else str(size) for size in about["shape"]) or "scalar"
 
 
 def _size(report: dict[str, Any]) -> str:

@@ -1,17 +1,24 @@
-"""`diskreplay copy`, `merge` and `split`: they make new stores, and change none."""
+"""`diskreplay copy`, `merge`, `split` and `rewrite`: they make new stores, and change none."""
 
 import re
 from typing import Annotated, Any
 
 import typer
 
+from diskreplay.cli.compression import CompressionOption, chosen_codecs
 from diskreplay.cli.terminal import (
+    EpisodesOption,
+    FieldsOption,
     StoreArgument,
     StoresArgument,
+    WhereOption,
     byte_count,
     counted,
+    items_of,
+    pairs_of,
     progress,
     say,
+    selection,
     shown,
 )
 
@@ -19,7 +26,7 @@ NewStore = Annotated[str, typer.Argument(metavar="DEST", help="A new or empty fo
 
 
 def register(app: typer.Typer) -> None:
-    for command in (copy, merge, split):
+    for command in (copy, merge, split, rewrite):
         app.command()(command)
 
 
@@ -39,16 +46,18 @@ def copy(store: StoreArgument, dest: NewStore) -> None:
 def merge(
     stores: StoresArgument,
     dest: NewStore,
+    fields: FieldsOption = None,
 ) -> None:
     """Put the episodes of several stores in a new one.
 
-    They must have the same fields. Endings, metadata and priorities are kept; ids are new.
+    They must have the same fields, or with --fields, those that it names. Endings, metadata and
+    priorities are kept; ids are new.
     """
     from diskreplay.curation import regroup
     from diskreplay.multi import find_stores
 
     with progress("merging") as report:
-        regroup.merge(find_stores(stores), dest, report)
+        regroup.merge(find_stores(stores), dest, items_of(fields) or None, report)
     _report(dest)
 
 
@@ -60,20 +69,60 @@ def split(
         typer.Option(metavar="A/B", help="Shares of the episodes, as in 90/10. Default: equal."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Picks the episodes.")] = 0,
+    episodes: EpisodesOption = None,
+    where: WhereOption = None,
 ) -> None:
     """Deal a store's episodes out to new stores.
 
     Each episode goes whole to one part, at random. Endings, metadata and priorities are kept;
     ids are new.
     """
-    shares = _shares(fractions, len(dests))
+    shares, chosen = _shares(fractions, len(dests)), selection(episodes, where)
 
     from diskreplay.curation import regroup
 
     with progress("splitting") as report:
-        regroup.split(store, dests, shares, seed, report)
+        regroup.split(store, dests, chosen, shares, seed, report)
     for dest in dests:
         _report(dest)
+
+
+def rewrite(
+    store: StoreArgument,
+    dest: NewStore,
+    episodes: EpisodesOption = None,
+    where: WhereOption = None,
+    fields: FieldsOption = None,
+    cast: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=DTYPE", help="Change its type. Repeatable.")
+    ] = None,
+    resize: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=HxW", help="Resize its pictures. Repeatable.")
+    ] = None,
+    compression: CompressionOption = None,
+) -> None:
+    """Write a new store with other fields, types, sizes or codecs.
+
+    Endings, metadata and priorities are kept; ids are new. A lossy picture changes only if it is
+    given another size or codec.
+    """
+    chosen, codecs = selection(episodes, where), chosen_codecs(compression)
+    sizes = {name: _size(text) for name, text in pairs_of("--resize", resize).items()}
+
+    from diskreplay.curation import regroup
+    from diskreplay.curation.conversion import Conversion
+    from diskreplay.schema.compression import Rules
+
+    changes = items_of(fields) or None, pairs_of("--cast", cast), sizes, Rules.checked(codecs)
+    with progress("rewriting") as report:
+        regroup.rewrite(store, dest, chosen, Conversion(*changes), report)
+    _report(dest)
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,4})[xX]([1-9][0-9]{0,4})", text)):
+        raise typer.BadParameter(f"{text!r} is not a size such as 224x224", param_hint="--resize")
+    return int(match[1]), int(match[2])
 
 
 def _shares(fractions: str | None, parts: int) -> list[Any]:

@@ -7,7 +7,16 @@ from typing import Annotated, Any
 import typer
 
 from diskreplay.cli import terminal
-from diskreplay.cli.terminal import FieldsOption, JsonFlag, StoreArgument, counted, figure, say
+from diskreplay.cli.terminal import (
+    EpisodesOption,
+    FieldsOption,
+    JsonFlag,
+    StoreArgument,
+    WhereOption,
+    counted,
+    figure,
+    say,
+)
 
 _BAR = 40
 
@@ -23,17 +32,26 @@ def stats(
         int, typer.Option(min=1, max=1000, metavar="N", help="The most bars in a histogram.")
     ] = 10,
     as_json: JsonFlag = False,
+    episodes: EpisodesOption = None,
+    where: WhereOption = None,
+    elements: Annotated[
+        bool, typer.Option("--elements", help="A row for each element or channel, with quantiles.")
+    ] = False,
 ) -> None:
     """Print ranges, NaNs and histograms.
 
     Reads every step. Gives each field's range, mean and count of NaNs and infinities, and
     histograms of returns, episode lengths and priorities.
     """
+    selection = terminal.selection(episodes, where)
+
     from diskreplay.curation.statistics import statistics
     from diskreplay.store.scan import Scan
 
     with Scan(store) as source, terminal.progress("reading") as report:
-        result = statistics(source, terminal.items_of(fields) or None, bins, report)
+        result = statistics(source, selection, terminal.items_of(fields) or None, bins, report)
+    if not elements:
+        del result["elements"]
     if as_json:
         terminal.print_json(result)
         return
@@ -41,7 +59,7 @@ def stats(
     totals = f"{counted(result['steps'], 'step')}, {counted(result['episodes'], 'episode')}"
     say(totals + f" ({endings})" * bool(endings))
     if result["steps"]:
-        _print_fields(result["fields"])
+        _print_elements(result["elements"]) if elements else _print_fields(result["fields"])
         for name in ("returns", "lengths", "priorities"):
             if result[name]:
                 _print_histogram(name, result[name])
@@ -53,6 +71,19 @@ def _print_fields(fields: dict[str, Any]) -> None:
     rows = [(name, *(figure(about[key]) for key in keys)) for name, about in fields.items()]
     say()
     terminal.print_table(("field", *headings), rows, right=headings)
+
+
+def _print_elements(fields: dict[str, Any]) -> None:
+    import numpy as np
+
+    keys, rows = ("min", "q01", "q50", "q99", "max", "mean", "std"), []
+    for name, found in fields.items():
+        for at in np.ndindex(np.shape(found["mean"])):
+            rows.append(
+                (name + str(list(at) or ""), *(figure(float(found[key][at])) for key in keys))
+            )
+    say()
+    terminal.print_table(("field", *keys), rows, right=keys)
 
 
 def _print_histogram(name: str, about: dict[str, Any]) -> None:

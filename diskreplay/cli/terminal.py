@@ -6,11 +6,14 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from diskreplay.errors import UsageError
+
+if TYPE_CHECKING:
+    from diskreplay.curation.selection import Selection
 
 StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="A store's path or URL.")]
 StoresArgument = Annotated[
@@ -20,6 +23,19 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 YesFlag = Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")]
 FieldsOption = Annotated[
     list[str] | None, typer.Option("--fields", metavar="NAMES", help="Only these, with commas.")
+]
+
+EpisodesOption = Annotated[
+    list[str] | None,
+    typer.Option("--episodes", "--episode", metavar="IDS", help="Only these, as in 3,7,10-19."),
+]
+WhereOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--where",
+        metavar="CONDITION",
+        help="Only the episodes that meet it, as in success=true or 'length>100'. Repeatable.",
+    ),
 ]
 
 _LONGEST_RULE = 40
@@ -105,6 +121,36 @@ def id_ranges(option: str, values: Iterable[str] | None) -> list[range]:
             )
         ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
     return ranges
+
+
+def selection(episodes: Iterable[str] | None, where: Iterable[str] | None) -> "Selection":
+    """From `--episodes` and `--where`."""
+    from diskreplay import conditions
+
+    try:
+        chosen = id_ranges("--episodes", episodes), conditions.checked(where or ())
+    except UsageError as error:
+        raise typer.BadParameter(str(error), param_hint="--where") from None
+
+    from diskreplay.curation.selection import Selection
+
+    return Selection(*chosen)
+
+
+def pairs_of(option: str, values: Iterable[str] | None) -> dict[str, str]:
+    """An option that may be repeated, with values of the form NAME=VALUE."""
+    pairs: dict[str, str] = {}
+    for text in values or ():
+        name, equals, value = text.partition("=")
+        if not (name and equals) or name in pairs:
+            fault = f"{name!r} is named twice" if name in pairs else f"{text!r} is not NAME=VALUE"
+            raise typer.BadParameter(fault, param_hint=option)
+        pairs[name] = value
+    return pairs
+
+
+def shape_text(shape: Iterable[int | None]) -> str:
+    return " x ".join("*" if size is None else str(size) for size in shape) or "scalar"
 
 
 def byte_count(size: float) -> str:

@@ -1,17 +1,24 @@
 """Changes to a store in place. Each is planned by a reader, so a refusal touches no file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
+from diskreplay.curation.selection import Selection
 from diskreplay.curation.steps import chosen
+from diskreplay.curation.trimming import Ends, Idle
 from diskreplay.errors import UsageError
+from diskreplay.schema.field import Field
+from diskreplay.schema.schema import usual_field
+from diskreplay.store import edits, fields
 from diskreplay.store.checkpoints import BEFORE_REWIND, known_checkpoint
 from diskreplay.store.overview import require_no_writer, timestamp
 from diskreplay.store.scan import Scan
+from diskreplay.view import store_of
 
 # Told what is about to be lost. It raises to refuse.
 Confirm = Callable[[str], None]
@@ -20,12 +27,12 @@ _IDS_NAMED = 8
 
 
 def delete(
-    url: str, episodes: Sequence[range], steps: Sequence[range], everything: bool, confirm: Confirm
+    url: str, selection: Selection, steps: Sequence[range], everything: bool, confirm: Confirm
 ) -> int:
     """Remove episodes and single steps, and return how many steps that was."""
     with _planning(url) as source:
         listing = source.steps()
-        episode_ids = chosen(source.episodes["id"], episodes, "episode")
+        episode_ids = selection.required(source)["id"] if selection else listing.ids[:0]
         ids = np.union1d(source.steps(episode_ids).ids, chosen(listing.ids, steps, "step"))
         ids = listing.ids if everything else ids
     which = f", with episode{'s' * (len(episode_ids) > 1)} {_some(episode_ids.tolist())}"
@@ -39,6 +46,67 @@ def delete(
         if everything:
             buffer.clear()  # It also ends the open episodes.
     return count
+
+
+def tag(url: str, selection: Selection, tags: Mapping[str, Any]) -> int:
+    """Returns how many episodes were tagged."""
+    with _planning(url) as source:
+        ids = selection.required(source)["id"]
+    with _writer(source) as buffer:
+        buffer.update_episodes(ids, tags)
+    return len(ids)
+
+
+def trim(url: str, selection: Selection, rule: Ends | Idle, confirm: Confirm) -> tuple[int, int]:
+    """Returns how many steps were removed, and from how many episodes."""
+    with _planning(url) as source:
+        records = selection.required(source)
+        spans = rule.kept(source, records)
+    if len(empty := records["id"][spans[:, 0] >= spans[:, 1]].tolist()):
+        raise UsageError(
+            f"no step would be left of episode{'s' * (len(empty) > 1)} {_some(empty)}; delete "
+            "such episodes first, or choose others with --where or --episodes. Nothing was changed"
+        )
+    losses = records["live"] - np.diff(spans).ravel()
+    total, count = int(losses.sum()), int(np.count_nonzero(losses))
+    if count:
+        confirm(
+            f"This trims {total:,} of the {source.size:,} steps in {source.url}, "
+            f"from {count:,} of its episodes."
+        )
+        with _writer(source) as buffer:
+            ids = records["id"][losses > 0].tolist()
+            edits.trim(
+                store_of(buffer),
+                dict(zip(ids, starmap(slice, spans[losses > 0].tolist()), strict=True)),
+            )
+    return total, count
+
+
+def change_fields(
+    url: str,
+    drops: list[str],
+    renames: Mapping[str, str],
+    values: Mapping[str, Any],
+    confirm: Confirm,
+) -> None:
+    constants = {name: (_field_of(name, value), value) for name, value in values.items()}
+    with _planning(url) as source:
+        if source.schema is None:
+            raise UsageError(f"{source.url} has no fields yet")
+        fields.planned(source.schema, {}, drops, renames, constants)
+        left = fields.planned(source.schema, {}, drops, {}, {}).fields
+    if drops:
+        names = [name for name in source.schema.fields if name not in left]
+        confirm(f"This drops {_some(names)} from all {source.size:,} steps in {source.url}.")
+    with _writer(source) as buffer:
+        fields.edit_fields(store_of(buffer), drops, renames, constants)
+
+
+def _field_of(name: str, value: Any) -> Field:
+    """A fraction on a command line has no width, and training goes by float32."""
+    field = usual_field(name, [value])
+    return Field(field.shape, np.float32) if field.dtype.kind == "f" else field
 
 
 def compact(url: str) -> None:

@@ -1,16 +1,15 @@
 """The table of a store's episodes: filtered, sorted and cut short."""
 
-import json
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.curation.selection import Selection
 from diskreplay.errors import UsageError
-from diskreplay.schema.field import varies
+from diskreplay.schema.field import is_number
 from diskreplay.store.scan import ENDINGS, Scan, ending
 
 Bounds = tuple[float | None, float | None]
@@ -24,14 +23,15 @@ class Filter:
     streams: Sequence[str] = ()
     length: Bounds = (None, None)
     returns: Bounds = (None, None)
-    metadata: Mapping[str, str] = field(default_factory=dict)
+    selection: Selection = Selection()  # noqa: RUF009
 
 
 def list_episodes(
     source: Scan, wanted: Filter, sort: str, reverse: bool, limit: int | None
 ) -> tuple[list[dict[str, Any]], int]:
     """Up to `limit` rows, and how many episodes match. Ids rise; lengths and returns fall."""
-    records = source.episodes[_matches(source, wanted)]
+    records = wanted.selection.records(source)
+    records = records[_matches(source, records, wanted)]
     needs_returns = sort == "return" or wanted.returns != (None, None)
     if needs_returns and len(source.episodes) and not has_returns(source):
         raise UsageError("episodes have no return here: there is no `reward` of one number a step")
@@ -50,10 +50,7 @@ def list_episodes(
 
 
 def has_returns(source: Scan) -> bool:
-    reward = source.schema and source.schema.fields.get("reward")
-    if not reward or varies(reward):
-        return False
-    return math.prod(reward.shape) == 1 and reward.dtype.kind != "c"
+    return source.schema is not None and is_number(source.schema.fields.get("reward"))
 
 
 def with_returns(source: Scan, records: Array) -> tuple[Array, Array]:
@@ -72,8 +69,7 @@ def with_returns(source: Scan, records: Array) -> tuple[Array, Array]:
     return records[lengths > 0], sums[lengths > 0]
 
 
-def _matches(source: Scan, wanted: Filter) -> Array:
-    records = source.episodes
+def _matches(source: Scan, records: Array, wanted: Filter) -> Array:
     kept = _within(records["live"], wanted.length)
     if wanted.ended:
         kept &= np.isin(records["ended"], [ENDINGS.index(name) for name in wanted.ended])
@@ -81,20 +77,7 @@ def _matches(source: Scan, wanted: Filter) -> Array:
         numbers = np.unique(records["stream"]).tolist()
         named = [number for number in numbers if str(source.stream_name(number)) in wanted.streams]
         kept &= np.isin(records["stream"], named)
-    for row in np.flatnonzero(kept).tolist() if wanted.metadata else ():
-        metadata = source.metadata(int(records["id"][row]))
-        kept[row] = all(_has(metadata, *pair) for pair in wanted.metadata.items())
     return kept
-
-
-def _has(metadata: Any, key: str, text: str) -> bool:
-    """The text stands for itself, or for the JSON that it spells."""
-    if not isinstance(metadata, dict) or key not in metadata:
-        return False
-    try:
-        return metadata[key] in (text, json.loads(text))
-    except ValueError:
-        return metadata[key] == text
 
 
 def _within(values: Array, bounds: Bounds) -> Array:

@@ -1,21 +1,28 @@
-"""Making new stores from old ones: a copy, a merge, or the parts of a split."""
+"""Making new stores from old ones: a copy, a merge, a rewrite, or the parts of a split."""
 
+from collections import ChainMap
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
+from diskreplay.codecs.settings import in_full
+from diskreplay.curation.conversion import Conversion, kept_encoded
 from diskreplay.curation.replayer import Replayer
+from diskreplay.curation.selection import Selection
 from diskreplay.errors import SchemaError, UsageError
+from diskreplay.schema.field import Field, is_lossy
 from diskreplay.schema.schema import Schema
 from diskreplay.store.overview import require_store
 from diskreplay.store.scan import Scan
 from diskreplay.store.transfer import Progress, transfer
 from diskreplay.transaction import Destination, new_stores
+
+Part = tuple[Scan, Array]  # A store, and the records of some of its episodes.
 
 
 def copy(url: str, target: str, progress: Progress) -> None:
@@ -26,31 +33,44 @@ def copy(url: str, target: str, progress: Progress) -> None:
             open_store(new.workplace, flush_every=None).close()  # Plain zarr needs steps sealed.
 
 
-def merge(urls: Sequence[str], target: str, progress: Progress) -> None:
+def merge(
+    urls: Sequence[str], target: str, fields: Sequence[str] | None, progress: Progress
+) -> None:
     """The episodes of each store in turn. The first with fields gives the declarations."""
     with ExitStack() as stack:
         sources = [stack.enter_context(Scan(url)) for url in urls]
-        model = next((source for source in sources if source.schema), sources[0])
-        for source in sources:
-            _require_same_fields(model, source)
-        advance = _counter(sources, progress)
-        with new_stores([target], urls) as (new,), _store_like(model, new) as buffer:
-            replayer = Replayer(buffer, advance)
-            for source in sources:
-                replayer.add(source, source.episodes)
+        parts = [(source, source.episodes) for source in sources]
+        schema, advance = _common_schema(sources, fields), _counter(parts, progress)
+        with new_stores([target], urls) as (new,):
+            _write(new, schema, parts, advance, keeps_packets=True)
+
+
+def rewrite(
+    url: str, target: str, selection: Selection, conversion: Conversion, progress: Progress
+) -> None:
+    with Scan(url) as source:
+        if source.schema is None:
+            raise UsageError(f"{source.url} has no steps to rewrite")
+        schema, parts = conversion.schema(source.schema), [(source, selection.required(source))]
+        with new_stores([target], [url]) as (new,):
+            _write(new, schema, parts, _counter(parts, progress))
 
 
 def split(
-    url: str, targets: Sequence[str], shares: Sequence[Fraction], seed: int, progress: Progress
+    url: str,
+    targets: Sequence[str],
+    selection: Selection,
+    shares: Sequence[Fraction],
+    seed: int,
+    progress: Progress,
 ) -> None:
     """Deal the episodes out at random, in proportion to `shares`. Each part keeps their order."""
     with Scan(url) as source:
-        parts = _deal(len(source.episodes), shares, seed)
-        advance = _counter([source], progress)
+        records = selection.required(source)
+        parts, advance = _deal(len(records), shares, seed), _counter([(source, records)], progress)
         with new_stores(targets, [url]) as destinations:
             for destination, rows in zip(destinations, parts, strict=True):
-                with _store_like(source, destination) as buffer:
-                    Replayer(buffer, advance).add(source, source.episodes[rows])
+                _write(destination, source.schema, [(source, records[rows])], advance)
 
 
 def _deal(count: int, shares: Sequence[Fraction], seed: int) -> list[Array]:
@@ -68,12 +88,29 @@ def _deal(count: int, shares: Sequence[Fraction], seed: int) -> list[Array]:
     return [np.sort(rows) for rows in np.split(shuffled, np.cumsum(sizes)[:-1])]
 
 
-def _store_like(model: Scan, destination: Destination) -> AbstractContextManager[Buffer]:
-    return destination.new_store(schema=model.known_fields, sampler=model.sampler)
+def _write(
+    destination: Destination,
+    schema: Schema | None,
+    parts: Sequence[Part],
+    advance: Callable[[int], None],
+    keeps_packets: bool = False,
+) -> None:
+    """Where the sources' metadata differ, the first has its way."""
+    model = next((source for source, _ in parts if source.schema), parts[0][0])
+    fields = schema.fields if schema else model.known_fields
+    with destination.new_store(schema=fields, sampler=model.sampler) as buffer:
+        if metadata := dict(ChainMap(*(source.dataset_metadata for source, _ in parts))):
+            buffer.update_metadata(metadata)
+        if schema:
+            replayer = Replayer(buffer, schema, advance)
+            for source, records in parts:
+                lossy = source.schema.lossy if source.schema else {}
+                encoded = lossy if keeps_packets else kept_encoded(source.schema or schema, schema)
+                replayer.add(source, records, encoded)
 
 
-def _counter(sources: Sequence[Scan], progress: Progress) -> Callable[[int], None]:
-    done, total = 0, sum(int(source.episodes["live"].sum()) for source in sources)
+def _counter(parts: Sequence[Part], progress: Progress) -> Callable[[int], None]:
+    done, total = 0, sum(int(records["live"].sum()) for _, records in parts)
 
     def advance(steps: int) -> None:
         nonlocal done
@@ -82,20 +119,38 @@ def _counter(sources: Sequence[Scan], progress: Progress) -> Callable[[int], Non
     return advance
 
 
-def _form(schema: Schema, name: str) -> tuple[object, ...] | None:
+def _common_schema(sources: Sequence[Scan], names: Sequence[str] | None) -> Schema | None:
+    """With `names`, only those must agree, and floats of different widths take the widest."""
+    found = {s.url: _chosen(s, s.schema, names) for s in sources if s.schema}
+    if not found:
+        return None
+    home, model = next(iter(found.items()))
+    fields = dict(model.fields)
+    for url, other in found.items():
+        for name in {**fields, **other.fields}:
+            ours, theirs = fields.get(name), other.fields.get(name)
+            if names and ours and theirs and ours.dtype.kind == theirs.dtype.kind == "f":
+                widest = np.promote_types(ours.dtype, theirs.dtype)
+                ours, theirs = (replace(each, dtype=widest) for each in (ours, theirs))
+                fields[name] = ours
+            if _form(ours) != _form(theirs):
+                raise SchemaError(
+                    f"cannot merge: field {name!r} is {model.fields.get(name, 'missing')} in "
+                    f"{home}, and {other.fields.get(name, 'missing')} in {url}; --fields names "
+                    "those to keep, and `diskreplay rewrite` can change one"
+                )
+    return Schema(fields, model.outline)
+
+
+def _chosen(source: Scan, schema: Schema, names: Sequence[str] | None) -> Schema:
+    try:
+        return Conversion(names).schema(schema)
+    except UsageError as error:
+        raise UsageError(f"{source.url}: {error}") from None
+
+
+def _form(field: Field | None) -> tuple[object, ...] | None:
     """Lossy pictures are copied as they are encoded, so they need a codec of the same kind."""
-    field, codec = schema.fields.get(name), schema.lossy.get(name)
-    return None if field is None else (field.shape, field.dtype, codec and codec.name)
-
-
-def _require_same_fields(model: Scan, other: Scan) -> None:
-    if not (model.schema and other.schema):
-        return
-    ours, theirs = model.schema.fields, other.schema.fields
-    for name in {**ours, **theirs}:
-        forms = [_form(each, name) for each in (model.schema, other.schema)]
-        if forms[0] != forms[1]:
-            raise SchemaError(
-                f"cannot merge: field {name!r} is {ours.get(name, 'missing')} in {model.url}, "
-                f"and {theirs.get(name, 'missing')} in {other.url}"
-            )
+    if field is None:
+        return None
+    return field.shape, field.dtype, is_lossy(field) and type(in_full(field.compression))

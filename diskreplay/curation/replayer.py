@@ -1,6 +1,6 @@
 """Writing one store's episodes into another, as they are: endings, priorities, gaps and all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
+from diskreplay.curation.conversion import resized
 from diskreplay.errors import UsageError
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.store.scan import Scan, StepList, ending
@@ -19,22 +20,24 @@ class Replayer:
     That leaves the same gap, so no window of the new store joins steps that were not neighbours.
     """
 
-    def __init__(self, buffer: Buffer, advance: Callable[[int], None]) -> None:
-        self._buffer = buffer
+    def __init__(self, buffer: Buffer, schema: Schema, advance: Callable[[int], None]) -> None:
+        """`schema` is what the buffer is to have, and every source must have its fields."""
+        self._buffer, self._schema = buffer, schema
         self._advance = advance
         self._has_priorities = False
         self._open_streams: set[int | str] = set()
         self._stand_ins: list[Array] = []
         self._latest: Columns = {}  # The last step written of the episode under way.
 
-    def add(self, source: Scan, records: Array) -> None:
-        """`records` are some of the source's episodes, oldest first."""
+    def add(self, source: Scan, records: Array, encoded: Collection[str]) -> None:
+        """Add some of the source's episodes, oldest first. The `encoded` fields stay so."""
         if source.schema is None:
             return
         steps, done = source.steps(records["id"]), 0
         self._has_priorities |= bool((steps.priorities != 1).any())
         ends = np.cumsum(records["live"], dtype=np.int64)
-        for rows, columns in source.blocks(steps.ids, source.fields(), source.schema.lossy):
+        for rows, columns in source.blocks(steps.ids, list(self._schema.fields), encoded):
+            columns = resized(self._schema, columns)
             if not np.array_equal(rows, np.arange(done, done + len(rows))):
                 break
             first, last = np.searchsorted(ends, [done, done + len(rows)], "right")
@@ -56,8 +59,7 @@ class Replayer:
             self._stand_ins = []
 
     def _add_piece(self, source: Scan, record: Any, steps: StepList, columns: Columns) -> None:
-        schema, stream = source.schema, source.stream_name(record["stream"])
-        assert schema is not None
+        schema, stream = self._schema, source.stream_name(record["stream"])
         if stream in self._open_streams:  # Only a stream's last episode can stay open.
             self._open_streams.remove(stream)
             self._buffer.end_episode(stream)
@@ -74,8 +76,7 @@ class Replayer:
         self._latest = {name: column[-1:] for name, column in columns.items()}
 
     def _finish(self, source: Scan, record: Any, has_lost_end: Any) -> None:
-        schema, stream = source.schema, source.stream_name(record["stream"])
-        assert schema is not None
+        schema, stream = self._schema, source.stream_name(record["stream"])
         if has_lost_end:
             final = _final_stand_in(schema, self._latest, ending(record))
             self._stand_ins.append(self._buffer.extend(schema.nest(final), stream=stream))

@@ -101,14 +101,18 @@ class Inventory:
                 other.load_layout(about["layout"], self.schema)
                 if other.segment_rows == catalog.segment_rows:
                     catalog.specs = other.specs | catalog.specs
+                    catalog.homes = other.homes | catalog.homes
                     for path, number in other.next_shard.items():
                         catalog.next_shard[path] = max(number, catalog.next_shard.get(path, 0))
         listings = [label.about["segment"] for label in self.labels.values()]
-        for listing in [*listings, *self.ledger("segments").values()]:
+        for number, listing in enumerate([*listings, *self.ledger("segments").values()]):
             with suppress(*UNREADABLE):
                 segment = Segment.from_json(listing)
                 is_new = segment.number not in catalog.segments
-                manifest.check_segment(catalog, segment)
+                # A label may be older than a field.
+                manifest.check_segment(
+                    catalog, segment, self.schema if number < len(listings) else None
+                )
                 if is_new and present & set(catalog.keys_of(segment)):
                     catalog.add(segment)
 

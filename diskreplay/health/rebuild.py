@@ -210,6 +210,7 @@ class _Rebuilder:
             state.stream_names[number] = name
             taken.add(name)
         state.connectors.update(ledgers["connectors"])
+        state.metadata.update(ledgers["metadata"])
         state.clients.update(ledgers["clients"])
         kept = set(map(str, state.index.episodes.all()["id"].tolist()))
         state.episode_metadata.update({k: v for k, v in ledgers["episodes"].items() if k in kept})
@@ -218,8 +219,9 @@ class _Rebuilder:
         index = self._state.index
         ids = index.steps.data["id"][: index.steps.count]
         for table in index.step_tables()[1:]:
-            told, name = self._evidence.values[table.name], table.name.removeprefix("fields/")
-            if closed and table.name != name and name in closed:
+            name = next((name for name, each in index.mutable.items() if each is table), "")
+            told = self._evidence.values[table.name]
+            if closed and name in closed:
                 told = [(closed["/id"], closed[name])]
             told = [(ids[:0], table.data[:0]), *told]
             found, at = look_up(np.concatenate([each[0] for each in told]), ids)

@@ -24,7 +24,7 @@ from diskreplay.storage.labels import Label
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log, commit_key
 from diskreplay.storage.pages import PAGES, PageFile
-from diskreplay.storage.segment import Plan, SegmentWriter, label_upload
+from diskreplay.storage.segment import FieldRows, Plan, SegmentWriter, label_upload
 from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store import checkpoints, pager, zarr_metadata
 from diskreplay.store.committer import CLOSED_RESERVE
@@ -112,13 +112,24 @@ def _copy_survivors(backend: Backend, segment: Segment, states: list[State]) -> 
     label = _label_of(segment, reversed(states))
     if label is None or schema is None:
         return
-    contents = salvage.read_segment(backend, catalog, schema, segment, schema.stored)
+    fields, is_pinned = (
+        catalog.stored_fields(schema),
+        segment.number in checkpoints.pinned_segments(states[0]),
+    )
+    contents = salvage.read_segment(backend, catalog, schema, segment, fields, is_pinned)
     ids, rows = label.steps[labels.ID], label.steps[labels.ROW]
     if not contents.usable[rows].all():
         raise LockedError(f"{backend.url} has changed since it was checked; run the repair again")
-    ends_run = (np.diff(rows, append=-1) != 1) & bool(schema.successors)
-    plan = Plan(ids, rows, rows, ends_run, label)
-    copy = SegmentWriter(backend, catalog).write(schema, contents.columns, plan)
+    ends_run = (np.diff(rows, append=-1) != 1) & (rows + 1 < segment.rows)  # There may be next_obs.
+
+    def intact_rows(count: int) -> list[FieldRows]:
+        return [
+            FieldRows(home, fields[home], own[:count]) for home, own in contents.columns.items()
+        ]
+
+    copy = SegmentWriter(backend, catalog).write(
+        intact_rows, Plan(ids, rows, rows, ends_run, label)
+    )
     catalog.add(copy)
     for state in states:
         steps = state.index.describe(state.segment_positions(segment))

@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
-from diskreplay.schema.field import varies
+from diskreplay.schema.field import Field, varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import ragged, shard
 from diskreplay.storage.array import ArraySpec, field_path
@@ -34,7 +34,7 @@ class Contents(NamedTuple):
     Attributes:
         problems: by the key of each damaged shard.
         usable: the rows at which a step has all of its values.
-        columns: the fields that were asked for, with a value for each row.
+        columns: by home, the fields that were asked for, with a value for each row.
     """
 
     problems: dict[str, str]
@@ -63,30 +63,38 @@ def problem_in(error: CorruptionError) -> str:
 
 
 def read_segment(
-    backend: Backend, catalog: Catalog, schema: Schema, segment: Segment, wanted: Collection[str]
+    backend: Backend,
+    catalog: Catalog,
+    schema: Schema,
+    segment: Segment,
+    wanted: Collection[str],
+    is_pinned: bool,
 ) -> Contents:
+    """`wanted` are homes. A field that was dropped matters only while a checkpoint may need it."""
+    fields = {h: f for h, f in catalog.stored_fields(schema).items() if segment.holds(h, f)}
     listed = list(catalog.shards_of(segment))
     keys = [spec.key(each.number) for spec, each in listed]
-    kept = {field_path(name) + part for name in wanted for part in ("", "/values")}
-    kept |= {f"{field_path(name)}/offsets" for name in schema.stored}
+    kept = {field_path(home) + part for home in wanted for part in ("", "/values")}
+    kept |= {f"{field_path(home)}/offsets" for home in fields}
     shards = {
         key: decode(spec, each, content, keep=spec.path in kept)
         for key, (spec, each), content in zip(keys, listed, load_each(backend, keys), strict=True)
     }
-    usable, columns = np.ones(segment.rows, bool), {}
-    for name in schema.stored:
-        if varies(schema.fields[name]):
-            intact, column = _read_ragged(catalog, schema, segment, shards, name, name in wanted)
+    usable, columns, current = np.ones(segment.rows, bool), {}, schema.by_home()
+    paired = set(map(schema.home, schema.successors))
+    for home, field in fields.items():
+        if home not in current and not is_pinned:
+            continue
+        if varies(field):
+            intact, column = _read_ragged(catalog, home, field, segment, shards, home in wanted)
         else:
-            spec = catalog.specs[field_path(name)]
+            spec = catalog.specs[field_path(home)]
             intact, column = fitted(spec, shards.get(spec.key(segment.number)), segment.rows)
         usable &= intact
-        if name in schema.successors:
-            usable &= np.append(intact[1:], False)
-        if name in wanted and column is not None:
-            columns[name] = column
-            if name in schema.successors:
-                columns[schema.successors[name]] = np.roll(column, -1, axis=0)
+        if home in paired or home not in current:
+            usable &= np.append(intact[1:], home not in paired)
+        if home in wanted and column is not None:
+            columns[home] = column
     problems = {key: each.problem for key, each in shards.items() if each.problem}
     return Contents(problems, usable, columns)
 
@@ -161,13 +169,13 @@ def fitted(spec: ArraySpec, decoded: Decoded | None, rows: int) -> tuple[Array, 
 
 def _read_ragged(
     catalog: Catalog,
-    schema: Schema,
+    home: str,
+    field: Field,
     segment: Segment,
     shards: dict[str, Decoded],
-    name: str,
     keep: bool,
 ) -> tuple[Array, Array | None]:
-    offsets, spec = (catalog.specs[f"{field_path(name)}/{part}"] for part in ("offsets", "values"))
+    offsets, spec = (catalog.specs[f"{field_path(home)}/{part}"] for part in ("offsets", "values"))
     intact, bounds = fitted(offsets, shards.get(offsets.key(segment.number)), segment.rows)
     assert bounds is not None
     numbers = [each.number for each in segment.shards[spec.path]]
@@ -187,4 +195,4 @@ def _read_ragged(
     flat = b"".join(rows.tobytes() for rows in filled if rows is not None)
     spans = (np.stack([starts, starts + lengths], axis=1) * spec.row_bytes).tolist()
     packed = np.frombuffer(b"".join(flat[start:stop] for start, stop in spans), np.uint8)
-    return intact, ragged.unpack(schema.fields[name], packed, lengths)
+    return intact, ragged.unpack(field, packed, lengths)

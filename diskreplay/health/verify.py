@@ -22,7 +22,7 @@ from diskreplay.storage import labels
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.log import HEAD, MAX_CHAIN, Log, Note, commit_key
 from diskreplay.storage.pages import PageFile, verify_file
-from diskreplay.store import manifest, zarr_metadata
+from diskreplay.store import checkpoints, manifest, zarr_metadata
 from diskreplay.store.state import State, blaming
 
 Progress = Callable[[int, int], None]
@@ -89,6 +89,10 @@ class Survey:
         lost.append(self._drop_unusable(state))
         self.report.checkpoints[name] = loss_of(*map(np.concatenate, zip(*lost, strict=True)))
         return state
+
+    @cached_property
+    def _pinned(self) -> set[int]:
+        return checkpoints.pinned_segments(self.state)
 
     @cached_property
     def _inventory(self) -> Inventory:
@@ -263,8 +267,11 @@ class Survey:
     def _check_segment(self, segment: Segment) -> None:
         state, schema = self.state, self.state.schema
         assert schema is not None
-        flags = [name for name in (schema.terminated, schema.truncated) if name]
-        contents = salvage.read_segment(self.backend, state.catalog, schema, segment, flags)
+        flags = [schema.home(name) for name in (schema.terminated, schema.truncated) if name]
+        is_pinned = segment.number in self._pinned
+        contents = salvage.read_segment(
+            self.backend, state.catalog, schema, segment, flags, is_pinned
+        )
         problems, label = dict(contents.problems), None
         try:
             label = labels.read(self.backend, segment.number)
@@ -340,10 +347,10 @@ def _contradicted_rows(
     if not contents.problems:
         is_wrong |= ~is_usable
     if schema.terminated:
-        is_terminal = contents.columns[schema.terminated][rows].astype(bool)
+        is_terminal = contents.columns[schema.home(schema.terminated)][rows].astype(bool)
         is_wrong |= is_usable & (is_terminal != (steps.flags & r.TERMINAL != 0))
     if schema.truncated:
-        is_truncated = contents.columns[schema.truncated][rows].astype(bool)
+        is_truncated = contents.columns[schema.home(schema.truncated)][rows].astype(bool)
         is_wrong |= is_usable & is_truncated & (steps.flags & r.LAST == 0)
     wrong[rows[is_wrong]] = True
     return wrong if is_wrong.any() else None

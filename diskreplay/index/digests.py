@@ -11,7 +11,7 @@ from diskreplay.batch import Array
 from diskreplay.codecs.frames import Frame
 from diskreplay.native.intrinsics import kernel, load8, load64
 from diskreplay.native.rng import scramble
-from diskreplay.storage.ragged import value_bytes
+from diskreplay.schema.casts import value_bytes
 
 _SALT_STEP = np.uint64(0x9E3779B97F4A7C15)
 

@@ -1,6 +1,6 @@
 """The index: its tables, and the changes that keep them consistent."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from diskreplay.index.table import Table
 from diskreplay.native.maps import scratch_array
 from diskreplay.native.rng import new_generator
 from diskreplay.schema.field import Field
+from diskreplay.schema.schema import Schema
 from diskreplay.storage.pages import Shelf
 
 # Dead records are let be until there are this many, however few are live.
@@ -175,10 +176,20 @@ class Index:
         lookup.list_episode_steps(self.steps.data, self.episodes.data, records, positions)
         return positions
 
-    def add_mutable(self, name: str, field: Field) -> Table:
-        table = self.new_table(f"fields/{name}", field.dtype, field.shape)
+    def add_mutable(self, name: str, home: str, field: Field) -> Table:
+        table = self.new_table(f"fields/{home}", field.dtype, field.shape)
         self.mutable[name] = pad_like(table, self.steps)
         return table
+
+    def adopt_mutable(self, schema: Schema) -> None:
+        """Have a table for each of a schema's mutable fields, by its new name, and no other."""
+        tables, self.mutable = {table.name: table for table in self.mutable.values()}, {}
+        for name in schema.mutable:
+            if (table := tables.pop(f"fields/{schema.home(name)}", None)) is None:
+                table = self.add_mutable(name, schema.home(name), schema.fields[name])
+            self.mutable[name] = table
+        for table in tables.values():
+            table.directory.drop(list(table.directory.files))
 
     def add_stream(self) -> int:
         self.streams.reserve(self.streams.count + 1)
@@ -257,6 +268,35 @@ class Index:
             self.counters[r.OFFERED] *= len(self) > 0
             self._after_removal()
         return count
+
+    def trim(self, records: Array, spans: Sequence[range]) -> None:
+        """Make a span of each episode's live steps the whole of it."""
+        positions, entries = self.episode_positions(records), self.episodes.read(records)
+        lengths = entries["live"].astype(np.int64)
+        starts, stops = (
+            np.array([[span.start, span.stop] for span in spans], np.int64).reshape(-1, 2).T
+        )
+        offsets = lengths.cumsum() - lengths
+        places = np.arange(len(positions)) - offsets.repeat(lengths)
+        is_kept = (places >= starts.repeat(lengths)) & (places < stops.repeat(lengths))
+        flags = self.steps.data["flags"][positions]
+        has_lost_end = (stops < lengths) | (
+            flags[offsets + stops - 1] & (r.GAP_AFTER | r.LAST) == r.GAP_AFTER
+        )
+        has_gap = is_kept & (places > starts.repeat(lengths)) & (flags & r.GAP_BEFORE != 0)
+        ids = self.steps.data["id"][positions[np.stack([offsets + starts, offsets + stops - 1])]]
+        self._prepare_streams()
+        self.remove(positions[~is_kept], by_hand=True)  # It may move the positions.
+        self.cut(entries["stream"][has_lost_end & (entries["ended"] == r.OPEN)])
+        firsts, lasts = self.find(ids)
+        for chosen, flag in (firsts, r.FIRST), (lasts[has_lost_end], r.LAST):
+            steps = self.steps.read(chosen)
+            steps["flags"] |= flag
+            self.steps.write(chosen, steps)
+        entries = self.episodes.read(records)
+        entries["length"] = entries["live"] + np.add.reduceat(has_gap, offsets, dtype=np.int64)
+        entries["ended"][has_lost_end] = r.CUT
+        self.episodes.write(records, entries)
 
     def count_uses(self, positions: Array) -> None:
         """Add a use to each of these positions that is not padding."""

@@ -1,7 +1,6 @@
 """The index in a commit: capturing it, following it, and checking what was read."""
 
 import weakref
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from diskreplay.index.lookup import find, sorted_table
 from diskreplay.index.priorities import Scale, are_priorities, pad_like
 from diskreplay.index.table import Changes, Table
 from diskreplay.native.intrinsics import kernel
-from diskreplay.schema.field import Field
+from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import MAX_SEGMENTS, bounded
 from diskreplay.storage.commit import Blob, Commit
 from diskreplay.storage.tail import TAIL
@@ -34,11 +33,11 @@ def capture(index: Index, whole: bool) -> tuple[dict[str, Any], dict[str, Blob]]
     return header, {k: v for table in tables for k, v in table.capture(whole).items()}
 
 
-def apply(index: Index, commit: Commit, mutable: Mapping[str, Field]) -> None:
+def apply(index: Index, commit: Commit, schema: Schema | None) -> None:
     """Follow a delta, or a snapshot of the same generation of steps. No page is read."""
     header = commit.header["index"]
     counts: dict[str, int] = header["tables"]
-    own = _open_tables(index, counts, mutable)
+    own = _open_tables(index, counts, schema)
     for name, count in counts.items():
         most = MAX_SEGMENTS if name == "segments" else r.MAX_POSITIONS
         bounded(f"the length of table {name!r}", count, most)
@@ -194,9 +193,7 @@ def _fences_hold(table: Table) -> bool:
     return np.array_equal(fences, table.all()["id"][:: 1 << table.shift][: len(fences)])
 
 
-def _open_tables(
-    index: Index, counts: dict[str, int], mutable: Mapping[str, Field]
-) -> Table | None:
+def _open_tables(index: Index, counts: dict[str, int], schema: Schema | None) -> Table | None:
     """Start the tables that this commit is the first to have, empty: it holds all their records.
 
     While the writer stores no priorities, a reader's own are set aside, and returned.
@@ -207,9 +204,10 @@ def _open_tables(
         priorities.drop_tree()
     elif not priorities.is_stored:
         own, priorities.table = priorities.table, None
-    for name, field in mutable.items():
-        if name not in index.mutable:
-            index.mutable[name] = index.new_table(f"fields/{name}", field.dtype, field.shape)
+    if schema:
+        for name in (name for name in schema.mutable if name not in index.mutable):
+            field, table = schema.fields[name], f"fields/{schema.home(name)}"
+            index.mutable[name] = index.new_table(table, field.dtype, field.shape)
     return own
 
 

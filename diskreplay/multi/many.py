@@ -9,7 +9,6 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.backends.backend import MissingObject
-from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.multi import discovery
 from diskreplay.multi.members import Members
@@ -138,10 +137,8 @@ class Many(StoreSet["Many"]):
                     if not self._members.recover(error):
                         raise
 
-    def _narrow(
-        self, population: Population, last: int | None, episodes: Array | None, seed: int | None
-    ) -> "Many":
-        subset = narrowed(self._subset, last, episodes)
+    def _narrow(self, population: Population, choice: Subset, seed: int | None) -> "Many":
+        subset = narrowed(self._subset, choice)
         return Many(self._members, subset, self._draw_state.child(seed), self._chain)
 
     def _for_connectors(self) -> "Many":
@@ -167,6 +164,8 @@ def _within(parts: Parts, subset: Subset | None) -> Parts:
     if subset is None:
         return parts
     parts = _within(parts, subset.parent)
+    if subset.where:
+        parts = {n: part.narrowed(None, None, subset.where) for n, part in parts.items()}
     if (ids := subset.episodes) is not None:
         parts = {
             n: part.narrowed(None, ids[ids >> SHIFT == n] & LOCAL) for n, part in parts.items()

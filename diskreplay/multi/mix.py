@@ -18,7 +18,8 @@ from diskreplay.multi.union import Union, require_same_fields
 from diskreplay.native.rng import derive_seed, fractions
 from diskreplay.native.signals import Shield
 from diskreplay.sampling.population import Draw, Drawn, Population, Take
-from diskreplay.source import Result, Source, run
+from diskreplay.sampling.scope import Subset
+from diskreplay.source import Result, Source, narrow, run
 from diskreplay.store.connectors import Chain
 from diskreplay.store.population import StorePopulation, connect
 
@@ -115,10 +116,9 @@ class Mix(StoreSet["Mix"]):
             sources = self._open_sources()
             return run(sources[0], partial(enter, []))
 
-    def _narrow(
-        self, population: Population, last: int | None, episodes: Array | None, seed: int | None
-    ) -> "Mix":
+    def _narrow(self, population: Population, choice: Subset, seed: int | None) -> "Mix":
         shares, each = self._shares, range(len(self._sources))
+        last, episodes = choice.last, choice.episodes
         chosen: list[Any] = [None] * len(shares)
         if episodes is not None:
             chosen = [cast(_Mixture, population).own_ids(at, episodes) for at in each]
@@ -128,7 +128,7 @@ class Mix(StoreSet["Mix"]):
             counts = np.maximum(apportion(last, last * shares / shares.sum()), 1).tolist()
         seeds = [None if seed is None else derive_seed(seed, at) for at in each]
         views = [
-            self._sources[at].view(last=counts[at], episodes=chosen[at], seed=seeds[at])
+            narrow(self._sources[at], Subset(counts[at], chosen[at], None, choice.where), seeds[at])
             for at in each
         ]
         return Mix(views, shares, self._numbering, self._chain, self._shuffle)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from diskreplay.batch import Array, Batch, Episode, unflattened
+from diskreplay.conditions import Conditions
 from diskreplay.errors import NotEnoughData, SchemaError
 from diskreplay.index.records import STEP
 from diskreplay.multi.batches import merge, relabel
@@ -25,6 +26,7 @@ from diskreplay.sampling.window import Fields, Reach, Window, WindowOptions
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.store import connectors
+from diskreplay.store.matcher import doubt_about
 from diskreplay.store.population import StorePopulation, connect, ids_in
 
 Item = TypeVar("Item")
@@ -197,6 +199,12 @@ class Union(Population):
 
     def episode_ids(self) -> Array:
         return self._joined(StorePopulation.episode_ids)
+
+    def match_episodes(self, where: Conditions) -> Array:
+        return self._joined(lambda part: part.match_episodes(where))
+
+    def doubt_about(self, where: Conditions) -> str | None:
+        return doubt_about([part.state for part in self.parts.values()], where)
 
     def episode_table(self) -> dict[str, Array]:
         tables = [{name: np.zeros(0, dtype) for name, dtype in _COLUMNS.items()}]

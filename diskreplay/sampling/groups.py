@@ -14,7 +14,7 @@ from diskreplay.native.rng import fractions, integers
 from diskreplay.sampling.quota import Quota
 from diskreplay.sampling.scope import Scope
 from diskreplay.sampling.window import Reach
-from diskreplay.storage.ragged import value_bytes
+from diskreplay.schema.casts import value_bytes
 
 
 class GroupShape(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from diskreplay.batch import Array, Batch, Episode
+from diskreplay.conditions import Conditions
 from diskreplay.options import SamplerOption
 from diskreplay.sampling.groups import Groups
 from diskreplay.sampling.quota import Quota
@@ -180,6 +181,14 @@ class Population(ABC):
 
     @abstractmethod
     def episode_ids(self) -> Array: ...
+
+    @abstractmethod
+    def match_episodes(self, where: Conditions) -> Array:
+        """The ids of the episodes here that meet some conditions."""
+
+    @abstractmethod
+    def doubt_about(self, where: Conditions) -> str | None:
+        """A warning, if no episode has one of their keys."""
 
     @abstractmethod
     def episode_table(self) -> dict[str, Array]: ...

@@ -1,11 +1,13 @@
 """The steps of one store that a view covers."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.conditions import Conditions
 from diskreplay.index.index import Index
 from diskreplay.index.records import EPOCH, LIVE
 from diskreplay.native.intrinsics import kernel
@@ -40,15 +42,32 @@ class Scope(NamedTuple):
 
 @dataclass(frozen=True)
 class Subset:
-    """The newest `last` steps of some episodes of a parent subset. None means all."""
+    """The newest `last` steps of some episodes of a parent subset. None means all.
+
+    The episodes must also meet the conditions `where`, which are turned into ids before `resolve`.
+    """
 
     last: int | None = None
     episodes: Array | None = None
     parent: "Subset | None" = None
+    where: Conditions = ()
 
     @property
     def names_episodes(self) -> bool:
-        return self.episodes is not None or bool(self.parent and self.parent.names_episodes)
+        is_own = self.episodes is not None or bool(self.where)
+        return is_own or bool(self.parent and self.parent.names_episodes)
+
+    @property
+    def conditions(self) -> list[Conditions]:
+        """Those of each subset in the chain that has any."""
+        return [self.where] * bool(self.where) + (self.parent.conditions if self.parent else [])
+
+    def with_matches(self, matches: Sequence[Array]) -> "Subset":
+        """With the ids that meet each of the `conditions` in their place."""
+        parent = self.parent and self.parent.with_matches(matches[bool(self.where) :])
+        return Subset(
+            self.last, self.episodes, Subset(None, matches[0], parent) if self.where else parent
+        )
 
     def resolve(self, index: Index) -> Scope:
         scope = self.parent.resolve(index) if self.parent else everything(index)
@@ -67,8 +86,12 @@ class Subset:
         return Scope(start, scope.hi, self.last)
 
 
-def narrowed(subset: Subset | None, last: int | None, episodes: Array | None) -> Subset | None:
-    return subset if last is None and episodes is None else Subset(last, episodes, subset)
+def narrowed(subset: Subset | None, choice: Subset) -> Subset | None:
+    return (
+        subset
+        if choice.last is None and not choice.names_episodes
+        else replace(choice, parent=subset)
+    )
 
 
 def everything(index: Index) -> Scope:

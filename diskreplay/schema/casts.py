@@ -12,7 +12,7 @@ from diskreplay.checks import as_array, is_tensor, misfits, refuse_masked
 from diskreplay.codecs import jpeg
 from diskreplay.codecs.frames import Frame
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.schema.field import Field, is_lossy, is_ragged, is_text
+from diskreplay.schema.field import Field, is_lossy, is_ragged, is_text, item_bytes
 
 _NUMBERS = "biufc"
 _READY = bytes, bytearray
@@ -72,6 +72,19 @@ def object_column(values: list[Any]) -> Array:
     for row, value in enumerate(values):
         column[row] = value
     return column
+
+
+def value_bytes(value: Array | str) -> bytes:
+    return value.encode(errors="surrogatepass") if isinstance(value, str) else value.tobytes()
+
+
+def value_of(field: Field, content: bytes) -> Array | str:
+    """The inverse of `value_bytes`, for a ragged or text field."""
+    if is_text(field):
+        return content.decode(errors="surrogatepass")
+    return np.frombuffer(content, field.dtype).reshape(
+        len(content) // max(item_bytes(field), 1), *field.shape[1:]
+    )
 
 
 def _first(values: Any) -> Any:

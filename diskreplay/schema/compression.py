@@ -70,6 +70,9 @@ class Rules:
                     raise SchemaError(f"field {name!r}: {error}") from None
         return result
 
+    def has_rule_for(self, name: str, field: Field) -> bool:
+        return any(_is_picture(field) if p is None else _matches(name, p) for p, _ in self.rules)
+
     def codec_of(self, name: str, field: Field) -> Compression:
         return self.codec_for(name, _is_picture(field))
 

@@ -75,6 +75,13 @@ def varies(field: Field) -> bool:
     return is_text(field) or is_ragged(field)
 
 
+def is_number(field: Field | None) -> bool:
+    """Whether there is such a field, and it holds one real number a step."""
+    if field is None or varies(field):
+        return False
+    return math.prod(field.shape) == 1 and field.dtype.kind != "c"
+
+
 def item_bytes(field: Field) -> int:
     """The size of one value, or of one element of a ragged value."""
     return math.prod(size for size in field.shape if size is not None) * field.dtype.itemsize

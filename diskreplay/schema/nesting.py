@@ -1,6 +1,6 @@
 """Between nested steps and flat mappings whose names are paths, such as "obs/state"."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
 from numbers import Integral
 from typing import Any
@@ -62,6 +62,31 @@ def with_field(outline: Outline, name: str) -> Outline:
     if found is None:
         return [kind, [*children, [first, child]]]
     return [kind, [[pair[0], child] if pair is found else pair for pair in children]]
+
+
+def without_fields(outline: Outline, names: Collection[str], prefix: str = "") -> Outline:
+    """A branch goes with its last field, and a tuple that loses a part becomes a dict."""
+    kind, children = outline
+    kept = []
+    for key, child in children:
+        rest = child and without_fields(child, names, f"{prefix}{key}/")
+        if f"{prefix}{key}" not in names and (not child or rest[1] or not child[1]):
+            kept.append([key, rest])
+    return [kind if len(kept) == len(children) else "dict", kept]
+
+
+def in_order(outline: Outline, names: list[str], prefix: str = "") -> Outline:
+    """With each branch's children in the order of their first fields among `names`."""
+
+    def place(pair: list[Any]) -> int:
+        found = (at for at, name in enumerate(names) if is_under(name, f"{prefix}{pair[0]}"))
+        return next(found, len(names))
+
+    kind, children = outline
+    children = [
+        [key, child and in_order(child, names, f"{prefix}{key}/")] for key, child in children
+    ]
+    return [kind, children if kind == "tuple" else sorted(children, key=place)]
 
 
 def names_in(outline: Outline, prefix: str = "") -> list[str]:

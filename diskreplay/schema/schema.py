@@ -1,5 +1,6 @@
 """A store's fields, and the meaning of the ones with Gymnasium's names."""
 
+import base64
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import product
@@ -12,7 +13,15 @@ from diskreplay.batch import Array
 from diskreplay.codecs.settings import Jpeg, in_full
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.schema import nesting
-from diskreplay.schema.casts import cast_column, column_length, holds_jpegs, infer_field, jpeg_field
+from diskreplay.schema.casts import (
+    cast_column,
+    column_length,
+    holds_jpegs,
+    infer_field,
+    jpeg_field,
+    object_column,
+    value_of,
+)
 from diskreplay.schema.compression import Rules
 from diskreplay.schema.field import (
     Field,
@@ -30,17 +39,26 @@ Columns = dict[str, Array]
 
 
 class Schema:
-    """The complete, fixed set of fields.
+    """The complete set of fields. A change makes a new schema.
 
     Attributes:
         successors: for each field under `obs`, its twin under `next_obs`, which shares its array.
         stored: the fields that have arrays of their own in segments.
         lossy: the codec of each field that has a lossy one.
+        homes: for each field whose arrays do not go by its name, the name that they go by. That
+            is its *home*, which it keeps when it is renamed, and which no other field ever gets.
+        fills: the bytes of what a field holds in the steps and segments that lack it.
     """
 
-    def __init__(self, fields: dict[str, Field], outline: nesting.Outline) -> None:
-        self.fields = fields
-        self.outline = outline
+    def __init__(
+        self,
+        fields: dict[str, Field],
+        outline: nesting.Outline,
+        homes: Mapping[str, str] | None = None,
+        fills: Mapping[str, bytes] | None = None,
+    ) -> None:
+        self.fields, self.outline = fields, outline
+        self.homes, self.fills = dict(homes or {}), dict(fills or {})
         self.terminated, self.truncated = _flag_names(fields)
         self.successors = _pair_observations(fields)
         self.predecessors = {after: before for before, after in self.successors.items()}
@@ -80,23 +98,43 @@ class Schema:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
-        return cls(fields_from_json(stored["fields"]), stored["nesting"])
+        fills = {name: base64.b64decode(text) for name, text in stored.get("fills", {}).items()}
+        return cls(
+            fields_from_json(stored["fields"]), stored["nesting"], stored.get("homes"), fills
+        )
 
     def to_json(self) -> dict[str, Any]:
-        return {"fields": fields_to_json(self.fields), "nesting": self.outline}
+        fills = {name: base64.b64encode(fill).decode() for name, fill in self.fills.items()}
+        edits = {key: each for key, each in (("homes", self.homes), ("fills", fills)) if each}
+        return {"fields": fields_to_json(self.fields), "nesting": self.outline, **edits}
 
-    def with_field(self, name: str, field: Field) -> "Schema":
-        return Schema({**self.fields, name: field}, nesting.with_field(self.outline, name))
+    def home(self, name: str) -> str:
+        name = self.predecessors.get(name, name)
+        return self.homes.get(name, name)
+
+    def by_home(self) -> dict[str, Field]:
+        return {self.home(name): self.fields[name] for name in [*self.stored, *self.mutable]}
+
+    def has_fill(self, name: str) -> bool:
+        return self.predecessors.get(name, name) in self.fills
+
+    def filled(self, name: str, count: int) -> Array:
+        """A read-only column of a field's fill, or of zeros."""
+        field, fill = self.fields[name], self.fills.get(self.predecessors.get(name, name))
+        if varies(field):
+            return object_column([value_of(field, fill or b"")]).repeat(count)
+        value = np.frombuffer(fill or bytes(field.dtype.itemsize), field.dtype)
+        return np.broadcast_to(
+            value.reshape(field.shape if len(value) != 1 else ()), (count, *field.shape)
+        )
 
     def cast(self, columns: Mapping[str, Any], count: int) -> Columns:
         """Every field's column for `count` steps, or a `SchemaError`."""
         self.check_names(columns)
         result = {}
-        for name, field in self.fields.items():
-            if name in columns:
-                result[name] = self.cast_field(name, columns[name])
-            else:
-                result[name] = np.zeros((count, *field.shape), field.dtype)
+        for name in self.fields:
+            given = columns[name] if name in columns else self.filled(name, count)
+            result[name] = self.cast_field(name, given)
         return result
 
     def cast_field(self, name: str, values: Any) -> Array:
@@ -106,7 +144,7 @@ class Schema:
     def check_names(self, given: Mapping[str, Any]) -> None:
         if given.keys() == self.fields.keys():
             return
-        missing = [n for n in self.fields if n not in given and n not in self.mutable]
+        missing = [n for n in self.fields if n not in given and not self.may_lack(n)]
         extra = [name for name in given if name not in self.fields]
         for name, other in product(missing[:8], extra):
             if nesting.is_under(other, name):
@@ -120,7 +158,13 @@ class Schema:
         faults = [f"field {name!r} is missing" for name in missing]
         faults += [f"field {name!r} is not in the schema" for name in extra]
         if faults:
-            raise SchemaError(f"{'; '.join(faults[:8])} (the store has {self.listing()})")
+            hint = (
+                f"; add_field({extra[0]!r}, dr.Field(...)) adds it" if extra and not missing else ""
+            )
+            raise SchemaError(f"{'; '.join(faults[:8])} (the store has {self.listing()}){hint}")
+
+    def may_lack(self, name: str) -> bool:
+        return name in self.mutable or self.has_fill(name)
 
     def select(self, names: Iterable[str] | str | None) -> list[str]:
         """The fields with these names, or nested under them."""
@@ -150,6 +194,13 @@ class Schema:
             raise SchemaError(f"a step has 1 to {MAX_FIELDS} fields, not {len(self.fields)}")
         for name in self.fields:
             _check_name(name, self.fields)
+        homes = self.by_home()
+        for home in self.homes.values():
+            _check_name(home, homes)
+        if len(homes) != len(self.stored) + len(self.mutable):
+            raise SchemaError("two fields share an array")
+        for name in self.fills:
+            self.filled(name, 0)
         flags = [name for name in (self.terminated, self.truncated) if name]
         for name in [*flags, *self.under("terminated"), *self.under("truncated")]:
             field = self.fields[name]

@@ -165,6 +165,8 @@ class StepCopier:
     def __init__(self, schema: Schema, columns: Mapping[str, Array]) -> None:
         self._schema = schema
         self._fields = []
+        optional = [n for n in schema.fields if schema.may_lack(n) and n not in schema.ragged]
+        self._defaults = {name: schema.filled(name, 1)[0] for name in optional}
         self._ragged = [columns[name] for name in schema.ragged]
         self._blanks = [schema.cast_field(name, [[]])[0] for name in schema.ragged]
         for name, field in schema.fields.items():
@@ -196,9 +198,9 @@ class StepCopier:
                 ):
                     column[slot] = value
                 elif value is None:
-                    if name not in self._schema.mutable:
+                    if name not in self._defaults:
                         return False
-                    column[slot] = 0
+                    column[slot] = self._defaults[name]
                     continue
                 elif isinstance(value, tuple | Mapping) or column.dtype == object:
                     return False

@@ -93,9 +93,9 @@ def field_path(name: str) -> str:
     return re.sub(r"^_(?=(log|index)(/|$))", _percent, path)
 
 
-def row_types(name: str, field: Field) -> dict[str, tuple[str, tuple[int, ...]]]:
+def row_types(home: str, field: Field) -> dict[str, tuple[str, tuple[int, ...]]]:
     """The dtype and row shape of each of a field's arrays, by path."""
-    path = field_path(name)
+    path = field_path(home)
     if not varies(field):
         return {path: (field.dtype.name, field.shape)}
     values = ("uint8", ()) if is_text(field) else (field.dtype.name, field.shape[1:])

@@ -10,8 +10,8 @@ from diskreplay import codecs
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.native.sparse import runs_in
-from diskreplay.schema.field import held_bytes
-from diskreplay.schema.schema import Schema
+from diskreplay.schema.field import Field, held_bytes
+from diskreplay.schema.schema import Schema, checked_declaration, fields_from_json, fields_to_json
 from diskreplay.storage.array import ArraySpec, field_path, row_types
 from diskreplay.storage.commit import Commit
 from diskreplay.storage.labels import label_key
@@ -48,6 +48,10 @@ class Segment(NamedTuple):
             if not re.fullmatch("[0-9a-f]{64}", shard.digest):
                 raise ValueError("a shard's digest is not a SHA-256")
         return cls(number, rows, steps, first_id, last_id, shards)
+
+    def holds(self, home: str, field: Field) -> bool:
+        """One that was sealed before a field came, or after it went, does not."""
+        return row_types(home, field).keys() <= self.shards.keys()
 
 
 class Segments(Mapping[int, Segment]):
@@ -116,12 +120,14 @@ class Catalog:
 
     Attributes:
         next_shard: the next unused number, under "" for segments and by path for ragged values.
+        homes: once the fields have been edited, every home that any field has had.
     """
 
     def __init__(self, shelf: Shelf | None = None) -> None:
         self.segment_rows = 0
         self.specs: dict[str, ArraySpec] = {}
         self.next_shard: dict[str, int] = {}
+        self.homes: dict[str, Field] = {}
         self.stored_bytes: dict[str, int] = {}
         self.ledger = Ledger("segments", shelf)
         self.segments = Segments(self.ledger)
@@ -153,6 +159,15 @@ class Catalog:
         self.segments.enter(segment.number, segment)
         self.ledger[str(segment.number)] = segment
 
+    def replace(self, segment: Segment) -> None:
+        self._count_bytes(self.segments[segment.number], -1)
+        self.add(segment)
+
+    def stored_fields(self, schema: Schema | None) -> dict[str, Field]:
+        """By home, every field that a segment may hold."""
+        fields = self.homes | (schema.by_home() if schema else {})
+        return {home: field for home, field in fields.items() if not field.mutable}
+
     def remove(self, number: int) -> None:
         self._count_bytes(self.segments[number], -1)
         self.segments.forget(number)
@@ -181,15 +196,16 @@ class Catalog:
             "segment_rows": self.segment_rows,
             "arrays": {path: spec.to_json() for path, spec in dict(self.specs).items()},
             "next_shard": dict(self.next_shard),
-        }
+        } | ({"homes": fields_to_json(self.homes)} if self.homes else {})
 
     def load_layout(self, stored: dict[str, Any], schema: Schema | None) -> None:
-        """Paths come from the schema's names alone, so a commit cannot point outside the store."""
-        types, lossy = {}, {field_path(n): c for n, c in schema.lossy.items()} if schema else {}
-        for name in schema.stored if schema else []:
-            types.update(row_types(name, schema.fields[name]))  # type: ignore[union-attr]
+        """Paths are made from fields' names, so a commit cannot point outside the store."""
+        self.homes = checked_declaration(fields_from_json(stored.get("homes", {})))
+        fields = self.stored_fields(schema)
+        types = {k: v for home, field in fields.items() for k, v in row_types(home, field).items()}
+        lossy = {field_path(h): c for h, f in fields.items() if (c := codecs.lossy(f.compression))}
         self.segment_rows = stored["segment_rows"] and _rows(stored["segment_rows"], 2**16)
-        row_bytes = held_bytes([schema.fields[name] for name in schema.stored]) if schema else 0
+        row_bytes = 0 if self.homes else held_bytes(list(fields.values()))
         if self.segment_rows > 2 and self.segment_rows * row_bytes > _MAX_SEGMENT_BYTES:
             raise ValueError("a segment of these fields is over the limit of 256 MiB")
         self.next_shard = {

@@ -5,8 +5,10 @@ A long one lies in page files. Commits hold only its *loose* entries: those that
 
 import json
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ NONSENSE = ValueError, TypeError, LookupError, AttributeError, OverflowError, Re
 
 _RECORDS_AN_ENTRY = 16  # So a page has this many times fewer entries than a table's has records.
 _LEAST_PAGES = 4
+_JOURNAL_KEYS = 4096
 
 
 class Draft(NamedTuple):
@@ -58,6 +61,7 @@ class Ledger(MutableMapping[str, Any]):
         self._loaded: set[int] = set()
         self._changed: set[str] = set()
         self._captured: set[str] = set()
+        self._version, self._journal = 0, deque[str](maxlen=_JOURNAL_KEYS)
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._entries and self.directory.files:
@@ -90,6 +94,12 @@ class Ledger(MutableMapping[str, Any]):
         if self.is_paged:
             self._load({self._page_of(key) for key in keys if key not in self._entries})
         return {key: self._entries[key] for key in keys if key in self._entries}
+
+    def changes_since(self, version: int) -> tuple[int, list[str] | None]:
+        """The present version, and the keys that were set since another, unless that is unknown."""
+        count = self._version - version
+        is_known = version >= 0 and count <= len(self._journal)
+        return self._version, list(islice(reversed(self._journal), count)) if is_known else None
 
     def abandon(self, numbers: Iterable[int], floor: int) -> None:
         """Remove entries that nobody will ask for again, and read no page for it. Those that only
@@ -135,7 +145,11 @@ class Ledger(MutableMapping[str, Any]):
         entries = json.loads(commit.blob(part).tobytes()) if commit.has(part) else {}
         if commit.is_snapshot:
             self._entries, self._loose, self._loaded = {}, {}, set()
-        for group in self.directory.apply(commit):
+        groups = list(self.directory.apply(commit))
+        if groups or commit.is_snapshot:  # Then it does not name all that has changed.
+            self._version += 1
+            self._journal.clear()
+        for group in groups:
             if self._entries or self._loaded or self._loose:
                 self._unload(group)
         for key, value in entries.items():
@@ -176,6 +190,8 @@ class Ledger(MutableMapping[str, Any]):
             self.directory.put(draft.group, None)
 
     def _enter(self, key: str, value: Any) -> None:
+        self._version += 1
+        self._journal.append(key)
         if value is None:
             self._entries.pop(key, None)
         else:

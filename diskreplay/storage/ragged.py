@@ -3,16 +3,12 @@
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.schema.casts import object_column
+from diskreplay.schema.casts import object_column, value_bytes
 from diskreplay.schema.field import Field, is_text
 
 
 def blank_value(field: Field) -> Array | str:
     return "" if is_text(field) else np.zeros((0, *field.shape[1:]), field.dtype)
-
-
-def value_bytes(value: Array | str) -> bytes:
-    return value.encode(errors="surrogatepass") if isinstance(value, str) else value.tobytes()
 
 
 def value_size(value: Array | str) -> int:

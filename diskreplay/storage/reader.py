@@ -19,6 +19,7 @@ from diskreplay.codecs.lossy import LossyCodec, Target
 from diskreplay.errors import CorruptionError
 from diskreplay.native import maps
 from diskreplay.native.threads import run_in_pieces
+from diskreplay.schema.casts import value_bytes
 from diskreplay.schema.field import is_lossy, item_bytes, varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import gather, ragged, shard
@@ -68,6 +69,26 @@ class RowReader:
     def read(self, refs: Mapping[str, Array], hot: bool) -> dict[str, Array]:
         """Each field's values, shaped like its refs. `hot` goes through the hot cache."""
         self._begin(refs, hot)
+        if not self._schema.fills:
+            return self._read_listed(refs, hot)
+        lacking = {name: self._lacking(name, each) for name, each in refs.items()}
+        result = self._read_listed({n: np.where(lacking[n], -1, refs[n]) for n in refs}, hot)
+        for name, chosen in lacking.items():
+            if chosen.any():
+                result[name][chosen] = self._schema.filled(name, int(chosen.sum()))
+        return result
+
+    def _lacking(self, name: str, refs: Array) -> Array:
+        """Which refs point into segments that are older than the field, and read as its fill."""
+        if not self._schema.has_fill(name):
+            return np.zeros(refs.shape, bool)
+        is_sealed = (refs >= 0) & (refs < TAIL_REFS)
+        numbers = np.where(is_sealed, refs // (2 * self._catalog.segment_rows), -1)
+        home, field = self._schema.home(name), self._schema.fields[name]
+        found = filter(None, map(self._catalog.segments.get, np.unique(numbers).tolist()))
+        return np.isin(numbers, [each.number for each in found if not each.holds(home, field)])
+
+    def _read_listed(self, refs: Mapping[str, Array], hot: bool) -> dict[str, Array]:
         arrays, in_place = self._mapper.arrays, not (hot or self._is_cold)
         result, count = {}, 0
         wants: dict[MappedArray, list[_Want]] = {}
@@ -106,7 +127,7 @@ class RowReader:
         rows: dict[MappedArray, list[Array]] = {}
         varying: dict[str, list[Array]] = {}
         for name, chosen in refs.items():
-            stored = chosen[(chosen >= 0) & (chosen < TAIL_REFS)]
+            stored = chosen[(chosen >= 0) & (chosen < TAIL_REFS) & ~self._lacking(name, chosen)]
             home = self._schema.predecessors.get(name, name)
             rows.setdefault(self._arrays_of(home)[0], []).append((stored + 1) >> 1)
             if name not in self._fixed and len(stored):
@@ -136,12 +157,11 @@ class RowReader:
 
     def value_bytes(self, name: str, refs: Array) -> int:
         """The size of some values of a ragged or text field, from their offsets alone."""
-        home, in_tail = self._schema.predecessors.get(name, name), refs >= TAIL_REFS
-        self._begin({}, False)
-        pending = self._read_objects(name, refs[in_tail], False)
-        bounds, values = self._read_bounds(home, refs[~in_tail], False)
+        is_apart = (refs >= TAIL_REFS) | self._lacking(name, refs)
+        pending = self.read({name: refs[is_apart]}, False)[name]
+        bounds, values = self._read_bounds(name, refs[~is_apart], False)
         stored = int(np.diff(bounds).sum()) * values.spec.row_bytes
-        return stored + sum(len(ragged.value_bytes(value)) for value in pending)
+        return stored + sum(len(value_bytes(value)) for value in pending)
 
     def _begin(self, refs: Mapping[str, Array], hot: bool) -> None:
         if self._spec_count != len(self._catalog.specs):  # The first seal lays the arrays out.
@@ -154,11 +174,11 @@ class RowReader:
             )
 
     def _path(self, name: str) -> str:
-        return field_path(self._schema.predecessors.get(name, name))
+        return field_path(self._schema.home(name))
 
     def _arrays_of(self, name: str) -> list[MappedArray]:
         """A field's one array, or those of its offsets and its values."""
-        paths = row_types(name, self._schema.fields[name])
+        paths = row_types(self._schema.home(name), self._schema.fields[name])
         return [self._mapper.arrays.get(path) or self._open(name, path) for path in paths]
 
     def _open(self, name: str, path: str) -> MappedArray:
@@ -168,7 +188,9 @@ class RowReader:
         tail = (
             [] if varies(field) or is_lossy(field) else [self._tail.columns[name] for name in names]
         )
-        unsealed = ArraySpec(path, *row_types(name, field)[path], codecs.RAW, 1, 1)
+        unsealed = ArraySpec(
+            path, *row_types(self._schema.home(name), field)[path], codecs.RAW, 1, 1
+        )
         self._mapper.arrays[path] = MappedArray(self._catalog.specs.get(path, unsealed), tail)
         return self._mapper.arrays[path]
 

@@ -1,7 +1,7 @@
 """Writing steps out as the shards of new segments."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from diskreplay.batch import Array
 from diskreplay.codecs.settings import Compression
 from diskreplay.errors import StorageError
 from diskreplay.schema.casts import object_column
-from diskreplay.schema.field import varies
+from diskreplay.schema.field import Field, is_lossy, varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import labels, ragged
 from diskreplay.storage.array import ArraySpec, field_path, plan_array, plan_frames
@@ -39,6 +39,14 @@ class Plan(NamedTuple):
     label: Label | None = None
 
 
+class FieldRows(NamedTuple):
+    """What a field holds in each row of a segment."""
+
+    home: str
+    field: Field
+    rows: Array
+
+
 class SegmentWriter:
     """Safe to call from any thread: it takes numbers from the catalog, and adds nothing to it."""
 
@@ -47,12 +55,15 @@ class SegmentWriter:
         self._catalog = catalog
         self._turn = threading.Lock()
 
-    def write(self, schema: Schema, columns: Mapping[str, Array], plan: Plan) -> Segment:
+    def write(self, fields: Callable[[int], Iterable[FieldRows]], plan: Plan) -> Segment:
+        """`fields` gives the segment's fields, when told how many rows it has."""
         for _ in range(_ATTEMPTS):
             created: list[str] = []
             try:
                 segment = self._begin(plan)
-                self._backend.create_all(self._uploads(schema, columns, plan, segment), created)
+                self._backend.create_all(
+                    self._uploads(fields(segment.rows), plan, segment), created
+                )
                 return segment
             except BaseException as error:
                 with suppress(StorageError):
@@ -62,6 +73,12 @@ class SegmentWriter:
                     raise
         raise StorageError(f"new shards of {self._backend.url} keep finding their names taken")
 
+    def extend(self, segment: Segment, new: FieldRows, created: list[str]) -> Segment:
+        """The entry of a segment with one more field. `created` gains the keys of its shards."""
+        segment = segment._replace(shards=dict(segment.shards))
+        self._backend.create_all(self._field_uploads(*new, segment), created)
+        return segment
+
     def _begin(self, plan: Plan) -> Segment:
         if self._catalog.next_shard.get("", 0) >= MAX_SEGMENTS:
             raise StorageError(f"{self._backend.url} has used all {MAX_SEGMENTS} segment numbers")
@@ -69,26 +86,31 @@ class SegmentWriter:
         return Segment(self._take("", 1), rows, len(ids), int(ids.min()), int(ids.max()), {})
 
     def _uploads(
-        self, schema: Schema, columns: Mapping[str, Array], plan: Plan, segment: Segment
+        self, fields: Iterable[FieldRows], plan: Plan, segment: Segment
     ) -> Iterator[Upload]:
         """The segment's objects, encoded as they are asked for, and listed in `segment`."""
-        for name in schema.stored:
-            field, path = schema.fields[name], field_path(name)
-            rows = _rows_of(schema, name, columns, plan, segment.rows)
-            if varies(field):
-                values, lengths = ragged.pack(field, rows)
-                spec = self._spec(f"{path}/values", values, field.compression, None)
-                first = self._take(spec.path, -(-len(values) // spec.shard_rows))
-                yield from _shards(spec, first, values, segment)
-                ends = first * spec.shard_rows + np.cumsum(lengths)
-                path, rows = f"{path}/offsets", np.stack([ends - lengths, ends], axis=1)
-            elif name in schema.lossy:
-                planned = plan_frames(path, field, self._catalog.segment_rows)
-                self._catalog.specs.setdefault(path, planned)
-            spec = self._spec(path, rows, field.compression, self._catalog.segment_rows)
-            yield from _shards(spec, segment.number, rows, segment)
+        for each in fields:
+            yield from self._field_uploads(*each, segment)
         assert plan.label is not None
         yield label_upload(self._catalog, segment, plan.label)
+
+    def _field_uploads(
+        self, home: str, field: Field, rows: Array, segment: Segment
+    ) -> Iterator[Upload]:
+        path = field_path(home)
+        if varies(field):
+            values, lengths = ragged.pack(field, rows)
+            spec = self._spec(f"{path}/values", values, field.compression, None)
+            first = self._take(spec.path, -(-len(values) // spec.shard_rows))
+            yield from _shards(spec, first, values, segment)
+            ends = first * spec.shard_rows + np.cumsum(lengths)
+            path, rows = f"{path}/offsets", np.stack([ends - lengths, ends], axis=1)
+        elif is_lossy(field):
+            self._catalog.specs.setdefault(
+                path, plan_frames(path, field, self._catalog.segment_rows)
+            )
+        spec = self._spec(path, rows, field.compression, self._catalog.segment_rows)
+        yield from _shards(spec, segment.number, rows, segment)
 
     def _take(self, counter: str, count: int) -> int:
         with self._turn:
@@ -117,6 +139,16 @@ def _shards(spec: ArraySpec, first: int, rows: Array, segment: Segment) -> Itera
         parts, size, digest = encode_shard(spec, rows[start : start + spec.shard_rows])
         listed.append(Shard(number, size, digest))
         yield Upload(spec.key(number), parts, digest)
+
+
+def laid_out(
+    schema: Schema, columns: Mapping[str, Array], plan: Plan, count: int
+) -> Iterator[FieldRows]:
+    """The fields of a planned segment with `count` rows, one at a time."""
+    for name in schema.stored:
+        yield FieldRows(
+            schema.home(name), schema.fields[name], _rows_of(schema, name, columns, plan, count)
+        )
 
 
 def _rows_of(

@@ -14,11 +14,14 @@ import numpy as np
 from diskreplay.backends.backend import Bytes
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
+from diskreplay.native import maps
 from diskreplay.native.intrinsics import call, crc32c, kernel, memcpy, store32
 from diskreplay.storage.array import ArraySpec
 
 CRC_BYTES = 4
 DIGEST_BYTES = 32
+
+_LARGEST_IN_HEAP = 2**28
 
 
 class Shard(NamedTuple):
@@ -127,11 +130,16 @@ def encode_chunks(spec: ArraySpec, rows: Array) -> tuple[Bytes, Array]:
         return b"".join(packed), np.array([len(chunk) for chunk in packed], np.int64)
     # One call for all chunks: taking the GIL back after each would stall behind the trainer.
     room = spec.chunk_bytes + spec.chunk_bytes // 128 + 128
-    body, sizes = np.empty(room * len(chunks), np.uint8), np.empty(len(chunks), np.int64)
+    body, sizes = _room_for(room * len(chunks)), np.empty(len(chunks), np.int64)
     end = _encode(chunks.ctypes.data, spec.chunk_bytes, room, body.ctypes.data, sizes, *encoder)
     if end < 0:
         raise MemoryError(f"{spec.codec.name} could not compress a chunk of {spec.path}")
     return body[:end], sizes
+
+
+def _room_for(size: int) -> Array:
+    """Only a large field that was added to a store of small ones has shards too large for RAM."""
+    return np.empty(size, np.uint8) if size < _LARGEST_IN_HEAP else maps.scratch_bytes(None, size)
 
 
 @kernel

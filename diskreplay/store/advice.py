@@ -1,6 +1,7 @@
 """Warnings about episodes that look wrongly recorded. Each is given once."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,14 @@ class Advice:
             self._restarts += _count(events, BEGINS_ON_FINAL_OBS)
             if self._restarts >= _ENOUGH_RESTARTS and 2 * self._restarts >= self._starts:
                 self._note(_AUTORESET)
+
+    def note_replacing(self, episode_id: int, old: Any, new: Any) -> None:
+        """This is given each time, as something is lost each time."""
+        if old not in ({}, new):
+            self.due.append(
+                f"the stream has no open episode, so its last one takes this metadata; episode "
+                f"{episode_id} had {old!r:.200}, which is replaced (update_episodes merges keys)"
+            )
 
     def give(self, depth: int = 3) -> None:
         """Warn at the line that called the buffer."""

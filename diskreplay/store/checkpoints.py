@@ -100,8 +100,8 @@ def pass_over_orphans(backend: Backend, state: State) -> list[str]:
         unused = catalog.next_shard.get(counter, 0)
         catalog.next_shard[counter] = max(unused, min(number + 1, unused + _LONGEST_SKIP))
 
-    for name in state.schema.stored if state.schema else []:
-        paths = list(row_types(name, state.schema.fields[name]))  # type: ignore[union-attr]
+    for home, field in catalog.stored_fields(state.schema).items():
+        paths = list(row_types(home, field))
         for path in paths:
             for key in backend.list(path):
                 match = re.fullmatch(r"/c\.([0-9]{1,15})(\.0)*", key.removeprefix(path))

@@ -95,6 +95,7 @@ class Committer:
         self._first_uncaptured_file = state.next_file
         self._zarr_is_stale, self._is_chain_paged = False, state.index.is_paged
         self._tail_step_bytes = self._ledger_bytes = 0
+        self._session = state.session  # A new one, with other fields, begins with a snapshot.
         self.durable_next_id = state.index.next_id
 
     def flush_regularly(self, seconds: float) -> None:
@@ -182,11 +183,17 @@ class Committer:
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
-        """Stop the timer, and hold the store's lock with no compaction or paging under way."""
+        """Stop the timer, and be `alone`."""
         self._closing.set()
         if self._timer and self._timer is not threading.current_thread():
             # It may be waiting for a lock that our caller holds. Then it will find us closed.
             self._timer.join(_TIMER_PATIENCE)
+        with self.alone():
+            yield
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Hold the store's lock, with no compaction or paging under way."""
         with self._compactor.alone(), self._store.lock:
             while not self._pager.busy.acquire(blocking=False):  # It needs the lock to finish.
                 threading.Condition(self._store.lock).wait(_POLL_SECONDS)
@@ -304,7 +311,8 @@ class Committer:
         state.store_masses()
         self._doomed_files += checkpoints.retire_files(state, review=self._has_unpinned)
         self._has_unpinned = False
-        whole = self._newest is _Newest.UNKNOWN or self._should_fold(kind)
+        whole = self._newest is _Newest.UNKNOWN or state.session != self._session
+        whole = whole or self._should_fold(kind)
         if edit:
             edit.apply(state.number + 1, state.number + 1 if whole else state.base)
         state.is_dirty = False
@@ -341,7 +349,7 @@ class Committer:
         state.weight = (0 if is_snapshot else state.weight) + commit_weight(sizes, is_snapshot)
         state.number, state.base, state.digest = header["number"], header["base"], digest
         self._suspects.add(state.number)
-        self.durable_next_id = captured.next_id
+        self.durable_next_id, self._session = captured.next_id, header["session"]
         if "tail/slots" in sizes:
             stored = sum(size[0] for name, size in sizes.items() if name.startswith("tail/"))
             self._tail_step_bytes = stored * 8 // sizes["tail/slots"][1] + 1

@@ -87,6 +87,8 @@ class Compactor:
             thin = [s for s in segments if live[s.number] < s.steps * (1 if thorough else _THIN)]
             if not thorough:
                 thin = [segment for segment in thin if not _is_draining(state, segment)]
+            stale = [s for s in segments if thorough and _has_dropped_field(state, s)]
+            thin += stale
             short = [s for s in segments if s.steps < full * _SHORT and _is_small(s)]
             if len(short) > (1 if thorough else MAX_SHORT_SEGMENTS):
                 thin += short
@@ -98,7 +100,7 @@ class Compactor:
                 room = full
             groups[-1].append(segment)
             room -= live[segment.number]
-        return [g for g in groups if len(g) > 1 or live[g[0].number] < g[0].steps]
+        return [g for g in groups if len(g) > 1 or live[g[0].number] < g[0].steps or g[0] in stale]
 
     def _steps_in_a_group(self, state: State) -> int:
         budget = max(self._store.request.cache_bytes // 4, 2**20)
@@ -131,6 +133,11 @@ def _is_draining(state: State, segment: Segment) -> bool:
     rule, capacity = state.keeping
     is_reached = segment.first_id <= state.index.describe(np.array([state.index.head])).ids[0]
     return rule == FIFO and len(state.index) == capacity and bool(is_reached)
+
+
+def _has_dropped_field(state: State, segment: Segment) -> bool:
+    gone = state.catalog.stored_fields(None).keys() - state.require_schema().by_home().keys()
+    return any(segment.holds(home, state.catalog.homes[home]) for home in gone)
 
 
 def _is_small(segment: Segment) -> bool:

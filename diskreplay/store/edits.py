@@ -1,22 +1,19 @@
 """The calls that change or remove stored steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.batch import Array, Episode
+from diskreplay.batch import Array
 from diskreplay.errors import NoSuchEpisode, SchemaError, UsageError
 from diskreplay.index import records as r
 from diskreplay.index.table import in_blocks
-from diskreplay.native.maps import scratch_array
 from diskreplay.schema import nesting
-from diskreplay.schema.casts import cast_column, column_length
-from diskreplay.schema.field import Field, varies
-from diskreplay.schema.schema import usual_field
-from diskreplay.store.population import StorePopulation
+from diskreplay.schema.casts import cast_column
+from diskreplay.schema.field import Field, is_number
 from diskreplay.store.state import State
 from diskreplay.store.store import Guard, Store
 
@@ -56,7 +53,7 @@ def require_priorities(ids: Array, values: Array) -> Array:
 
 
 def update(store: Store, ids: Any, fields: Mapping[str, Any]) -> int:
-    with _editing(store) as state:
+    with editing(store) as state:
         ids, given = checks.id_array("ids", ids), nesting.flatten(fields)
         columns = {name: _new_values(state, name, values, ids) for name, values in given.items()}
         if not columns:
@@ -73,84 +70,50 @@ def update(store: Store, ids: Any, fields: Mapping[str, Any]) -> int:
         return len(live)
 
 
-def annotate(store: Store, name: str, function: Callable[[Episode], Any]) -> None:
-    """Nothing changes until `function` has given good values for every episode.
-
-    That may take long, so signal handlers may run while it does, but other threads wait.
-    """
-    if not isinstance(name, str) or not callable(function):
-        raise UsageError(
-            f"annotate takes a field's name and a function, not {name!r}, {function!r}"
-        )
-    with store.lock:
-        with _editing(store) as state:
-            if state.schema is None or not len(state.index):
-                return
-            if state.schema.under(name):
-                _mutable_field(state, name)
-            steps, schema, index = StorePopulation(store, state), state.schema, state.index
-            episode_ids, extent, filled = steps.episode_ids(), _extent(state), None
-            head = index.head
-        for episode_id in episode_ids[:, None]:
-            with store.reading():
-                episode = steps.look_up_episode(index.find_episodes(episode_id)[0], None, True)
-            ids, values = episode.ids.copy(), function(episode)
-            with store.reading():
-                if _extent(state) != extent:
-                    raise UsageError("the function given to annotate must not add or remove steps")
-                if column_length(name, values) != len(ids):
-                    raise SchemaError(
-                        f"field {name!r} got {len(values)} values for the {len(ids)} steps of "
-                        f"episode {episode.id}"
-                    )
-                if name not in schema.fields:
-                    found = usual_field(name, values)
-                    schema = schema.with_field(name, Field(found.shape, found.dtype, mutable=True))
-                field = schema.fields[name]
-                if filled is None:
-                    shape = index.steps.count - head, *field.shape
-                    filled = scratch_array(index.scratch, shape, field.dtype)
-                filled[index.find(ids) - head] = schema.cast_field(name, values)
-        with store.changing():
-            assert filled is not None and state.tail is not None
-            if _extent(state) != extent:
-                raise UsageError("steps were added or removed while annotate ran")
-            if name not in index.mutable:
-                state.schema = state.schema.with_field(name, field)
-                state.tail.follow(state.schema)
-                index.add_mutable(name, field)
-                store.require_writer().leave_short_path()
-            live, size = index.live_positions(), index.mutable[name].record_bytes
-            index.mutable[name].load(live)
-            in_blocks(
-                len(live), size, lambda at: _write(state, name, live[at], filled[live[at] - head])
-            )
-
-
 def delete(store: Store, ids: Any) -> int:
     """Ids that are gone are skipped, as a learner cannot know what eviction has taken."""
-    with _editing(store) as state:
+    with editing(store) as state:
         return _remove(store, state.index.find(checks.id_array("ids", ids)), by_hand=True)
 
 
 def delete_episodes(store: Store, ids: Any) -> int:
-    with _editing(store) as state:
+    with editing(store) as state:
         ids = np.unique(checks.id_array("episode ids", ids))
-        records = state.index.find_episodes(ids)
-        if (records < 0).any():
-            raise NoSuchEpisode(f"there is no episode {ids[records < 0][0]}; nothing was deleted")
+        records = require_episodes(state, ids, "nothing was deleted")
         _remove(store, state.index.episode_positions(records), by_hand=True)
         return len(records)
 
 
+def trim(store: Store, kept: Mapping[int, slice]) -> None:
+    """Keep a slice of each of some episodes, in one commit."""
+    with store.faults.shield:
+        with editing(store) as state:
+            ids = checks.id_array("episode ids", list(kept))
+            records, index = require_episodes(state, ids, "nothing was trimmed"), state.index
+            lengths = index.episodes.read(records)["live"].tolist()
+            spans = [
+                range(length)[part] for length, part in zip(lengths, kept.values(), strict=True)
+            ]
+            for episode_id, length, span in zip(kept, lengths, spans, strict=True):
+                if not span:
+                    raise UsageError(
+                        f"that would leave none of the {length} steps of episode {episode_id}; "
+                        "delete_episodes removes one"
+                    )
+            with store.changing():
+                index.trim(records, spans)
+                state.edits += 1
+        store.require_writer().committer.commit()
+
+
 def clear(store: Store) -> None:
-    with _editing(store), store.changing() as state:
+    with editing(store), store.changing() as state:
         state.index.cut_all()
         _remove(store, state.index.live_positions(), by_hand=True)
 
 
 def expire(store: Store, name: str, below: Any) -> int:
-    with _editing(store) as state:
+    with editing(store) as state:
         limit = checks.numbers("below", below, "biuf", "a number")
         if limit.ndim or np.isnan(limit):
             raise UsageError(f"below must be one number, not {below!r}")
@@ -158,7 +121,7 @@ def expire(store: Store, name: str, below: Any) -> int:
             return 0
         state.schema.select([name])
         field = state.schema.fields.get(name)
-        if field is None or field.shape or varies(field) or field.dtype.kind == "c":
+        if field is None or field.shape or not is_number(field):
             raise UsageError(f"expire needs a field with one number a step, not {name!r}")
         live = state.index.live_positions()
 
@@ -169,7 +132,7 @@ def expire(store: Store, name: str, below: Any) -> int:
 
 
 def resize(store: Store, capacity: int | None) -> None:
-    with _editing(store) as state:
+    with editing(store) as state:
         capacity = None if capacity is None else checks.whole("capacity", capacity)
         if capacity != state.config.capacity:
             with store.changing():
@@ -179,16 +142,19 @@ def resize(store: Store, capacity: int | None) -> None:
                 state.index.fit(state.keeping)
 
 
-def _editing(store: Store) -> Guard:
+def editing(store: Store) -> Guard:
     """An edit checks its input in a reading block, so a refusal leaves nothing to commit."""
     store.require_writer()
     store.faults.raise_fatal()
     return store.reading()
 
 
-def _extent(state: State) -> tuple[int, int]:
-    """Changes when any step comes or goes."""
-    return state.index.next_id, len(state.index)
+def require_episodes(state: State, ids: Array, outcome: str) -> Array:
+    """Their records."""
+    records = state.index.find_episodes(ids)
+    if (records < 0).any():
+        raise NoSuchEpisode(f"there is no episode {ids[records < 0][0]}; {outcome}")
+    return records
 
 
 def _remove(store: Store, positions: Array, by_hand: bool) -> int:
@@ -207,18 +173,19 @@ def _remove(store: Store, positions: Array, by_hand: bool) -> int:
         return count
 
 
-def _mutable_field(state: State, name: str) -> Field:
+def mutable_field(state: State, name: str) -> Field:
     field = state.known_fields.get(name)
     if field is None or not field.mutable:
-        raise SchemaError(
-            f"field {name!r} is not a mutable field; declare one with dr.Field(..., mutable=True)"
-        )
+        how = f"add_field({name!r}, dr.{field!r}, fill=fn, replace=True) writes it anew"
+        if field is None:
+            how = f"add_field({name!r}, dr.Field(shape, dtype, mutable=True)) adds one"
+        raise SchemaError(f"field {name!r} is not a mutable field; {how}")
     return field
 
 
 def _new_values(state: State, name: str, given: Any, ids: Array) -> Array:
     """One value for each id. A single value is given to all."""
-    field = _mutable_field(state, name)
+    field = mutable_field(state, name)
     values = checks.numbers(f"field {name!r}", given, "biufc", "numbers")
     if values.shape not in (field.shape, ids.shape + field.shape):
         raise SchemaError(

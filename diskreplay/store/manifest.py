@@ -27,7 +27,11 @@ def checked_schema(stored: dict[str, Any], earlier: Schema | None) -> Schema:
     if sorted(nesting.names_in(schema.outline)) != sorted(schema.fields):
         raise ValueError("its fields and their nesting disagree")
     kept = {name: schema.fields.get(name) for name in earlier.fields} if earlier else {}
-    if earlier and (kept != earlier.fields or schema.stored != earlier.stored):
+    if earlier and (kept, schema.stored, schema.fills) != (
+        earlier.fields,
+        earlier.stored,
+        earlier.fills,
+    ):
         raise ValueError("it changes the store's fields")
     return schema
 
@@ -105,15 +109,19 @@ def check_streams(names: Mapping[str, Any], count: int) -> None:
         raise ValueError("its streams and their names disagree")
 
 
-def check_segment(catalog: Catalog, segment: Segment) -> None:
+def check_segment(catalog: Catalog, segment: Segment, schema: Schema | None = None) -> None:
+    """With a `schema`, it must hold every field of that which has no fill."""
     fits = segment.number < catalog.next_shard.get("", 0) and segment.rows <= catalog.segment_rows
-    if not fits or segment.shards.keys() != catalog.specs.keys():
+    for name in schema.stored if schema else ():
+        assert schema is not None
+        fits &= schema.has_fill(name) or segment.holds(schema.home(name), schema.fields[name])
+    if not fits or not segment.shards.keys() <= catalog.specs.keys():
         raise ValueError(f"segment {segment.number} does not fit the store's layout")
 
 
-def check_segments(catalog: Catalog, live: Mapping[int, int]) -> None:
+def check_segments(catalog: Catalog, live: Mapping[int, int], schema: Schema | None) -> None:
     for segment in catalog.segments.values():
-        check_segment(catalog, segment)
+        check_segment(catalog, segment, schema if segment.number in live else None)
     for number, count in live.items():
         if number not in catalog.segments or count > catalog.segments[number].steps:
             raise ValueError(f"its index points to steps that segment {number} does not have")

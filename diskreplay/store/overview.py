@@ -127,7 +127,11 @@ def _field_report(
 ) -> dict[str, Any]:
     """`bytes` counts shards, so not the steps that are still in a commit, nor mutable fields."""
     twin = schema.predecessors.get(name) if schema else None
-    paths = [] if twin or field.mutable else list(row_types(name, field))
+    paths = (
+        []
+        if twin or field.mutable
+        else list(row_types(schema.home(name) if schema else name, field))
+    )
     layout = header["layout"]["arrays"].get(paths[-1]) if paths else None
     steps = header["index"]["counters"]["live"]
     about = field_to_json(field)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from diskreplay.batch import Array, Batch, Episode
+from diskreplay.conditions import Conditions
 from diskreplay.errors import UsageError
 from diskreplay.index import records as r
 from diskreplay.index.index import Steps
@@ -22,6 +23,7 @@ from diskreplay.schema.field import Field, step_bytes
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.storage import ragged
 from diskreplay.store import connectors
+from diskreplay.store.matcher import Filter, doubt_about, shared_matcher
 from diskreplay.store.state import State
 
 if TYPE_CHECKING:
@@ -54,6 +56,7 @@ class StorePopulation(Population):
         self.quota = None if for_connector else store.quota
         self.links = [] if for_connector else store.chain.on_sample
         self.names_episodes = subset is not None and subset.names_episodes
+        self._filter = Filter(store, state, subset) if subset and subset.conditions else None
         self._memos: dict[object, tuple[object, Any]] = {}
 
     @property
@@ -65,7 +68,7 @@ class StorePopulation(Population):
         index, subset = self.index, self.subset
         if subset is None:
             return everything(index)
-        return self._memo("scope", index.version, lambda: subset.resolve(index))
+        return self._memo("scope", self._version(), lambda: self._resolve(subset))
 
     @property
     def size(self) -> int:
@@ -75,8 +78,10 @@ class StorePopulation(Population):
     def schema(self) -> Schema:
         return self.state.require_schema()
 
-    def narrowed(self, last: int | None, episodes: Array | None) -> "StorePopulation":
-        subset = Subset(last, episodes, self.subset)
+    def narrowed(
+        self, last: int | None, episodes: Array | None, where: Conditions = ()
+    ) -> "StorePopulation":
+        subset = Subset(last, episodes, self.subset, where)
         return StorePopulation(self.store, self.state, subset, self.draws, self.for_connector)
 
     def for_connectors(self) -> "StorePopulation":
@@ -108,7 +113,7 @@ class StorePopulation(Population):
         scope, index = self.scope, self.index
         if scope.members is None and scope.size == scope.hi - scope.lo:
             return ranks + scope.lo
-        return self._memo("positions", index.version, lambda: scope.positions(index))[ranks]
+        return self._memo("positions", self._version(), lambda: scope.positions(index))[ranks]
 
     def masses(self, alpha: float, eps: float) -> Masses:
         tree, generator = self.index.priorities.tree(alpha, eps), self.draws.generator
@@ -167,7 +172,7 @@ class StorePopulation(Population):
         if self.schema.select([by]) != [by]:
             raise UsageError(f"groups need a single field, and {by!r} has parts")
         validity = self.index.layout, self.state.edits if by in self.schema.mutable else 0
-        groups = self._memo(("groups", by), validity, Groups)
+        groups = self._memo(("groups", by), (validity, self._version()[1]), Groups)
         groups.update(self.index, self.scope, lambda at: self.store.read_columns([by], at)[by])
         return groups
 
@@ -216,7 +221,7 @@ class StorePopulation(Population):
 
     def episode_records(self, whole: bool = False) -> Array:
         index = self.index
-        return self._memo(whole, index.version, lambda: episodes_in(index, self.scope, whole))
+        return self._memo(whole, self._version(), lambda: episodes_in(index, self.scope, whole))
 
     def find_episodes(self, ids: Array, anywhere: bool = False) -> Array:
         records = self.index.find_episodes(ids)
@@ -226,6 +231,13 @@ class StorePopulation(Population):
 
     def episode_ids(self) -> Array:
         return self.index.episodes.read(self.episode_records())["id"].copy()
+
+    def match_episodes(self, where: Conditions) -> Array:
+        ids = shared_matcher(self.store, self.state, where).ids()
+        return ids[self.find_episodes(ids) >= 0]
+
+    def doubt_about(self, where: Conditions) -> str | None:
+        return doubt_about([self.state], where)
 
     def episode_table(self) -> dict[str, Array]:
         records, state = self.index.episodes.read(self.episode_records()), self.state
@@ -265,6 +277,15 @@ class StorePopulation(Population):
 
     def _id_at(self, position: int) -> int:
         return int(self.index.describe(np.array([position])).ids[0])
+
+    def _version(self) -> tuple[int, int]:
+        """Changes when the steps of the store do, or the episodes that meet a view's conditions."""
+        if self._filter:
+            self._filter.update()
+        return self.index.version, self._filter.version if self._filter else 0
+
+    def _resolve(self, subset: Subset) -> Scope:
+        return (self._filter.subset if self._filter else subset).resolve(self.index)
 
     def _within(self, positions: Array) -> Array:
         if self.subset is None:

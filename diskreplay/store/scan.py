@@ -1,16 +1,19 @@
 """Reading a store in bulk, beside any writer. Other packages need nothing of the index but this."""
 
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.conditions import Conditions
 from diskreplay.index import records as r
 from diskreplay.options import Request
 from diskreplay.schema.field import step_bytes, varies
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.storage.ragged import value_size
+from diskreplay.store.matcher import Matcher, doubt_about
 from diskreplay.store.recovery import open_store
 from diskreplay.store.state import State
 from diskreplay.urls import absolute_url
@@ -62,7 +65,7 @@ class Scan:
         self.commit, self.size, self.sampler = state.digest, len(state.index), state.config.sampler
         self.schema: Schema | None = state.schema
         self.known_fields, self.checkpoints = dict(state.known_fields), dict(state.checkpoints)
-        self._metadata = dict(state.episode_metadata)
+        self._metadata, self._own_metadata = dict(state.episode_metadata), dict(state.metadata)
         self.episodes: Array = state.index.episode_records()
         self._stream_names = state.stream_names.some(map(str, np.unique(self.episodes["stream"])))
 
@@ -74,6 +77,22 @@ class Scan:
 
     def metadata(self, episode_id: int) -> Any:
         return self._metadata.get(str(episode_id), {})
+
+    @property
+    def dataset_metadata(self) -> dict[str, Any]:
+        """The store's metadata. Release 1.0 described a dataset only in its first episode's."""
+        first = self.metadata(self.episodes["id"][0]) if len(self.episodes) else {}
+        has_old = isinstance(first, dict) and "dataset" in first
+        return ({"dataset": first["dataset"]} if has_old else {}) | self._own_metadata
+
+    def find(self, where: Conditions) -> Array:
+        """The ids of the episodes that meet some conditions."""
+        ids, doubt = self._store.run(
+            lambda state: (Matcher(self._store, state, where).ids(), doubt_about([state], where))
+        )
+        if doubt:
+            warnings.warn(doubt, stacklevel=2)
+        return ids
 
     def stream_name(self, number: int) -> int | str:
         return self._stream_names[str(number)]

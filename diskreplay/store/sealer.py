@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from diskreplay.native.threads import run_each
 from diskreplay.schema.field import held_bytes
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Segment
-from diskreplay.storage.segment import Plan, SegmentWriter
+from diskreplay.storage.segment import Plan, SegmentWriter, laid_out
 from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store.faults import Faults
 from diskreplay.store.state import State
@@ -117,7 +118,9 @@ class Sealer:
         written: Written = []
 
         def write_one(plan: Plan) -> None:
-            written.append((plan, self._writer.write(schema, columns, plan)))
+            written.append(
+                (plan, self._writer.write(partial(laid_out, schema, columns, plan), plan))
+            )
 
         first = 0 if catalog.specs else 1  # It lays the arrays out, whichever thread is quicker.
         size = catalog.segment_rows * held_bytes([schema.fields[name] for name in schema.stored])

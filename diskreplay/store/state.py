@@ -41,14 +41,14 @@ class State:
     Attributes:
         number, base, digest: the commit that this state follows, and its chain's snapshot.
         format: that commit's format version.
-        session: tells apart the writers that have made commits.
+        session: changes with the writer, and with every edit of the fields but `annotate`.
         next_file: the first number that no page file has had.
         retired: the page files that only checkpoints need, by number. Each entry is the commits
             from which and until which it was listed, its pages, its size and its digest.
         weight: about how many bytes loading that chain goes through.
         ids_open: whether ids from `next_id` on may have been handed out and not committed.
         unsealed_from: the live steps from this id on are in the tail.
-        edits: rises whenever a mutable field changes.
+        edits: rises whenever a mutable field changes, or an episode is trimmed.
         lineage: the number of the latest rewind's commit.
         is_dirty: whether there is anything to commit.
         is_torn: following a commit failed halfway, so this state must not be used.
@@ -68,7 +68,7 @@ class State:
         self.draws = DrawState(derive_seed(seed, 1))
         self.catalog = Catalog(shelf)
         self.checkpoints = Ledger("checkpoints", shelf, is_numbered=False)
-        self.connectors = Ledger("connectors")
+        self.connectors, self.metadata = Ledger("connectors"), Ledger("metadata")
         self.retired = Ledger("retired", check=manifest.check_retired)
         self.episode_metadata = Ledger("episodes", shelf)
         self.stream_names = Ledger("streams", shelf, check=manifest.check_stream_name)
@@ -142,6 +142,7 @@ class State:
             "segments": self.catalog.ledger,
             "checkpoints": self.checkpoints,
             "connectors": self.connectors,
+            "metadata": self.metadata,
             "episodes": self.episode_metadata,
             "streams": self.stream_names,
             "clients": self.clients,
@@ -284,9 +285,7 @@ class State:
     def adopt_schema(self, schema: Schema) -> None:
         """Take these fields, with an empty tail."""
         self.schema, self.tail = schema, Tail(schema, 0)
-        for name in schema.mutable:
-            if name not in self.index.mutable:
-                self.index.add_mutable(name, schema.fields[name])
+        self.index.adopt_mutable(schema)
 
     def check(self) -> None:
         """Read every page, and raise `ValueError` unless the parts agree."""
@@ -305,7 +304,7 @@ class State:
         if ledgers_too or not self.stream_names.is_paged:
             manifest.check_streams(self.stream_names, self.index.streams.count)
         if ledgers_too or not self.catalog.ledger.is_paged:
-            manifest.check_segments(self.catalog, self.live_segments())
+            manifest.check_segments(self.catalog, self.live_segments(), self.schema)
         sealed = int(self.index.segments.data[: self.index.segments.count].sum())
         in_tail = self.index.steps.read(self.tail_positions())["row"] >= TAIL
         if not in_tail.all() or len(in_tail) != len(self.index) - sealed:
@@ -321,10 +320,8 @@ class State:
             self.schema = manifest.checked_schema(header["schema"], self.schema)
         self.catalog.load_layout(header["layout"], self.schema)
         self.use_segment_rows(self.catalog.segment_rows)
-        fields = self.schema.fields if self.schema else {}
-        mutable = {name: field for name, field in fields.items() if field.mutable}
         first_id = 0 if is_snapshot else self.index.next_id
-        persistence.apply(self.index, commit, mutable)
+        persistence.apply(self.index, commit, self.schema)
         self.checkpoints.check = partial(manifest.check_checkpoint, header["number"])
         for name, ledger in self.ledgers().items():
             (self.catalog if name == "segments" else ledger).apply(commit)

@@ -53,6 +53,12 @@ class Streams:
         if metadata is not None and self._index.find_episodes(episode)[0] >= 0:
             self._state.episode_metadata[str(episode[0])] = metadata
 
+    def ended_metadata(self, owner: int) -> tuple[int, Any]:
+        """A stream's latest episode, and its metadata if it has ended."""
+        stream = self._index.streams.read(np.array(owner))
+        episode = int(stream["episode"])
+        return episode, {} if stream["ended"] == r.OPEN else self._state.metadata_of(episode)
+
     def end_by_hand(self, owner: int, metadata: Any) -> None:
         self.cut(owner, metadata)
         stream = self._index.streams.data[owner]

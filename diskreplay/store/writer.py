@@ -1,5 +1,6 @@
 """The one writer of a store: the calls that add steps, and how those reach the index."""
 
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -182,6 +183,8 @@ class Writer:
             )
             if owner is not None:
                 self._observers.show_open_episode(owner, metadata)
+                if metadata is not None:
+                    self.advice.note_replacing(*self._streams.ended_metadata(owner), metadata)
                 self._streams.end_by_hand(owner, metadata)
             elif metadata is not None:
                 raise UsageError(f"stream {name!r} has no episode to take the metadata")
@@ -209,6 +212,23 @@ class Writer:
     def leave_short_path(self) -> None:
         """Called when the schema, the connectors or the store's being open changes."""
         self._copier = None
+
+    def seal(self) -> None:
+        self._sealer.seal_all()
+
+    def change_schema(self, schema: Schema) -> None:
+        """Every step must be sealed. Readers load the store anew, as the session changes."""
+        state, before = self._state, self._state.require_schema()
+        if list(map(schema.home, schema.successors)) != list(map(before.home, before.successors)):
+            state.index.cut_all()  # No later `obs` can be compared with the last `next_obs`.
+        state.adopt_schema(schema)
+        state.session, state.edits = secrets.token_hex(8), state.edits + 1
+        state.index.layout += 1  # So that nothing is remembered about the old fields.
+        if self._tail is not None:
+            self._sealer.replace_tail(self._usual_half(schema))
+            self._use_tail()
+            self._last_wanted = 0
+        self.leave_short_path()
 
     def finish(self) -> None:
         """Seal and commit everything, for `close`."""
@@ -327,14 +347,14 @@ class Writer:
         for name, codec in schema.lossy.items():
             codec.require(schema.fields[name].shape)
         self._sealer.seal_all()
-        fits = max(self._budget // slot_bytes(schema), 1)
         if not state.catalog.segment_rows:
             stored = held_bytes([schema.fields[name] for name in schema.stored])
-            state.use_segment_rows(plan_segment_rows(stored, fits))
+            state.use_segment_rows(
+                plan_segment_rows(stored, max(self._budget // slot_bytes(schema), 1))
+            )
         state.config = replace(state.config, declared={})
         state.adopt_schema(schema)
-        # An eighth of a segment is left for the rows that end runs.
-        self._sealer.replace_tail(min(fits, max(state.catalog.segment_rows * 7 // 8, 1)))
+        self._sealer.replace_tail(self._usual_half(schema))
         epoch, count = divmod(state.index.next_id, r.EPOCH)
         added = state.index.counters[r.ADDED] % r.EPOCH
         if state.ids_open or count != added:
@@ -343,6 +363,12 @@ class Writer:
         self._store.backend.keep_reserve(OPEN_RESERVE)
         self.committer.commit()
         self._use_tail()
+
+    def _usual_half(self, schema: Schema) -> int:
+        """An eighth of a segment is left for the rows that end runs."""
+        return max(
+            min(self._budget // slot_bytes(schema), self._state.catalog.segment_rows * 7 // 8), 1
+        )
 
     def _use_tail(self) -> None:
         assert self._state.tail is not None

@@ -15,6 +15,8 @@ import numpy as np
 from diskreplay import codecs
 from diskreplay.backends.backend import Backend, Upload
 from diskreplay.batch import Array
+from diskreplay.schema.field import varies
+from diskreplay.schema.schema import Schema
 from diskreplay.storage.array import ArraySpec, field_path, row_types
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.log import Log, Note
@@ -62,7 +64,7 @@ def _rewrite(backend: Backend, state: State) -> None:
         old["live"] = {}
     mark_stale(backend)
     _remove_arrays(backend, old.get("mutable"), [*specs.values(), *stored_specs(state)])
-    backend.delete([_MANIFEST])
+    backend.delete([_MANIFEST, *_dropped_documents(state)])
     for name, spec in specs.items():
         present = shard_keys(backend, spec.path)
         backend.delete(present - {spec.key(number) for number in state.live_segments()})
@@ -86,18 +88,21 @@ def derived_specs(state: State) -> dict[str, ArraySpec]:
         for name, dtype in columns.items()
     }
     for name, table in state.index.mutable.items():
-        codec = codecs.for_field(state.schema.fields[name].compression)  # type: ignore[union-attr]
+        schema = state.require_schema()
+        codec = codecs.for_field(schema.fields[name].compression)
         fitting = 1 << max(_CHUNK_BYTES // max(table.record_bytes, 1), 1).bit_length() - 1
         form = table.data.dtype.name, table.data.shape[1:]
-        specs[name] = ArraySpec(field_path(name), *form, codec, min(fitting, rows), rows)
+        specs[name] = ArraySpec(
+            field_path(schema.home(name)), *form, codec, min(fitting, rows), rows
+        )
     return specs
 
 
 def stored_specs(state: State) -> list[ArraySpec]:
     """The arrays of the other fields. One that was never sealed has no layout, and no rows."""
-    types = {}
-    for name in state.schema.stored if state.schema else []:
-        types.update(row_types(name, state.schema.fields[name]))  # type: ignore[union-attr]
+    types: dict[str, tuple[str, tuple[int, ...]]] = {}
+    for home, field in state.schema.by_home().items() if state.schema else ():
+        types |= {} if field.mutable else row_types(home, field)
     specs = state.catalog.specs
     return [specs.get(path) or ArraySpec(path, *types[path], codecs.RAW, 1, 1) for path in types]
 
@@ -120,7 +125,7 @@ def _manifest(state: State) -> dict[str, Any]:
     return {
         "lineage": state.lineage,
         "edits": state.edits,
-        "mutable": list(state.index.mutable),
+        "mutable": [state.require_schema().home(name) for name in state.index.mutable],
         "arrays": hashlib.sha256(json.dumps(_metadata(state), sort_keys=True).encode()).hexdigest(),
         "live": {str(number): live for number, live in state.live_segments().items()},
     }
@@ -160,20 +165,50 @@ def _remove_arrays(backend: Backend, names: Any, specs: list[ArraySpec]) -> None
 def _metadata(state: State) -> dict[str, dict[str, Any]]:
     segments = [state.catalog.segments[number] for number in state.live_segments()]
     rows = segments[-1].number * state.catalog.segment_rows + segments[-1].rows if segments else 0
-    about = {"format": state.format, "schema": state.schema and state.schema.to_json()}
+    about: dict[str, Any] = {
+        "format": state.format,
+        "schema": state.schema and state.schema.to_json(),
+    }
+    homes = state.schema.homes if state.schema else {}
+    about |= {"paths": {name: field_path(home) for name, home in homes.items()}} if homes else {}
+    fills = _fill_values(state.schema) if state.schema else {}
     documents = {"zarr.json": _group({"diskreplay": about}), "_log/zarr.json": _group({})}
     for spec in [*derived_specs(state).values(), *stored_specs(state)]:
         parts, count, first = spec.path.split("/"), rows, "row"
         if spec.path in state.catalog.next_shard:  # The values of a ragged field.
-            ends = (shard.number + 1 for each in segments for shard in each.shards[spec.path])
+            ends = (
+                shard.number + 1 for each in segments for shard in each.shards.get(spec.path, ())
+            )
             count, first = max(ends, default=0) * spec.shard_rows, "value"
         documents[f"{spec.path}/zarr.json"] = document = spec.zarr_metadata(count)
+        document |= fills.get(spec.path, {})
         if state.format > 1:  # xarray needs these. Format 1 is checked against files without them.
             others = (f"{parts[-1]}_dim{axis + 1}" for axis in range(len(spec.shape)))
             document["dimension_names"] = [first, *others]
         for depth in range(1, len(parts)):
             documents["/".join([*parts[:depth], "zarr.json"])] = _group({})
     return documents
+
+
+def _fill_values(schema: Schema) -> dict[str, dict[str, Any]]:
+    """By path. Zarr has a place only for a fill that is one real number."""
+    found = {}
+    for name, fill in schema.fills.items():
+        field = schema.fields[name]
+        if name in schema.stored and not varies(field) and field.dtype.kind != "c":
+            values = np.unique(np.frombuffer(fill, field.dtype)).tolist()
+            if len(values) == 1:
+                value = values[0] if np.isfinite(values[0]) else json.dumps(values[0])
+                found[field_path(schema.home(name))] = {"fill_value": value}
+    return found
+
+
+def _dropped_documents(state: State) -> list[str]:
+    """Those of the arrays of fields that are gone. Their shards go with their segments."""
+    fields = state.catalog.stored_fields(None)
+    gone = fields.keys() - (state.schema.by_home().keys() if state.schema else ())
+    paths = {path for home in gone for path in [field_path(home), *row_types(home, fields[home])]}
+    return [f"{path}/zarr.json" for path in sorted(paths)]
 
 
 def _group(attributes: dict[str, Any]) -> dict[str, Any]:

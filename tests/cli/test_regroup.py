@@ -5,6 +5,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.curation import regroup
+from diskreplay.curation.selection import Selection
 from tests.cli.contents import episodes_of, plain
 from tests.support import episode, fingerprint
 
@@ -137,7 +138,9 @@ def test_an_interrupt_in_the_last_part_takes_back_the_first(store):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        regroup.split(str(store), [f"{store}-a", f"{store}-b"], [Fraction(1)] * 2, 0, interrupt)
+        regroup.split(
+            str(store), [f"{store}-a", f"{store}-b"], Selection(), [Fraction(1)] * 2, 0, interrupt
+        )
     assert list(store.parent.iterdir()) == [store]
 
 
@@ -151,5 +154,5 @@ def test_steps_that_a_writer_takes_away_fail_a_merge(path, tiny, monkeypatch):
         buffer.add_episode(episode(0, 100))
         buffer.flush()
         with pytest.raises(dr.UsageError, match="removed steps"):
-            regroup.merge([str(path)], f"{path}-all", turn_over)
+            regroup.merge([str(path)], f"{path}-all", None, turn_over)
     assert list(path.parent.iterdir()) == [path]

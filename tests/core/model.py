@@ -15,16 +15,19 @@ class Model:
     max_uses: int | None
     history: dict = field(default_factory=dict)  # Every step ever offered, by stream.
     live: dict = field(default_factory=dict)  # By id, oldest first.
+    latest: dict = field(default_factory=dict)  # Each stream's newest episode.
     endings: dict = field(default_factory=dict)
     metadata: dict = field(default_factory=dict)
     highest: float = 1.0
+    about: dict = field(default_factory=dict)  # The store's own metadata.
+    extras: dict = field(default_factory=dict)  # Whether each field that was added is computed.
 
     def add(self, step_id, values, stream, priority=None):
         steps = self.history.setdefault(stream, [])
         last = steps[-1] if steps else None
         if last and self.has_next_obs and last["next_obs"] != values["obs"]:
             self.cut(stream)
-        if last and self.endings[last["episode"]] == "open":
+        if last and self.endings.get(last["episode"]) == "open":
             episode = last["episode"]
         else:
             episode = len(self.endings)
@@ -32,6 +35,7 @@ class Model:
         self.endings[episode] = flags[0] if flags else "open"
         step = {**values, "id": step_id, "episode": episode, "stream": stream, "at": len(steps)}
         steps.append(step)
+        self.latest[stream] = episode
         if step_id >= 0:
             step["priority"], step["uses"] = self.highest if priority is None else priority, 0
             self.highest = max(self.highest, step["priority"])
@@ -44,7 +48,7 @@ class Model:
 
     def cut(self, stream):
         for last in self.history.get(stream, [])[-1:]:
-            if self.endings[last["episode"]] == "open":
+            if self.endings.get(last["episode"]) == "open":
                 self.endings[last["episode"]] = "cut"
 
     def remove(self, ids):
@@ -58,6 +62,16 @@ class Model:
             if step["episode"] not in left and self.endings[step["episode"]] == "open":
                 self.endings[step["episode"]] = "cut"
         return count
+
+    def trim(self, episode, start, stop):
+        """What is trimmed away belongs to no episode."""
+        kept = self.episodes()[episode][start:stop]
+        for step in self.history[kept[0]["stream"]]:
+            if step["episode"] == episode and not kept[0]["at"] <= step["at"] <= kept[-1]["at"]:
+                self.remove([step["id"]])
+                step["episode"] = None
+                if step["at"] > kept[-1]["at"]:
+                    self.endings[episode] = "cut"
 
     def count_uses(self, ids):
         drawn = [self.live[step_id] for step_id in ids if step_id >= 0]

@@ -42,6 +42,7 @@ WINDOWS = st.fixed_dictionaries(
     }
 )
 GAMMA = 0.5
+EXTRAS = "spare", "other"
 
 
 class BufferAgainstModel(RuleBasedStateMachine):
@@ -128,7 +129,11 @@ class BufferAgainstModel(RuleBasedStateMachine):
         return steps[1:]
 
     def columns(self, steps):
-        return {name: [self.given(name, step[name]) for step in steps] for name in self.names}
+        columns = {name: [self.given(name, step[name]) for step in steps] for name in self.names}
+        return columns | self.computed([2 * step["action"] for step in steps])
+
+    def computed(self, values):
+        return {name: values for name, is_computed in self.model.extras.items() if is_computed}
 
     def given(self, name, value):
         """Under a lossy codec, an observation's two numbers are drawn as a picture."""
@@ -159,7 +164,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
     @rule(stream=STREAMS, events=st.lists(EVENTS, min_size=1, max_size=20), priority=PRIORITIES)
     def add(self, stream, events, priority):
         for step in self.next_values(stream, events):
-            fields = {name: step[name] for name in self.names}
+            fields = {name: step[name] for name in self.names} | self.computed(2 * step["action"])
             fields |= {n: np.array(self.given(n, step[n])) for n in self.names if "obs" in n}
             self.note(
                 [self.buffer.add(fields, stream=stream, priority=priority)],
@@ -187,7 +192,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
         if stream in self.model.history:
             self.buffer.end_episode(stream, metadata={"at": self.clock})
             self.model.cut(stream)
-            episode = self.model.history[stream][-1]["episode"]
+            episode = self.model.latest[stream]
             if episode in self.model.episodes():
                 self.model.metadata[episode] = {"at": self.clock}
 
@@ -231,6 +236,43 @@ class BufferAgainstModel(RuleBasedStateMachine):
             self.model.live[step_id] |= {"priority": value, "score": value}
             self.model.highest = max(self.model.highest, value)
 
+    @rule(data=st.data(), value=st.none() | st.integers(0, 2))
+    def tag(self, data, value):
+        self.buffer.update_metadata({"tag": value})
+        self.model.about = {} if value is None else {"tag": value}
+        if episodes := list(self.model.episodes()):
+            chosen = data.draw(st.lists(st.sampled_from(episodes), max_size=3))
+            self.buffer.update_episodes(chosen, {"tag": value})
+            for episode in chosen:
+                others = {
+                    k: v for k, v in self.model.metadata.get(episode, {}).items() if k != "tag"
+                }
+                self.model.metadata[episode] = others | self.model.about
+        self.commit()
+
+    @rule(data=st.data(), start=st.integers(0, 3), stop=st.sampled_from([None, -1, 4]))
+    def trim(self, data, start, stop):
+        if episodes := [i for i, steps in self.model.episodes().items() if steps[start:stop]]:
+            chosen = data.draw(st.sampled_from(episodes))
+            self.buffer.trim(chosen, start, stop)
+            self.model.trim(chosen, start, stop)
+            self.commit()
+
+    @rule(names=st.permutations(EXTRAS), is_computed=st.booleans(), action=st.integers(0, 2))
+    def edit_fields(self, names, is_computed, action):
+        (name, other), extras = names, self.model.extras
+        if name not in extras or action == 0:
+            fill = (lambda episode: 2 * episode["action"]) if is_computed else 7
+            self.buffer.add_field(name, dr.Field((), "int64"), fill=fill, replace=True)
+            extras[name] = is_computed
+        elif other not in extras and action == 1:
+            self.buffer.rename_field(name, other)
+            extras[other] = extras.pop(name)
+        else:
+            self.buffer.drop_field(name)
+            del extras[name]
+        self.commit()
+
     # Reading
 
     def window(self, n_step, stack, shifts):
@@ -249,7 +291,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
             assert "valid" not in wanted or batch.valid["action"][row].tolist() == wanted["valid"]
 
     def check_row(self, batch, row, step):
-        assert set(batch) - {"is_first"} == set(self.names)
+        assert set(batch) - {"is_first", *EXTRAS} == set(self.names)
         for name in self.names:
             value = self.taken(name, np.asarray(batch[name][row]))
             if name == "items":
@@ -414,7 +456,12 @@ class BufferAgainstModel(RuleBasedStateMachine):
         assert buffer.priorities(buffer.ids()).tolist() == [
             s["priority"] for s in model.live.values()
         ]
-        expected = model.episodes()
+        expected, steps = model.episodes(), buffer.get(buffer.ids())
+        assert (buffer.metadata, steps.keys() & EXTRAS) == (model.about, model.extras.keys())
+        for name, is_computed in model.extras.items():
+            assert (steps[name] == (2 * steps["action"] if is_computed else 7)).all()
+        tagged = [i for i in expected if model.metadata.get(i, {}).get("tag") == 1]
+        assert buffer.episodes.find("tag=1").tolist() == tagged
         assert [episode.id for episode in buffer.episodes] == list(expected)
         for episode in buffer.episodes:
             assert episode.ids.tolist() == [step["id"] for step in expected[episode.id]]
@@ -460,4 +507,5 @@ def test_the_buffer_behaves_as_the_model(monkeypatch):
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "most steps do not continue|episodes keep starting")
+        warnings.filterwarnings("ignore", "no episode has the key|the stream has no open episode")
         run_state_machine_as_test(BufferAgainstModel, settings=options)

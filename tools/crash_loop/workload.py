@@ -17,6 +17,10 @@ from tests import barcodes
 CAPACITY = 60
 STREAMS = 3
 EPISODE_STEPS = 7
+EXTRAS = "spare", "other"
+# A field that is added is either a constant 7, or twice the tick.
+CONSTANT, COMPUTED = dr.Field((), "int16"), dr.Field((), "int64")
+TAG, STORE_TAG, ADDED = 3, 4, 5
 
 
 class Broken(AssertionError):
@@ -68,8 +72,9 @@ def settings(seed):
 
 
 class Journal:
-    """What a store's writers have reported. A state is its steps, as [tick, priority, score], and
-    the steps of each checkpoint."""
+    """What a store's writers have reported. A state is its steps, and the steps of each
+    checkpoint. A step is its tick, priority and score, its episode's tag, the store's tag, and the
+    values of the fields that were added."""
 
     def __init__(self):
         self.allowed = [{"steps": [], "checkpoints": {}}]
@@ -125,14 +130,20 @@ class Journal:
         for name, found in flatten(batch).items():
             if name.endswith("camera"):
                 found = barcodes.draw(barcodes.read(found))
-            if name != "score" and not np.array_equal(found, expected[name]):
+            if name not in ("score", *EXTRAS) and not np.array_equal(found, expected[name]):
                 raise Broken(f"field {name!r} has wrong bytes")
         if any(
             self.ticks.get(i, tick) != tick for i, tick in zip(ids.tolist(), ticks, strict=True)
         ):
             raise Broken("an id has passed to another step")
         rows = zip(ticks, reader.priorities(ids).tolist(), batch["score"].tolist(), strict=True)
-        return [list(row) for row in rows]
+        table, about = reader.episodes.table(), reader.metadata.get("tag")
+        tags = dict(zip(table["id"], (each.get("tag") for each in table["metadata"]), strict=True))
+        extras = [name for name in EXTRAS if name in batch]
+        return [
+            [*row, tags[batch.episode_ids[at]], about, {n: int(batch[n][at]) for n in extras}]
+            for at, row in enumerate(rows)
+        ]
 
 
 class Workload:
@@ -151,6 +162,9 @@ class Workload:
             self.flush: 8,
             self.update: 2,
             self.delete: 2,
+            self.tag: 1,
+            self.trim: 1,
+            self.edit_fields: 2,
             self.checkpoint: 2,
             self.delete_checkpoint: 1,
             self.compact: 1,
@@ -175,11 +189,16 @@ class Workload:
         ticks = [self._tick + stream + STREAMS * step for step in range(count)]
         self._tick += STREAMS * count
         self._report("ticks", self._tick)
-        self._state["steps"] += [[tick, 1.0, 0] for tick in ticks]
+        extras = {name: field for name, field in self.buffer.schema.items() if name in EXTRAS}
+        about = self.buffer.metadata.get("tag")
+        for tick in ticks:
+            added = {name: 7 if field == CONSTANT else 2 * tick for name, field in extras.items()}
+            self._state["steps"].append([tick, 1.0, 0, None, about, added])
+        computed = {name: 2 * np.array(ticks) for name in extras if extras[name] == COMPUTED}
         if self._is_fifo:
             del self._state["steps"][:-CAPACITY]
         self._announce("add")
-        ids = self.buffer.extend(filmed(ticks), stream=stream, priority=1.0).tolist()
+        ids = self.buffer.extend(filmed(ticks) | computed, stream=stream, priority=1.0).tolist()
         self._report("ids", [pair for pair in zip(ids, ticks, strict=True) if pair[0] >= 0])
         if not self._is_fifo:
             kept = set(self.buffer.get(self.buffer.ids(), fields=["tick"])["tick"].tolist())
@@ -202,6 +221,50 @@ class Workload:
         self._state["steps"] = [steps[at] for at in np.flatnonzero(~is_doomed)]
         self._announce("delete")
         self.buffer.delete(self.buffer.ids()[is_doomed])
+
+    def tag(self):
+        value, (episode_id, steps) = self._random.randrange(100), self._ended_episode()
+        for step in self._state["steps"]:
+            step[STORE_TAG] = value
+        self._commit("tag", lambda: self.buffer.update_metadata({"tag": value}))
+        for step in steps:
+            step[TAG] = value
+        if steps:
+            self._commit("tag", lambda: self.buffer.update_episodes(episode_id, {"tag": value}))
+
+    def trim(self):
+        episode_id, steps = self._ended_episode()
+        if len(steps) > 2:
+            self._state["steps"].remove(steps[0]), self._state["steps"].remove(steps[-1])
+            self._commit("trim", lambda: self.buffer.trim(episode_id, 1, -1))
+
+    def edit_fields(self):
+        (name, other), steps = self._random.sample(EXTRAS, 2), self._state["steps"]
+        if not steps:
+            return
+        self._announce("edit_fields")  # Filling a field begins with a commit of its own.
+        if name not in steps[0][ADDED]:
+            field = self._random.choice([CONSTANT, COMPUTED])
+            fill = 7 if field == CONSTANT else lambda episode: 2 * episode["tick"]
+            for step in steps:
+                step[ADDED][name] = 7 if field == CONSTANT else 2 * step[0]
+            self._commit("add_field", lambda: self.buffer.add_field(name, field, fill=fill))
+        elif other not in steps[0][ADDED]:
+            for step in steps:
+                step[ADDED][other] = step[ADDED].pop(name)
+            self._commit("rename_field", lambda: self.buffer.rename_field(name, other))
+        else:
+            for step in steps:
+                del step[ADDED][name]
+            self._commit("drop_field", lambda: self.buffer.drop_field(name))
+
+    def _ended_episode(self):
+        """One that no later step will join, and its steps."""
+        table = self.buffer.episodes.table()
+        if not len(ended := table["id"][table["ended"] != "open"]):
+            return None, []
+        episode = self.buffer.episodes.get(self._random.choice(ended), fields="tick")
+        return episode.id, [step for step in self._state["steps"] if step[0] in episode["tick"]]
 
     def flush(self):
         self._commit("flush", self.buffer.flush)

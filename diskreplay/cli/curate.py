@@ -1,0 +1,109 @@
+"""`diskreplay tag`, `trim` and `fields`: they curate a store in place, each in one commit."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from diskreplay.cli import terminal
+from diskreplay.cli.terminal import (
+    EpisodesOption,
+    StoreArgument,
+    WhereOption,
+    YesFlag,
+    counted,
+    pairs_of,
+    say,
+    shown,
+)
+
+
+def register(app: typer.Typer) -> None:
+    for command in (tag, trim, fields):
+        app.command()(command)
+
+
+def tag(
+    store: StoreArgument,
+    tags: Annotated[list[str], typer.Argument(metavar="KEY=VALUE", help="JSON, or else text.")],
+    episodes: EpisodesOption = None,
+    where: WhereOption = None,
+) -> None:
+    """Set keys in the metadata of episodes.
+
+    Their other keys stay. The value null removes a key.
+    """
+    given, selection = pairs_of("KEY=VALUE", tags), terminal.selection(episodes, where)
+    if not selection:
+        raise typer.BadParameter("say which episodes to tag: --episodes or --where")
+
+    from diskreplay.conditions import value_of
+    from diskreplay.curation import edits
+
+    count = edits.tag(store, selection, {key: value_of(text) for key, text in given.items()})
+    say(f"Tagged {counted(count, 'episode')} in {shown(store)}")
+
+
+def trim(
+    store: StoreArgument,
+    episodes: EpisodesOption = None,
+    where: WhereOption = None,
+    head: Annotated[int, typer.Option(min=0, metavar="N", help="Remove the first N steps.")] = 0,
+    tail: Annotated[int, typer.Option(min=0, metavar="N", help="Remove the last N steps.")] = 0,
+    idle: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FIELD", help="Remove the steps at each end in which it stands still."
+        ),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(min=0, metavar="X", help="The largest change that counts as idle.")
+    ] = 0,
+    yes: YesFlag = False,
+) -> None:
+    """Remove steps from the ends of episodes.
+
+    What is left of each is a whole episode. By default, every episode is trimmed.
+    """
+    if bool(head or tail) == (idle is not None) or (tolerance and idle is None):
+        raise typer.BadParameter("say what to trim: --head and --tail, or --idle and --tolerance")
+    selection = terminal.selection(episodes, where)
+
+    from diskreplay.curation import edits, trimming
+
+    rule = trimming.Ends(head, tail) if idle is None else trimming.Idle(idle, tolerance)
+    steps, count = edits.trim(store, selection, rule, partial(terminal.confirm, yes=yes))
+    say(f"Trimmed {counted(steps, 'step')} from {counted(count, 'episode')} in {shown(store)}")
+
+
+def fields(
+    store: StoreArgument,
+    drop: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD", help="Remove it. Repeatable.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename it. Repeatable.")
+    ] = None,
+    add: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=VALUE", help="Give every step this value. Repeatable."),
+    ] = None,
+    yes: YesFlag = False,
+) -> None:
+    """List, drop, rename or add fields.
+
+    Drops come first, then renames, then additions. No stored value is written again.
+    """
+    renames, constants = pairs_of("--rename", rename), pairs_of("--add", add)
+
+    from diskreplay.conditions import value_of
+    from diskreplay.curation import edits
+    from diskreplay.store.overview import describe
+
+    if drop or renames or constants:
+        values = {name: value_of(text) for name, text in constants.items()}
+        confirm = partial(terminal.confirm, yes=yes)
+        edits.change_fields(store, terminal.items_of(drop), renames, values, confirm)
+    found = describe(store)["fields"].items()
+    rows = [(name, about["dtype"], terminal.shape_text(about["shape"])) for name, about in found]
+    terminal.print_table(("field", "dtype", "shape"), rows)

@@ -1,0 +1,72 @@
+"""Conditions on episodes, such as `success=true` or `length>100`. Nothing is evaluated as code."""
+
+import json
+import operator
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from diskreplay.errors import UsageError
+
+_FORM = re.compile(r"(.*?)(!=|<=|>=|=|<|>|~)(.*)", re.DOTALL)
+_ORDERS: dict[str, Callable[[Any, Any], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+class Condition(NamedTuple):
+    """`text` is the value as it was written, and `value` what that spells."""
+
+    key: str
+    operator: str
+    text: str
+    value: Any
+
+    def holds(self, found: Any) -> bool:
+        if self.operator in ("=", "!="):
+            return self._equals(found) == (self.operator == "=")
+        word = self.value if isinstance(self.value, str) else self.text
+        if self.operator == "~":
+            if isinstance(found, list):
+                return any(map(self._equals, found))
+            return isinstance(found, str) and word in found
+        if isinstance(found, str) and isinstance(self.value, str):
+            return _ORDERS[self.operator](found, word)
+        are_numbers = isinstance(found, int | float) and isinstance(self.value, int | float)
+        return are_numbers and _ORDERS[self.operator](found, self.value)
+
+    def _equals(self, found: Any) -> bool:
+        return bool(found in (self.value, self.text))
+
+
+Conditions = tuple[Condition, ...]
+
+
+def checked(where: Any) -> Conditions:
+    """One condition, or a list of them."""
+    is_list = isinstance(where, Iterable) and not isinstance(where, str | bytes | dict)
+    return tuple(map(_condition, where if is_list else [where]))
+
+
+def value_of(text: str) -> Any:
+    """JSON if it parses, and otherwise the text. True and false may be in any case."""
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _condition(text: Any) -> Condition:
+    match = _FORM.fullmatch(text) if isinstance(text, str) else None
+    if not match or not match[1].strip():
+        raise UsageError(
+            f"{text!r:.80} is not a condition such as 'success=true' or 'length>100'; "
+            "the operators are =, !=, <, <=, >, >= and ~ (contains)"
+        )
+    key, sign, value = (part.strip() for part in match.groups())
+    if sign == "=" and match[3].startswith("="):
+        raise UsageError(f'write {text!r:.80} with one "="; quote a value that begins with another')
+    return Condition(key, sign, value, value_of(value))

@@ -1,0 +1,115 @@
+"""What a store's steps become in a new one: some fields, with other types, sizes or codecs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.codecs.lossy import channels_last
+from diskreplay.codecs.settings import in_full
+from diskreplay.errors import SchemaError, UsageError, import_extra
+from diskreplay.schema import nesting
+from diskreplay.schema.compression import Rules
+from diskreplay.schema.field import Field, is_lossy, varies
+from diskreplay.schema.schema import Columns, Schema
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A name also stands for the fields under it, and a part of `obs` for its twin.
+
+    Attributes:
+        fields: those to keep, or None for all. The flags that end episodes are always kept.
+        sizes: a height and a width for pictures.
+    """
+
+    fields: Sequence[str] | None = None
+    dtypes: Mapping[str, Any] = field(default_factory=dict)
+    sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    compression: Rules = field(default_factory=Rules)
+
+    def schema(self, source: Schema) -> Schema:
+        kept = {*_with_twins(source, self.fields), source.terminated, source.truncated}
+        fields = {name: each for name, each in source.fields.items() if name in kept}
+        for prefix, dtype in self.dtypes.items():
+            for name in _among(source, prefix, fields):
+                fields[name] = _changed(name, fields[name], dtype=dtype)
+        for prefix, size in self.sizes.items():
+            for name in _among(source, prefix, fields):
+                fields[name] = _changed(
+                    name, fields[name], shape=_resized_shape(name, fields[name], size)
+                )
+        self.compression.require_matches(fields)
+        for name, each in fields.items():
+            if self.compression.has_rule_for(name, each):
+                fields[name] = _changed(
+                    name, each, compression=self.compression.codec_of(name, each)
+                )
+        return Schema(fields, nesting.without_fields(source.outline, source.fields.keys() - kept))
+
+
+def kept_encoded(source: Schema, target: Schema) -> list[str]:
+    """The lossy fields whose packets can be copied as they are."""
+    pairs = [
+        (name, source.fields[name], target.fields[name])
+        for name in source.lossy.keys() & target.fields.keys()
+    ]
+    return [
+        n
+        for n, a, b in pairs
+        if a.shape == b.shape and in_full(a.compression) == in_full(b.compression)
+    ]
+
+
+def resized(target: Schema, columns: Columns) -> Columns:
+    """Columns whose pictures have the target's sizes."""
+    for name, column in columns.items():
+        if column.dtype != object and column.shape[1:] != target.fields[name].shape:
+            columns[name] = np.empty((len(column), *target.fields[name].shape), column.dtype)
+            for picture, out in zip(column, columns[name], strict=True):
+                _resize(channels_last(picture), channels_last(out))
+    return columns
+
+
+def _resize(picture: Array, out: Array) -> None:
+    """Pictures of bytes are smoothed. Others, such as depths, take the nearest pixel: a blend of a
+    near thing and a far one would be neither."""
+    if picture.dtype != np.uint8:
+        rows, columns = (
+            (np.arange(n) + 0.5) * m // n
+            for m, n in zip(picture.shape, out.shape[:2], strict=False)
+        )
+        out[:] = picture[rows.astype(int)[:, None], columns.astype(int)]
+        return
+    image = import_extra("PIL.Image", "formats")
+    source = image.fromarray(picture[:, :, 0] if picture.shape[2] == 1 else picture)
+    out[:] = np.reshape(source.resize(out.shape[1::-1], image.Resampling.BILINEAR), out.shape)
+
+
+def _with_twins(schema: Schema, names: Sequence[str] | None) -> list[str]:
+    twins, chosen = schema.successors | schema.predecessors, schema.select(names)
+    return [*chosen, *(twins[name] for name in chosen if name in twins)]
+
+
+def _among(source: Schema, prefix: str, kept: Mapping[str, Field]) -> list[str]:
+    if not (names := [name for name in _with_twins(source, [prefix]) if name in kept]):
+        raise UsageError(f"field {prefix!r} is to be changed, but --fields leaves it out")
+    return list(dict.fromkeys(names))
+
+
+def _changed(name: str, old: Field, **changes: Any) -> Field:
+    if is_lossy(old) and "dtype" in changes:
+        changes["compression"] = "auto"
+    try:
+        return replace(old, **changes)
+    except SchemaError as error:
+        raise SchemaError(f"field {name!r}: {error}") from None
+
+
+def _resized_shape(name: str, old: Field, size: tuple[int, int]) -> tuple[int, ...]:
+    shape = old.shape
+    if varies(old) or not (len(shape) == 2 or (len(shape) == 3 and {shape[0], shape[2]} & {1, 3})):
+        raise SchemaError(f"field {name!r} is {old}, which is not a picture to resize")
+    return (shape[0], *size) if len(shape) == 3 and shape[2] not in (1, 3) else (*size, *shape[2:])

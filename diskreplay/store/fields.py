@@ -1,0 +1,351 @@
+"""Adding, filling, dropping and renaming the fields of a store that has steps.
+
+Such a call holds the store's lock throughout, so other threads wait. A user's function may take
+long, so signal handlers may run while it does.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace as with_changes
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array, Episode
+from diskreplay.codecs.frames import Frame
+from diskreplay.codecs.lossy import LossyCodec
+from diskreplay.codecs.settings import MAX_GROUP
+from diskreplay.errors import CorruptionError, SchemaError, StorageError, UsageError
+from diskreplay.index.table import in_blocks
+from diskreplay.native.maps import scratch_array
+from diskreplay.sampling.window import Fields
+from diskreplay.schema import changes
+from diskreplay.schema.casts import column_length
+from diskreplay.schema.field import Field, is_lossy, item_bytes, varies
+from diskreplay.schema.schema import Schema, usual_field
+from diskreplay.storage import labels, ragged
+from diskreplay.storage.catalog import Segment
+from diskreplay.storage.segment import FieldRows, SegmentWriter, label_upload
+from diskreplay.storage.spool import Spool
+from diskreplay.store import edits
+from diskreplay.store.population import StorePopulation
+from diskreplay.store.state import State
+from diskreplay.store.store import Store
+
+Function = Callable[[Episode], Any]
+
+
+def annotate(store: Store, name: str, function: Function) -> None:
+    """Nothing changes until `function` has given good values for every episode."""
+    if not isinstance(name, str) or not callable(function):
+        raise UsageError(
+            f"annotate takes a field's name and a function, not {name!r}, {function!r}"
+        )
+    with store.lock, ExitStack() as stack:
+        with edits.editing(store) as state:
+            if state.schema is None or not len(state.index):
+                return
+            if state.schema.under(name):
+                edits.mutable_field(state, name)
+            schema, steps, spool = state.schema, _Steps(store, state, "annotate"), None
+        for places, values in steps.results(name, function, None, 0):
+            if name not in schema.fields:
+                found = with_changes(usual_field(name, values), mutable=True)
+                schema = changes.added(schema, name, found, _home_for(state, name))
+            spool = spool or stack.enter_context(steps.spool(schema.fields[name]))
+            spool.put(places, schema.cast_field(name, values))
+        with store.changing():
+            assert spool is not None and state.tail is not None
+            steps.require_unchanged()
+            if name not in state.index.mutable:
+                if state.catalog.homes:
+                    _remember(store, state, schema)
+                state.schema = schema
+                state.tail.follow(schema)
+                state.index.add_mutable(name, schema.home(name), schema.fields[name])
+                store.require_writer().leave_short_path()
+            steps.set_mutable(name, spool.get)
+
+
+def add_field(
+    store: Store, name: str, field: Field, fill: Any, wanted: Fields, replace: bool
+) -> None:
+    if not isinstance(field, Field):
+        raise UsageError(f"add_field takes a dr.Field, not {field!r}")
+    with _changing_fields(store) as state, ExitStack() as stack:
+        schema = _schema_with(store, state, changes.checked_name(name), field, fill, replace)
+        field, steps = schema.fields[name], _Steps(store, state, "add_field")
+        if is_lossy(field) and not callable(fill):  # Its pictures must be encoded once, for good.
+            extra = name in schema.successors
+            fill, wanted = lambda episode: schema.filled(name, episode.size + extra), []
+        if not callable(fill):
+            is_blank = not any(schema.fills.get(name, b""))
+            values = None if is_blank else lambda places: schema.filled(name, len(places))
+            return _adopt(store, schema, steps, name, values)
+        own, after = (stack.enter_context(steps.spool(field)) for _ in range(2))
+        steps.compute(schema, name, fill, wanted, own, after)
+        if field.mutable:
+            return _adopt(store, schema, steps, name, own.get)
+        segments = _write_shards(store, schema, steps, name, own, after)
+        _adopt(store, schema, steps, name, None, segments)
+        return _relabel(store, schema, segments)
+
+
+def edit_fields(
+    store: Store,
+    drops: list[str],
+    renames: Mapping[str, str],
+    constants: Mapping[str, tuple[Field, Any]],
+) -> None:
+    """Drop, then rename, then add constant fields that are not mutable, all in one commit."""
+    with _changing_fields(store) as state:
+        schema = planned(
+            state.require_schema(), _used_homes(store, state), drops, renames, constants
+        )
+        _adopt(store, schema, _Steps(store, state, "the edit"))
+
+
+def planned(
+    schema: Schema,
+    used: Mapping[str, Field],
+    drops: list[str],
+    renames: Mapping[str, str],
+    constants: Mapping[str, tuple[Field, Any]],
+) -> Schema:
+    homes = set(used) | set(map(schema.home, schema.fields))
+    for name in drops:
+        schema = changes.dropped(schema, name)
+    for old, new in renames.items():
+        schema = changes.renamed(schema, old, new)[0]
+    for name, (field, fill) in constants.items():
+        homes.add(home := changes.fresh_home(name, homes))
+        schema = changes.added(schema, name, field, home, changes.checked_fill(name, field, fill))
+    return schema
+
+
+@contextmanager
+def _changing_fields(store: Store) -> Iterator[State]:
+    """With every step sealed, and no compaction under way."""
+    writer = store.require_writer()
+    with writer.committer.alone():
+        with edits.editing(store) as state:
+            if store.chain.is_running:
+                raise UsageError("a connector cannot change the fields in the middle of a call")
+            if state.schema is None:
+                raise UsageError(
+                    "the store has no fields before its first step; pass schema= to open"
+                )
+            writer.seal()
+        yield state
+
+
+def _schema_with(
+    store: Store, state: State, name: str, field: Field, fill: Any, replace: bool
+) -> Schema:
+    if field.compression == "auto":
+        with suppress(SchemaError):  # The rule's codec does not suit it.
+            field = with_changes(field, compression=state.config.compression.codec_of(name, field))
+    constant = None if callable(fill) else changes.checked_fill(name, field, fill)
+    constant = None if field.mutable and not any(constant or b"") else constant
+    schema, home = state.require_schema(), changes.fresh_home(name, _used_homes(store, state))
+    change = changes.replaced if replace and name in schema.fields else changes.added
+    schema = change(schema, name, field, home, constant)
+    if name in schema.predecessors:
+        raise SchemaError(f"field {name!r} follows {name[5:]!r}; add that")
+    if codec := schema.lossy.get(name):
+        codec.require(field.shape)
+    return schema
+
+
+def _used_homes(store: Store, state: State) -> dict[str, Field]:
+    """Until a first edit the catalog lists none, and only checkpoints know of some."""
+    if state.catalog.homes:
+        return state.catalog.homes
+    with store.reading():
+        commits = [entry["commit"] for entry in state.checkpoints.values()]
+    stored = [store.log.header(number).header["schema"] for number in commits]
+    schemas = [*map(Schema.from_json, filter(None, stored)), state.require_schema()]
+    return {home: field for schema in schemas for home, field in schema.by_home().items()}
+
+
+def _home_for(state: State, name: str) -> str:
+    """Mutable fields have only derived arrays, so one that is gone leaves its home to the next."""
+    current = state.require_schema().by_home()
+    stored = [home for home, known in state.catalog.homes.items() if not known.mutable]
+    return changes.fresh_home(name, [*stored, *current])
+
+
+def _remember(store: Store, state: State, schema: Schema) -> None:
+    state.catalog.homes = _used_homes(store, state) | schema.by_home()
+
+
+def _adopt(
+    store: Store,
+    schema: Schema,
+    steps: "_Steps",
+    name: str = "",
+    values: Callable[[Array], Array] | None = None,
+    segments: list[Segment] | None = None,
+) -> None:
+    """Switch to a schema, and commit. A new mutable field `name` gets `values` for its places."""
+    with store.faults.shield:
+        with store.changing() as state:
+            steps.require_unchanged()
+            _remember(store, state, schema)
+            for segment in segments or ():
+                state.catalog.replace(segment)
+            store.require_writer().change_schema(schema)
+            if values and name in schema.mutable:
+                steps.set_mutable(name, values)
+        store.require_writer().committer.commit()
+
+
+def _write_shards(
+    store: Store, schema: Schema, steps: "_Steps", name: str, own: Spool, after: Spool
+) -> list[Segment]:
+    """Each live segment's entry, with the new field's shards. They are listed later, together."""
+    with store.changing() as state:  # So that what a kill leaves is known for what it is.
+        _remember(store, state, schema)
+    store.require_writer().committer.commit()
+    writer, home, done = SegmentWriter(store.backend, state.catalog), schema.home(name), []
+    created: list[str] = []
+    try:
+        for number in steps.segments:
+            with store.reading():
+                steps.require_unchanged()
+                segment = state.catalog.segments[number]
+                rows = steps.rows_of(
+                    segment, schema.fields[name], own, after, name in schema.successors
+                )
+            done.append(writer.extend(segment, FieldRows(home, schema.fields[name], rows), created))
+    except BaseException:
+        with suppress(StorageError):
+            store.backend.delete(created)
+        raise
+    return done
+
+
+def _relabel(store: Store, schema: Schema, segments: list[Segment]) -> None:
+    """So that the new shards are found even if every commit is lost."""
+    for segment in segments:
+        with suppress(StorageError, CorruptionError), store.reading() as state:
+            label = labels.read(store.backend, segment.number)
+            label.about["schema"] = schema.to_json()
+            store.backend.replace(*label_upload(state.catalog, segment, label)[:2])
+
+
+class _Steps:
+    """The live steps, which must not change. A step's *place* is its position from the head."""
+
+    def __init__(self, store: Store, state: State, call: str) -> None:
+        self._store, self._state, self._index, self._call = store, state, state.index, call
+        self._head, self._extent = state.index.head, self._now()
+
+    @property
+    def segments(self) -> list[int]:
+        return list(self._state.live_segments())
+
+    def require_unchanged(self) -> None:
+        if self._now() != self._extent:
+            raise UsageError(f"nothing may add or remove steps or fields while {self._call} runs")
+
+    def spool(self, field: Field) -> Spool:
+        return Spool(self._index.scratch, field, self._index.steps.count - self._head)
+
+    def results(
+        self, name: str, function: Function, wanted: Fields, extra: int
+    ) -> Iterator[tuple[Array, Any]]:
+        """Each episode's places, and what a function gives for it: `extra` rows more than those."""
+        store, index = self._store, self._index
+        with store.reading():
+            population = StorePopulation(store, self._state)
+            episode_ids = population.episode_ids()
+        for episode_id in episode_ids[:, None]:
+            with store.reading():
+                episode = population.look_up_episode(
+                    index.find_episodes(episode_id)[0], wanted, True
+                )
+            if extra and len(episode.gaps):
+                raise UsageError(
+                    f"episode {episode.id} has lost steps, so T + 1 rows cannot give "
+                    f"next_{name}; trim or delete it first"
+                )
+            ids, values = episode.ids.copy(), function(episode)
+            if column_length(name, values) != len(ids) + extra:
+                raise SchemaError(
+                    f"field {name!r} got {len(values)} values for the {len(ids)} steps of episode "
+                    f"{episode_id[0]}" + ", and needs one more, for the last next_obs" * extra
+                )
+            with store.reading():
+                self.require_unchanged()
+                places = index.find(ids) - self._head
+            yield places, values
+
+    def compute(
+        self,
+        schema: Schema,
+        name: str,
+        function: Function,
+        wanted: Fields,
+        own: Spool,
+        after: Spool,
+    ) -> None:
+        """`after` gets the values of `next_obs`, for a field that has them."""
+        extra = int(name in schema.successors)
+        for places, values in self.results(name, function, wanted, extra):
+            column = schema.cast_field(name, values)
+            if codec := schema.lossy.get(name):
+                with self._store.reading():
+                    rows = self._index.describe(places + self._head).refs // 2
+                column = _encoded(codec, column, np.append(rows, rows[-1:] + 1)[: len(column)])
+            own.put(places, column[: len(places)])
+            if extra:
+                after.put(places, column[1:])
+
+    def rows_of(
+        self, segment: Segment, field: Field, own: Spool, after: Spool, paired: bool
+    ) -> Array:
+        """A field's rows in a segment. A step's `next_obs` is in the row after it."""
+        positions = self._state.segment_positions(segment)
+        at = self._index.describe(positions).refs // 2 % self._state.catalog.segment_rows
+        if varies(field) or is_lossy(field):
+            rows = np.empty(segment.rows, object)
+            rows.fill(ragged.blank_value(field) if varies(field) else None)
+        else:
+            rows = scratch_array(self._index.scratch, (segment.rows, *field.shape), field.dtype)
+
+        def copy(part: slice) -> None:
+            places = positions[part] - self._head
+            if paired:
+                rows[at[part] + 1] = after.get(places)
+            rows[at[part]] = own.get(places)
+
+        in_blocks(len(positions), item_bytes(field), copy)
+        return rows
+
+    def set_mutable(self, name: str, values: Callable[[Array], Array]) -> None:
+        table, live = self._index.mutable[name], self._index.live_positions()
+        table.load(live)  # If that fails, nothing has changed.
+        in_blocks(
+            len(live),
+            table.record_bytes,
+            lambda at: table.write(live[at], values(live[at] - self._head)),
+        )
+        self._state.edits += 1
+
+    def _now(self) -> tuple[object, ...]:
+        state = self._state
+        return state.index.next_id, len(state.index), state.index.layout, state.schema
+
+
+def _encoded(codec: LossyCodec, column: Array, rows: Array) -> Array:
+    """Frames in groups that each lie within one chunk, given the rows that they will have."""
+    starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (rows % codec.group == 0)).tolist()
+    result = column.copy()
+    for start, stop in pairwise([*starts, len(rows)]):
+        given, previous = [at for at in range(start, stop) if column[at].pixels is not None], None
+        packets = codec.encode_group([column[at].pixels for at in given]) if given else []
+        for at, packet in zip(given, packets, strict=True):
+            result[at] = previous = Frame(None, packet, previous, int(rows[at]) % MAX_GROUP)
+    return result
