@@ -21,6 +21,7 @@ from diskreplay.formats.names import EPISODE_NAME, EPISODE_WORD, top, usual_name
 from diskreplay.formats.recording import Recording
 from diskreplay.formats.table import FlatTable, as_facts
 
+_NAMED_EPISODE = re.compile(rf"{EPISODE_WORD}\d+", re.IGNORECASE)
 _NUMBERED = (
     re.compile(rf"(?:{EPISODE_WORD})?(?P<number>\d+)_(?P<name>.+)(?P<part>)", re.IGNORECASE),
     re.compile(
@@ -83,15 +84,13 @@ def read(
 def tables(root: Group, label: str, job: Job) -> Tables:
     """A file's tables. The first has what the file says of the whole dataset."""
     names = root.names()
-    has_episodes = any(
-        re.match(EPISODE_WORD + r"\d+$", name) and root.group(name) for name in names
-    )
+    has_episodes = any(_NAMED_EPISODE.fullmatch(name) and root.group(name) for name in names)
     if not job.declared and (has_episodes or not _has_steps(names, job)):
-        if sets := _numbered_sets(names, job):
+        if sets := _numbered_sets(root, job):
             return _set_tables(root, sets, job)
         facts = root.attributes()
         episodes, others = _search(root, facts, job)
-        if episodes:
+        if episodes and not _run_side_by_side(episodes, others):
             return _group_tables(episodes, others, facts, job)
     table = _table(label, root.columns({name: name for name in names}), job)
     table.facts, job.layout = root.attributes(), "an array a field"
@@ -115,17 +114,39 @@ def _has_steps(names: Iterable[str], job: Job) -> bool:
     return any(name in mapped or usual_name(name) in _OF_A_STEP for name in names)
 
 
-def _numbered_sets(names: list[str], job: Job) -> dict[int, dict[str, str]]:
+def _length(parent: Group, names: Iterable[str]) -> int:
+    """The most rows of any array at or under some names."""
+    columns = parent.columns({name: name for name in names})
+    return max((column.shape[0] for column in columns.values() if column.shape), default=0)
+
+
+def _differ_in_length(parent: Group, sets: Iterable[Iterable[str]]) -> bool:
+    """Numbered things are episodes if so. Otherwise they may be cameras or joints."""
+    return len({_length(parent, names) for names in islice(sets, _SURVEYED)}) > 1
+
+
+def _run_side_by_side(groups: list[_Entry], others: list[_Entry]) -> bool:
+    """Such as two arms with one clock, which are parts of the same steps."""
+    if len(groups) > _SURVEYED or any(EPISODE_NAME.fullmatch(entry.name) for entry in groups):
+        return False
+    inside, outside = (
+        {_length(entry.parent, [entry.name]) for entry in entries[:_SURVEYED]}
+        for entries in (groups, others)
+    )
+    return len(inside) == 1 and inside <= outside and min(inside) > len(groups) > 1
+
+
+def _numbered_sets(root: Group, job: Job) -> dict[int, dict[str, str]]:
     """For names such as `actions_3`, those of each number, and what they are without it."""
+    names = [name for name in root.names() if root.group(name) is None]
     for pattern in _NUMBERED:
         sets: dict[int, dict[str, str]] = defaultdict(dict)
         for found in filter(None, map(pattern.fullmatch, names)):
             part = f"/{found['part']}" if found["part"] else ""
             sets[int(found["number"])][found[0]] = found["name"] + part
-        kinds = [
-            {top(n) for n in each.values() if _has_steps([top(n)], job)} for each in sets.values()
-        ]
-        if kinds and all(kinds):
+        kinds = {frozenset(map(top, each.values())) for each in sets.values()}
+        is_known = all(_has_steps(kind, job) for kind in kinds)
+        if sets and (is_known or (len(kinds) == 1 and _differ_in_length(root, sets.values()))):
             return dict(sorted(sets.items()))
     return {}
 
@@ -153,11 +174,18 @@ def _search(root: Group, facts: dict[str, Any], job: Job) -> tuple[list[_Entry],
         limits.check_depth(f"the group {prefix!r}", prefix.count("/"))
         if (opened := opened + 1) > limits.MAX_ENTRIES or len(episodes) > limits.MAX_GROUPS:
             raise UsageError("it has too many groups")
-        for name in sorted(parent.names(), key=by_number):
+        names = sorted(parent.names(), key=by_number)
+        numbered = [name for name in names if name[-1:].isdecimal() and parent.group(name)]
+        are_episodes = _differ_in_length(parent, ([name] for name in numbered))
+        for name in names:
             entry, group = _Entry(prefix + name, parent, name), parent.group(name)
             if group is None or usual_name(name) in ("info", "metadata", "mask"):
                 others.append(entry)
-            elif EPISODE_NAME.fullmatch(name) or _has_steps(group.names(), job):
+            elif (
+                (are_episodes and name[-1].isdecimal())
+                or _NAMED_EPISODE.fullmatch(name)
+                or _has_steps(group.names(), job)
+            ):
                 episodes.append(entry)
             else:
                 facts.update(group.attributes())

@@ -19,10 +19,11 @@ _PROBED_ROWS, _PROBED_VALUES = 20_000, 256
 
 def take_listed(columns: dict[str, Column]) -> Array | None:
     """The cumulative ends, if a column lists them or the lengths. It is taken out."""
-    if "episode_ends" in columns:
-        return columns.pop("episode_ends").read()
-    name = next((name for name in _LENGTHS if name in columns), None)
-    return None if name is None else np.cumsum(columns.pop(name).read())
+    for name in ("episode_ends", *_LENGTHS):
+        if name in columns and columns[name].shape:
+            listed = columns.pop(name).read()
+            return np.cumsum(listed) if name in _LENGTHS else listed
+    return None
 
 
 def checked(ends: Array, rows: int) -> Array:
@@ -50,6 +51,8 @@ def marked(marker: str, values: Array) -> Array:
         return np.append(as_flags(marker, values)[1:], False)
     if marker == "step_type":  # As in dm_env, where 0 is a reset.
         return np.append(~as_flags(marker, values)[1:], False)
+    if values.size != len(values):
+        raise UsageError(f"{marker!r} must hold one label a step")
     labels = values.reshape(len(values))
     last = np.append(labels[1:] != labels[:-1], False)
     if len(np.unique(labels)) != last.sum() + 1:

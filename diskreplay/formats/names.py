@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import Any
 
 from diskreplay.errors import UsageError
@@ -40,8 +41,10 @@ def top(name: str) -> str:
 def usual_names(columns: Collection[str]) -> dict[str, str]:
     """Our name for each column. Of two spellings of one thing, the likelier one gets it."""
     tops, renames = set(map(top, columns)), {}
+    in_any_case = {name.lower(): name for name in sorted(tops)}
     for usual, spellings in SPELLINGS.items():
-        if found := next((name for name in (usual, *spellings) if name in tops), None):
+        exact = (name for name in (usual, *spellings) if name in tops)
+        if found := next(chain(exact, filter(None, map(in_any_case.get, (usual, *spellings)))), ""):
             renames[found] = usual
     parts = {name: name.partition("/") for name in columns}
     return {

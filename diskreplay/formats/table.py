@@ -109,7 +109,8 @@ class FlatTable:
         for first in ("action", "reward", "terminated", "obs"):
             if counts := [count for name, count in sized.items() if is_under(name, first)]:
                 return counts[0]
-        return max(sized.values(), default=0)
+        most = max(sized.values(), default=0)
+        return most - (most > 2 and most - 1 in sized.values())  # The longer have a final row.
 
     def _find_ends(self, rows: int, wanted: dict[str, str], job: Job) -> tuple[Array, Columns]:
         """Where the episodes end, and the flag columns made to agree with that."""
@@ -120,7 +121,8 @@ class FlatTable:
         even = {c: column for c, column in self.columns.items() if column.shape[:1] == (rows,)}
         sources = {n: c for flag in FLAGS for c, n in wanted.items() if n == flag and c in even}
         flags = {name: as_flags(c, even[c].read()) for name, c in sources.items()}
-        if sources.get("terminated") in ("done", "dones") and "truncated" in flags:
+        is_done = sources.get("terminated", "").lower() in ("done", "dones")
+        if is_done and "truncated" in flags:
             flags["terminated"] = flags["terminated"] & ~flags["truncated"]  # Done is either.
         if self.ends is not None:
             lengths = [self.columns[c].shape[:1] for c, n in wanted.items() if top(n) in SPELLINGS]
@@ -135,7 +137,7 @@ class FlatTable:
             self._doubt_time_limits(last, flags, wanted, job)
         elif "terminated" in flags and "truncated" not in flags and not job.declared:
             flags["truncated"] = last & ~flags["terminated"]
-            if sources["terminated"] in ("done", "dones"):
+            if is_done:
                 job.note("'done' does not tell a time-out apart, and counts as terminated")
         ends = endings.settled(last, flags, sources, job)
         for clock in () if job.declared else even.keys() & endings.CLOCKS:

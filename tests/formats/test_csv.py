@@ -82,6 +82,7 @@ def test_every_way_of_saving_gives_the_same_store(tmp_path, path, form, no_sync)
         (CLEAN.replace("\n", "\n,m,m/s,,,,\n", 1), "line 2, has .* is due$"),
         (CLEAN.replace("0.25", '"0,25"'), "points and commas are mixed.*line 2.*line 3"),
         ('action,reward\n1,"1,234"\n', "decimals or thousands in '1,234'"),
+        ("action;reward\n1;1.234\n", "decimals or thousands in '1.234'"),
         (CLEAN.replace("0.25", "0,25"), "line 3, has 8 cells"),
         (CLEAN[:-12], "line 4, has 5 cells"),
         (CLEAN.replace("stop", '"stop'), "is not CSV"),

@@ -93,6 +93,30 @@ def test_groups_that_are_splits_hold_many_episodes(write, path):
     assert sizes(episodes) == [4, 3, 3] * 2 and episodes[3].metadata["group"] == "train"
 
 
+@pytest.mark.parametrize("place", ["run_{n}/{k}", "{k}_{n}"])
+def test_unfamiliar_names_are_episodes_if_their_lengths_differ(write, path, place):
+    lengths = {(n, k): 3 + n + (k == "x") for n in (0, 1) for k in "xu"}
+    source = write({place.format(n=n, k=k): np.arange(rows) for (n, k), rows in lengths.items()})
+    with pytest.warns(UserWarning, match="if one of (u, x|x, u) is the action"):
+        assert import_dataset(source, path, dry_run=True).steps == 7
+    _, episodes = imported(source, path, map={"u": "action", "x": "obs"})
+    assert joined(episodes, "next_obs").tolist() == [1, 2, 3, 1, 2, 3, 4]
+
+
+@pytest.mark.filterwarnings("ignore:the store will have no action")
+@pytest.mark.parametrize(
+    "names", [["left/action", "right/action", "time"], ["camera/0/rgb", "camera/1/rgb", "x/y"]]
+)
+def test_groups_that_run_side_by_side_are_one_episode(write, path, names):
+    report, episodes = imported(write(dict.fromkeys(names, np.arange(4))), path)
+    assert (sizes(episodes), sorted(report.fields)) == ([4], names)
+
+
+def test_names_are_known_in_any_letter_case(write, path):
+    _, (episode,) = imported(write({"Episode_0/Actions": [5], "Episode_0/Obs": [1, 2]}), path)
+    assert (episode["obs"][0], episode["action"][0], episode["next_obs"][0]) == (1, 5, 2)
+
+
 def test_tuple_observations_as_d3rlpy_numbers_them(write, path):
     named = {"observations_0_0": np.arange(3), "observations_0_1": np.eye(3), "terminated_0": True}
     _, (episode,) = imported(write(named | {"actions_0": np.ones(3)}), path)

@@ -68,13 +68,14 @@ class Cells:
     def _decimal_mark(self) -> str:
         """The only mark that makes a number of some cell. With no such cell, 1,234 is unclear."""
         proofs: dict[str, str] = {}
-        unclear = ""
+        # Spreadsheets that separate with semicolons mark thousands with points.
+        unclear, doubtful = "", "[,.]" if self._sheet.separator == ";" else ","
         for name in filter(self._is_numeric, self._texts):
             point, comma = self._fits[name].values()
             for mark, only in ((".", point & ~comma), (",", comma & ~point)):
                 if only.any():
                     proofs.setdefault(mark, self._quoted(name, int(np.argmax(only))))
-            if (either := point & comma & _matching(self._texts[name], ",")).any():
+            if (either := point & comma & _matching(self._texts[name], doubtful)).any():
                 unclear = unclear or self._quoted(name, int(np.argmax(either)))
         if len(proofs) > 1:
             raise UsageError(
@@ -82,8 +83,8 @@ class Cells:
             )
         if unclear and not proofs:
             raise UsageError(
-                f"a comma may mark decimals or thousands in {unclear}; save the file with "
-                "decimal points and no thousands separator"
+                f"the mark may be for decimals or thousands in {unclear}; save the file with "
+                "commas between cells, decimal points and no thousands separator"
             )
         return next(iter(proofs), ".")
 

@@ -39,6 +39,7 @@ class Sheet(NamedTuple):
     lines: Array
     ends: list[int]
     skipped: bool
+    separator: str
 
     def place(self, row: int) -> str:
         return f"{self.files[bisect_right(self.ends, row)]}, line {self.lines[row]}"
@@ -74,7 +75,7 @@ def read(
         name: pa().chunked_array([c for p in parts for c in p[name].chunks], "string")
         for name in parts[0]
     }
-    return Sheet(columns, files, np.array(lines, np.int64), ends, skipped)
+    return Sheet(columns, files, np.array(lines, np.int64), ends, skipped, header.separator)
 
 
 def _rows(file: Path, separator: str, strict: bool = True) -> Iterator[Row]:
