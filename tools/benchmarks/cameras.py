@@ -26,7 +26,7 @@ LEAST_PSNR, RATE = 37.5, 30
 IMPORT = """
 import re, sys
 from diskreplay.formats import import_dataset
-import_dataset(sys.argv[1], sys.argv[2], compression=sys.argv[3])
+import_dataset(sys.argv[1], sys.argv[2], compression=sys.argv[3], complete_only=True)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
@@ -46,7 +46,7 @@ def camera_of(buffer: dr.Buffer) -> str:
 
 def imported(folder: Path, dataset: str, codec: str) -> Path:
     if not (store := folder / f"{dataset}-{codec}").exists():
-        import_dataset(DATA / dataset, store, compression=codec)
+        import_dataset(DATA / dataset, store, compression=codec, complete_only=True)
     return store
 
 
