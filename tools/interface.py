@@ -22,11 +22,12 @@ ADAPTERS = ["gymnasium", "torch", "sb3", "torchrl", "ray", "rllib"]
 MODULES = [f"diskreplay{name}" for name in CORE]
 MODULES += [f"diskreplay.integrations.{name}" for name in ADAPTERS]
 # What public calls return, and users never construct.
-RETURNED = {"Buffer", "Client", "Episodes", "Many", "Mix", "Server", "View"}
+RETURNED = {"Buffer", "Client", "Episodes", "Many", "Mix", "RemoteBuffer", "Server", "View"}
 INTRODUCTION = """# Reference
 
 These names, and the [commands](cli.md), keep working in every later release. All other modules are
 private. `help()` describes a name in full. `python -m tools.interface` writes this page.
+The [d3rlpy adapter](d3rlpy.md) needs an environment of its own, and is described on its page.
 """
 
 

@@ -42,9 +42,10 @@ def act(out: Any, actor: int, acknowledge: Any, should_stop: Any) -> int:
         if kind == "add":
             for row in range(len(steps["count"])):
                 out.add({name: column[row] for name, column in steps.items()})
+        elif kind == "extend":
+            out.extend(steps)
         else:
-            columns = steps if kind == "extend" else {k: v[:, None] for k, v in steps.items()}
-            getattr(out, kind)(columns)
+            out.add_rollout({k: v[:, None] for k, v in steps.items()}, autoreset="disabled")
         if rng.random() < 0.1:
             out.flush()
             acknowledge(actor, done)

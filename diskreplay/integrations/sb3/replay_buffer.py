@@ -1,12 +1,15 @@
 """The class that Stable-Baselines3 takes as `replay_buffer_class`."""
 
+import inspect
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 import diskreplay as dr
@@ -20,6 +23,7 @@ from diskreplay.integrations.sb3.stacks import DEEPEST
 
 _STOCK_ARRAYS = {"observations", "next_observations", "actions", "rewards", "dones", "timeouts"}
 _NOT_SAVED = {"_attachment", "_layout", "_recorder", "_fitted"}
+_UNSTATED_GAMMA = float("0.99")  # Known by its identity from a 0.99 that the user gives.
 
 
 class DiskReplayBuffer(ReplayBuffer):
@@ -29,7 +33,7 @@ class DiskReplayBuffer(ReplayBuffer):
     and rewinds the store to it at its first `add`.
 
     Args:
-        n_steps, gamma: for n-step returns. The algorithm does not pass on its own.
+        n_steps, gamma: for n-step returns. By default `gamma` is the model's.
         frame_stack: how many frames each observation stacks. None finds out; 1 means no stack.
         keep_saves: keep only this many of the newest saves loadable. None keeps all.
         seed: seeds a new store's draws. By default it follows from the model's seed.
@@ -50,7 +54,7 @@ class DiskReplayBuffer(ReplayBuffer):
         *,
         path: str | os.PathLike[str] | None = None,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float = _UNSTATED_GAMMA,
         frame_stack: int | None = None,
         keep_saves: int | None = None,
         seed: int | None = None,
@@ -69,7 +73,7 @@ class DiskReplayBuffer(ReplayBuffer):
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps = checks.whole("n_steps", n_steps)
-        self.gamma = checks.number("gamma", gamma, 0, 1)
+        self.gamma = _gamma_for(self.n_steps, gamma)
         self._frame_stack = _checked_frame_stack(frame_stack)
         self._keep_saves = checked_keep_saves(keep_saves)
         options = {
@@ -235,6 +239,22 @@ def _checked_frame_stack(frame_stack: Any) -> int | None:
     if frame_stack is not None and checks.whole("frame_stack", frame_stack) > DEEPEST:
         raise dr.UsageError(f"frame_stack must be at most {DEEPEST}, not {frame_stack}")
     return frame_stack
+
+
+def _gamma_for(n_steps: int, given: float) -> float:
+    """A model does not pass its gamma to a custom buffer, so we look for it among our callers."""
+    gamma, frame = checks.number("gamma", given, 0, 1), inspect.currentframe()
+    while frame and frame.f_code is not OffPolicyAlgorithm._setup_model.__code__:  # noqa: SLF001
+        frame = frame.f_back
+    models = frame.f_locals["self"].gamma if frame else None
+    if models is not None and given is _UNSTATED_GAMMA:
+        return float(models)
+    if n_steps > 1 and (given is _UNSTATED_GAMMA or models not in (None, gamma)):
+        other = (
+            "the model's may differ; pass gamma=" if models is None else f"the model's is {models}"
+        )
+        warnings.warn(f"{n_steps}-step returns use gamma={gamma}, and {other}", stacklevel=3)
+    return gamma
 
 
 def _peek_seed() -> int:

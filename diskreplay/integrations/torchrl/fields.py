@@ -29,7 +29,9 @@ _NOT_OBSERVED = {"action", "done", *_SIGNALS}
 def to_columns(data: TensorDictBase, without: set[Key]) -> dict[Key, Array]:
     """Arrays by the paths of their fields."""
     items = data.items(include_nested=True, leaves_only=True, is_leaf=is_leaf_nontensor)
-    arrays = {as_key(key): _array(key, value) for key, value in items if as_key(key) not in without}
+    arrays = {
+        as_key(key): to_array(key, value) for key, value in items if as_key(key) not in without
+    }
     columns = {}
     for key, values in arrays.items():
         is_next = key[0] == "next"
@@ -96,7 +98,7 @@ def _is_signal(key: Key, values: Array, batch_dims: int) -> bool:
     return is_named and values.dtype == _SIGNALS[key[0]] and values.shape[batch_dims:] == (1,)
 
 
-def _array(key: Any, value: Any) -> Array:
+def to_array(key: Any, value: Any) -> Array:
     if not torch.is_tensor(value):
         values = np.array(value.tolist(), object)
         if values.shape == value.shape and all(isinstance(each, str) for each in values.flat):

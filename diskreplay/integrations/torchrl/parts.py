@@ -5,6 +5,10 @@ The store keeps all the state, so only the storage has anything to save.
 
 import json
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +22,13 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.integrations import saves
 from diskreplay.integrations.torchrl import fields
+from diskreplay.integrations.torchrl.trajectories import Trajectories
+from diskreplay.sampling.window import Reach
+from diskreplay.source import run
 
 _SAVE_FILE = "diskreplay.json"
+
+_turn = threading.local()
 
 
 class StoreStorage(Storage):
@@ -122,9 +131,15 @@ class _Stateless:
 
 
 class StoreWriter(_Stateless, Writer):
-    def __init__(self, priority_key: Any) -> None:
+    _traj_key: Any = None
+    _trajectories: Trajectories | None = None
+
+    def __init__(self, priority_key: Any, traj_key: Any) -> None:
         Writer.__init__(self)
-        self._priority_key = priority_key
+        self._priority_key, self._traj_key = priority_key, traj_key
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_trajectories": None}
 
     @property
     def _write_count(self) -> int:
@@ -153,16 +168,31 @@ class StoreWriter(_Stateless, Writer):
         given = data.get(self._priority_key, None)
         priorities = None if given is None else one_each(given, data.shape)
         ids = np.empty((envs, steps), np.int64)
-        for turn in range(min(envs, steps)):
-            rows: Any = turn if envs <= steps else (slice(None), turn)
-            part = fields.nest(columns, rows)
-            priority = None if priorities is None else priorities[rows]
-            if envs <= steps:
-                ids[rows] = store.extend(part, stream=turn, priority=priority)
-            else:
-                ids[rows] = store.add_batch(part, priority=priority, autoreset="disabled")
+        if self._trajectories is None or self._trajectories.store is not store:
+            self._trajectories = Trajectories(store, self._traj_key)
+        with self._trajectories.following(data) as begins:
+            for rows in _parts(begins):
+                part = fields.nest(columns, rows)
+                priority = None if priorities is None else priorities[rows]
+                firsts = begins[rows][:1] if envs <= steps else begins[rows]
+                for stream in np.flatnonzero(firsts).tolist():
+                    store.end_episode(rows[0] if envs <= steps else stream)
+                if envs <= steps:
+                    ids[rows] = store.extend(part, stream=rows[0], priority=priority)
+                else:
+                    ids[rows] = store.add_batch(part, priority=priority, autoreset="disabled")
         self._storage.write_count += ids.size
         return torch.from_numpy(ids)
+
+
+def _parts(begins: Array) -> list[Any]:
+    """What each call adds: a stream's run within one trajectory or, if there are more streams
+    than moments, a moment."""
+    envs, steps = begins.shape
+    if envs > steps:
+        return [(slice(None), turn) for turn in range(steps)]
+    edges = [[0, *(np.flatnonzero(row[1:]) + 1).tolist(), steps] for row in begins]
+    return [(env, slice(*run)) for env in range(envs) for run in pairwise(edges[env])]
 
 
 class StoreSampler(_Stateless, Sampler):
@@ -171,9 +201,26 @@ class StoreSampler(_Stateless, Sampler):
     def __init__(self, sequence_length: int | None) -> None:
         self._length = sequence_length
 
+    def count_starts(self, source: Any) -> int:
+        """How many different samples there are."""
+        if not self._length:
+            return len(source)
+        reach = Reach(ahead=self._length - 1, full=True)
+        return run(source, lambda population: len(population.eligible(reach)))
+
+    @contextmanager
+    def drawing_from(self, source: Any, count: int) -> Iterator[None]:
+        """Set where this thread's draws come from, and their size."""
+        _turn.chosen = source, count
+        try:
+            yield
+        finally:
+            _turn.chosen = None
+
     def sample(self, storage: Any, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         store, length = storage.store, self._length
-        batch = store.sample_sequences(batch_size, length) if length else store.sample(batch_size)
+        source, count = getattr(_turn, "chosen", None) or (store, batch_size)
+        batch = source.sample_sequences(count, length) if length else source.sample(count)
         index = torch.from_numpy(batch.ids)
         storage.drawn = index, batch
         is_weighted = isinstance(store.sampler, dr.Prioritized)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Iterator
 from typing import Any, Self
 
 from tensordict import TensorDictBase
@@ -23,10 +24,14 @@ class DiskReplayBuffer(TensorDictReplayBuffer):
     Args:
         priority_key: where `update_tensordict_priority` and `extend` find priorities.
         sequence_length: sample `[batch_size, sequence_length]` runs, each inside one episode.
+        traj_key: an episode also ends where this changes. By default it is
+            `("collector", "traj_ids")` or `"episode"`, if the steps have one, as in `SliceSampler`.
         keep_saves: keep only this many of the newest saves loadable. None keeps all.
         options: TorchRL's `batch_size`, `transform`, `pin_memory` and `prefetch`, and any
             argument of `dr.open`, such as `capacity` and `sampler=dr.Prioritized()`.
     """
+
+    _prefetch: bool
 
     def __init__(
         self,
@@ -34,6 +39,7 @@ class DiskReplayBuffer(TensorDictReplayBuffer):
         *,
         priority_key: Any = "td_error",
         sequence_length: int | None = None,
+        traj_key: Any = None,
         keep_saves: int | None = None,
         **options: Any,
     ) -> None:
@@ -50,7 +56,7 @@ class DiskReplayBuffer(TensorDictReplayBuffer):
             super().__init__(
                 storage=storage,
                 sampler=StoreSampler(sequence_length),
-                writer=StoreWriter(priority_key),
+                writer=StoreWriter(priority_key, traj_key),
                 collate_fn=_as_it_is,
                 priority_key=priority_key,
                 **theirs,
@@ -79,6 +85,21 @@ class DiskReplayBuffer(TensorDictReplayBuffer):
         index = self._extend(data.exclude(self.priority_key) if update_priority is False else data)
         self._set_index_in_td(data, index)
         return index
+
+    def __iter__(self) -> Iterator[Any]:
+        """Under `dr.Epochs()`, a loop makes one pass of its own. Its last batch may be short."""
+        if self._batch_size is None or not isinstance(self.store.sampler, dr.Epochs):
+            yield from super().__iter__()
+            return
+        view = self.store.view()
+        for left in range(self._sampler.count_starts(view), 0, -self._batch_size):
+            prefetch, self._prefetch = self._prefetch, False
+            try:
+                with self._sampler.drawing_from(view, min(left, self._batch_size)):
+                    batch = self.sample()
+            finally:
+                self._prefetch = prefetch
+            yield batch
 
     def update_priority(self, index: Any, priority: Any) -> None:
         with self._replay_lock:

@@ -278,3 +278,14 @@ except Exception as error:
     print(error)
 """
     assert f"pip install 'diskreplay[{extra}]'" in python(code)
+
+
+def test_n_step_returns_use_the_models_gamma(tmp_path):
+    model = make(tmp_path / "a", gamma=0.9, replay={"n_steps": 3}).learn(15)
+    discounts = model.replay_buffer.sample(200).discounts
+    assert sorted(set(discounts.ravel().tolist())) == pytest.approx([0.729, 0.81, 0.9])
+    model.replay_buffer.close()
+    with pytest.warns(UserWarning, match=r"use gamma=0.99, and the model's is 0.9"):
+        make(tmp_path / "b", gamma=0.9, replay={"n_steps": 3, "gamma": 0.99})
+    with pytest.warns(UserWarning, match="the model's may differ"):
+        DiskReplayBuffer(10, VECTOR, VECTOR, path=tmp_path / "c", n_steps=3)

@@ -189,3 +189,43 @@ def test_refusals_name_their_cause_and_change_nothing(tmp_path, path, call, name
         call(replay, tmp_path / "other")
     assert (replay["x"].tolist(), replay.write_count) == ([0, 1], 2)
     assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize("key", ["episode", ("collector", "traj_ids"), "take"])
+@pytest.mark.parametrize("size", [10, 4, 1])
+@pytest.mark.parametrize("envs", [1, 5])
+def test_no_sequence_crosses_from_one_trajectory_to_the_next(path, key, size, envs):
+    labels = torch.tensor([3, 3, 0, 1, 1, 1, 2, 2, 2, 3])
+    data = steps(0, 10).set(key, labels).expand(envs, 10)
+    options = {"sequence_length": 3, **({"traj_key": key} if key == "take" else {})}
+    for parts in (data[:, :4], data[:, 4:]):  # It is reopened in the middle of a trajectory.
+        replay = DiskReplayBuffer(path, **options)
+        for part in parts.split(size, dim=1):
+            replay.extend(part)
+        replay.close()
+    replay = DiskReplayBuffer(path, **options)
+    assert set(map(tuple, replay.sample(100)["x"].tolist())) == {(3, 4, 5), (6, 7, 8)}
+    assert len(replay.store.episodes) == 5 * envs
+    replay.close()
+
+
+def test_a_traj_key_that_the_steps_lack_is_refused(path):
+    replay = DiskReplayBuffer(path, traj_key="take")
+    with pytest.raises(dr.UsageError, match="no key 'take'"):
+        replay.extend(steps(0, 3))
+    replay.close()
+
+
+@pytest.mark.parametrize(
+    ("options", "count"), [({}, 27), ({"prefetch": 2}, 27), ({"sequence_length": 3}, 25)]
+)
+def test_a_loop_under_epochs_makes_one_pass(path, options, count):
+    replay = DiskReplayBuffer(path, sampler=dr.Epochs(), batch_size=8, **options)
+    replay.extend(steps(0, 27))
+    replay.sample()
+    passes = [[batch["x"].reshape(len(batch), -1)[:, 0] for batch in replay] for _ in range(2)]
+    for batches in passes:
+        assert list(map(len, batches)) == [8, 8, 8, count - 24]
+        assert sorted(torch.cat(batches).tolist()) == list(range(count))
+    assert passes[0][0].tolist() != passes[1][0].tolist()
+    replay.close()

@@ -1,0 +1,215 @@
+"""`serve`, which runs a buffer as a Ray actor, and the handle through which it is used."""
+
+import inspect
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Generator, Mapping
+from copy import deepcopy
+from functools import partial, wraps
+from typing import Any, Self
+
+import numpy as np
+import ray
+from ray.exceptions import ActorDiedError, GetTimeoutError, RayActorError, RayTaskError
+
+from diskreplay import checks
+from diskreplay.batch import Batch
+from diskreplay.buffer import Buffer
+from diskreplay.buffer import open as open_store
+from diskreplay.errors import StorageError, UsageError
+from diskreplay.integrations.ray.service import Service
+from diskreplay.prefetch import prefetched
+from diskreplay.server.client import Client, settle
+from diskreplay.server.wire import Message
+from diskreplay.urls import absolute_url, shown_url
+
+_POLL_SECONDS = 0.2
+_MOST_CALLERS = 1024
+
+
+def serve(
+    url: str | os.PathLike[str],
+    *,
+    timeout: float = 60,
+    actor_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> "RemoteBuffer":
+    """Open a store in a Ray actor, for actors and learners on any node. Ray restarts it if it dies.
+
+    Args:
+        url: a bucket or a shared file system, unless `actor_options` holds the actor to one node.
+        timeout: the seconds for which a call waits for the actor to come back.
+        actor_options: Ray's, such as `name`, `lifetime` and `resources`.
+        options: those of `dr.open`.
+    """
+    url, timeout = absolute_url(url), checks.number("timeout", timeout)
+    try:
+        inspect.signature(open_store).bind(url, **options)
+    except TypeError as error:
+        raise UsageError(f"serve passes its options to dr.open: {error}") from None
+    if url.startswith("memory://") or options.get("mode") == "r":
+        raise UsageError("serve needs a store that it can write, and find again after a restart")
+    settings = {"max_restarts": -1, "max_concurrency": _MOST_CALLERS}
+    settings |= checks.mapping("actor_options", actor_options)
+    actor: Any = ray.remote(Service).options(**settings).remote(url, options)
+    handle = RemoteBuffer(actor, shown_url(url), timeout)
+    try:
+        len(handle)
+    except BaseException:
+        ray.kill(actor)
+        raise
+    handle._is_original = True  # noqa: SLF001
+    return handle
+
+
+def _sent(call: Callable[..., None]) -> Any:
+    """A client's call, which travels in a batch."""
+
+    @wraps(call)
+    def send(self: "RemoteBuffer", /, *arguments: Any, **options: Any) -> None:
+        call(self._client or self._connect(), *arguments, **options)
+
+    return send
+
+
+def _asked(call: Callable[..., Any]) -> Any:
+    """A buffer's call, whose result is waited for."""
+
+    @wraps(call)
+    def ask(self: "RemoteBuffer", /, *arguments: Any, **options: Any) -> Any:
+        return self._ask(call.__name__, *arguments, **options)
+
+    return ask
+
+
+class RemoteBuffer:
+    """A buffer in a Ray actor. Get one from `serve`, and pass it to tasks and actors.
+
+    Each copy adds as a `dr.Client` does, on streams of its own. Its other calls wait for a result.
+    """
+
+    add, extend, add_batch = _sent(Client.add), _sent(Client.extend), _sent(Client.add_batch)
+    add_rollout, add_episode = _sent(Client.add_rollout), _sent(Client.add_episode)
+    end_episode, discard_episode = _sent(Client.end_episode), _sent(Client.discard_episode)
+
+    sample, sample_sequences = _asked(Buffer.sample), _asked(Buffer.sample_sequences)
+    sample_groups, sample_episodes = _asked(Buffer.sample_groups), _asked(Buffer.sample_episodes)
+    get, ids, priorities = _asked(Buffer.get), _asked(Buffer.ids), _asked(Buffer.priorities)
+    update, update_priorities = _asked(Buffer.update), _asked(Buffer.update_priorities)
+    delete, expire, stats = _asked(Buffer.delete), _asked(Buffer.expire), _asked(Buffer.stats)
+    checkpoint, delete_checkpoint = _asked(Buffer.checkpoint), _asked(Buffer.delete_checkpoint)
+    __len__ = _asked(Buffer.__len__)
+
+    def __init__(self, actor: Any, name: str, timeout: float) -> None:
+        self._actor, self._name, self._timeout = actor, name, timeout
+        self._client: Client | None = None
+        self._is_original = self._is_closed = False
+        self._connecting = threading.Lock()
+
+    @property
+    def actor(self) -> Any:
+        """Ray's own handle, as for `ray.kill`."""
+        return self._actor
+
+    @property
+    def checkpoints(self) -> dict[str, Any]:
+        """Each checkpoint's metadata, by name, oldest first."""
+        return self._ask("checkpoints")
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """The fields by name."""
+        return self._ask("schema")
+
+    def batches(self, n: int, *, prefetch: int = 2, **options: Any) -> Generator[Batch, None, None]:
+        """As `Buffer.batches`. Drawing ahead hides the time that a batch takes to arrive."""
+        draw = partial(self.sample_sequences if "length" in options else self.sample, n, **options)
+        return prefetched(draw, checks.whole("prefetch", prefetch, least=0))
+
+    def flush(self) -> None:
+        """Wait until this copy's steps, and all that the buffer has, are committed."""
+        self._client.flush() if self._client else self._ask("flush")
+
+    def close(self) -> None:
+        """Flush, and cut this copy's open episodes. The one from `serve` also ends the actor."""
+        if self._is_closed:
+            return
+        client, self._client = self._client, None
+        try:
+            if client:
+                client.close()
+        finally:
+            try:
+                if self._is_original:
+                    self._ask("close")
+            finally:
+                self._is_closed = True
+                if self._is_original:
+                    ray.kill(self._actor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if error[0] is not None and self._client:
+            self._client.__exit__(*error)
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._actor, self._name, self._timeout)
+
+    def _connect(self) -> Client:
+        with self._connecting:
+            self._require_open()
+            dial = partial(_ActorLink, self._actor)
+            self._client = self._client or Client(dial, self._name, self._timeout)
+            return self._client
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise UsageError(f"the buffer for {self._name} is closed")
+
+    def _ask(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+        """Sees this copy's own adds. It is made again if the actor dies before it answers."""
+        self._require_open()
+        if self._client:
+            settle(self._client)
+        deadline = None
+        while True:
+            try:
+                # What Ray gives may lie in its shared memory, where it cannot be changed.
+                return deepcopy(ray.get(self._actor.call.remote(name, arguments, options)))
+            except RayTaskError as error:
+                raise error.cause from None
+            except RayActorError as error:
+                deadline = deadline or time.monotonic() + self._timeout
+                if isinstance(error, ActorDiedError) or time.monotonic() > deadline:
+                    raise StorageError(f"the actor that serves {self._name} is gone") from error
+                time.sleep(_POLL_SECONDS)
+
+
+class _ActorLink:
+    def __init__(self, actor: Any) -> None:
+        self._actor, self._id, self._is_interrupted = actor, secrets.token_hex(8), False
+
+    def exchange(self, message: Message) -> dict[str, Any]:
+        whole = Message(message.header, [np.concatenate([np.zeros(0, np.uint8), *message.parts])])
+        reply = self._actor.exchange.remote(self._id, whole)
+        while not self._is_interrupted:
+            try:
+                return ray.get(reply, timeout=_POLL_SECONDS)
+            except GetTimeoutError:
+                continue
+            except RayTaskError as error:
+                raise error.cause from None
+            except RayActorError:
+                raise ConnectionError("the buffer's actor is not running") from None
+        raise ConnectionAbortedError
+
+    def interrupt(self) -> None:
+        self._is_interrupted = True
+
+    def close(self) -> None:
+        """The actor ends a connection that falls silent."""

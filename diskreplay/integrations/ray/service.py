@@ -1,0 +1,89 @@
+"""What runs in the Ray actor that holds a served buffer."""
+
+import threading
+import time
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import ray
+
+from diskreplay.buffer import Buffer
+from diskreplay.buffer import open as open_store
+from diskreplay.errors import Error, LockedError
+from diskreplay.server.session import Session, Sessions
+from diskreplay.server.wire import Message
+from diskreplay.store.overview import dead_writer_seconds
+from diskreplay.view import store_of
+
+# Ray does not say when a caller dies, so a client that is silent for this long is taken to have.
+SILENCE_SECONDS = 10.0
+
+_LOCK_POLL_SECONDS = 0.2
+_LEASE_MARGIN_SECONDS = 10
+
+
+class Service:
+    """Ray starts it again when it dies. Its methods run on many threads."""
+
+    _buffer: Buffer
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._failure: Error | None = None
+        self._heard: dict[str, tuple[Session, float]] = {}  # By connection.
+        try:
+            self._buffer = _opened(url, dict(options))
+        except Error as error:
+            self._failure = error  # Ray would hide its type.
+            return
+        self._sessions = Sessions(store_of(self._buffer))
+        threading.Thread(target=self._end_silent, name="diskreplay-serve", daemon=True).start()
+
+    def call(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if self._failure:
+            raise self._failure
+        if name == "close":
+            self._sessions.close()
+        member = getattr(self._buffer, name)
+        return member(*arguments, **options) if callable(member) else member
+
+    def exchange(self, connection: str, message: Message) -> dict[str, Any]:
+        if self._failure:
+            raise self._failure
+        if "client" in message.header:
+            session = self._sessions.begin(message)
+            self._heard[connection] = session, time.monotonic()
+            return session.report()
+        if (heard := self._heard.pop(connection, None)) is None:
+            raise ConnectionError("the buffer's actor has been started again")
+        try:
+            return heard[0].handle(message)
+        finally:
+            self._heard[connection] = heard[0], time.monotonic()
+
+    def _end_silent(self) -> None:
+        while not self._sessions.is_closed:
+            time.sleep(SILENCE_SECONDS / 10)
+            for connection, (session, when) in self._heard.copy().items():
+                if time.monotonic() - when > SILENCE_SECONDS:
+                    with suppress(KeyError):
+                        del self._heard[connection]
+                        self._sessions.end(session)
+
+
+def _opened(url: str, options: dict[str, Any]) -> Buffer:
+    with warnings.catch_warnings(action="ignore"):  # Ray warns of its own use of an old call.
+        is_restart = ray.get_runtime_context().was_current_actor_reconstructed
+    if not is_restart:
+        return open_store(url, **options)
+    # A restart goes on from the last commit. It must neither rewind again, nor refuse the store.
+    options |= {"mode": "a", "checkpoint": None}
+    deadline = time.monotonic() + dead_writer_seconds() + _LEASE_MARGIN_SECONDS
+    while True:
+        try:
+            return open_store(url, **options)
+        except LockedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(_LOCK_POLL_SECONDS)
