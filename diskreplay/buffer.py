@@ -36,6 +36,7 @@ def open(
     mode: str = "a",
     *,
     capacity: int | None = None,
+    max_bytes: int | str | None = None,
     eviction: Eviction | None = None,
     sampler: SamplerOption | None = None,
     schema: Mapping[str, Any] | None = None,
@@ -52,12 +53,14 @@ def open(
 ) -> "Buffer":
     """Open the store at a path or an fsspec URL.
 
-    `capacity`, `eviction`, `sampler`, `schema`, `compression` and `max_uses` are stored, and come
-    from the store when omitted. Only the sampler and `max_uses` may differ from what it has.
+    `capacity`, `max_bytes`, `eviction`, `sampler`, `schema`, `compression` and `max_uses` are
+    stored, and come from the store when omitted. Only `max_bytes`, the sampler and `max_uses` may
+    differ from what it has.
 
     Args:
         mode: "a" creates or resumes, "x" only creates, "r" only reads. None wipes anything.
         capacity: the most live steps. None is unbounded.
+        max_bytes: evict the oldest steps to hold the shards to this size, such as "50GB".
         schema: `dr.Field`s by name. The first step decides the other fields.
         compression: a codec for every picture, or codecs by patterns of names, as in
             `{"obs/images/*": "h264"}`. A field's own codec wins, then the first that matches.
@@ -74,7 +77,7 @@ def open(
     request = Request(
         absolute_url(url),
         checks.one_of("mode", mode, ("a", "x", "r")),
-        Config.checked(capacity, eviction, sampler, schema, max_uses, compression),
+        Config.checked(capacity, eviction, sampler, schema, max_uses, compression, max_bytes),
         None if seed is None else checks.seed(seed),
         checks.byte_size("cache", cache),
         None if cache_dir is None else absolute_url(cache_dir),
@@ -321,6 +324,11 @@ class Buffer(StoreSource):
     def capacity(self) -> int | None:
         """The most live steps, or None."""
         return self._config().capacity
+
+    @property
+    def max_bytes(self) -> int | None:
+        """The size to which the shards are held, or None."""
+        return self._config().max_bytes
 
     @property
     def eviction(self) -> Eviction:

@@ -139,6 +139,7 @@ class Config(Unpickled):
     compression: Rules = Rules()  # noqa: RUF009
     own_sampler: str | None = None
     fallback: SamplerOption | None = None
+    max_bytes: int | None = None
 
     @classmethod
     def checked(
@@ -149,6 +150,7 @@ class Config(Unpickled):
         schema: Any,
         max_uses: Any,
         compression: Any = None,
+        max_bytes: Any = None,
     ) -> "Config":
         if not isinstance(eviction, Eviction | None):
             raise UsageError(f"eviction must be dr.Fifo() or dr.Reservoir(), not {eviction!r}")
@@ -164,13 +166,16 @@ class Config(Unpickled):
             None if max_uses is None else checks.whole("max_uses", max_uses),
             {} if schema is None else checked_declaration(schema),
             Rules.checked(compression),
+            max_bytes=None if max_bytes is None else _checked_max_bytes(max_bytes),
         )
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Config":
         chosen = _from_json(stored["eviction"]), _from_json(stored["sampler"])
         declared = fields_from_json(stored["declared"])
-        config = cls.checked(stored["capacity"], *chosen, declared, stored["max_uses"])
+        config = cls.checked(
+            stored["capacity"], *chosen, declared, stored["max_uses"], None, stored.get("max_bytes")
+        )
         return replace(
             config,
             compression=Rules.from_json(stored.get("compression", [])),
@@ -182,7 +187,11 @@ class Config(Unpickled):
         return (self.fallback if isinstance(self.sampler, Sampler) else self.sampler) or Uniform()
 
     def to_json(self) -> dict[str, Any]:
-        optional = {"compression": self.compression.to_json(), "own_sampler": self.own_sampler}
+        optional = {
+            "compression": self.compression.to_json(),
+            "own_sampler": self.own_sampler,
+            "max_bytes": self.max_bytes,
+        }
         return {
             "capacity": self.capacity,
             "eviction": _to_json(self.eviction or Fifo()),
@@ -200,6 +209,10 @@ class Config(Unpickled):
             stored, wanted = getattr(self, name), getattr(request, name)
             if wanted is not None and wanted != stored:
                 raise UsageError(f"the store has {name}={stored}, not {name}={wanted}{hint}")
+        if request.max_bytes and isinstance(self.eviction, Reservoir):
+            raise UsageError(
+                f"max_bytes evicts the oldest steps, so it cannot have {self.eviction}"
+            )
         known = schema.fields if schema else self.declared
         for name, wanted in request.declared.items():
             if (schema or name in known) and not _agree(known.get(name), wanted):
@@ -216,6 +229,7 @@ class Config(Unpickled):
             compression=self.compression or (Rules() if schema else request.compression),
             sampler=request.sampler or self.sampler,
             max_uses=request.max_uses or self.max_uses,
+            max_bytes=request.max_bytes or self.max_bytes,
             declared={} if schema else request.declared | self.declared,
         )
 
@@ -253,6 +267,10 @@ class Request(Unpickled):
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     missing_ok: bool = False
     limit: RateLimit | None = None
+
+
+def _checked_max_bytes(given: Any) -> int:
+    return checks.whole("max_bytes", checks.byte_size("max_bytes", given), least=2**16)
 
 
 def _to_json(policy: Any) -> dict[str, Any]:

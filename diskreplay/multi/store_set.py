@@ -19,7 +19,8 @@ from diskreplay.store.store import Store
 
 Connector = TypeVar("Connector", bound=Callable[..., Any])
 
-_COUNTS = ("steps", "episodes", "added", "evicted", "deleted", "sampled", "bytes", "raw_bytes")
+_COUNTS = ("steps", "episodes", "added", "evicted", "deleted", "sampled")
+_SIZES = ("bytes", "pinned_bytes", "raw_bytes")
 _CACHE_COUNTS = ("cache_bytes", "cache_hits", "cache_misses", "chunks_decoded")
 
 
@@ -74,7 +75,8 @@ class StoreSet(Source[Narrowed]):
         def add_up(union: Union) -> dict[str, Any]:
             stores = {part.store: part.state for part in union.parts.values()}
             rows = union.each(lambda store: store.stats(stores[store]), list(stores))
-            total = {name: sum(row[name] for row in rows) for name in _COUNTS + _CACHE_COUNTS}
+            names = _COUNTS + _SIZES + _CACHE_COUNTS
+            total = {name: sum(row[name] for row in rows) for name in names}
             uses = sum(row["uses_at_eviction"] * row["evicted"] for row in rows)
             total["uses_at_eviction"] = uses / max(total["evicted"], 1)
             return {"stores": len(rows), **total}

@@ -35,6 +35,11 @@ class Segment(NamedTuple):
     last_id: int
     shards: dict[str, list[Shard]]
 
+    @property
+    def size(self) -> int:
+        """The bytes of its shards."""
+        return sum(shard.size for shards in self.shards.values() for shard in shards)
+
     @classmethod
     def from_json(cls, stored: list[Any]) -> "Segment":
         number, rows, steps, first_id, last_id, listed = stored

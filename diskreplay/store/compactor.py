@@ -90,7 +90,8 @@ class Compactor:
             stale = [s for s in segments if thorough and _has_dropped_field(state, s)]
             thin += stale
             short = [s for s in segments if s.steps < full * _SHORT and _is_small(s)]
-            if len(short) > (1 if thorough else MAX_SHORT_SEGMENTS):
+            is_merged = state.config.max_bytes is None  # There, a segment is evicted as a whole.
+            if is_merged and len(short) > (1 if thorough else MAX_SHORT_SEGMENTS):
                 thin += short
         groups: list[list[Segment]] = []
         room = 0
@@ -142,5 +143,4 @@ def _has_dropped_field(state: State, segment: Segment) -> bool:
 
 def _is_small(segment: Segment) -> bool:
     """A few steps with large ragged values are not short."""
-    size = sum(shard.size for shards in segment.shards.values() for shard in shards)
-    return size < SEGMENT_BYTES // 16
+    return segment.size < SEGMENT_BYTES // 16

@@ -94,6 +94,15 @@ def check_retired(number: str, entry: Any) -> None:
         raise ValueError("a retired page file is not described in full")
 
 
+def check_block(key: str, numbers: Any) -> None:
+    if len(numbers) != (4 if key == "open" else 2):
+        raise ValueError(f"block {key!r:.40} has {len(numbers)} numbers")
+    for number in numbers if key == "open" else [int(key), *numbers]:
+        bounded(f"a number in block {key!r:.40}", number, _LARGEST)
+    if key == "open" and not 0 < numbers[2] <= 2**16:
+        raise ValueError(f"a block cannot have {numbers[2]} steps")
+
+
 def check_client(name: str, call: Any) -> None:
     bounded("the number of a client's call", call, _LARGEST)
 

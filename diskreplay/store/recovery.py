@@ -79,6 +79,7 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
         request = replace(request, checkpoint=None)
     if request.checkpoint is not None:
         state = _rewound(log, state, request.checkpoint)
+    stored_max_bytes = state.config.max_bytes
     _resume(state, state.config.reopened(request.config, state.schema))
     # On a bucket the last writer may only be paused. Taking its next commit number stops it.
     state.is_dirty |= not backend.is_local
@@ -87,6 +88,9 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
     state.format, state.session = FORMAT_VERSION, secrets.token_hex(8)
     store = Store(backend, state, request, 0)
     committer = store.require_writer().committer
+    if (blocks := store.require_writer().blocks) and state.config.max_bytes != stored_max_bytes:
+        with store.changing():
+            blocks.fit()
 
     # Only a writer that did not close leaves orphans, which in a large store are slow to find.
     is_tidy = request.checkpoint is None and _is_large(state) and log.note() == (newest, True)

@@ -74,6 +74,7 @@ class State:
         self.stream_names = Ledger("streams", shelf, check=manifest.check_stream_name)
         # The number of each actor's last call that was applied.
         self.clients = Ledger("clients", check=manifest.check_client)
+        self.blocks = Ledger("blocks", check=manifest.check_block)
         self.ids_open = self.is_dirty = self.is_torn = False
         self.unsealed_from = self.edits = self.lineage = self.next_file = 0
 
@@ -146,6 +147,7 @@ class State:
             "episodes": self.episode_metadata,
             "streams": self.stream_names,
             "clients": self.clients,
+            "blocks": self.blocks,
             "retired": self.retired,
         }
 

@@ -22,6 +22,7 @@ from diskreplay.storage.cache import HotCache
 from diskreplay.storage.log import Log
 from diskreplay.storage.reader import RowReader
 from diskreplay.store import follower
+from diskreplay.store.checkpoints import pinned_segments
 from diskreplay.store.connectors import Chain
 from diskreplay.store.faults import Faults
 from diskreplay.store.limiter import Limiter
@@ -186,13 +187,17 @@ class Store:
         self._state.index.counters[SAMPLED] += count
 
     def stats(self, state: State) -> dict[str, float]:
-        counts = _counters(state)
+        counts, only_pinned = (
+            _counters(state),
+            pinned_segments(state) - state.live_segments().keys(),
+        )
         return {
             "steps": counts["live"],
             "episodes": counts["live_episodes"],
             **{name: counts[name] for name in _TOTALS},
             "uses_at_eviction": counts["uses_at_eviction"] / max(counts["evicted"], 1),
             "bytes": sum(self.backend.list().values()),
+            "pinned_bytes": sum(state.catalog.segments[n].size for n in only_pinned),
             "raw_bytes": self._raw_bytes(state),
             "cache_bytes": self.cache.size,
             "cache_hits": self.cache.hits,

@@ -22,6 +22,7 @@ from diskreplay.storage.ragged import value_size
 from diskreplay.storage.tail import Tail, longest_half, slot_bytes
 from diskreplay.store import connectors, streams
 from diskreplay.store.advice import Advice
+from diskreplay.store.blocks import Blocks
 from diskreplay.store.committer import OPEN_RESERVE, Committer
 from diskreplay.store.crowd import Crowd
 from diskreplay.store.encoder import Encoder
@@ -54,6 +55,8 @@ class Writer:
         self._budget = max(store.request.cache_bytes // 4, LEAST_TAIL_BYTES)
         self._sealer = Sealer(store.backend, state, store.faults, self._budget)
         self.committer = Committer(store, state, self._sealer)
+        max_bytes = state.config.max_bytes
+        self.blocks = Blocks(store, state, self._sealer, max_bytes) if max_bytes else None
         self.advice = Advice()
         self.pending: list[int] = []
         self._pending_priorities: dict[int, float] = {}  # By slot, for those that have one.
@@ -257,8 +260,16 @@ class Writer:
                 who = "a signal handler" if self._is_copying else "a connector"
                 raise UsageError(f"{who} cannot add to the buffer in the middle of another add")
             self._faults.raise_latest()
+            if self.blocks and self.blocks.has_evicted:
+                self.committer.commit()  # It deletes the files. Between calls, it holds no half.
+                self.blocks.has_evicted = False
             with connectors.atomic(self._store.chain.links):
                 yield state
+
+    def _close_block(self, blocks: Blocks) -> None:
+        self._stop = 0
+        blocks.close()
+        self._cursor = self._half_end  # The next block has a half of the tail to itself.
 
     def _add_rows(
         self,
@@ -311,6 +322,8 @@ class Writer:
             )
         if self._tail is None:
             self._begin(arrival.schema)
+        if self.blocks and self.blocks.is_full:
+            self._close_block(self.blocks)
         self._sealer.end_overflow()
         self._lengthen_tail()
         if self._tail is not state.tail:
@@ -349,9 +362,9 @@ class Writer:
         self._sealer.seal_all()
         if not state.catalog.segment_rows:
             stored = held_bytes([schema.fields[name] for name in schema.stored])
-            state.use_segment_rows(
-                plan_segment_rows(stored, max(self._budget // slot_bytes(schema), 1))
-            )
+            rows = plan_segment_rows(stored, max(self._budget // slot_bytes(schema), 1))
+            most = self.blocks.most_rows(schema) if self.blocks else rows
+            state.use_segment_rows(min(rows, most))
         state.config = replace(state.config, declared={})
         state.adopt_schema(schema)
         self._sealer.replace_tail(self._usual_half(schema))
@@ -366,9 +379,9 @@ class Writer:
 
     def _usual_half(self, schema: Schema) -> int:
         """An eighth of a segment is left for the rows that end runs."""
-        return max(
-            min(self._budget // slot_bytes(schema), self._state.catalog.segment_rows * 7 // 8), 1
-        )
+        most = self._budget // slot_bytes(schema), self._state.catalog.segment_rows * 7 // 8
+        half = max(min(most), 1)
+        return self.blocks.begin(half) if self.blocks else half
 
     def _use_tail(self) -> None:
         assert self._state.tail is not None
@@ -380,11 +393,14 @@ class Writer:
     ) -> Array:
         """Store steps and return their ids. Waits when sealing has fallen behind."""
         ids, done, sizes = [], 0, _running_sizes(arrival)
+        blocks, all_sizes = self.blocks, sizes
         while done < len(owners):
             is_full = self._cursor == self._half_end or self._is_over_budget()
             if is_full and not self._turn_over(len(owners) - done):
                 sizes = None
             count = min(len(owners) - done, self._half_end - self._cursor)
+            if blocks:
+                count = min(count, blocks.room(None if all_sizes is None else all_sizes[done:]))
             if sizes is not None:
                 limit = sizes[done] + self._budget - self._ragged_bytes
                 count = min(count, int(np.searchsorted(sizes, limit)) - done)
@@ -395,7 +411,14 @@ class Writer:
             self._cursor += count
             given = None if priorities is None else priorities[part]
             ids.append(self._enter(owners[part], given, unmanaged))
+            if blocks and all_sizes is not None:
+                blocks.note_varying(int(all_sizes[done + count] - all_sizes[done]))
             done += count
+            if blocks and blocks.is_full:
+                try:
+                    self._close_block(blocks)
+                except Exception:  # The next call meets the failure.
+                    blocks = None
         return ids[0] if len(ids) == 1 else np.concatenate(ids)
 
     def _turn_over(self, waiting: int) -> bool:
@@ -436,6 +459,9 @@ class Writer:
         self._id_at_zero = state.index.next_id - self._cursor
         # Few steps wait at first, so that advice comes early.
         self._stop = min(self._cursor + min(self._taken // 4 + 4, _MOST_PENDING), self._half_end)
+        if self.blocks:  # The general path takes a block's last step, and commits evictions.
+            room = 0 if self.blocks.has_evicted else self.blocks.room(None)
+            self._stop = min(self._stop, self._cursor + room - 1)
         return ids
 
     def _columns(self) -> dict[str, Array]:
