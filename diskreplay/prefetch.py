@@ -114,6 +114,12 @@ def prefetched(request: Request, depth: int) -> Generator[Batch, None, None]:
             yield from _until_fork(request.draw, depth)
 
 
+def drawn_ahead(draw: Callable[[], Batch], depth: int) -> Generator[Batch, None, None]:
+    """As `prefetched`, for a draw that cannot be made in halves."""
+    while True:
+        yield from _until_fork(draw, depth) if depth else [draw()]
+
+
 def _gains_by_planning(population: Population) -> bool:
     """Under `max_uses` or a rate limit, a draw depends on the ones before it being complete."""
     stores = population.stores()

@@ -20,7 +20,7 @@ from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.integrations.ray.service import Service
-from diskreplay.prefetch import prefetched
+from diskreplay.prefetch import drawn_ahead
 from diskreplay.server.client import Client, settle
 from diskreplay.server.wire import Message
 from diskreplay.urls import absolute_url, shown_url
@@ -126,7 +126,7 @@ class RemoteBuffer:
     def batches(self, n: int, *, prefetch: int = 2, **options: Any) -> Generator[Batch, None, None]:
         """As `Buffer.batches`. Drawing ahead hides the time that a batch takes to arrive."""
         draw = partial(self.sample_sequences if "length" in options else self.sample, n, **options)
-        return prefetched(draw, checks.whole("prefetch", prefetch, least=0))
+        return drawn_ahead(draw, checks.whole("prefetch", prefetch, least=0))
 
     def flush(self) -> None:
         """Wait until this copy's steps, and all that the buffer has, are committed."""

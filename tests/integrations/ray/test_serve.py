@@ -81,6 +81,7 @@ def test_kills_of_actors_and_the_buffer_lose_no_flushed_step_and_double_none(pat
             assert {actor: counts[actor] for actor in totals} == totals
 
             size = len(buf)
+            assert next(buf.batches(4, length=3))["count"].shape == (4, 3)
             buf.extend(kill_actors.steps_of(3, 0, kill_actors.EPISODE_LENGTH))
             buf.checkpoint("end", metadata={"n": 1})
             assert len(buf) == size + 37 and buf.checkpoints["end"] == {"n": 1}
