@@ -72,11 +72,18 @@ class Blocks:
         if _OPEN not in self._ledger:
             self._charge_segments()
             self._ledger[_OPEN] = self._fresh(half)
-        rows = self.most_rows(state.require_schema())
+        try:
+            rows = self.most_rows(state.require_schema())
+        except UsageError:  # A field has been added since.
+            rows = 2
         if rows < state.catalog.segment_rows:  # At worst, each step needs a row to end its run.
             steps = min(self._open.most_steps, rows // 2)
             self._ledger[_OPEN] = self._open._replace(most_steps=steps)
         return self._open.most_steps
+
+    def forget(self) -> None:
+        """Fields have changed, so the next `begin` charges the segments as they are now."""
+        self._ledger.clear()
 
     def fit(self) -> None:
         """Evict down to a new `max_bytes`."""

@@ -227,6 +227,8 @@ class Writer:
         state.adopt_schema(schema)
         state.session, state.edits = secrets.token_hex(8), state.edits + 1
         state.index.layout += 1  # So that nothing is remembered about the old fields.
+        if self.blocks:
+            self.blocks.forget()
         if self._tail is not None:
             self._sealer.replace_tail(self._usual_half(schema))
             self._use_tail()

@@ -131,6 +131,14 @@ def test_a_size_can_be_given_later_or_changed_and_deleting_makes_room(path):
     )
 
 
+def test_a_field_that_is_added_counts(path):
+    with open_new(path) as buf:
+        buf.extend(steps(0, 600))
+        buf.add_field("more", dr.Field((1000,), "uint8"), fill=lambda episode: episode["obs"])
+        buf.extend((given := steps(600, 700)) | {"more": given["obs"]})
+    assert abs(sum(segment_sizes(path)) - LIMIT) <= LIMIT / 8
+
+
 def test_a_full_disk_at_a_blocks_end_loses_no_step(path, monkeypatch):
     def refuse(*arguments):
         raise dr.StorageError(errno.ENOSPC, "No space left")
