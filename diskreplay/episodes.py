@@ -19,7 +19,7 @@ class Episodes:
         self._run = run
 
     def __len__(self) -> int:
-        return self._run(lambda population: len(population.episode_records()))
+        return self._run(lambda population: population.episode_count())
 
     def __iter__(self) -> Iterator[Episode]:
         for episode_id in self.ids().tolist():

@@ -30,7 +30,7 @@ def check(backend: Backend, state: State, report: Report) -> Iterator[Fault]:
             yield Fault(key, _DISAGREES)
         for number, content in zip(numbers, salvage.load_each(backend, keys), strict=True):
             _count(report, content)
-            expected = zarr_metadata.derived_rows(state, name, state.catalog.segments[number])
+            (expected,) = zarr_metadata.derived_rows(state, [name], state.catalog.segments[number])
             problem, rows = _read(spec, number, content)
             if problem or rows[: len(expected)].tobytes() != expected.tobytes():
                 yield Fault(spec.key(number), problem or _DISAGREES)

@@ -74,6 +74,7 @@ class Index:
         self._removed = np.zeros(_NOTED_REMOVALS, np.int64)
         self._key_bounds = _NONE
         self._are_streams_ready = False  # Whether each one's newest step and episode are loaded.
+        self._oldest_needed = 0, 0  # The episode table's moves, and a record at or before it.
         self._ready_until = 0  # The count of removals up to which the oldest steps are loaded.
 
     def __len__(self) -> int:
@@ -168,6 +169,19 @@ class Index:
         found, ids = np.empty(ids.size, np.int64), ids.flatten()
         lookup.find_episodes(*lookup.sorted_table(self.episodes, ids), ids, found)
         return found
+
+    def episode_span(self) -> range:
+        """The ids from the oldest episode that is live or open, whatever has been dropped."""
+        episodes = self.episodes
+        moves, at = self._oldest_needed
+        at = max(at if moves == episodes.moves else 0, episodes.start)
+        while at < episodes.count:
+            some = episodes.read(np.arange(at, min(at + 64, episodes.count)))
+            if (is_needed := _are_needed(some)).any():
+                self._oldest_needed = episodes.moves, at + int(is_needed.argmax())
+                return range(some["id"][is_needed.argmax()], self.counters[r.NEXT_EPISODE])
+            at += len(some)
+        return range(0)
 
     def episode_positions(self, records: Array) -> Array:
         episodes = self.episodes.read(records)
@@ -368,6 +382,12 @@ class Index:
             links.renumber(table.all()[name], 0, kept_so_far)
         self.layout += 1
         self.priorities.drop_tree()
+
+    def shed(self) -> None:
+        """Bound what a pass over all the steps leaves loaded. Nobody may be holding positions."""
+        for table in self.step_tables():
+            for pages in table.shed():
+                self.note_unloading(table, pages, has_changed=False)
 
     def note_unloading(self, table: Table, pages: range, has_changed: bool) -> None:
         self._are_streams_ready, self._ready_until = False, 0

@@ -44,9 +44,12 @@ class Marks:
         """Add another set. `counts` gains the new members, by `position >> shift`."""
         _absorb(self.bits, other.bits, other.blocks(), shift, counts)
 
+    def clear(self) -> None:
+        self.bits = maps.zero_bytes(len(self.bits))
+
     def blocks(self) -> Array:
         blocks = len(self.bits) // (_BLOCK_BYTES + 1)
-        return blocks - 1 - np.flatnonzero(self.bits[-blocks:].view(bool))[::-1]
+        return blocks - 1 - self.bits[-blocks:].view(bool).nonzero()[0][::-1]
 
     def listed(self, clear: bool = False) -> Array:
         blocks = self.blocks()

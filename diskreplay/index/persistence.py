@@ -57,7 +57,7 @@ def apply(index: Index, commit: Commit, schema: Schema | None) -> None:
     fresh = None if own is None else _extend_own_priorities(index, own, kept_steps)
     _follow_in_tree(index, changes)
     if own is not None and fresh is not None:  # The stored masses know nothing of these.
-        index.priorities.refresh(own.dirty.listed() if changes[index.steps].unloaded else fresh)
+        index.priorities.refresh(own.changed() if changes[index.steps].unloaded else fresh)
     index.priorities.adopt_masses(_checked_scale(index, header.get("masses")))
 
 

@@ -7,10 +7,13 @@ its *block*, which is built only once a draw reaches it. Until then the page's s
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.errors import CorruptionError
+from diskreplay.index.table import pages_ahead
 from diskreplay.native import maps
 from diskreplay.native.intrinsics import kernel, prefetch
 from diskreplay.native.sparse import Sparse
@@ -132,6 +135,9 @@ class SumTree:
         pages = np.unique(pages[(pages >= self._first) & (pages < self._stop)])
         pages = pages[self._states[pages] != _BUILT]
         self._build(pages, keep=True)
+        with suppress(CorruptionError):
+            is_absent = self._states[self._first : self._stop] != _BUILT
+            self._build(self._first + pages_ahead(is_absent, len(pages)), keep=True)
         return len(pages) > 0
 
     def _build(self, pages: Array, keep: bool) -> None:

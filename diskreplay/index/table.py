@@ -7,15 +7,19 @@ the files.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
 from diskreplay import codecs
 from diskreplay.batch import Array
+from diskreplay.errors import CorruptionError
 from diskreplay.index.marks import Marks
 from diskreplay.index.patches import Patches
+from diskreplay.index.watch import Watch
 from diskreplay.native import maps
 from diskreplay.native.intrinsics import kernel, load8, load64
 from diskreplay.native.sparse import Sparse
@@ -32,6 +36,7 @@ HELD_BYTES = 2**30
 _BLOCK_BYTES = 2**22
 _PAGE_BYTES = 2**15
 _SHUFFLED_BYTES = 64
+_PAGES_A_TURN, _MOST_READ_AHEAD = 512, 2**15
 _NO_POSITIONS = np.zeros(0, np.int64)
 
 
@@ -88,7 +93,8 @@ class Table:
     Attributes:
         pages: the state of each page, which has `1 << shift` records.
         absent: how many pages are not loaded.
-        generation: rises when positions change in a way that a follower cannot repeat.
+        moves: rises when positions change.
+        generation: rises when they change in a way that a follower cannot repeat.
         fences: where records lie in order of id, the first id of each page that was ever written.
         check: whether some records are safe for kernels to follow.
     """
@@ -116,7 +122,9 @@ class Table:
         is_keyed = "id" in (self.data.dtype.names or ())
         self.fences = Table(f"fences/{name}", np.int64, scratch, (), shelf) if is_keyed else None
         self.check: Callable[[Array], bool] | None = None
-        self.generation = self._moves = 0
+        self._parts = [f"files/{name}", *(f"{name}/{part}" for part in ("at", "changed", "added"))]
+        self.generation = self.moves = 0
+        self._watches: WeakSet[Watch] = WeakSet()
         self._empty()
 
     def _empty(self) -> None:
@@ -124,11 +132,15 @@ class Table:
         self.is_paged = False
         self._memory = Sparse(self._scratch, self.record_bytes << self.shift)
         self.pages = np.zeros(0, np.uint8)
-        self.dirty, self._loose, self._patches = Marks(), Marks(), Patches()
+        # A change goes from `dirty` to `_unsent` once any watch has heard of it.
+        self.dirty, self._unsent, self._loose = Marks(), Marks(), Marks()
+        self._patches = Patches()
+        for watch in self._watches:
+            watch.give_up()
         self._loose_counts = np.zeros(0, np.int64)  # By group.
         self._unconfirmed = _NO_POSITIONS
         self._durable, self._captured = _Baseline(), _Baseline()
-        self._moves += 1
+        self.moves += 1
         self._view()
 
     @property
@@ -183,15 +195,13 @@ class Table:
             self.load_pages(pages.start + np.flatnonzero(is_due))
 
     def load_wanted(self) -> None:
-        """Also finishes one group of which much is loaded, as a file is cheaper to read whole."""
-        first, size = self.start >> self.shift, self.directory.per_file
-        wanted = first + np.flatnonzero(self.pages[first:] == WANTED)
-        self.pages[wanted] = ABSENT
-        self.load_pages(wanted)
-        first = int(wanted[0]) // size * size
-        rest = first + np.flatnonzero(self.pages[first : first + size])
-        if first // size in self.directory.files and 2 * len(rest) < size and size > 8:
-            self.load_pages(rest)
+        first = self.start >> self.shift
+        states = self.pages[first : self._pages_for(self.count)]
+        wanted = np.flatnonzero(self.pages[first:] == WANTED)
+        self.pages[first + wanted] = ABSENT
+        self.load_pages(first + wanted)
+        with suppress(CorruptionError):  # Damage is reported to whoever needs the page.
+            self.load_pages(first + pages_ahead(states, len(wanted)))
 
     def load_pages(self, pages: Array) -> None:
         """Load some absent pages, which are sorted."""
@@ -216,6 +226,32 @@ class Table:
             raise self.directory.damaged(page, f"table {self.name!r} is not consistent")
         self.pages[pages] = LOADED
         self.absent -= len(pages)
+
+    def watch(self) -> Watch:
+        self._watches.add(watch := Watch())
+        return watch
+
+    def news(self, watch: Watch) -> Array | None:
+        """The sorted positions changed since a watch's last news, or None if any may have."""
+        self._collect()
+        return watch.take()
+
+    def changed(self) -> Array:
+        """The positions that we have changed, and no commit holds."""
+        self._collect()
+        return self._unsent.listed()
+
+    def _collect(self) -> None:
+        if self._watches:
+            self._announce(positions := self.dirty.listed(clear=True))
+            self._unsent.add(positions)
+        elif len(self.dirty.blocks()):
+            self._unsent.absorb(self.dirty)
+            self.dirty.clear()
+
+    def _announce(self, positions: Array) -> None:
+        for watch in self._watches:
+            watch.note(positions, self.count - self.start)
 
     # Growing and shrinking
 
@@ -249,15 +285,14 @@ class Table:
 
     def keep(self, keep: Array) -> None:
         """In a table that is not paged, close the gaps of the records that `keep` does not mark."""
-        self.dirty.add(self._unconfirmed)
         changed = np.zeros(self.count, bool)
-        changed[self.dirty.listed()] = True
+        changed[self.changed()] = changed[self._unconfirmed] = True
         baselines = self._durable, self._captured
         self._gather(np.flatnonzero(keep))
         self._durable, self._captured = baselines
         for baseline in baselines:
             baseline.drop(keep)
-        self.dirty.add(np.flatnonzero(changed[keep]))
+        self._unsent.add(np.flatnonzero(changed[keep]))
 
     def replace(self, positions: Array) -> None:
         """Become the records at these loaded positions. The next commit holds them all anew."""
@@ -295,6 +330,7 @@ class Table:
             groups = self._group_of(len(self.pages)) + 1
             self._loose_counts = np.pad(self._loose_counts, (0, groups - len(self._loose_counts)))
             self.dirty.grow(len(self.data))
+            self._unsent.grow(len(self.data))
             self._loose.grow(len(self.data) * self.is_paged)
 
     def _claim(self, pages: Array) -> None:
@@ -340,13 +376,13 @@ class Table:
             return None
         self.load_range(first << self.shift, stop << self.shift)
         pages = self._memory.rows[first:stop].copy()
-        return Draft(group, first, first - base, pages, self._shuffle, self._moves)
+        return Draft(group, first, first - base, pages, self._shuffle, self.moves)
 
     def install(self, draft: Draft, file: PageFile, may_unload: bool = True) -> range:
         """List a draft's file. What has changed since stays loose. Returns the pages let go."""
         first = max(draft.first, self.start >> self.shift)
         stop = draft.first + len(draft.pages)
-        if draft.moves != self._moves or stop <= first:
+        if draft.moves != self.moves or stop <= first:
             self.directory.shelf.released.append(file)
             return range(0)
         lo, hi, is_new = (
@@ -361,11 +397,24 @@ class Table:
         differing = np.empty(hi - lo, np.int64)
         addresses = draft.pages[first - draft.first :].ctypes.data, self.data[lo:].ctypes.data
         count = _list_differing(*addresses, self.record_bytes, differing)
-        self.dirty.add(lo + differing[:count])
+        self._unsent.add(lo + differing[:count])
         if count or not (is_new and may_unload) or self._memory.claimed_bytes <= HELD_BYTES:
             return range(0)
         self._unload(first, stop)
         return range(first, stop)
+
+    def shed(self) -> list[range]:
+        """If the table holds too much, let go of the pages whose files say all, and return them."""
+        if not self.is_paged or self._memory.claimed_bytes <= HELD_BYTES:
+            return []
+        self._note_changes()
+        lowest, size, shed = self.start >> self.shift, self.directory.per_file, []
+        for group, file in self.directory.files.items():
+            first, stop = max(group * size, lowest), group * size + file.pages
+            if not self._loose_counts[group] and not self.pages[first:stop].all():
+                self._unload(first, stop)
+                shed.append(range(first, stop))
+        return shed
 
     def _extend_fences(self, stop: int) -> None:
         if (fences := self.fences) and fences.count < stop:
@@ -382,9 +431,10 @@ class Table:
 
     def _note_changes(self) -> None:
         """Count as loose all that is dirty or new."""
-        self.dirty.add_range(max(self._marked_to, self.start), self.count)
+        self._collect()
+        self._unsent.add_range(max(self._marked_to, self.start), self.count)
         self._marked_to = self.count
-        self._loose.absorb(self.dirty, self._group_shift, self._loose_counts)
+        self._loose.absorb(self._unsent, self._group_shift, self._loose_counts)
 
     def _loosen(self, positions: Array, stretch: range) -> None:
         fresh = Marks(len(self.data))
@@ -398,7 +448,8 @@ class Table:
         for group in range(lo >> shift, -(-hi >> shift)):
             part = max(lo, group << shift), min(hi, group + 1 << shift)
             self._loose_counts[group] -= self._loose.remove_range(*part)
-        self.dirty.remove_range(lo, hi)
+        self._collect()
+        self._unsent.remove_range(lo, hi)
         self._patches.remove_range(lo, hi)
         first, stop = self._unconfirmed.searchsorted([lo, hi])
         if first < stop:
@@ -410,10 +461,12 @@ class Table:
 
     def capture(self, whole: bool) -> dict[str, Blob]:
         """Copies of the loose records, or of what differs from the last confirmed capture."""
-        self.dirty.add(self._unconfirmed)
+        self._unsent.add(self._unconfirmed)
         if self.is_paged:
             self._note_changes()
-        changed = self._unconfirmed = self.dirty.listed(clear=True)
+        changed = self._unconfirmed = self.changed()
+        if len(changed):
+            self._unsent.clear()
         self._captured = _Baseline(self.count)
         first = 0 if whole else self._durable.count
         if self.is_paged:
@@ -491,9 +544,13 @@ class Table:
 
     def apply(self, commit: Commit, count: int, start: int | None) -> Changes:
         """Follow a commit, after `reset` or `keep`. `start` is None unless the table is paged."""
+        is_same = count == self.count and start == (self.start if self.is_paged else None)
+        if is_same and not commit.is_snapshot and not any(map(commit.has, self._parts)):
+            self._durable = _Baseline(count)
+            return Changes(_NO_POSITIONS, range(0), [], [])
         changed, records = self.changed_by(commit), self.records_in(commit, "changed")
         added, lowest = self.records_in(commit, "added"), start or 0
-        first = count - len(added)
+        first, known = count - len(added), self.count
         if count < self.count or lowest < self.start:
             raise ValueError(f"table {self.name!r} shrinks to {count} records unannounced")
         if start is None and self.record_bytes and (first != self.count or self.is_paged):
@@ -512,6 +569,11 @@ class Table:
             unloaded = self._follow_files(commit, count, start)
             self._enter(changed, records, added)
         self._durable, self._marked_to = _Baseline(count), count
+        for lo, hi in [(p.start << self.shift, p.stop << self.shift) for p in unloaded] + [
+            (first, known)
+        ]:
+            self._announce(np.arange(lo, hi) if self._watches else _NO_POSITIONS)
+        self._announce(changed)
         return Changes(changed, range(first, count), [records, added], unloaded)
 
     def _follow_files(self, commit: Commit, count: int, start: int) -> list[range]:
@@ -547,6 +609,19 @@ class Table:
         is_absent = self.pages[changed >> self.shift] != LOADED
         _opaque(self.data)[changed[~is_absent]] = records[~is_absent]
         self._patches.add(changed[is_absent], records[is_absent])
+
+
+def pages_ahead(is_absent: Array, wanted: int) -> Array:
+    """What else to load in a turn that has loaded `wanted` pages.
+
+    Once draws have touched an eighth of a table of moderate size, they will go on to touch the
+    rest. Reading that in order is cheaper, and the draws reach their full speed much sooner.
+    """
+    if len(is_absent) > _MOST_READ_AHEAD or len(is_absent) < _PAGES_A_TURN // 8:
+        return _NO_POSITIONS
+    absent = np.flatnonzero(is_absent)
+    is_busy = 8 * (len(is_absent) - len(absent) - wanted) >= len(is_absent)
+    return absent[: max(_PAGES_A_TURN - wanted, 0) * is_busy]
 
 
 def in_blocks(count: int, record_bytes: int, visit: Callable[[slice], Any]) -> list[Any]:

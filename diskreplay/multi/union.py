@@ -14,6 +14,7 @@ import numpy as np
 from diskreplay.batch import Array, Batch, Episode, unflattened
 from diskreplay.conditions import Conditions
 from diskreplay.errors import NotEnoughData, SchemaError
+from diskreplay.index.priorities import Scale
 from diskreplay.index.records import STEP
 from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, SHIFT, split, tagged
@@ -155,6 +156,11 @@ class Union(Population):
     def eligible(self, reach: Reach) -> Array:
         return self._joined(lambda part: part.eligible(reach))
 
+    def eligible_proposer(self, reach: Reach, scale: Scale | None) -> Proposer | None:
+        trees = {n: part.eligible_tree(reach, scale) for n, part in self.parts.items() if part.size}
+        totals = {number: tree.total for number, tree in trees.items() if tree.total}
+        return self._proposer(totals, lambda n, shares: trees[n].find(shares)) if totals else None
+
     def groups(self, by: str) -> Groups:
         """A value that several stores hold is one group."""
         if not (isinstance(by, str) and by in self._groups):
@@ -193,6 +199,9 @@ class Union(Population):
 
     def episode_records(self, whole: bool = False) -> Array:
         return self._joined(lambda part: part.episode_records(whole))
+
+    def episode_count(self) -> int:
+        return sum(part.episode_count() for part in self.parts.values())
 
     def find_episodes(self, ids: Array, anywhere: bool = False) -> Array:
         return self._translated(ids, lambda part, own: part.find_episodes(own, anywhere))

@@ -25,6 +25,11 @@ class GroupShape(NamedTuple):
     replace: bool
 
 
+class _Listing(NamedTuple):
+    members: Array
+    edges: Array
+
+
 class Groups:
     """Derived from the steps, and good until positions or the field's values change.
 
@@ -33,23 +38,57 @@ class Groups:
 
     def __init__(self) -> None:
         self.numbers: dict[bytes, int] = {}
-        self.codes = np.zeros(0, np.int32)  # Each position's group.
+        self.codes, self.origin = (
+            np.zeros(0, np.int32),
+            0,
+        )  # The group of each position from one on.
         self._version = -1
-        self.members = self.edges = np.zeros(0, np.int64)
+        self._listing: _Listing | Callable[[], Array] = _Listing(*np.zeros((2, 0), np.int64))
+
+    @property
+    def members(self) -> Array:
+        """Group k is `members[edges[k] : edges[k + 1]]`."""
+        return self._listed().members
+
+    @property
+    def edges(self) -> Array:
+        return self._listed().edges
 
     def update(self, index: Index, scope: Scope, read: Callable[[Array], Array]) -> None:
         """Catch up with the index. `read` gives the field's values at some positions."""
         if self._version == index.version:
             return
-        positions = scope.positions(index)
-        codes = np.pad(self.codes, (0, index.steps.count - len(self.codes)), constant_values=-1)
-        fresh = positions[codes[positions] < 0]
-        in_blocks(len(fresh), 256, lambda at: codes.put(fresh[at], self._encode(read(fresh[at]))))
-        self.codes, self.members = codes, np.empty(len(positions), np.int64)
-        ranks = np.full(len(self.numbers), -1, np.int64)
+        positions, codes = scope.positions(index), np.full(scope.hi - scope.first, -1, np.int32)
+        lo, hi = max(scope.first, self.origin), min(scope.hi, self.origin + len(self.codes))
+        if lo < hi:
+            codes[lo - scope.first : hi - scope.first] = self.codes[
+                lo - self.origin : hi - self.origin
+            ]
+        fresh = positions[codes[positions - scope.first] < 0]
+        codes[fresh - scope.first] = self.read_codes(fresh, read)
+        self.codes, self.origin, self._version = codes, scope.first, index.version
+        self._listing = self._sorted(positions)
+
+    def read_codes(self, positions: Array, read: Callable[[Array], Array]) -> Array:
+        parts = in_blocks(len(positions), 256, lambda at: self._encode(read(positions[at])))
+        return np.concatenate([self.codes[:0], *parts])
+
+    def codes_at(self, positions: Array) -> Array:
+        return self.codes[positions - self.origin]
+
+    def list_later(self, positions: Callable[[], Array]) -> None:
+        self._listing = positions
+
+    def _listed(self) -> "_Listing":
+        if not isinstance(self._listing, _Listing):
+            self._listing = self._sorted(self._listing())
+        return self._listing
+
+    def _sorted(self, positions: Array) -> "_Listing":
+        members, ranks = np.empty(len(positions), np.int64), np.full(len(self.numbers), -1)
         edges = np.zeros(len(self.numbers) + 2, np.int64)
-        count = _sort_by_group(positions, codes, ranks, edges, self.members)
-        self.edges, self._version = edges[: count + 1], index.version
+        count = _sort_by_group(positions, self.codes_at(positions), ranks, edges, members)
+        return _Listing(members, edges[: count + 1])
 
     @classmethod
     def merged(cls, stores: list["Groups"], places: Array) -> "Groups":
@@ -57,11 +96,11 @@ class Groups:
         result, codes = cls(), []
         for groups in stores:
             values = list(groups.numbers)
-            own = groups.codes[groups.members[groups.edges[:-1]]].tolist()
+            own = groups.codes_at(groups.members[groups.edges[:-1]]).tolist()
             shared = [result.numbers.setdefault(values[at], len(result.numbers)) for at in own]
             codes.append(np.repeat(np.array(shared, np.int64), np.diff(groups.edges)))
-        result.members = places[np.concatenate(codes).argsort(kind="stable")]
-        result.edges = np.append(0, np.cumsum(np.bincount(np.concatenate(codes))))
+        edges = np.append(0, np.cumsum(np.bincount(np.concatenate(codes))))
+        result._listing = _Listing(places[np.concatenate(codes).argsort(kind="stable")], edges)
         return result
 
     def draw(self, generator: Array, n: int, shape: GroupShape, quota: Quota | None) -> Array:
@@ -73,7 +112,9 @@ class Groups:
         while len(rows) < n:  # The rest come from what a next call would find.
             kept = quota.left(self.members, Reach()) > 0
             if rows and not shape.replace:
-                kept &= ~np.isin(self.codes[self.members], self.codes[[row[0] for row in rows]])
+                kept &= ~np.isin(
+                    self.codes_at(self.members), self.codes_at(np.array([row[0] for row in rows]))
+                )
             others: Groups = self._only(kept)
             rest = others._propose(generator, n - len(rows), shape, quota.most)
             rows += [row for row in rest if quota.claim(row)]
@@ -81,29 +122,12 @@ class Groups:
         return np.stack([np.append(row, np.full(width, -1))[:width] for row in rows])
 
     def _propose(self, generator: Array, n: int, shape: GroupShape, max_uses: int = 0) -> Array:
-        (size, pad, replace), starts, sizes = shape, self.edges[:-1], np.diff(self.edges)
-        if size and not pad:
-            starts, sizes = starts[sizes >= size], sizes[sizes >= size]
-        if len(sizes) < (1 if replace else n):
-            asked = f"{n} more groups within max_uses={max_uses}" if max_uses else f"{n} groups"
-            which = f" of at least {size} steps" if size and not pad else ""
-            raise NotEnoughData(f"cannot draw {asked}: there are {len(sizes)}{which}")
-        if replace:
-            chosen = integers(generator, 0, len(sizes), n)
-        else:
-            chosen = fractions(generator, len(sizes)).argsort(kind="stable")[:n]
-        starts, sizes = starts[chosen], sizes[chosen]
-        if size:
-            spare = np.maximum(sizes - size, 0)
-            starts = starts + (fractions(generator, n) * (spare + 1)).astype(np.int64)
-        columns = np.arange(size or sizes.max())
-        members = self.members.take(starts[:, None] + columns, mode="clip")
-        return np.where(columns < sizes[:, None], members, -1)
+        chosen = choose(generator, self.edges[:-1], np.diff(self.edges), n, shape, max_uses)
+        return lay_out(generator, self.members, *chosen, shape.size)
 
     def _only(self, kept: Array) -> "Groups":
-        result = Groups()
-        result.members = self.members[kept]
-        result.edges = np.unique(np.append(0, np.cumsum(kept))[self.edges])
+        result, edges = Groups(), np.unique(np.append(0, np.cumsum(kept))[self.edges])
+        result._listing = _Listing(self.members[kept], edges)
         return result
 
     def _encode(self, values: Array) -> Array:
@@ -116,18 +140,48 @@ class Groups:
         return np.array(codes, np.int32)[inverse]
 
 
+def choose(
+    generator: Array, starts: Array, sizes: Array, n: int, shape: GroupShape, max_uses: int = 0
+) -> tuple[Array, Array]:
+    """The starts and sizes of `n` of some groups."""
+    size, pad, replace = shape
+    if size and not pad:
+        starts, sizes = starts[sizes >= size], sizes[sizes >= size]
+    if len(sizes) < (1 if replace else n):
+        asked = f"{n} more groups within max_uses={max_uses}" if max_uses else f"{n} groups"
+        which = f" of at least {size} steps" if size and not pad else ""
+        raise NotEnoughData(f"cannot draw {asked}: there are {len(sizes)}{which}")
+    if replace:
+        chosen = integers(generator, 0, len(sizes), n)
+    else:
+        chosen = fractions(generator, len(sizes)).argsort(kind="stable")[:n]
+    return starts[chosen], sizes[chosen]
+
+
+def lay_out(
+    generator: Array, members: Array, starts: Array, sizes: Array, size: int | None
+) -> Array:
+    """A row for each group: all its members, or a random run of `size`."""
+    if size:
+        spare = np.maximum(sizes - size, 0)
+        starts = starts + (fractions(generator, len(sizes)) * (spare + 1)).astype(np.int64)
+    columns = np.arange(size or sizes.max())
+    places = members.take(starts[:, None] + columns, mode="clip")
+    return np.where(columns < sizes[:, None], places, -1)
+
+
 @kernel
 def _sort_by_group(positions: Array, codes: Array, ranks: Array, edges: Array, out: Array) -> int:
     """A counting sort. Group k ends up in `out[edges[k] : edges[k + 1]]`."""
     count = 0
-    for at in positions:
-        if ranks[codes[at]] < 0:
-            ranks[codes[at]] = count
+    for code in codes:
+        if ranks[code] < 0:
+            ranks[code] = count
             count += 1
-        edges[ranks[codes[at]] + 2] += 1
+        edges[ranks[code] + 2] += 1
     for rank in range(count):
         edges[rank + 2] += edges[rank + 1]
-    for at in positions:
-        out[edges[ranks[codes[at]] + 1]] = at
-        edges[ranks[codes[at]] + 1] += 1
+    for i in range(len(positions)):
+        out[edges[ranks[codes[i]] + 1]] = positions[i]
+        edges[ranks[codes[i]] + 1] += 1
     return count

@@ -18,6 +18,8 @@ from diskreplay.sampling.window import Reach, is_whole
 _NO_PLACES = np.zeros(0, np.int64)
 _NO_USES = np.zeros(0, np.uint32)
 _STEP_BYTES = STEP.itemsize
+# Impatient rejection ends once fewer than one in `_HOPELESS` of at least `_TRIAL` are accepted.
+_HOPELESS, _TRIAL = 32, 256
 
 
 class Picker:
@@ -50,7 +52,7 @@ class Picker:
         self.filled, self.missing = self.filled + count, self.missing - count
         return seen
 
-    def fill_by_rejection(self, propose: Proposer) -> bool:
+    def fill_by_rejection(self, propose: Proposer, is_patient: bool = True) -> bool:
         """Try until that has cost about as much as listing the eligible steps would."""
         count, tried = self.missing, 0
         budget = 8 * count + self.size // 16
@@ -62,6 +64,10 @@ class Picker:
             if not self.missing or tried >= budget:
                 return not self.missing
             count = min(2 * self.missing * tried // (self.filled + 1) + 8, budget)
+            if not is_patient and self.filled * _HOPELESS < tried:
+                if tried >= _TRIAL:
+                    return False
+                count = _TRIAL - tried
 
     def fill_from(self, pool: Array, masses: Array) -> None:
         """Draw the rest from some eligible places, in proportion to their masses."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from diskreplay.batch import Array, Batch, Episode
 from diskreplay.conditions import Conditions
+from diskreplay.index.priorities import Scale
 from diskreplay.options import SamplerOption
 from diskreplay.sampling.groups import Groups
 from diskreplay.sampling.quota import Quota
@@ -15,6 +16,9 @@ from diskreplay.schema.schema import Schema
 
 if TYPE_CHECKING:
     from diskreplay.sampling.sampler import DrawState
+
+# Above this many steps, no draw lists them all. Draws then differ from those of release 1.0.
+LARGE = 2**15
 
 Drawn = Batch | list[Episode]
 # Gives this many candidates at random, with -1 for any that it already knows to be unfit.
@@ -76,6 +80,10 @@ class Population(ABC):
     @property
     @abstractmethod
     def size(self) -> int: ...
+
+    @property
+    def is_large(self) -> bool:
+        return self.size > LARGE
 
     @property
     @abstractmethod
@@ -143,6 +151,10 @@ class Population(ABC):
         """All the places with a whole window, sorted."""
 
     @abstractmethod
+    def eligible_proposer(self, reach: Reach, scale: Scale | None) -> Proposer | None:
+        """Proposes only those places, by their masses or evenly. None if they have no mass."""
+
+    @abstractmethod
     def groups(self, by: str) -> Groups: ...
 
     # Reading
@@ -174,6 +186,13 @@ class Population(ABC):
     @abstractmethod
     def episode_records(self, whole: bool = False) -> Array:
         """The episodes with a step here, or with every step that they ever had."""
+
+    def episode_count(self) -> int:
+        return len(self.episode_records())
+
+    def episode_proposer(self) -> Proposer | None:
+        """Proposes the records of whole episodes evenly, if that is quicker than listing them."""
+        return None
 
     @abstractmethod
     def find_episodes(self, ids: Array, anywhere: bool = False) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
+from diskreplay.index.priorities import Scale
 from diskreplay.index.sum_tree import relative_weights
 from diskreplay.legacy import Unpickled
 from diskreplay.native.rng import derive_seed, integers, new_generator
@@ -17,7 +18,7 @@ from diskreplay.sampling import custom
 from diskreplay.sampling.epochs import Pass, Shuffler
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.pool import Pool, Schedule, Share
-from diskreplay.sampling.population import Population
+from diskreplay.sampling.population import Population, Proposer
 from diskreplay.sampling.window import Fields, Reach
 
 _GENERATOR, _CHILDREN, _CONNECTORS = 1, 2, 3
@@ -120,15 +121,17 @@ def choose_steps(
 def choose_episodes(population: Population, n: int) -> Array:
     """The records of `n` whole episodes, equally likely and with replacement."""
     population.allow(Reach(ahead=1))
-    records, quota = population.episode_records(whole=True), population.quota
+    chosen, quota = _proposed_episodes(population, n), population.quota
+    if len(chosen) == n:
+        return chosen
+    records = population.episode_records(whole=True)
     if not len(records):
         lost = "; every episode has lost a step" if population.size else ""
         raise NotEnoughData(f"there are no whole episodes to draw{lost}")
-    chosen = records[:0]
     while len(chosen) < n:
         drawn = records[integers(population.draws.generator, 0, len(records), n - len(chosen))]
         if quota is None:
-            return drawn
+            return np.append(chosen, drawn)
         fits = np.array([quota.claim(population.episode_places(one)) for one in drawn[:, None]])
         chosen, records = np.append(chosen, drawn[fits]), np.setdiff1d(records, drawn[~fits])
         if not len(records):
@@ -138,8 +141,32 @@ def choose_episodes(population: Population, n: int) -> Array:
     return chosen
 
 
+def _proposed_episodes(population: Population, n: int) -> Array:
+    """As many of the `n` as a few rounds of rejection find."""
+    chosen: list[int] = []
+    propose, quota = population.episode_proposer(), population.quota
+    for spares in (2, 8, 32) if propose else ():
+        assert propose is not None
+        records = propose(spares * (n - len(chosen) + 4))
+        for record in records[records >= 0, None]:
+            if quota is None or quota.claim(population.episode_places(record)):
+                chosen += record.tolist()
+            if len(chosen) == n:
+                return np.array(chosen)
+    return np.array(chosen, np.int64)
+
+
+def _fill_by_rejection(picker: Picker, propose: Proposer, scale: Scale | None) -> bool:
+    """Where few candidates are eligible, a large population can propose only those that are."""
+    is_small = not picker.population.is_large
+    if picker.fill_by_rejection(propose, is_patient=is_small) or is_small:
+        return not picker.missing
+    exact = picker.population.eligible_proposer(picker.reach, scale)
+    return exact is not None and picker.fill_by_rejection(exact)
+
+
 def _uniform(option: Uniform, picker: Picker, beta: float | None) -> None:
-    if not picker.fill_by_rejection(picker.population.proposer()):
+    if not _fill_by_rejection(picker, picker.population.proposer(), None):
         pool = picker.population.eligible(picker.reach)
         picker.fill_from(pool, np.ones(len(pool)))
 
@@ -147,7 +174,8 @@ def _uniform(option: Uniform, picker: Picker, beta: float | None) -> None:
 def _prioritized(option: Prioritized, picker: Picker, beta: float | None) -> Array:
     population, draws = picker.population, picker.population.draws
     masses = population.masses(option.alpha, option.eps)
-    if masses.propose is None or not picker.fill_by_rejection(masses.propose):
+    scale = Scale(option.alpha, option.eps)
+    if masses.propose is None or not _fill_by_rejection(picker, masses.propose, scale):
         eligible = population.eligible(picker.reach)
         pool = eligible[masses.of(eligible) > 0]
         if len(eligible) and not len(pool):

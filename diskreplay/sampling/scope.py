@@ -9,21 +9,33 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.conditions import Conditions
 from diskreplay.index.index import Index
-from diskreplay.index.records import EPOCH, LIVE
+from diskreplay.index.records import EPOCH, LIVE, LIVE_EPISODES
 from diskreplay.native.intrinsics import kernel
 from diskreplay.native.rng import scramble
+from diskreplay.sampling.members import Members, among
 
 # A step's *rank* is a keyed hash of its id, below this. Ranks shuffle steps with no memory.
 RANKS = 2**63 - 1
 
 
 class Scope(NamedTuple):
-    """The `size` live steps at positions `lo` to `hi`, or those of them in sorted `members`."""
+    """The `size` live steps at positions `lo` to `hi`, or those of them in sorted `members`.
+
+    From one `era` to the same, steps only come, go, or are passed by `first`.
+    """
 
     lo: int
     hi: int
     size: int
     members: Array | None = None
+    era: int = 0
+
+    @property
+    def first(self) -> int:
+        """No lower position is in scope."""
+        if self.members is None:
+            return self.lo
+        return int(self.members[0]) if self.size else self.hi
 
     def positions(self, index: Index) -> Array:
         if self.members is None:
@@ -34,10 +46,7 @@ class Scope(NamedTuple):
     def holds(self, positions: Array) -> Array:
         if self.members is None:
             return (positions >= self.lo) & (positions < self.hi)
-        if self.size == 0:
-            return np.zeros(positions.shape, bool)
-        found = np.minimum(np.searchsorted(self.members, positions), self.size - 1)
-        return self.members[found] == positions
+        return among(positions, self.members)
 
 
 @dataclass(frozen=True)
@@ -69,17 +78,19 @@ class Subset:
             self.last, self.episodes, Subset(None, matches[0], parent) if self.where else parent
         )
 
-    def resolve(self, index: Index) -> Scope:
-        scope = self.parent.resolve(index) if self.parent else everything(index)
+    def resolve(self, index: Index, memory: dict[int, Members], depth: int = 0) -> Scope:
+        """`memory` keeps, between calls, what spares listing the episodes' steps again."""
+        scope = self.parent.resolve(index, memory, depth + 1) if self.parent else everything(index)
         if self.episodes is not None:
-            records = index.find_episodes(self.episodes)
-            members = np.sort(index.episode_positions(records[records >= 0]))
-            members = members[scope.holds(members)]
-            scope = Scope(scope.lo, scope.hi, len(members), members)
+            known = memory.get(depth) or memory.setdefault(depth, Members(index))
+            members = known.of(self.episodes)
+            members = members[members.searchsorted(scope.lo) :]
+            members = members if scope.members is None else members[scope.holds(members)]
+            scope = Scope(scope.lo, scope.hi, len(members), members, scope.era + known.regroupings)
         if self.last is None or self.last >= scope.size:
             return scope
         if scope.members is not None:
-            return Scope(scope.lo, scope.hi, self.last, scope.members[-self.last :])
+            return Scope(scope.lo, scope.hi, self.last, scope.members[-self.last :], scope.era)
         if scope.size == scope.hi - scope.lo:
             return Scope(scope.hi - self.last, scope.hi, self.last)
         start = index.start_of_newest(scope.lo, scope.hi, self.last)
@@ -100,13 +111,20 @@ def everything(index: Index) -> Scope:
 
 def episodes_in(index: Index, scope: Scope, whole: bool = False) -> Array:
     """The records of the episodes with a step in scope. `whole`: with all they ever had there."""
-    if scope.size < len(index) and not whole:
-        return index.find_episodes(np.unique(index.describe(scope.positions(index)).episodes))
+    if scope.size < len(index) and (not whole or scope.size < index.counters[LIVE_EPISODES]):
+        chosen = index.find_episodes(np.unique(index.describe(scope.positions(index)).episodes))
+        return chosen[are_whole(index, scope, chosen)] if whole else chosen
     records = index.episodes.all()
     chosen = np.flatnonzero(records["live"] == records["length"] if whole else records["live"])
-    if scope.size < len(index):  # A scope that holds a step of an episode holds all its later ones.
-        chosen = chosen[scope.holds(records["first"][chosen])]
-    return chosen + index.episodes.start
+    chosen += index.episodes.start
+    return chosen if scope.size == len(index) else chosen[are_whole(index, scope, chosen)]
+
+
+def are_whole(index: Index, scope: Scope, records: Array) -> Array:
+    """A scope that holds a step of an episode holds all its later ones. -1 is no episode."""
+    episodes = index.episodes.read(records)
+    is_intact = (records >= 0) & (episodes["live"] == episodes["length"])
+    return is_intact & scope.holds(episodes["first"].astype(np.int64))
 
 
 def ranked(index: Index, scope: Scope, key: int, ceiling: int, start: int, stop: int) -> Array:

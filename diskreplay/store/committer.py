@@ -125,6 +125,7 @@ class Committer:
         self.commit()
         with self._store.changing() as state:
             self._sealer.seal_all()
+            self._store.require_writer().forget_streams()
             state.drop_dead(lazily=False)
         self._compactor.compact(self.commit)
         self.commit(Kind.SNAPSHOT)

@@ -10,10 +10,10 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NoSuchEpisode, SchemaError, UsageError
 from diskreplay.index import records as r
-from diskreplay.index.table import in_blocks
 from diskreplay.schema import nesting
 from diskreplay.schema.casts import cast_column
 from diskreplay.schema.field import Field, is_number
+from diskreplay.store.expiry import Expiry
 from diskreplay.store.state import State
 from diskreplay.store.store import Guard, Store
 
@@ -123,12 +123,12 @@ def expire(store: Store, name: str, below: Any) -> int:
         field = state.schema.fields.get(name)
         if field is None or field.shape or not is_number(field):
             raise UsageError(f"expire needs a field with one number a step, not {name!r}")
-        live = state.index.live_positions()
-
-        def stale(block: slice) -> Array:
-            return live[block][store.read_columns([name], live[block])[name] < limit.item()]
-
-        return _remove(store, np.concatenate([live[:0], *in_blocks(len(live), 64, stale)]), False)
+        known = state.expiries.pop(name, None)  # It is good again only once the steps are gone.
+        if known is None or known[0] is not state.schema:
+            known = state.schema, Expiry(state.index, name, field.dtype)
+        stale = known[1].stale(limit.item(), lambda at: store.read_columns([name], at)[name])
+        count, state.expiries[name] = _remove(store, stale, by_hand=False), known
+        return count
 
 
 def resize(store: Store, capacity: int | None) -> None:

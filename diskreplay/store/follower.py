@@ -94,7 +94,7 @@ class _OwnPriorities:
 
     def __init__(self, state: State) -> None:
         index, table = state.index, state.index.priorities.table
-        positions = table.dirty.listed() if table else np.zeros(0, np.int64)
+        positions = table.changed() if table else np.zeros(0, np.int64)
         self._ids, self._values = index.describe(positions).ids, index.priorities.read(positions)
         self._highest, self._next_id = index.priorities.highest, index.next_id
         self._sets_all = table is not None and not index.priorities.is_stored

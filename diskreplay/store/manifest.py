@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.batch import Array
 from diskreplay.index.index import Index
-from diskreplay.index.records import LIVE, STEP
+from diskreplay.index.records import LIVE, OPEN, STEP
 from diskreplay.schema import nesting
 from diskreplay.schema.field import item_bytes, varies
 from diskreplay.schema.schema import Schema
@@ -112,9 +113,11 @@ def check_stream_name(number: str, name: Any) -> None:
         raise ValueError("its streams and their names disagree")
 
 
-def check_streams(names: Mapping[str, Any], count: int) -> None:
-    is_whole = len(set(names.values())) == len(names) == count
-    if not is_whole or not all(str(number) in names for number in range(count)):
+def check_streams(names: Mapping[str, Any], streams: Array) -> None:
+    """A stream that has been forgotten has no name, no live step and no open episode."""
+    needed = np.flatnonzero((streams["last"] >= 0) | (streams["ended"] == OPEN)).tolist()
+    is_whole = len(set(names.values())) == len(names) and all(str(n) in names for n in needed)
+    if not is_whole or not set(names) <= set(map(str, range(len(streams)))):
         raise ValueError("its streams and their names disagree")
 
 

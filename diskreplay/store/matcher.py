@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.conditions import Conditions
 from diskreplay.index import records as r
+from diskreplay.sampling.members import among
 from diskreplay.sampling.scope import Subset
 from diskreplay.schema.field import is_number, is_text
 from diskreplay.store.state import State
@@ -80,7 +81,7 @@ class Matcher:
             records = self._state.index.find_episodes(due[start : start + _BLOCK_EPISODES])
             found.append(self._meeting(records[records >= 0]))
         matches, before = np.concatenate(found), self._matches
-        if not np.array_equal(matches, due[_among(due, before)]):
+        if not np.array_equal(matches, due[among(due, before)]):
             self._matches = np.union1d(np.setdiff1d(before, due, assume_unique=True), matches)
 
     def _meeting(self, records: Array) -> Array:
@@ -178,10 +179,3 @@ def doubt_about(states: list[State], conditions: Conditions) -> str | None:
 
 def _tag(metadata: Any, key: str) -> Any:
     return metadata.get(key, _MISSING) if isinstance(metadata, dict) else _MISSING
-
-
-def _among(wanted: Array, known: Array) -> Array:
-    """Which values are in a sorted array."""
-    if not len(known):
-        return np.zeros(len(wanted), bool)
-    return known.take(known.searchsorted(wanted), mode="clip") == wanted

@@ -11,13 +11,19 @@ from diskreplay.conditions import Conditions
 from diskreplay.errors import UsageError
 from diskreplay.index import records as r
 from diskreplay.index.index import Steps
+from diskreplay.index.priorities import Scale
+from diskreplay.index.sum_tree import SumTree
 from diskreplay.native.rng import fractions, integers
 from diskreplay.options import SamplerOption, Uniform
+from diskreplay.sampling import population as populations
 from diskreplay.sampling import window as windows
+from diskreplay.sampling.eligible import Eligible
 from diskreplay.sampling.groups import Groups
+from diskreplay.sampling.large_groups import LargeGroups
+from diskreplay.sampling.members import Members
 from diskreplay.sampling.population import Ceiling, Drawn, Masses, Population, Proposer, Take
 from diskreplay.sampling.sampler import DrawState
-from diskreplay.sampling.scope import Scope, Subset, episodes_in, everything, ranked
+from diskreplay.sampling.scope import Scope, Subset, are_whole, episodes_in, everything, ranked
 from diskreplay.sampling.window import Fields, Reach, Window, WindowOptions, picks_of
 from diskreplay.schema.field import Field, step_bytes
 from diskreplay.schema.schema import Columns, Schema
@@ -33,6 +39,7 @@ Kind = TypeVar("Kind", bound=Batch)
 Value = TypeVar("Value")
 
 _SIMPLE = {int, float, str, type(None)}
+_ELIGIBLE_TREES = 2
 _FLAGS_AS_MASK = np.arange(256) & r.LIVE != 0
 
 
@@ -58,6 +65,8 @@ class StorePopulation(Population):
         self.names_episodes = subset is not None and subset.names_episodes
         self._filter = Filter(store, state, subset) if subset and subset.conditions else None
         self._memos: dict[object, tuple[object, Any]] = {}
+        self._members: dict[int, Members] = {}
+        self._eligible: dict[object, Eligible] = {}  # The most recently used is last.
 
     @property
     def sampler(self) -> SamplerOption:
@@ -73,6 +82,11 @@ class StorePopulation(Population):
     @property
     def size(self) -> int:
         return len(self.index) if self.subset is None else self.scope.size
+
+    @property
+    def is_large(self) -> bool:
+        """A view's share of a growing store counts early."""
+        return len(self.index) > populations.LARGE and self.size > populations.LARGE // 16
 
     @property
     def schema(self) -> Schema:
@@ -104,7 +118,7 @@ class StorePopulation(Population):
         return self._within(self.index.find(ids))
 
     def proposer(self) -> Proposer:
-        (lo, hi, size, members), generator = self.scope, self.draws.generator
+        (lo, hi, size, members, _), generator = self.scope, self.draws.generator
         if members is None:
             return lambda count: integers(generator, lo, hi, count)
         return lambda count: members[integers(generator, 0, size, count)]
@@ -132,7 +146,7 @@ class StorePopulation(Population):
 
     def id_spans(self) -> list[tuple[int, int]]:
         """A crash or a rewind skips whole epochs of ids, which are left out."""
-        lo, hi, size, members = self.scope
+        lo, hi, size, members, _ = self.scope
         if size and members is not None:
             lo, hi = int(members[0]), int(members[-1]) + 1
         spans: list[tuple[int, int]] = []
@@ -168,11 +182,26 @@ class StorePopulation(Population):
         positions = self.scope.positions(self.index)
         return positions[windows.whole(self.index, positions, reach)]
 
+    def eligible_proposer(self, reach: Reach, scale: Scale | None) -> Proposer | None:
+        tree, generator = self.eligible_tree(reach, scale), self.draws.generator
+        return (lambda count: tree.find(fractions(generator, count))) if tree.total else None
+
+    def eligible_tree(self, reach: Reach, scale: Scale | None) -> SumTree:
+        key = reach._replace(members=1), scale, scale and self.index.priorities.table
+        known = self._eligible.pop(key) if key in self._eligible else None
+        self._eligible[key] = known or Eligible(self.index, reach, scale)
+        if len(self._eligible) > _ELIGIBLE_TREES:
+            del self._eligible[next(iter(self._eligible))]
+        return self._eligible[key].tree(self.scope)
+
     def groups(self, by: str) -> Groups:
         if self.schema.select([by]) != [by]:
             raise UsageError(f"groups need a single field, and {by!r} has parts")
-        validity = self.index.layout, self.state.edits if by in self.schema.mutable else 0
-        groups = self._memo(("groups", by), (validity, self._version()[1]), Groups)
+        index, is_large = self.index, self.subset is None and self.is_large
+        validity = index.layout, is_large, self._edits_to(by), self._version()[1], self.schema
+        groups = self._memo(
+            ("groups", by), validity, lambda: LargeGroups(index) if is_large else Groups()
+        )
         groups.update(self.index, self.scope, lambda at: self.store.read_columns([by], at)[by])
         return groups
 
@@ -222,6 +251,23 @@ class StorePopulation(Population):
     def episode_records(self, whole: bool = False) -> Array:
         index = self.index
         return self._memo(whole, self._version(), lambda: episodes_in(index, self.scope, whole))
+
+    def episode_count(self) -> int:
+        if self.subset is None:
+            return int(self.index.counters[r.LIVE_EPISODES])
+        return len(self.episode_records())
+
+    def episode_proposer(self) -> Proposer | None:
+        index, scope, generator = self.index, self.scope, self.draws.generator
+        if not self.is_large:
+            return None
+        ids = index.episode_span()
+
+        def propose(count: int) -> Array:
+            records = index.find_episodes(integers(generator, ids.start, ids.stop, count))
+            return np.where(are_whole(index, scope, records), records, -1)
+
+        return propose
 
     def find_episodes(self, ids: Array, anywhere: bool = False) -> Array:
         records = self.index.find_episodes(ids)
@@ -285,7 +331,16 @@ class StorePopulation(Population):
         return self.index.version, self._filter.version if self._filter else 0
 
     def _resolve(self, subset: Subset) -> Scope:
-        return (self._filter.subset if self._filter else subset).resolve(self.index)
+        return (self._filter.subset if self._filter else subset).resolve(self.index, self._members)
+
+    def _edits_to(self, name: str) -> object:
+        """Differs from its last value if any step's value of a field may have been set since."""
+        if (table := self.index.mutable.get(name)) is None:
+            return None
+        watch, token = self._memo(("edits", name), table, lambda: (table.watch(), [0]))
+        changed = table.news(watch)
+        token[0] += changed is None or len(changed) > 0
+        return table, token[0]
 
     def _within(self, positions: Array) -> Array:
         if self.subset is None:

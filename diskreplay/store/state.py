@@ -30,6 +30,7 @@ from diskreplay.storage.pages import Directory, PageFile, Shelf
 from diskreplay.storage.pins import Pins
 from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store import manifest
+from diskreplay.store.expiry import Expiry
 
 # Each commit is a file and a request, so none counts for less than this when deciding to fold.
 LEAST_COMMIT_WEIGHT = 4096
@@ -47,6 +48,7 @@ class State:
             from which and until which it was listed, its pages, its size and its digest.
         weight: about how many bytes loading that chain goes through.
         ids_open: whether ids from `next_id` on may have been handed out and not committed.
+        skips_resets: whether any call has taken rows from next-step environments.
         unsealed_from: the live steps from this id on are in the tail.
         edits: rises whenever a mutable field changes, or an episode is trimmed.
         lineage: the number of the latest rewind's commit.
@@ -75,6 +77,8 @@ class State:
         # The number of each actor's last call that was applied.
         self.clients = Ledger("clients", check=manifest.check_client)
         self.blocks = Ledger("blocks", check=manifest.check_block)
+        self.expiries: dict[str, tuple[Schema, Expiry]] = {}  # Derived, and never stored.
+        self.skips_resets = False
         self.ids_open = self.is_dirty = self.is_torn = False
         self.unsealed_from = self.edits = self.lineage = self.next_file = 0
 
@@ -204,10 +208,10 @@ class State:
         """The positions of a segment's live steps."""
         index = self.index
         lo, hi = index.position_from(segment.first_id), index.position_from(segment.last_id + 1)
-        positions = index.live_positions(lo, hi)
-        return positions[
-            index.steps.data["row"][positions] >> index.segment_shift == segment.number
-        ]
+        index.steps.load_range(lo := max(lo, index.head), hi)
+        steps = index.steps.data[lo:hi]
+        is_here = steps["row"] >> index.segment_shift == segment.number
+        return lo + np.flatnonzero(is_here & (steps["flags"] & r.LIVE != 0))
 
     def capture(self, whole: bool, unsaved_from: int) -> tuple[dict[str, Any], dict[str, Blob]]:
         """The next commit, as copies: a snapshot, or a delta with the tail from an id on."""
@@ -237,7 +241,15 @@ class State:
             "draws": self.draws.to_json(),
             "tail_half": self.tail.half if self.tail else 0,
         }
-        marks = ("ids_open", "unsealed_from", "edits", "lineage", "next_file", "session")
+        marks = (
+            "ids_open",
+            "unsealed_from",
+            "edits",
+            "lineage",
+            "next_file",
+            "session",
+            "skips_resets",
+        )
         return header | {name: getattr(self, name) for name in marks}, blobs
 
     def confirm(self) -> None:
@@ -304,7 +316,7 @@ class State:
             return
         persistence.check_links(self.index, 2 * self.tail.half if self.tail else 0)
         if ledgers_too or not self.stream_names.is_paged:
-            manifest.check_streams(self.stream_names, self.index.streams.count)
+            manifest.check_streams(self.stream_names, self.index.streams.all())
         if ledgers_too or not self.catalog.ledger.is_paged:
             manifest.check_segments(self.catalog, self.live_segments(), self.schema)
         sealed = int(self.index.segments.data[: self.index.segments.count].sum())
@@ -334,6 +346,7 @@ class State:
             setattr(self, mark, bounded(mark, header[mark], 2**63 - 1))
         self.next_file = bounded("the next page file", header.get("next_file", 0), 10**11)
         self.digest, self.format = commit.digest, header["format"]
+        self.skips_resets = bool(header.get("skips_resets", True))
         self.session = header.get("session", "")
         sizes = {name: commit.sizes(name) for name in header["blobs"]}
         self.weight = self.weight * (not is_snapshot) + commit_weight(sizes, is_snapshot)

@@ -15,6 +15,9 @@ from diskreplay.schema.schema import Schema
 from diskreplay.schema.steps import Arrival, Name
 from diskreplay.store.state import State
 
+# Idle streams are forgotten once there are this many names, and twice as many as were left before.
+KEPT_NAMES = 4096
+
 _NO_DIGESTS = np.zeros(0, np.uint64)
 
 
@@ -24,12 +27,42 @@ class Streams:
     def __init__(self, state: State) -> None:
         self._state, self._index = state, state.index
         self._first_ones = np.zeros(0, np.int32)  # The numbers of streams 0, 1, 2 and so on.
+        self._free: list[int] = []  # The numbers of forgotten streams, highest first.
+        self._most_names = KEPT_NAMES
 
     @cached_property
     def numbers(self) -> dict[Name, int]:
         """By name. Whoever has a number may read the streams' records, which this loads."""
         self._index.streams.load_range()
-        return {name: int(number) for number, name in self._state.stream_names.items()}
+        numbers = {name: int(number) for number, name in self._state.stream_names.items()}
+        self._list_free(numbers)
+        return numbers
+
+    def forget_idle(self, lazily: bool) -> None:
+        """Forget the streams that have no live step and no open episode, and await no reset.
+
+        Such a stream would go on exactly as a new one. No call may be holding any stream's number.
+        """
+        state, streams = self._state, self._index.streams
+        if lazily and len(self.numbers) < self._most_names:
+            return
+        numbers, records = self.numbers, streams.all()
+        is_idle = (records["last"] < 0) & (records["ended"] != r.OPEN)
+        is_idle &= (records["awaits_reset"] == r.NO) | (not state.skips_resets)
+        is_idle &= len(numbers) >= KEPT_NAMES or streams.count >= KEPT_NAMES
+        is_idle[self._free] = False
+        for number in map(str, np.flatnonzero(is_idle).tolist()):
+            del numbers[state.stream_names.pop(number)]
+        streams.write(np.flatnonzero(is_idle), np.array(r.NEW_STREAM, r.STREAM))
+        if not lazily and (needed := max(numbers.values(), default=-1) + 1) < streams.count:
+            streams.replace(np.arange(needed))
+        self._first_ones, self._most_names = self._first_ones[:0], max(2 * len(numbers), KEPT_NAMES)
+        self._list_free(numbers)
+
+    def _list_free(self, numbers: dict[Name, int]) -> None:
+        is_free = np.ones(self._index.streams.count, bool)
+        is_free[list(numbers.values())] = False
+        self._free = np.flatnonzero(is_free)[::-1].tolist()
 
     def known(self, names: Sequence[Name]) -> Array:
         """Each stream's number, or -1 for a new one."""
@@ -42,7 +75,7 @@ class Streams:
 
     def register(self, name: Name) -> int:
         if name not in self.numbers:
-            self.numbers[name] = self._index.add_stream()
+            self.numbers[name] = self._free.pop() if self._free else self._index.add_stream()
             self._state.stream_names[str(self.numbers[name])] = name
         return self.numbers[name]
 
@@ -81,6 +114,7 @@ class Streams:
     def find_resets(self, arrival: Arrival, known: Array, offered: Array) -> tuple[Array, Array]:
         """Which rows from next-step environments are only the reset after an episode, and which
         streams are left at such a row. Each moment has a row for each of the `known` streams."""
+        self._state.skips_resets = True
         if arrival.size == len(known):
             resets = offered & self._awaiting_reset(arrival, known)
             return resets, resets

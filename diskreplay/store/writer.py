@@ -212,6 +212,11 @@ class Writer:
             self.pending, self._pending_priorities = [], {}
             self._enter(owners, priorities, False)
 
+    def forget_streams(self) -> None:
+        """For `compact`, unless a connector calls that in the middle of an add."""
+        if not self._store.chain.is_running and not self._is_copying:
+            self._streams.forget_idle(lazily=False)
+
     def leave_short_path(self) -> None:
         """Called when the schema, the connectors or the store's being open changes."""
         self._copier = None
@@ -265,6 +270,7 @@ class Writer:
             if self.blocks and self.blocks.has_evicted:
                 self.committer.commit()  # It deletes the files. Between calls, it holds no half.
                 self.blocks.has_evicted = False
+            self._streams.forget_idle(lazily=True)
             with connectors.atomic(self._store.chain.links):
                 yield state
 

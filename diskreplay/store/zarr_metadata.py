@@ -65,12 +65,17 @@ def _rewrite(backend: Backend, state: State) -> None:
     mark_stale(backend)
     _remove_arrays(backend, old.get("mutable"), [*specs.values(), *stored_specs(state)])
     backend.delete([_MANIFEST, *_dropped_documents(state)])
+    live = state.live_segments()
+    due: dict[int, list[str]] = {number: [] for number in live}
     for name, spec in specs.items():
         present = shard_keys(backend, spec.path)
-        backend.delete(present - {spec.key(number) for number in state.live_segments()})
+        backend.delete(present - {spec.key(number) for number in live})
         same_values = name not in state.index.mutable or old.get("edits") == new["edits"]
         written = old["live"] if same_values else {}
-        backend.replace_all(_changed_shards(state, name, spec, written, present))
+        for number, count in live.items() if spec.row_bytes else ():
+            if written.get(str(number)) != count or spec.key(number) not in present:
+                due[number].append(name)
+    backend.replace_all(_shards(state, specs, due))
     texts = documents(state)
     last = {key: texts.pop(key) for key in (_LIVE_METADATA, _MANIFEST)}
     backend.replace_all(Upload(key, [text]) for key, text in texts.items())
@@ -107,17 +112,17 @@ def stored_specs(state: State) -> list[ArraySpec]:
     return [specs.get(path) or ArraySpec(path, *types[path], codecs.RAW, 1, 1) for path in types]
 
 
-def derived_rows(state: State, name: str, segment: Segment) -> Array:
-    """One segment's rows of a derived array. Rows that are not steps hold zeros."""
+def derived_rows(state: State, names: list[str], segment: Segment) -> Iterator[Array]:
+    """One segment's rows of some derived arrays. Rows that are not steps hold zeros."""
     positions = state.segment_positions(segment)
-    steps = state.index.describe(positions)
-    if name in state.index.mutable:
-        values = state.index.mutable[name].read(positions)
-    else:
-        values = {"/live": steps.ids >= 0, "/id": steps.ids, "/episode": steps.episodes}[name]
-    rows = np.zeros((segment.rows, *values.shape[1:]), values.dtype)
-    rows[steps.refs // 2 % state.catalog.segment_rows] = values
-    return rows
+    steps, mutable = state.index.describe(positions), state.index.mutable
+    places = steps.refs >> 1 & state.catalog.segment_rows - 1
+    own = {"/live": steps.ids >= 0, "/id": steps.ids, "/episode": steps.episodes}
+    for name in names:
+        values = mutable[name].read(positions) if name in mutable else own[name]
+        rows = np.zeros((segment.rows, *values.shape[1:]), values.dtype)
+        rows[places] = values
+        yield rows
 
 
 def _manifest(state: State) -> dict[str, Any]:
@@ -137,14 +142,14 @@ def read_manifest(backend: Backend) -> dict[str, Any]:
     return {}
 
 
-def _changed_shards(
-    state: State, name: str, spec: ArraySpec, written: dict[str, int], present: set[str]
+def _shards(
+    state: State, specs: dict[str, ArraySpec], due: dict[int, list[str]]
 ) -> Iterator[Upload]:
-    live = state.live_segments() if spec.row_bytes else {}
-    for number, count in live.items():
-        if written.get(str(number)) != count or spec.key(number) not in present:
-            rows = derived_rows(state, name, state.catalog.segments[number])
-            yield Upload(spec.key(number), encode_shard(spec, rows)[0])
+    for number, names in due.items():
+        arrays = derived_rows(state, names, state.catalog.segments[number]) if names else ()
+        for name, rows in zip(names, arrays, strict=True):
+            yield Upload(specs[name].key(number), encode_shard(specs[name], rows)[0])
+        state.index.shed()
 
 
 def shard_keys(backend: Backend, path: str) -> set[str]:

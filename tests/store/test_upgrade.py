@@ -63,8 +63,14 @@ def test_a_writer_upgrades_it_on_opening_and_an_open_reader_follows(store):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("checkpoint", TIMES)
-def test_a_kill_at_each_stage_leaves_one_format_or_the_other(checkpoint, store, tmp_path):
+@pytest.mark.parametrize(("checkpoint", "is_paged"), [(None, False), (None, True), ("early", True)])
+def test_a_kill_at_each_stage_leaves_one_format_or_the_other(
+    checkpoint, is_paged, store, tmp_path, monkeypatch
+):
+    if is_paged:  # As a large store is.
+        monkeypatch.setattr("diskreplay.index.index.SMALL_BYTES", 2**11)
+        monkeypatch.setattr("diskreplay.storage.pages.PAGE_RECORDS", 8)
+        monkeypatch.setattr("diskreplay.storage.pages.FILE_PAGES", 8)
     copy, formats = tmp_path / "copy", set()
 
     def upgrade(url):
@@ -77,4 +83,4 @@ def test_a_kill_at_each_stage_leaves_one_format_or_the_other(checkpoint, store, 
             assert_holds(buffer, TIMES[checkpoint if version == 2 else None])
         with dr.open(copy, checkpoint="early", flush_every=None) as buffer:
             assert_holds(buffer, TIMES["early"])
-    assert formats == {1, 2}
+    assert formats == {1, 2} and (copy / "_log/pages").exists() == is_paged
