@@ -47,6 +47,10 @@ def info(stores: StoresArgument, as_json: JsonFlag = False) -> None:
 def _print_store(report: dict[str, Any]) -> None:
     counts = [f"{report[name]:,} {name}" for name in ("added", "evicted", "deleted", "sampled")]
     capacity = "unbounded" if report["capacity"] is None else figure(report["capacity"])
+    if "max_bytes" in report:
+        size = f"{report['max_bytes']:,} bytes"
+        capacity = size if report["capacity"] is None else f"{capacity} or {size}"
+    own = f"{report['own_sampler']} (not stored), else " if "own_sampler" in report else ""
     uses = f", at most {counted(report['max_uses'], 'use')}" if report["max_uses"] else ""
     terminal.print_pairs(
         {
@@ -55,7 +59,7 @@ def _print_store(report: dict[str, Any]) -> None:
             "episodes": f"{report['episodes']:,} in {counted(report['streams'], 'stream')}",
             "size": _size(report),
             "capacity": f"{capacity}, {_policy(report['eviction'])}{uses}",
-            "sampler": _policy(report["sampler"]),
+            "sampler": own + _policy(report["sampler"]),
             "checkpoints": _checkpoints(report["checkpoints"]),
             "committed": report["committed_at"],
             "writer": report["writer"] or "none",

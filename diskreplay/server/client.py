@@ -222,7 +222,8 @@ def _leave(outbox: Outbox, patience: float | None) -> None:
                 try:
                     outbox.wait_for(lambda: mark.is_reached or not is_open, patience)
                 except Error as error:
-                    if isinstance(error, OSError) or (outbox.ended and not mark.is_reached):
+                    is_stuck = isinstance(error, OSError) or error is outbox.setback
+                    if is_stuck or (outbox.ended and not mark.is_reached):
                         raise
                     refusals.append(error)
     finally:

@@ -58,6 +58,7 @@ class Outbox:
         rows: the last thing in the queue, while more single adds may join it.
         most_steps: how many steps may wait in the queue, as the learner says.
         errors: what the next calls will raise.
+        setback: the one among them that cost no call, and lasts until the learner gets on.
         is_held: whether the learner's rate limit is holding our calls back.
     """
 
@@ -65,6 +66,7 @@ class Outbox:
         self.lock = threading.RLock()
         self.rows: Rows | None = None
         self.errors: deque[Exception] = deque(maxlen=16)
+        self.setback: Exception | None = None
         self.most_steps, self.is_held = 1, False
         self.ended: str | None = None  # Why no more calls are taken.
         self._dial, self._name, self._timeout = dial, name, timeout
@@ -75,7 +77,6 @@ class Outbox:
         self._cause = "it has not answered"
         # These are the sending thread's own.
         self._link: Link | None = None
-        self._setback: Exception | None = None
         self._unapplied: deque[Call] = deque()
         self._applied: deque[Call] = deque()
         self._numbered = self._kept_bytes = 0
@@ -246,9 +247,9 @@ class Outbox:
 
     def _note_setback(self, error: Exception | None) -> None:
         """A setback loses nothing, so only the newest is raised, and none once it is over."""
-        if self._setback in self.errors:
-            self.errors.remove(self._setback)  # type: ignore[arg-type]
-        self._setback = error
+        if self.setback in self.errors:
+            self.errors.remove(self.setback)  # type: ignore[arg-type]
+        self.setback = error
         if error:
             self.errors.append(error)
             self._changed.notify_all()

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from diskreplay.errors import Error, LockedError, RateTimeout, StorageError
+from diskreplay.errors import CorruptionError, Error, LockedError, RateTimeout, StorageError
 from diskreplay.server import wire
 from diskreplay.server.received import Received, parse
 from diskreplay.server.wire import Malformed, Message
@@ -178,7 +178,7 @@ class Session:
             with self._store.changing() as state:
                 call.apply(writer, part)
                 state.clients[self.client] = start + count - 1
-        except (StorageError, LockedError):
+        except (StorageError, LockedError, CorruptionError):
             raise
         except Exception as error:
             self._pass_over(call, part, error)

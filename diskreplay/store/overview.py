@@ -113,6 +113,7 @@ def _report(header: dict[str, Any]) -> dict[str, Any]:
         "episodes": int(counts["live_episodes"]),
         "fields": {name: _field_report(header, schema, name, f) for name, f in fields.items()},
         **{key: config[key] for key in ("capacity", "eviction", "sampler", "max_uses")},
+        **{key: config[key] for key in ("max_bytes", "own_sampler") if key in config},
         **{key: int(counts[key]) for key in ("added", "evicted", "deleted", "sampled")},
         "streams": int(header["index"]["tables"]["streams"]),
         "commit": header["number"],
