@@ -124,6 +124,6 @@ def _fill(out: Array, frame: Any) -> None:
         out[:, :, 0] = y[:height, :width]
         return
     rgb = np.empty((height, width + 1, 3), np.uint8) if width % 2 else out
-    yuv.to_rgb(y, u, v, rgb.reshape(height, -1))
+    yuv.to_rgb(y, u, v, rgb.reshape(height, -1), np.empty((3, rgb.shape[1]), np.int32))
     if rgb is not out:
         out[:] = rgb[:, :width]

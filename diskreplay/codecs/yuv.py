@@ -4,15 +4,20 @@ FFmpeg's conversion rounds differently from one processor and version to the nex
 the format, so that a stored picture reads the same everywhere. Every side is even.
 """
 
+import numba
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.native.intrinsics import kernel
 
+_BLACK = 8192 - 19077 * 16  # Luma begins at 16, and results are rounded.
+# An unsigned index cannot count from the end, and so costs no test.
+_ONE, _TWO, _THREE = np.uint64(1), np.uint64(2), np.uint64(3)
 
-@kernel
+
+@numba.njit(inline="always")  # Compiled apart, it would keep its caller from being vectorized.
 def _byte(value: int) -> int:
-    return min(max(np.int32(value) >> np.int32(14), np.int32(0)), np.int32(255))  # type: ignore
+    return np.uint8(min(max(np.int32(value) >> np.int32(14), np.int32(0)), np.int32(255)))  # type: ignore
 
 
 @kernel
@@ -34,15 +39,25 @@ def from_rgb(rgb: Array, y: Array, u: Array, v: Array) -> None:
 
 
 @kernel
-def to_rgb(y: Array, u: Array, v: Array, rgb: Array) -> None:
-    """The planes may have longer lines than the picture."""
+def to_rgb(y: Array, u: Array, v: Array, rgb: Array, tints: Array) -> None:
+    """The planes may have longer lines than the picture. `tints` is room for three int32 lines.
+
+    A square's colours are spread over those first, so that the main loop can be vectorized.
+    """
+    reds, greens, blues = tints[0], tints[1], tints[2]
     for line in range(len(rgb)):
         luma, blue, red, pixels = y[line], u[line >> 1], v[line >> 1], rgb[line]
-        for x in range(len(pixels) // 6):
-            cb, cr = np.int32(blue[x]) - 128, np.int32(red[x]) - 128
-            r, g, b = 26149 * cr, -6419 * cb - 13320 * cr, 33050 * cb
-            for side in range(2):
-                light = 19077 * (np.int32(luma[2 * x + side]) - 16) + 8192
-                pixels[6 * x + 3 * side] = _byte(light + r)
-                pixels[6 * x + 3 * side + 1] = _byte(light + g)
-                pixels[6 * x + 3 * side + 2] = _byte(light + b)
+        if line & 1 == 0:
+            for pair in range(len(reds) >> 1):
+                x = np.uint64(pair)
+                cb, cr = np.int32(blue[x]) - 128, np.int32(red[x]) - 128
+                left, right = _TWO * x, _TWO * x + _ONE
+                reds[left] = reds[right] = 26149 * cr + _BLACK
+                greens[left] = greens[right] = -6419 * cb - 13320 * cr + _BLACK
+                blues[left] = blues[right] = 33050 * cb + _BLACK
+        for column in range(len(reds)):
+            x = np.uint64(column)
+            light, at = np.int32(19077 * np.int32(luma[x])), _THREE * x
+            pixels[at] = _byte(light + reds[x])
+            pixels[at + _ONE] = _byte(light + greens[x])
+            pixels[at + _TWO] = _byte(light + blues[x])

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import weakref
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -136,6 +137,12 @@ def empty_bytes(size: int) -> Array:
             return np.asarray(_Loan(block))
         _spare.append(block)
     return np.asarray(_Loan(np.empty(size, np.uint8)))
+
+
+def bytes_at(address: int, shape: tuple[int, ...]) -> Array:
+    """A view of memory that the caller keeps alive."""
+    interface = {"data": (address, False), "shape": shape, "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _mmap(address: int, size: int, protection: int, flags: int, file: int, offset: int) -> int:

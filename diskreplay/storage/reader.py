@@ -232,7 +232,9 @@ class RowReader:
         if hot or spec.decoder() is None:
             edges = _chunk_edges(job)
             work, count = (
-                partial(_decode_by_codec, job, edges, kept if hot else None),
+                partial(_paint_chunks, job, edges)
+                if spec.is_lossy and not hot
+                else partial(_decode_by_codec, job, edges, kept if hot else None),
                 len(edges) - 1,
             )
             # Small rows cost more in Python, which threads cannot share, than in the codec.
@@ -369,6 +371,23 @@ def _decode_by_codec(
         gather.scatter(array.layout, chunk.ctypes.data, stretches, lo, hi)
         if kept is not None:
             kept.append((_cache_key(spec, row), chunk))
+    return DONE, last - first
+
+
+def _paint_chunks(job: Job, edges: list[int], first: int, last: int) -> tuple[int, int]:
+    """As `_decode_by_codec`, with each picture decoded straight into its place in the batch."""
+    (array, stretches), spec = job, job.array.spec
+    assert isinstance(spec.codec, LossyCodec)
+    for done, (lo, hi) in enumerate(pairwise(edges[first : last + 1])):
+        row = int(stretches[lo, ROW])
+        if (frames := shard.held_chunk(spec, array.stored_chunk(row))) is None:
+            return row, done
+        targets: list[Target] = []
+        for start, count, address in stretches[lo:hi].tolist():
+            pictures = maps.bytes_at(address, (count, *spec.shape))
+            targets += zip(frames[start % spec.chunk_rows :], pictures, strict=False)
+        if not spec.codec.paint(targets):
+            return row, done
     return DONE, last - first
 
 
