@@ -17,7 +17,7 @@ EPISODE_STEPS, ROUNDS = 100, 15
 
 
 class Curated:
-    """A store of the HalfCheetah recording, cut into short episodes, and the edits to time on it."""
+    """A store of the HalfCheetah recording, cut into short episodes, and the edits to time."""
 
     def __init__(self, path: Path, count: int) -> None:
         steps = recordings.vectors(1_000_000)
