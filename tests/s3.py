@@ -65,8 +65,8 @@ class Server:
             (folder / key).parent.mkdir(parents=True, exist_ok=True)
             (folder / key).write_bytes(self.read(f"{url}/{key}"))
 
-    def write(self, url, content):
-        self.client.put_object(**_where(url), Body=content)
+    def write(self, url, content, **details):
+        self.client.put_object(**_where(url), Body=content, **details)
 
     def remove(self, url):
         self.client.delete_object(**_where(url))

@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import islice, product
+from pathlib import Path
 
 import av
 import numpy as np
@@ -44,8 +45,6 @@ def steps_at(numbers):
     patches = np.lib.stride_tricks.sliding_window_view(green, (SIDE, SIDE), (1, 2))
     top, left = episodes * 37 % patches.shape[1], episodes * 101 % patches.shape[2]
     pictures = patches[numbers % EPISODE % len(green), top, left]
-    # SeaweedFS gzips 8 MB at a time if it looks like text, and unpacks all that for every range.
-    pictures[:, :, 0] = 0
     return {"picture": pictures, "action": numbers, "reward": np.sin(numbers).astype("f4")}
 
 
@@ -70,7 +69,7 @@ def picture_store(server, count, compression):
             buffer.extend(steps_at(numbers) | {"truncated": numbers % EPISODE == EPISODE - 1})
 
     schema = {"picture": dr.Field((SIDE, SIDE), "uint8", compression=compression)}
-    url, sizes = stored(server, f"patches-{count}-{compression}", write, schema=schema)
+    url, sizes = stored(server, f"pictures-{count}-{compression}", write, schema=schema)
     return url, sum(sizes.values())
 
 
@@ -122,7 +121,12 @@ def lance_taker(server, endpoint, count):
     if not server.objects(url):
         steps = steps_at(np.arange(count))
         steps["picture"] = pa.FixedSizeListArray.from_arrays(steps["picture"].ravel(), SIDE**2)
-        lance.write_dataset(pa.table(steps), url, storage_options=lance_options(server.endpoint))
+        with tempfile.TemporaryDirectory() as folder:
+            lance.write_dataset(pa.table(steps), folder)
+            # With no content type, SeaweedFS gzips it, and unpacks 8 MB for each range.
+            for file in filter(Path.is_file, Path(folder).rglob("*")):
+                where = f"{url}/{file.relative_to(folder)}"
+                server.write(where, file.read_bytes(), ContentType="application/x-lance")
     dataset = lance.dataset(url, storage_options=lance_options(endpoint))
 
     def take():
