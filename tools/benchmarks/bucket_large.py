@@ -197,15 +197,17 @@ def cameras(server, folder, quick):
     with Link(server.endpoint, LATENCIES[-1]) as link:
         buffer = reader(url, link.endpoint, cache=max(sum(sizes.values()) // 10, 2**22))
         draws = {
-            "The first batch": partial(buffer.sample, size),
-            "Later batches": partial(buffer.sample, size),
-            "Later, `stack=2`": partial(buffer.sample, size, stack=2),
+            f"The first batch of {size}": (1, size, None),
+            f"Later batches of {size}": (5, size, None),
+            "One step at a time, so that none share a request": (50, 1, None),
+            "The same, with `stack=4`": (50, 1, 4),
         }
-        for name, draw in draws.items():
-            counts = [traffic_of(link, draw)[0] for _ in range(5 if rows else 1)]
-            rows.append([name, f"{statistics.mean(counts) / size / len(views):.2f}"])
+        for name, (calls, n, stack) in draws.items():
+            draw = partial(buffer.sample, n, stack=stack)
+            requests = statistics.mean(int(traffic_of(link, draw)[0]) for _ in range(calls))
+            rows.append([name, f"{requests / n / len(views):.2f}"])
     megabytes = sum(sizes.values()) / 1e6
-    print(f"{count:,} steps of two H.264 cameras, {megabytes:.3g} MB, in batches of {size}.\n")
+    print(f"{count:,} steps of two H.264 cameras, {megabytes:.3g} MB, with no disk cache.\n")
     print_table(["Reading", "Requests for each camera of a step (at most 1.2)"], rows)
 
 
