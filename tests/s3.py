@@ -45,7 +45,7 @@ class Server:
         from botocore.config import Config
         from botocore.session import Session
 
-        config = Config(retries={"total_max_attempts": 1})
+        config = Config(signature_version="s3v4", retries={"total_max_attempts": 1})
         return Session().create_client("s3", endpoint_url=self.endpoint, config=config)
 
     def objects(self, url, detail="ETag"):
@@ -59,6 +59,9 @@ class Server:
 
     def read(self, url):
         return self.client.get_object(**_where(url))["Body"].read()
+
+    def signed_link(self, url):
+        return self.client.generate_presigned_url("get_object", _where(url))
 
     def download(self, url, folder):
         for key in self.objects(url):

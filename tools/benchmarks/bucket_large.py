@@ -16,6 +16,7 @@ import numpy as np
 
 import diskreplay as dr
 from tests.proxy import options_for
+from tests.s3 import Server
 from tests.support import DATA
 from tools.benchmarks.link import Link
 from tools.benchmarks.timing import duration, print_table
@@ -215,13 +216,14 @@ def bandwidth(endpoint, url, sizes):
     """Bytes a second that aiohttp gets, and drops, asking for 16 pieces of 4 MB at a time."""
     import aiohttp
 
-    base = url.replace("s3:/", endpoint)
+    signer = Server(endpoint)
+    links = {key: signer.signed_link(f"{url}/{key}") for key in sizes}
     pieces = ((key, at) for key, size in sizes.items() for at in range(0, size, 2**22))
 
     async def download(session):
         for key, at in pieces:
             wanted = {"Range": f"bytes={at}-{at + 2**22 - 1}"}
-            async with session.get(f"{base}/{key}", headers=wanted, raise_for_status=True) as reply:
+            async with session.get(links[key], headers=wanted, raise_for_status=True) as reply:
                 async for _ in reply.content.iter_any():
                     pass
 
