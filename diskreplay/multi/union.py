@@ -134,10 +134,14 @@ class Union(Population):
             for start, stop in part.id_spans()
         ]
 
-    def ids_between(self, start: int, stop: int) -> Array:
-        if (part := self.parts.get(start >> SHIFT)) is None:
-            return np.zeros(0, np.int64)
-        return tagged(start >> SHIFT, part.ids_between(start & LOCAL, stop & LOCAL))
+    def ids_within(self, spans: Array) -> list[Array]:
+        found = [np.zeros(0, np.int64)] * len(spans)
+        pieces = [piece for piece in split(spans[:, 0]) if piece[0] in self.parts]
+        own = self.each(lambda p: self.parts[p[0]].ids_within(spans[p[1]] & LOCAL), pieces)
+        for (number, rows, _), lists in zip(pieces, own, strict=True):
+            for row, ids in zip(rows.tolist(), lists, strict=True):
+                found[row] = tagged(number, ids)
+        return found
 
     def allow(self, reach: Reach) -> None:
         for part in self.parts.values() if reach.back or reach.ahead else ():

@@ -13,6 +13,8 @@ its rank. So, like any other pass, this one is a few numbers, and depends on no 
 """
 
 from collections.abc import Iterator
+from copy import copy
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +34,10 @@ from diskreplay.storage.array import MAX_SEGMENT_ROWS, SEGMENT_BYTES
 # usual number, unless they would be smaller than this, and never fewer than the least.
 _USUAL_BLOCKS, _LEAST_BLOCKS = 20, 8
 _SMALL_BLOCK_BYTES = 2**20
+_PLAIN = NoneType, str, list, tuple
 _LISTED_BYTES = 16  # A step's rank and id.
+# Listing steps waits for the index, so it is done for several blocks at once.
+_STEPS_AT_ONCE, _BLOCKS_AT_ONCE = 2**17, 256
 
 
 class Share(NamedTuple):
@@ -136,7 +141,7 @@ class Pool:
         self._blocks: dict[int, _Block] = {}
         self._turns = range(0)
         self._used: list[_Block] = []  # Those that have left since the last batch was read.
-        self._serves: object = None
+        self._serves: object = None  # What the blocks are held for, if none has moved since.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pool, ()
@@ -159,17 +164,24 @@ class Pool:
         """Fetch the blocks in the pool and the next few, and keep any that the batch came from."""
         if self._pass is None:
             return
+        if isinstance(fields, _PLAIN) and self._serves == (fields, reach):
+            return
         names, turns = population.schema.select(fields), self._turns
         serves = (*names, reach)
-        if self._serves == serves and not self._used:
-            return
         coming = range(turns.start, min(turns.stop - -len(turns) // 6, self._pass[1].blocks))
+        blocks = [self._block(population, turn) for turn in coming]
+        # A new shard's chunk table is waited for. Holding a step of each block gets them together.
+        if new := [block for block in self._blocks.values() if len(block.ids) and not block.holds]:
+            firsts = population.hold(np.sort([block.ids.min() for block in new]), names, Reach())
+            for block in new:
+                block.holds["first"] = firsts
         self.held = list(self._used)
-        for block in (self._block(population, turn) for turn in coming):
+        for block in blocks:
             if serves not in block.holds:
                 block.holds[serves] = population.hold(np.sort(block.ids), names, reach)
             self.held.append(block)
-        self._serves, self._used = None if self._used else serves, []
+        is_settled = isinstance(fields, _PLAIN) and not self._used
+        self._serves, self._used = (copy(fields), reach) if is_settled else None, []
 
     def _move(self, key: int, schedule: Schedule, turns: range) -> None:
         is_new = self._pass != (key, schedule)
@@ -177,17 +189,29 @@ class Pool:
             self._pass = key, schedule
             self._order = fractions(new_generator(key), schedule.blocks).argsort(kind="stable")
         gone = [turn for turn in self._blocks if is_new or turn < turns.start]
-        self._used += map(self._blocks.pop, gone)
-        if is_new or turns != self._turns:
+        left = {turn: self._blocks.pop(turn) for turn in gone}
+        self._used += (block for turn, block in left.items() if turn in self._turns)
+        if is_new or gone or turns != self._turns:
             self._turns, self._serves = turns, None
 
     def _block(self, population: Population, turn: int) -> _Block:
         if turn not in self._blocks:
-            assert self._pass is not None
-            key, schedule = self._pass
+            self._list(population, turn)
+        return self._blocks[turn]
+
+    def _list(self, population: Population, first: int) -> None:
+        """List a block, and those that follow it."""
+        assert self._pass is not None
+        key, schedule = self._pass
+        count = _STEPS_AT_ONCE * schedule.blocks * schedule.share.parts // (population.size + 1)
+        turns = range(first, schedule.blocks)[: min(count + 1, _BLOCKS_AT_ONCE)]
+        spans = {t: [*schedule.ids_of(int(self._order[t]))] for t in turns if t not in self._blocks}
+        flat = [span for own in spans.values() for span in own]
+        found = iter(population.ids_within(np.array(flat)) if flat else ())
+        for turn, own in spans.items():
             ids, places, before = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], 0
-            for start, stop in schedule.ids_of(int(self._order[turn])):
-                ids.append(population.ids_between(start, stop))
+            for start, stop in own:
+                ids.append(next(found))
                 places.append(ids[-1] - start + before)
                 before += stop - start
             # A rank goes by the step's place among the ids, which is the same after a rewind.
@@ -195,7 +219,6 @@ class Pool:
             enters, leaves = schedule.stay(turn)
             _rank(ranks, derive_seed(key, turn) >> 1, enters * tick, (leaves - enters) * tick)
             self._blocks[turn] = _Block(ranks, np.concatenate(ids))
-        return self._blocks[turn]
 
 
 @kernel

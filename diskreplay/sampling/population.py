@@ -130,8 +130,8 @@ class Population(ABC):
         """The first id and the end of some runs of ids, in order, which hold every step."""
 
     @abstractmethod
-    def ids_between(self, start: int, stop: int) -> Array:
-        """The ids of the steps in a part of one of those runs."""
+    def ids_within(self, spans: Array) -> list[Array]:
+        """The ids of the steps in each of some parts of those runs, as `[start, stop]` rows."""
 
     @abstractmethod
     def allow(self, reach: Reach) -> None:

@@ -158,10 +158,13 @@ class StorePopulation(Population):
             spans.append((min(start, resumed), self._id_at(lo - 1) + 1))
         return spans
 
-    def ids_between(self, start: int, stop: int) -> Array:
-        index = self.index
-        positions = index.live_positions(index.position_from(start), index.position_from(stop))
-        return index.describe(positions[self.scope.holds(positions)]).ids
+    def ids_within(self, spans: Array) -> list[Array]:
+        index, scope = self.index, self.scope
+        index.find(spans)  # The index's pages come in two rounds, and not in one for each span.
+        bounds = [[index.position_from(edge) for edge in span] for span in spans.tolist()]
+        index.steps.load(np.concatenate([np.arange(lo, hi) for lo, hi in bounds]))
+        live = (index.live_positions(lo, hi) for lo, hi in bounds)
+        return [index.describe(positions[scope.holds(positions)]).ids for positions in live]
 
     def allow(self, reach: Reach) -> None:
         if (reach.back or reach.ahead) and self.state.keeping.rule == r.STEP_RESERVOIR:

@@ -241,7 +241,7 @@ def pass_rate(open_reader, count):
     with open_reader() as buffer:
         began, batches = time.perf_counter(), []
         for start in range(0, count, BATCH):
-            batch = buffer.sample(min(BATCH, count - start), fields=FIELDS)
+            batch = buffer.sample(min(BATCH, count - start))
             batches.append(batch["action"])
         seconds = time.perf_counter() - began
     check(batch)

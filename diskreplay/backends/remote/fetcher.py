@@ -168,6 +168,7 @@ class Fetcher:
     async def _fetch(self, requests: list[_Request], caches: bool) -> None:
         async def get(request: _Request) -> None:
             claim, start, stop, _ = request
+            claim.image.make_room(start, stop)
             target = claim.image.content.data[start:stop]
             piece = await self._client.get_into(claim.wanted.key, start, target)
             end = start + len(piece.content)

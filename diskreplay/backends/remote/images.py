@@ -5,6 +5,7 @@ refers to it. So bytes that a reader has verified never change under it.
 """
 
 import mmap
+import sys
 import weakref
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,9 @@ import numpy as np
 
 from diskreplay.backends.backend import Mapped, Permit, Ranges
 from diskreplay.native import maps
+
+_LARGE_BYTES = 2**17
+_POPULATE_WRITE = 23
 
 # Starts and stops, in order.
 Spans = list[tuple[int, int]]
@@ -75,6 +79,12 @@ class Image:
         part = Part(spans)
         self._parts.append((weakref.ref(part), spans))
         return part
+
+    def make_room(self, start: int, stop: int) -> None:
+        """Take the pages of a large span in one call, which is cheaper than a fault for each."""
+        if sys.platform == "linux" and stop - start >= _LARGE_BYTES:
+            start -= start % mmap.PAGESIZE
+            maps.libc.madvise(self.content.ctypes.data + start, stop - start, _POPULATE_WRITE)
 
     def parts(self) -> list[Part]:
         """Those that are here or on their way. The pages of dropped ones are given back."""
