@@ -194,7 +194,7 @@ class Union(Population):
 
         return unflattened(self._gather(places.ravel(), read), places.shape)
 
-    def hold(self, ids: Array, names: list[str], reach: Reach) -> object:
+    def hold(self, ids: Array, names: list[str], reach: Reach | None) -> object:
         pieces = [piece for piece in split(ids) if piece[0] in self.parts]
         return self.each(lambda piece: self.parts[piece[0]].hold(piece[2], names, reach), pieces)
 

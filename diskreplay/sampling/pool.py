@@ -170,9 +170,9 @@ class Pool:
         serves = (*names, reach)
         coming = range(turns.start, min(turns.stop - -len(turns) // 6, self._pass[1].blocks))
         blocks = [self._block(population, turn) for turn in coming]
-        # A new shard's chunk table is waited for. Holding a step of each block gets them together.
+        # A new shard's chunk table is waited for. This gets those of many blocks together.
         if new := [block for block in self._blocks.values() if len(block.ids) and not block.holds]:
-            firsts = population.hold(np.sort([block.ids.min() for block in new]), names, Reach())
+            firsts = population.hold(np.sort([block.ids.min() for block in new]), names, None)
             for block in new:
                 block.holds["first"] = firsts
         self.held = list(self._used)

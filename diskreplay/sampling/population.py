@@ -174,9 +174,12 @@ class Population(ABC):
         """Some fields at places of any shape. `mark_firsts` adds the field `is_first`."""
 
     @abstractmethod
-    def hold(self, ids: Array, names: list[str], reach: Reach) -> object:
+    def hold(self, ids: Array, names: list[str], reach: Reach | None) -> object:
         """Start to fetch some fields for the windows of these sorted ids, which have few gaps.
-        They stay at hand until the result is dropped."""
+        They stay at hand until the result is dropped.
+
+        With no `reach`, it is only for one step of each segment, which opens its shards.
+        """
 
     @abstractmethod
     def stores(self) -> list[Any]: ...

@@ -235,12 +235,15 @@ class StorePopulation(Population):
             batch["is_first"] = steps.flags & r.FIRST != 0
         return batch
 
-    def hold(self, ids: Array, names: list[str], reach: Reach) -> object:
+    def hold(self, ids: Array, names: list[str], reach: Reach | None) -> object:
         positions = self.index.find(ids)
         positions = positions[positions >= 0]
         if self._is_hot() or not len(positions):
             return None
-        if reach.back or reach.ahead:  # Only the steps at a block's edges lead out of it.
+        if reach is None:
+            segments = self.index.describe(positions).refs >> (self.index.segment_shift + 1)
+            positions = positions[np.unique(segments, return_index=True)[1]]
+        elif reach.back or reach.ahead:  # Only the steps at a block's edges lead out of it.
             near = windows.walk(self.index, positions, Reach(1, 1, across=reach.across))
             leads_out = ((near >= 0) & ~np.isin(near, positions)).any(axis=1)
             margins = windows.walk(self.index, positions[leads_out], reach)
