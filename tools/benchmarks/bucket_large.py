@@ -265,21 +265,18 @@ def passes(server, folder, quick):
                 opening = partial(reader, url, endpoint, size // 10, cache_dir=empty, **options)
                 return pass_rate(opening, count)
 
+        disk = statistics.median(
+            pass_rate(partial(dr.open, local, "r", **options), count) for _ in range(3)
+        )
         for latency in LATENCIES:
             with reached(server, latency) as (endpoint, link):
-                found = [
-                    (
-                        rate(endpoint),
-                        pass_rate(partial(dr.open, local, "r", **options), count),
-                        bandwidth(endpoint, url, sizes) * count / size,
-                    )
-                    for _ in range(3)
-                ]
                 _, downloaded = traffic_of(link, partial(rate, link.endpoint))
-            rates = np.median(found, axis=0)
-            shown = [f"{each:,.0f}" for each in rates]
-            ratios = f"{rates[0] / rates[1:].min():.0%}", f"{downloaded / size:.2f}"
+                turns = [(rate(endpoint), bandwidth(endpoint, url, sizes)) for _ in range(3)]
+            ours, plain = np.median(turns, axis=0) * (1, count / size)
+            shown = [f"{each:,.0f}" for each in (ours, disk, plain)]
+            ratios = f"{ours / min(disk, plain):.0%}", f"{downloaded / size:.2f}"
             rows.append([name, f"{latency * 1000:.0f} ms", *shown, *ratios])
+            print(*rows[-1], sep=", ", file=sys.stderr)
     print(
         "Steps a second in one pass. `pool`, `cache` and the disk cache are a tenth of the store.\n"
     )
