@@ -144,7 +144,7 @@ def _ready(endpoint, process=None):
     """In its first 15 s SeaweedFS may take one write, and then stalls until it has volumes."""
     from botocore.exceptions import BotoCoreError, ClientError
 
-    if os.environ.get("AWS_EC2_METADATA_DISABLED") != "true":
+    if os.environ.get("AWS_EC2_METADATA_DISABLED") != "true" or not os.getenv("AWS_ACCESS_KEY_ID"):
         stay_on_loopback(os.environ)
     server = Server(endpoint, process)
 
