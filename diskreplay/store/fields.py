@@ -74,8 +74,9 @@ def add_field(
     if not isinstance(field, Field):
         raise UsageError(f"add_field takes a dr.Field, not {field!r}")
     with _changing_fields(store) as state, ExitStack() as stack:
-        schema = _schema_with(store, state, changes.checked_name(name), field, fill, replace)
-        field, steps = schema.fields[name], _Steps(store, state, "add_field")
+        with store.reading():
+            schema = _schema_with(store, state, changes.checked_name(name), field, fill, replace)
+            field, steps = schema.fields[name], _Steps(store, state, "add_field")
         if is_lossy(field) and not callable(fill):  # Its pictures must be encoded once, for good.
             extra = name in schema.successors
             fill, wanted = lambda episode: schema.filled(name, episode.size + extra), []
@@ -88,8 +89,9 @@ def add_field(
         if field.mutable:
             return _adopt(store, schema, steps, name, own.get)
         segments = _write_shards(store, schema, steps, name, own, after)
-        _adopt(store, schema, steps, name, None, segments)
-        return _relabel(store, schema, segments)
+        with store.faults.shield:
+            _adopt(store, schema, steps, name, None, segments)
+            return _relabel(store, schema, segments)
 
 
 def edit_fields(
@@ -99,7 +101,7 @@ def edit_fields(
     constants: Mapping[str, tuple[Field, Any]],
 ) -> None:
     """Drop, then rename, then add constant fields that are not mutable, all in one commit."""
-    with _changing_fields(store) as state:
+    with store.faults.shield, _changing_fields(store) as state:
         schema = planned(
             state.require_schema(), _used_homes(store, state), drops, renames, constants
         )
@@ -164,7 +166,7 @@ def _used_homes(store: Store, state: State) -> dict[str, Field]:
         return state.catalog.homes
     with store.reading():
         commits = [entry["commit"] for entry in state.checkpoints.values()]
-    stored = [store.log.header(number).header["schema"] for number in commits]
+        stored = [store.log.header(number).header["schema"] for number in commits]
     schemas = [*map(Schema.from_json, filter(None, stored)), state.require_schema()]
     return {home: field for schema in schemas for home, field in schema.by_home().items()}
 
@@ -218,7 +220,9 @@ def _write_shards(
                 rows = steps.rows_of(
                     segment, schema.fields[name], own, after, name in schema.successors
                 )
-            done.append(writer.extend(segment, FieldRows(home, schema.fields[name], rows), created))
+                done.append(
+                    writer.extend(segment, FieldRows(home, schema.fields[name], rows), created)
+                )
     except BaseException:
         with suppress(StorageError):
             store.backend.delete(created)

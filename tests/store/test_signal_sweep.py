@@ -1,10 +1,12 @@
 """A handler that checkpoints or closes, at every function entry and return of each public call.
 
 A signal is sent at every one of them in a single run, which shows where the handler gets to run.
-Then each of those places is tried alone, on a fresh store.
+Then each of those places is tried alone, on a fresh store. Where a call has very many,
+DISKREPLAY_SIGNAL_PLACES sets about how many are tried.
 """
 
 import copy
+import os
 import pickle
 import shutil
 import signal
@@ -21,7 +23,9 @@ from tests.support import episode
 pytestmark = pytest.mark.usefixtures("tiny", "no_sync")
 
 SCHEMA = {"score": dr.Field((), "float32", mutable=True)}
+NUMBER = dr.Field((), "float32")
 NEXT = episode(1000, 40)
+PLACES = int(os.environ.get("DISKREPLAY_SIGNAL_PLACES", "150"))
 
 
 def row(t):
@@ -41,6 +45,15 @@ CALLS = {
     "end_episode": lambda s: s.buf.end_episode("open", metadata={"a": 1}),
     "update": lambda s: s.buf.update(s.ids, score=1.0),
     "annotate": lambda s: s.buf.annotate("double", lambda each: each["reward"] * 2),
+    "add_field": lambda s: s.buf.add_field("twice", NUMBER, fill=lambda each: each["reward"] * 2),
+    "add a constant field": lambda s: s.buf.add_field("one", NUMBER, fill=1),
+    "rename_field": lambda s: s.buf.rename_field("score", "value"),
+    "drop_field": lambda s: s.buf.drop_field("score"),
+    "update_episodes": lambda s: s.buf.update_episodes(s.episode, {"a": 1}),
+    "trim": lambda s: s.buf.trim(s.episode, 1, -1),
+    "discard_episode": lambda s: s.buf.discard_episode("open"),
+    "find": lambda s: s.buf.episodes.find("return>800"),
+    "statistics": lambda s: s.buf.statistics("reward"),
     "update_priorities": lambda s: s.buf.update_priorities(s.ids, 3.0),
     "priorities": lambda s: s.buf.priorities(s.ids),
     "delete": lambda s: s.buf.delete(s.ids),
@@ -181,7 +194,8 @@ def test_one_signal_anywhere_finds_the_call_done_or_not_begun(fresh, name, handl
     call, before = CALLS[name], outcome(fresh, lambda store: None)[1]
     expected, after = outcome(fresh, call)
     _, places = signalled(call, fresh(), lambda buf: None, lambda event: True)
-    for place in places if len(places) < 150 else [*places[:75], *places[75 :: len(places) // 75]]:
+    half = PLACES // 2
+    for place in [*places[:half], *places[half :: max(len(places) // half, 1)]]:
         store = fresh()
         try:
             result, _ = signalled(call, store, handler, place.__eq__)
