@@ -31,7 +31,6 @@ FOLD_AT_CLOSE = 1.2, 2**15
 
 _SHORTEST_INTERVAL = 0.01
 _TIMER_PATIENCE = 0.5
-_POLL_SECONDS = 0.01
 
 
 class Kind(Enum):
@@ -194,14 +193,9 @@ class Committer:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Hold the store's lock, with no compaction or paging under way."""
+        """Hold the store's lock, with no compaction under way."""
         with self._compactor.alone(), self._store.lock:
-            while not self._pager.busy.acquire(blocking=False):  # It needs the lock to finish.
-                threading.Condition(self._store.lock).wait(_POLL_SECONDS)
-            try:
-                yield
-            finally:
-                self._pager.busy.release()
+            yield
 
     def finish(self) -> None:
         """Make the last commit, once every step is sealed, and write what plain zarr needs."""
@@ -235,16 +229,27 @@ class Committer:
             self._backend.keep_reserve(CLOSED_RESERVE)
 
     def wait(self) -> None:
+        self._pager.wait()
         with self._writing:
             pass
 
+    def keep_up(self) -> None:
+        """Page the index as the tail turns over. What fails is left to a commit."""
+        try:
+            self._pager.keep_up()
+        except (StorageError, LockedError, CorruptionError) as error:
+            self._faults.note(error, pending=False)
+
     def discard_uncommitted(self, live_too: bool = False) -> None:
-        """Delete the segments that died before any commit listed them."""
+        """Delete the segments and page files that died before any commit listed them."""
         state = self._state
         numbers = state.catalog.segments if live_too else checkpoints.unneeded_segments(state)
         fresh = [number for number in numbers if number >= self._first_uncaptured]
         with suppress(StorageError):
             self._backend.delete(self._unlist(fresh))
+            released, first = state.shelf.released, self._first_uncaptured_file
+            self._backend.delete([file.key for file in released if file.number >= first])
+            released[:] = [file for file in released if file.number < first]
 
     def collect_commits(self) -> None:
         """Delete any that a killed writer, or a rewind, has left."""
@@ -257,7 +262,7 @@ class Committer:
             try:
                 is_settling = kind in (Kind.LAST, Kind.SNAPSHOT)
                 self._pager.write_due(pager.AT_CLOSE if is_settling else pager.WHILE_OPEN)
-            except (StorageError, LockedError) as error:
+            except (StorageError, LockedError, CorruptionError) as error:
                 self._faults.note(error, pending=False)
 
     def _can_use_reserve(self, error: StorageError) -> bool:

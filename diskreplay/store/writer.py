@@ -441,6 +441,7 @@ class Writer:
             self._sealer.finish()
             self.committer.discard_uncommitted()
             self._state.drop_dead()
+            self.committer.keep_up()
             self._sealer.start()
         except Exception:
             self._tail, self._copier = self._sealer.overflow(waiting), None

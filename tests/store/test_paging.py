@@ -1,4 +1,4 @@
-"""A paged index gives the results of one that was never written, and reads only what it needs."""
+"""A paged index gives the results of one that was never committed, and reads only what it needs."""
 
 import shutil
 from pathlib import Path
@@ -9,6 +9,7 @@ import pytest
 import diskreplay as dr
 from diskreplay import health
 from diskreplay.backends.local import LocalBackend
+from diskreplay.view import store_of
 from tests.stores import SCHEMA, add_rounds, assert_windows_are_right, crashed_copy, flip, ticks_in
 from tests.stores import truncate as cut_short
 
@@ -48,7 +49,7 @@ def act(buffer, seed, rounds, has_windows):
     return add_rounds(buffer, rounds * seed, rounds)
 
 
-@pytest.mark.filterwarnings("ignore:most steps do not continue")
+@pytest.mark.filterwarnings("ignore:most steps do not continue", "ignore:the stream has no open")
 @pytest.mark.parametrize("sampler", [dr.Uniform(), dr.Prioritized()], ids=["uniform", "priority"])
 @pytest.mark.parametrize("rule", RULES)
 def test_commits_reopenings_and_followers_change_no_result(rule, sampler, tmp_path, path, tiny):
@@ -104,6 +105,16 @@ def test_only_the_files_that_a_commit_or_a_checkpoint_lists_are_kept(path, tiny)
             buffer.delete_checkpoint(name)
         buffer.compact()
         assert page_files(path) == []
+
+
+def test_a_store_that_never_commits_keeps_its_index_in_bounds_and_leaves_no_file(path, tiny):
+    buffer = dr.open(path, schema=SCHEMA, capacity=90, flush_every=None)
+    add_rounds(buffer, 0, 300)
+    with store_of(buffer).reading() as state:
+        assert state.index.steps.count - state.index.steps.start < 130
+    assert 0 < len(page_files(path)) < 50
+    store_of(buffer).close(commit=False)
+    assert page_files(path) == []
 
 
 def test_a_reader_keeps_its_own_priorities_while_the_writer_replaces_pages(path, tiny):
