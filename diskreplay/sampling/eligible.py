@@ -42,12 +42,8 @@ class Eligible:
             tree = SumTree(index.steps.shift, index.scratch, partial(_weigh, weakref.proxy(self)))
             due = _pages_of(scope, index.steps.shift)
         else:
-            changed = np.append(changed[changed < before.hi], np.arange(before.hi, scope.hi))
-            edges = sorted([before.first, scope.first])
-            moved = np.arange(max(edges[0], index.steps.start), edges[1])
-            due = np.concatenate(
-                [self._around(changed[changed >= index.head]), changed, updated, moved]
-            )
+            is_still = not len(changed) and (before.first, before.hi) == (scope.first, scope.hi)
+            due = updated if is_still else np.append(updated, self._reshaped(changed, before))
         tree.cover(index.steps.start, index.steps.count)
         tree.refresh(due[due >= index.steps.start])
         tree.settle(lambda pages: np.zeros(len(pages), SUMMARY), keep=True)
@@ -60,6 +56,14 @@ class Eligible:
         rows = rows[whole(index, positions[rows], self._reach)]
         leaves[rows] = index.priorities.weigh(self._scale, positions[rows]) if self._scale else 1
         return leaves
+
+    def _reshaped(self, changed: Array, before: Scope) -> Array:
+        """The steps that may have entered or left the scope, or whose windows may have changed."""
+        index, scope = self._index, self._scope
+        changed = np.append(changed[changed < before.hi], np.arange(before.hi, scope.hi))
+        lo, hi = sorted([before.first, scope.first])
+        passed = np.arange(max(lo, index.steps.start), hi)
+        return np.concatenate([self._around(changed[changed >= index.head]), changed, passed])
 
     def _around(self, changed: Array) -> Array:
         """The other steps whose windows reach some changed ones, which are sorted."""

@@ -19,7 +19,7 @@ _NO_PLACES = np.zeros(0, np.int64)
 _NO_USES = np.zeros(0, np.uint32)
 _STEP_BYTES = STEP.itemsize
 # Impatient rejection ends once fewer than one in `_HOPELESS` of at least `_TRIAL` are accepted.
-_HOPELESS, _TRIAL = 32, 256
+_HOPELESS, _TRIAL = 32, 96
 
 
 class Picker:

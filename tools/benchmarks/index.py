@@ -11,6 +11,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -104,11 +105,13 @@ def pauses(options: argparse.Namespace) -> None:
 def sequences(options: argparse.Namespace) -> None:
     """The steps that cannot start a sequence keep priority 1, and so come to outweigh the rest."""
     ids, random = np.arange(1_000_000), np.random.default_rng(0)
-    with recordings.workspace() as folder:
+    with recordings.workspace() as folder, ExitStack() as opened:
         works = {}
         for error in (1, 1e-4):
             buffer = dr.open(f"{folder}/{error}", sampler=dr.Prioritized(), flush_every=None)
-            buffer.extend(long_store.steps_at(ids), priority=np.where(ids % 200 <= 120, error, 1))
+            opened.enter_context(buffer).extend(
+                long_store.steps_at(ids), priority=np.where(ids % 200 <= 120, error, 1)
+            )
 
             def learn(buffer: dr.Buffer = buffer, error: float = error) -> None:
                 batch = buffer.sample_sequences(32, 80)
