@@ -422,7 +422,9 @@ class Index:
     def _prepare_removal(self, positions: Array) -> None:
         steps = self.steps.read(positions)
         live = steps[steps["flags"] & r.LIVE != 0]
-        self.steps.load(np.append(live["before"], live["after"]))
+        # After any removal the head moves past dead steps, which unloaded ones look like.
+        head = np.arange(self.head, min(self.head + 1, self.steps.count))
+        self.steps.load(np.concatenate([live["before"], live["after"], head]))
         self.find_episodes(live["episode"])
         self.uses.load(positions)
         self.streams.load_range()

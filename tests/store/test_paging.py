@@ -218,3 +218,13 @@ def test_an_add_that_would_evict_from_a_damaged_page_adds_nothing(path, tiny):
         with pytest.raises(dr.CorruptionError, match=page_files(path)[0].name):
             add_rounds(buffer, 30, 1)
         assert len(buffer) == 90 and buffer.episodes.table()["length"].sum() == 90
+
+
+@pytest.mark.parametrize("count", [200, 1000])
+def test_removing_a_late_step_leaves_the_oldest_ones_that_are_not_loaded(path, tiny, count):
+    with dr.open(path) as buffer:
+        ids = buffer.extend({"x": np.arange(count)})
+    with dr.open(path) as buffer:
+        assert buffer.delete(ids[-20:-19]) == 1
+    reader = dr.open(path, "r")
+    assert reader.get(reader.ids())["x"].tolist() == [x for x in range(count) if x != count - 20]
