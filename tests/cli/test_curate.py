@@ -165,3 +165,19 @@ def test_every_part_of_a_split_has_what_the_first_episode_said_of_the_dataset(ru
     for name in "ab":
         with dr.open(tmp_path / name, "r") as part:
             assert part.metadata == {"dataset": {"joints": ["a", "b"]}}
+
+
+def test_a_copy_has_the_edits_and_the_checkpoint_from_before_them(run, store, tmp_path):
+    with dr.open(store) as buffer:
+        buffer.checkpoint("raw")
+        buffer.update_metadata({"robot": "g1"})
+        buffer.add_field("twice", dr.Field((), "int64"), fill=lambda each: 2 * each["action"])
+        buffer.drop_field("action")
+    assert (
+        run("copy", store, tmp_path / "copy").status == run("verify", tmp_path / "copy").status == 0
+    )
+    with dr.open(tmp_path / "copy", "r", checkpoint="raw") as raw:
+        assert np.array_equal(
+            everything(tmp_path / "copy")["twice"], 2 * raw.get(raw.ids())["action"]
+        )
+    assert dr.open(tmp_path / "copy", "r").metadata == {"robot": "g1"}

@@ -251,3 +251,28 @@ def test_loader_workers_decode(path, codec):
         for tick, *pair in zip(batch["tick"], batch["obs"], batch["next_obs"], strict=True):
             assert b"".join(each.numpy().tobytes() for each in pair) == expected.pop(int(tick))
     assert not expected
+
+
+def test_render_draws_every_frame(path, tmp_path, codec):
+    image, viewer = need("PIL.Image"), need("diskreplay.viewer")
+    with dr.open(path, compression=codec) as buffer:
+        buffer.extend(take(10))
+    viewer.render(path, tmp_path / "take.gif", scale=1)
+    gif = image.open(tmp_path / "take.gif")
+    assert gif.n_frames == 10
+    gif.seek(9)
+    errors = np.abs(scene(10) - np.asarray(gif.convert("RGB"), float)).mean(axis=(1, 2, 3))
+    assert errors.argmin() == 9
+
+
+@pytest.mark.slow
+def test_stable_baselines3_takes_a_codec(path, codec):
+    spaces, sb3 = need("gymnasium.spaces"), need("diskreplay.integrations.sb3")
+    frames, space = scene(21, (3, 48, 64)), spaces.Box(0, 255, (3, 48, 64), np.uint8)
+    replay = sb3.DiskReplayBuffer(99, space, spaces.Discrete(20), path=path, compression=codec)
+    for t in range(20):
+        replay.add(frames[t : t + 1], frames[t + 1 : t + 2], np.array([t]), [0.0], [False], [{}])
+    batch = replay.sample(32)
+    replay.close()
+    assert_like(batch.next_observations.numpy(), frames[batch.actions.numpy().ravel() + 1])
+    assert dr.open(path, "r").schema["obs"].compression == codec
