@@ -3,26 +3,34 @@
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from diskreplay.cli.compression import CompressionOption, chosen_codecs
 from diskreplay.cli.terminal import (
+    EpisodesOption,
     JsonFlag,
     StoreArgument,
+    WhereOption,
     byte_count,
     print_json,
     print_table,
     progress,
     safe_text,
     say,
+    selection,
     shown,
 )
 
-_EXPORTED = ("minari", "hdf5", "zarr", "lerobot", "parquet", "npz")
-_IMPORTED = (*_EXPORTED, "robomimic", "rlds", "rllib", "dreamer", "csv")
+if TYPE_CHECKING:
+    from diskreplay.curation.selection import Selection
+
+_EXPORTED = ("minari", "hdf5", "zarr", "lerobot", "parquet", "npz", "robomimic")
+_IMPORTED = (*_EXPORTED, "rlds", "rllib", "dreamer", "csv")
 
 Exclude = Annotated[
     list[str] | None, typer.Option(metavar="FIELD", help="Leave a field out. May be repeated.")
@@ -135,6 +143,8 @@ def export_command(
     video: Annotated[
         bool, typer.Option("--video", help="LeRobot: lossy video in place of exact images.")
     ] = False,
+    episodes: EpisodesOption = None,
+    where: WhereOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a store's episodes as a dataset, and say what it cannot hold."""
@@ -142,9 +152,10 @@ def export_command(
 
     _check_format(format, registry.WRITERS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with progress("Exporting episodes") as advance:
+    chosen = selection(episodes, where)
+    with _part_of(store, chosen) as source, progress("Exporting episodes") as advance:
         report = export_dataset(
-            store,
+            source,
             dest,
             format,
             exclude=exclude or (),
@@ -154,6 +165,21 @@ def export_command(
             progress=advance,
         )
     _show(report, "Exported", f"as {report.format} to {shown(dest)}", as_json)
+
+
+@contextmanager
+def _part_of(store: str, chosen: "Selection") -> Iterator[Any]:
+    from diskreplay.formats.exporter import reading
+    from diskreplay.store.scan import Scan
+
+    with reading(store, None) as buffer:
+        if not chosen:
+            yield buffer
+            return
+        with Scan(store) as scan:
+            ids = chosen.required(scan)["id"]
+        buffer.refresh()
+        yield buffer.view(episodes=ids)
 
 
 def _check_format(format: str | None, known: dict[str, Any]) -> None:

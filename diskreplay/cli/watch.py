@@ -3,9 +3,10 @@
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,11 +28,15 @@ def view(
         typer.Option(min=0, max=65535, help=f"By default {_USUAL_PORT}, or any if that is taken."),
     ] = None,
     browser: Annotated[bool, typer.Option(help="Open the page, if there is a desktop.")] = True,
+    episodes: terminal.EpisodesOption = None,
+    where: terminal.WhereOption = None,
 ) -> None:
     """Browse and play episodes in a local web page."""
     from diskreplay.viewer import Viewer
 
-    with Viewer(stores, port=_usual_port() if port is None else port) as viewer:
+    ids = _episode_ids(stores, terminal.selection(episodes, where).episodes)
+    port = _usual_port() if port is None else port
+    with Viewer(stores, port=port, episodes=ids, where=where) as viewer:
         print(f"Viewing at {viewer.url} (Ctrl+C stops)", flush=True)
         if browser and _has_desktop():
             import webbrowser
@@ -82,6 +87,16 @@ def render(
             f"{report['frames']:,} frames of {report['width']} x {report['height']}, "
             f"{terminal.byte_count(report['bytes'])}"
         )
+
+
+def _episode_ids(stores: list[str], wanted: Sequence[range]) -> Any:
+    from diskreplay.curation.steps import chosen
+    from diskreplay.viewer.sources import open_stores
+
+    if not wanted:
+        return None
+    with open_stores(stores, None) as source:
+        return chosen(source.episodes.ids(), wanted, "episode")
 
 
 def _usual_port() -> int:

@@ -54,7 +54,7 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
             for name, values in block.items():
                 hdf5.append(file, name, values)
         own = {name: columns[name] for name in fields}
-        file.attrs[layout.MANIFEST] = json.dumps(layout.manifest(fields, own))
+        file.attrs[layout.MANIFEST] = json.dumps(layout.manifest(fields, own, job))
     return list(fields)
 
 

@@ -64,7 +64,7 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
     fields = layout.held(fields, job, "this layout", without=("ragged", "text", "zero-sized"))
     columns = {name: f"data/{key}" for name, key in layout.columns_for(fields, _key).items()}
     own = {name: column.removeprefix("data/") for name, column in columns.items()}
-    attributes: Any = {layout.MANIFEST: layout.manifest(fields, own)}
+    attributes: Any = {layout.MANIFEST: layout.manifest(fields, own, job)}
     root = zarr.open_group(path, mode="w-", zarr_format=2, attributes=attributes)
     arrays: dict[str, Any] = {}
     for block in layout.blocks(episodes, columns, _ENDS, _METADATA):

@@ -20,8 +20,10 @@ from diskreplay.options import Prioritized
 from diskreplay.schema.casts import object_column
 from diskreplay.schema.field import Field, item_bytes, varies
 from diskreplay.schema.nesting import is_under
+from diskreplay.source import Source, run
+from diskreplay.store.tags import dataset_metadata
 from diskreplay.urls import absolute_url, shown_url
-from diskreplay.view import StoreSource
+from diskreplay.view import StoreSource, store_of
 
 _CACHE = "32MB"  # Each step is read once.
 _FRAME_BYTES = 1024
@@ -47,7 +49,7 @@ def export_dataset(
         dest: a path or an fsspec URL that is free. After a failure, nothing is left there.
         exclude: fields to leave out.
         derive_next_obs: as in `import_dataset`. Minari needs it of a store without `next_obs`.
-        fps: LeRobot's frame rate. By default the one in the episodes' metadata, or 30.
+        fps: LeRobot's frame rate. By default the one in the metadata, or 30.
         video: give LeRobot lossy H.264 video in place of exact images.
         progress: called with the episodes done and their total.
         storage_options: passed to fsspec, for the store.
@@ -62,29 +64,31 @@ def export_dataset(
         names.listed("exclude", exclude), derive_next_obs, progress, video=video, destination=path
     )
     job.fps = None if fps is None else checks.whole("fps", fps)
-    with _reading(store, storage_options) as source:
-        home = shown_url(getattr(source, "url", ""))
-        if home and path.is_relative_to(home):
+    with reading(store, storage_options) as source:
+        home = shown_url(store_of(source).backend.url)
+        if path.is_relative_to(home):
             raise UsageError(f"{shown_url(url)} is inside the store; choose a place outside it")
         if dest_options is None and urlsplit(home).scheme in ("", urlsplit(url).scheme):
             dest_options = storage_options
-        stored = _stored_names(source, job)
+        stored = stored_names(source, job)
+        job.metadata = store_of(source).run(dataset_metadata)
+        job.episode_metadata = source.episodes.table()["metadata"]
         with remote.new_dataset(url, dest_options) as scratch:
             episodes = _episodes(source, stored, job)
             fields = _fields(source.schema, stored, job)
             written = registry.WRITERS[format].write(episodes, fields, scratch, job)
-        if isinstance(getattr(source, "sampler", None), Prioritized):
+        if isinstance(run(source, lambda population: population.sampler), Prioritized):
             job.note("priorities are left out: no dataset format has a place for them")
     return job.report(format, written)
 
 
-def _reading(store: Any, storage_options: Mapping[str, Any] | None) -> Any:
+def reading(store: Any, storage_options: Mapping[str, Any] | None) -> Any:
     if isinstance(store, StoreSource):
         return nullcontext(store)
     return buffer.open(store, "r", cache=_CACHE, storage_options=storage_options)
 
 
-def _stored_names(source: StoreSource, job: Job) -> dict[str, str]:
+def stored_names(source: Source[Any], job: Job) -> dict[str, str]:
     """The store's name for each field to export. A lone `done` is what formats call terminated."""
     if not len(source):
         raise UsageError("the store has no steps to export")

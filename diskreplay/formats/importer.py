@@ -19,10 +19,20 @@ from diskreplay.errors import SchemaError, UsageError
 from diskreplay.formats import forecast, lfs, names, registry, remote
 from diskreplay.formats.alignment import Alignment
 from diskreplay.formats.job import Job, Progress, Report
-from diskreplay.formats.recording import FLAGS, Recording, as_flags, breaks, nested, with_next_obs
+from diskreplay.formats.recording import (
+    FLAGS,
+    Recording,
+    as_flags,
+    breaks,
+    gather_facts,
+    nested,
+    with_next_obs,
+)
 from diskreplay.formats.rows import Rows
 from diskreplay.schema.compression import Rules
 from diskreplay.schema.field import Field, is_text, varies
+from diskreplay.store.tags import dataset_metadata
+from diskreplay.view import store_of
 
 _STREAM = "import"
 _TABLES = ("hdf5", "npz", "parquet", "csv")
@@ -280,6 +290,8 @@ def _add_all(blocks: Iterable[_Block], target: _Target, job: Job) -> Mapping[str
     buffer, budget, metadata = target.buffer, target.budget, None
     fields: Mapping[str, Field] = {}
     carried: set[str] = set()
+    facts: dict[str, Any] = {}
+    known = store_of(buffer).run(dataset_metadata)
     for steps, is_first in blocks:
         if not fields:
             carried = set(steps.columns)
@@ -301,12 +313,23 @@ def _add_all(blocks: Iterable[_Block], target: _Target, job: Job) -> Mapping[str
             budget -= sum(column.nbytes for column in steps.columns.values())
         fields, metadata = fields or buffer.schema, steps.metadata
         _note_rounding(steps, fields, job)
+        gather_facts(facts, steps)
     _give_warnings(job)
     job.count("steps past the store's capacity, so evicted", int(max(job.steps - target.room, 0)))
     if metadata is not None and (job.dropped_steps or job.repeated_observations):
         metadata = metadata | {"derived_totals": job.derived_counts()}
     buffer.end_episode(_STREAM, metadata=metadata)
+    _describe(buffer, known, job.metadata if job.has_metadata else facts, job)
     return fields
+
+
+def _describe(buffer: Buffer, known: dict[str, Any], facts: dict[str, Any], job: Job) -> None:
+    """What a store says already stays. This commits, so it must be the import's last change."""
+    facts = {key: value for key, value in facts.items() if value is not None}
+    if kept := [key for key in facts if known.get(key, facts[key]) != facts[key]]:
+        job.note(f"the store's metadata keeps the {', '.join(kept)} that it had, unlike this one's")
+    if facts.keys() - known.keys():
+        buffer.update_metadata(facts | known)
 
 
 def _give_warnings(job: Job) -> None:

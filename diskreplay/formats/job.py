@@ -1,7 +1,7 @@
 """One import or export: its options, its progress, and what it has to tell the user."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,9 @@ class Job:
         videos: the fields that come from video, and `video_steps` about how many steps have it.
         warnings: the notes that cannot wait for the end, and have yet to be given.
         declared: the fields, if the dataset is an export of ours and so lists them.
+        metadata: the store's own, in an export; in an import, that which a manifest gives.
+        has_metadata: whether a manifest has given it, as those of release 1.0 do not.
+        episode_metadata: in an export, that of each episode.
     """
 
     exclude: tuple[str, ...] = ()
@@ -82,6 +85,9 @@ class Job:
     videos: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     declared: dict[str, Field] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    episode_metadata: Iterable[Any] = ()
+    has_metadata: bool = False
     episodes: int = 0
     steps: int = 0
     dropped_steps: int = 0
@@ -119,10 +125,12 @@ class Job:
             self.progress(self.done, None if self.total is None else max(self.total, self.done))
 
     def adopt(self, manifest: Any) -> None:
-        """Take names and types from the manifest that our exports carry."""
+        """Take names, types and the store's metadata from the manifest that our exports carry."""
         self._renames = {str(column): str(name) for column, name in manifest["columns"].items()}
         listed = fields_from_json(manifest["fields"])
         self.declared = {self._renamed(name, name)[1]: field for name, field in listed.items()}
+        self.has_metadata |= "metadata" in manifest
+        self.metadata = dict(manifest.get("metadata", {})) | self.metadata
 
     def field_for(self, column: str, usual: str) -> str | None:
         """The field that a column of the source stands for, wanted or not."""

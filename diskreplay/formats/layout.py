@@ -1,7 +1,7 @@
 """What exporters share: which fields a format holds, their columns, and the manifest.
 
 The manifest is JSON, kept where other readers ignore it. It gives each column's field, so that
-importing the export restores names, shapes and types exactly.
+importing the export restores names, shapes and types exactly, and the store's metadata.
 """
 
 import json
@@ -66,11 +66,19 @@ def respelled(name: str, tops: Mapping[str, str]) -> str:
     return tops.get(top, f"{top}_" if top in tops.values() else top) + slash + rest
 
 
-def manifest(fields: Fields, columns: Mapping[str, str]) -> dict[str, Any]:
+def manifest(fields: Fields, columns: Mapping[str, str], job: Job) -> dict[str, Any]:
     """A lossy codec is not listed, or importing would lose as much again."""
     names = {column: name for name, column in columns.items()}
     exact = {n: replace(f, compression="auto") if is_lossy(f) else f for n, f in fields.items()}
-    return {"columns": names, "fields": fields_to_json(exact)}
+    return {"columns": names, "fields": fields_to_json(exact), "metadata": job.metadata}
+
+
+def fact(key: str, episode: Recording, job: Job) -> Any:
+    """What the store's metadata says of the dataset, or else what an episode's does."""
+    stored, own = job.metadata.get(key), episode.fact(key)
+    if stored and own and stored != own:
+        job.note(f"some episodes have another {key} than the store's metadata, which is used")
+    return stored or own
 
 
 def flags_that_end(episode: Recording, job: Job) -> Columns:

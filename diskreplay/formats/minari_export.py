@@ -16,7 +16,7 @@ from diskreplay.formats.containers import hdf5
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.minari import DATA_FILE, SPACES
-from diskreplay.formats.recording import FLAGS, Columns, Recording, flattened, nested
+from diskreplay.formats.recording import FLAGS, Columns, Recording, flattened, gather_facts, nested
 from diskreplay.formats.rows import joined
 from diskreplay.schema.field import is_text
 from diskreplay.schema.nesting import is_under
@@ -52,11 +52,11 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
                         texts[name][1].union(*rows),
                     ]
             group.attrs.update(_attributes(episode, number))
-            _gather_facts(facts, episode, job)
-    about = _about(fields, facts, texts, job) | {
+            gather_facts(facts, episode)
+    about = _about(fields, _settled(facts, job), texts, job) | {
         "dataset_id": _dataset_id(job.destination),
         "dataset_size": round((path / "data" / DATA_FILE).stat().st_size / 1e6, 1),
-        layout.MANIFEST: layout.manifest(fields, columns),
+        layout.MANIFEST: layout.manifest(fields, columns, job),
     }
     (path / "data" / "metadata.json").write_text(json.dumps(about))
     return list(fields)
@@ -136,19 +136,23 @@ def _attributes(episode: Recording, number: int) -> dict[str, Any]:
     return attributes
 
 
-def _gather_facts(facts: dict[str, Any], episode: Recording, job: Job) -> None:
-    for key in (*SPACES, "env_spec", "env_id", "dataset"):
-        value = episode.fact(key)
-        if value and facts.setdefault(key, value) != value:
-            facts[key] = None
-            if key != "dataset":
-                job.note(f"the episodes differ in {key}, so the dataset does not give it")
+def _settled(facts: dict[str, Any], job: Job) -> dict[str, Any]:
+    """The store's metadata comes first, but cannot speak for episodes that differ."""
+    agreed = Recording("", {}, facts)
+    settled = {"dataset": job.metadata.get("dataset") or facts.get("dataset")}
+    for key in (*SPACES, "env_spec", "env_id"):
+        if key in facts and facts[key] is None:
+            job.note(f"the episodes differ in {key}, so the dataset does not give it")
+        else:
+            settled[key] = layout.fact(key, agreed, job)
+    return settled
 
 
 def _about(
     fields: layout.Fields, facts: dict[str, Any], texts: dict[str, Any], job: Job
 ) -> dict[str, Any]:
     source = facts["dataset"] if isinstance(facts.get("dataset"), dict) else {}
+    source = source | job.metadata
     about = {key: source[key] for key in _CREDITS_AND_SCORES if key in source}
     about |= {"total_episodes": job.episodes, "total_steps": job.steps, "data_format": "hdf5"}
     about |= {"jpeg_encoding": False, "minari_version": _VERSION}

@@ -57,7 +57,9 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
         for block in layout.blocks(episodes, columns, _ENDS, _METADATA):
             for name, values in block.items():
                 spools[name].append(values)
-        spools[layout.MANIFEST].append(text_column([json.dumps(layout.manifest(fields, columns))]))
+        spools[layout.MANIFEST].append(
+            text_column([json.dumps(layout.manifest(fields, columns, job))])
+        )
         with zipfile.ZipFile(path, "x", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
             for name, spool in spools.items():
                 spool.save(archive, name)

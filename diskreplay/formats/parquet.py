@@ -1,7 +1,8 @@
 """Parquet with a row a step: one file, or a folder of files that run on from each other."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from diskreplay.schema.field import is_ragged
 from diskreplay.schema.schema import fields_from_json
 
 _EPISODE, _METADATA = "episode_id", "episode_metadata"
+_MOST_TAGS = 256
 
 
 def matches(path: Path) -> bool:
@@ -56,7 +58,8 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
     fields = layout.held(fields, job, "Parquet", without=("complex", "zero-sized"))
     reserved = (_METADATA, *MARKERS)
     columns = layout.columns_for(fields, str, reserved)
-    manifest = {layout.MANIFEST: json.dumps(layout.manifest(fields, columns))}
+    manifest = {layout.MANIFEST: json.dumps(layout.manifest(fields, columns, job))}
+    tags = _tag_columns(job, (*reserved, *columns.values()))
     with closing(arrow.Appender(path, manifest)) as file:
         for number, episode in enumerate(episodes):
             metadata: str | None = json.dumps(episode.metadata)
@@ -64,8 +67,47 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
                 rows = {c: arrow.to_arrow(block.columns[n], fields[n]) for n, c in columns.items()}
                 texts = arrow.pa().array([metadata, *[None] * (len(block) - 1)], "string")
                 labels, metadata = np.full(len(block), number, np.int64), None
+                rows |= {c: _repeated(episode.fact(k), t, len(block)) for c, (k, t) in tags.items()}
                 file.add({_EPISODE: labels, **rows, _METADATA: texts})
     return list(fields)
+
+
+def _tag_columns(job: Job, taken: Collection[str]) -> dict[str, tuple[str, str]]:
+    """For each key of the episodes' metadata, a column, with the key and its values' type."""
+    kinds: dict[str, set[str]] = defaultdict(set)
+    for metadata in job.episode_metadata:
+        for key, value in metadata.items() if isinstance(metadata, dict) else ():
+            if key != "dataset" and value is not None:
+                kinds[key].add(_kind(value))
+    keys = list(kinds)[:_MOST_TAGS]
+    job.count(f"keys of metadata that are only in {_METADATA}", len(kinds) - len(keys))
+    names = layout.columns_for(keys, lambda key: f"episode_{key}", taken)
+    return {names[key]: (key, _common_kind(kinds[key])) for key in keys}
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "texts"
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return "json"
+    return {bool: "bool", int: "int64", float: "float64", str: "text"}.get(type(value), "json")
+
+
+def _common_kind(kinds: set[str]) -> str:
+    return min(kinds) if len(kinds) == 1 or kinds == {"float64", "int64"} else "json"
+
+
+def _repeated(value: Any, kind: str, count: int) -> Any:
+    """Text is held once, however many rows have it."""
+    pa = arrow.pa()
+    if kind == "texts":
+        return pa.repeat(pa.scalar(value, pa.list_(pa.string())), count)
+    if kind in ("text", "json"):
+        text = json.dumps(value) if kind == "json" else value or ""
+        places = pa.repeat(pa.scalar(None if value is None else 0, pa.int32()), count)
+        return pa.DictionaryArray.from_arrays(places, [text.encode(errors="replace").decode()])
+    value = float(value) if kind == "float64" and value is not None else value
+    return pa.repeat(pa.scalar(value, kind), count)
 
 
 def _episode_metadata(files: list[Path]) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from diskreplay.formats import limits
 from diskreplay.formats.job import Job
 from diskreplay.formats.rows import Values, joined, spans
 from diskreplay.schema.nesting import is_under
+from diskreplay.store.tags import DATASET_KEYS
 
 FLAGS = ("terminated", "truncated")
 Columns = dict[str, Any]  # Each is an array, or `Rows` that are yet to be read.
@@ -63,6 +64,14 @@ class Recording:
     def add_facts(self, **facts: Any) -> None:
         known = self.metadata if isinstance(self.metadata, dict) else {"metadata": self.metadata}
         self.metadata = known | facts
+
+
+def gather_facts(facts: dict[str, Any], episode: Recording) -> None:
+    """Keep what the episodes say of their dataset. What they disagree on becomes None."""
+    for key in DATASET_KEYS:
+        value = episode.fact(key)
+        if value and facts.setdefault(key, value) != value and key != "dataset":
+            facts[key] = None
 
 
 def ending_flags(length: int, terminated: Any, truncated: Any) -> Columns:

@@ -22,6 +22,7 @@ from diskreplay.formats import (
     rlds,
     rllib,
     robomimic,
+    robomimic_export,
 )
 from diskreplay.formats.containers.text import by_number
 from diskreplay.store.overview import is_store_folder
@@ -48,6 +49,7 @@ WRITERS: dict[str, Any] = {
     "lerobot": lerobot_export,
     "parquet": parquet,
     "npz": npz,
+    "robomimic": robomimic_export,
 }
 _OTHER_NAMES = {
     "d4rl": "hdf5",

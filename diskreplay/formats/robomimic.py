@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import UsageError
-from diskreplay.formats import arrays
+from diskreplay.formats import arrays, layout
 from diskreplay.formats.containers import hdf5
-from diskreplay.formats.containers.text import parse_json
+from diskreplay.formats.containers.text import by_number, parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording, as_flags
+from diskreplay.formats.rows import Window
 from diskreplay.formats.table import FlatTable
 
 
@@ -25,7 +26,34 @@ def matches(path: Path) -> bool:
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
     job.is_aligned = True
-    yield from arrays.read(hdf5.files(path), partial(_tables, job=job), job)
+    files = hdf5.files(path)
+    if all(map(_is_ours, files)):
+        for file in files:
+            yield from _exported(file, job)
+    else:
+        yield from arrays.read(files, partial(_tables, job=job), job)
+
+
+def _is_ours(file: Path) -> bool:
+    with hdf5.opened(file) as root:
+        return layout.MANIFEST in root.attributes()
+
+
+def _exported(file: Path, job: Job) -> Iterator[Recording]:
+    """The manifest leaves nothing to guess."""
+    with hdf5.opened(file) as root:
+        job.adopt(parse_json(root.attributes()[layout.MANIFEST], "the manifest"))
+        data: Any = root.group("data")
+        job.total = job.done + len(data.names())
+        for demo in sorted(data.names(), key=by_number):
+            group = data.group(demo)
+            found = group.columns({name: name for name in group.names()})
+            wanted = {name: found[key] for key in found if (name := job.choose(key, key))}
+            if len({column.shape[:1] for column in wanted.values()}) > 1:
+                raise UsageError(f"the arrays of {demo} differ in length")
+            columns = {name: Window(c).rows(0, c.shape[0]) for name, c in wanted.items()}
+            text = group.attributes().get(layout.MANIFEST, "{}")
+            yield Recording(demo, columns, parse_json(text, "episode metadata"))
 
 
 def _tables(file: Path, job: Job) -> arrays.Tables:

@@ -16,6 +16,7 @@ from diskreplay.storage.ragged import value_size
 from diskreplay.store.matcher import Matcher, doubt_about
 from diskreplay.store.recovery import open_store
 from diskreplay.store.state import State
+from diskreplay.store.tags import dataset_metadata
 from diskreplay.urls import absolute_url
 
 BLOCK_BYTES = 2**24
@@ -65,7 +66,8 @@ class Scan:
         self.commit, self.size, self.sampler = state.digest, len(state.index), state.config.sampler
         self.schema: Schema | None = state.schema
         self.known_fields, self.checkpoints = dict(state.known_fields), dict(state.checkpoints)
-        self._metadata, self._own_metadata = dict(state.episode_metadata), dict(state.metadata)
+        self._metadata = dict(state.episode_metadata)
+        self.dataset_metadata = dataset_metadata(state)
         self.episodes: Array = state.index.episode_records()
         self._stream_names = state.stream_names.some(map(str, np.unique(self.episodes["stream"])))
 
@@ -77,13 +79,6 @@ class Scan:
 
     def metadata(self, episode_id: int) -> Any:
         return self._metadata.get(str(episode_id), {})
-
-    @property
-    def dataset_metadata(self) -> dict[str, Any]:
-        """The store's metadata. Release 1.0 described a dataset only in its first episode's."""
-        first = self.metadata(self.episodes["id"][0]) if len(self.episodes) else {}
-        has_old = isinstance(first, dict) and "dataset" in first
-        return ({"dataset": first["dataset"]} if has_old else {}) | self._own_metadata
 
     def find(self, where: Conditions) -> Array:
         """The ids of the episodes that meet some conditions."""

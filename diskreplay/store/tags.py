@@ -1,4 +1,4 @@
-"""Editing the metadata of a store and of its episodes. Each call is one commit."""
+"""The metadata of a store and of its episodes. Each edit is one commit."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,29 @@ import numpy as np
 from diskreplay import checks
 from diskreplay.errors import UsageError
 from diskreplay.store.edits import editing, require_episodes
+from diskreplay.store.state import State
 from diskreplay.store.store import Store
+
+# The keys of an episode's metadata that may describe its whole dataset.
+DATASET_KEYS = (
+    "dataset",
+    "fps",
+    "robot_type",
+    "env_id",
+    "env_spec",
+    "observation_space",
+    "action_space",
+)
+
+
+def dataset_metadata(state: State) -> dict[str, Any]:
+    """The store's metadata. Release 1.0 described a dataset only in its first episode's."""
+    own = dict(state.metadata)
+    oldest = [] if "dataset" in own else state.index.episode_records()["id"][:1].tolist()
+    for first in state.episode_metadata.some(map(str, oldest)).values():
+        if isinstance(first, dict) and "dataset" in first:
+            return {key: first[key] for key in DATASET_KEYS if key in first} | own
+    return own
 
 
 def update_metadata(store: Store, changes: Any) -> None:

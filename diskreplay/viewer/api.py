@@ -52,7 +52,6 @@ class Api:
 
     def close(self) -> None:
         self._watcher.stop()
-        self._source.close()
 
     def _episodes(self, query: Query) -> Any:
         limit = query.whole("limit", "50")

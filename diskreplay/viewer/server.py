@@ -6,6 +6,7 @@ import socketserver
 import sys
 import threading
 import zlib
+from contextlib import ExitStack
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
@@ -41,10 +42,17 @@ class Viewer:
         stores: a store's path or URL, a glob, or a list of them. They are only read.
         port: 0 takes any free one.
         storage_options: passed to fsspec.
+        episodes, where: show only these episodes, as in `view`.
     """
 
     def __init__(
-        self, stores: Any, *, port: int = 0, storage_options: sources.Options = None
+        self,
+        stores: Any,
+        *,
+        port: int = 0,
+        storage_options: sources.Options = None,
+        episodes: Any = None,
+        where: Any = None,
     ) -> None:
         if checks.whole("port", port, least=0) > 65535:
             raise UsageError(f"port must be at most 65535, not {port}")
@@ -54,12 +62,13 @@ class Viewer:
             raise UsageError(
                 f"cannot listen on port {port} ({error.strerror}); port 0 takes any free one"
             ) from error
-        try:
-            source = sources.open_stores(stores, storage_options)
+        with ExitStack() as undo:
+            undo.callback(self._server.server_close)
+            source = self._stores = undo.enter_context(sources.open_stores(stores, storage_options))
+            if episodes is not None or where is not None:
+                source = source.view(episodes=episodes, where=where)
             self._server.api = Api(source, sources.title_of(stores))
-        except BaseException:
-            self._server.server_close()
-            raise
+            undo.pop_all()
         threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
 
     @property
@@ -72,6 +81,7 @@ class Viewer:
         self._server.shutdown()
         self._server.server_close()
         self._server.api.close()
+        self._stores.close()
 
     def __enter__(self) -> Self:
         return self

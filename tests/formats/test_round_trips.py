@@ -13,7 +13,7 @@ from diskreplay.formats import export_dataset, import_dataset
 from tests.formats.support import endings, episodes_of, imported, joined, mentions, same, sizes
 from tests.support import cli, episode, fingerprint, need
 
-FORMATS = ["minari", "hdf5", "zarr", "lerobot", "parquet", "npz"]
+FORMATS = ["minari", "hdf5", "zarr", "lerobot", "parquet", "npz", "robomimic"]
 LEFT_OUT = {
     "minari": {"edges", "wave"},
     "hdf5": {"edges"},
@@ -21,6 +21,7 @@ LEFT_OUT = {
     "lerobot": {"edges", "wave", "next_obs/image", "next_obs/joints/0", "next_obs/joints/1"},
     "parquet": {"wave"},
     "npz": {"edges"},
+    "robomimic": {"edges"},
 }
 # Names that mean something to one format or another.
 AWKWARD = [
@@ -62,12 +63,14 @@ def varied(tmp_path_factory):
                 **{name: random.integers(0, 9, length) for name in AWKWARD},
             }
             buffer.add_episode(steps, metadata={"length": length, "note": ["é", None]})
+        buffer.update_metadata({"lab": "east", "joints": ["é", {"range": [0, 1.5]}]})
     return path
 
 
 def assert_same_store(original, copy, left_out=()):
     with dr.open(original, "r") as before, dr.open(copy, "r") as after:
         assert after.schema == {k: v for k, v in before.schema.items() if k not in left_out}
+        assert after.metadata == before.metadata
         for ours, theirs in zip(before.episodes, after.episodes, strict=True):
             assert theirs.metadata == ours.metadata
             for name in after.schema:

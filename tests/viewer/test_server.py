@@ -132,3 +132,16 @@ def test_the_command_refuses_what_is_no_store(path):
     assert result.returncode == 1
     assert result.stderr.startswith("error: ") and str(path) in result.stderr
     assert not path.exists()
+
+
+def test_a_filtered_viewer_lists_the_episodes_that_match_and_follows_tags(path):
+    with dr.open(path) as buf:
+        for number in range(4):
+            buf.add_episode(episode(5 * number, 5), metadata={"good": number != 1})
+        buf.flush()
+        with Viewer(path, episodes=[0, 1, 2], where="good=true") as viewer:
+            settled(viewer, episodes=2)
+            assert [row["id"] for row in ask(viewer, "episodes")["rows"]] == ["0", "2"]
+            buf.update_episodes([1], {"good": True})
+            assert settled(viewer, episodes=3)["steps"] == 15
+    assert "no episode 9" in cli("view", path, "--episodes", 9, "--port", 0).stderr

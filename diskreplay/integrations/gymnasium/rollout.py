@@ -70,6 +70,7 @@ def collect(
         recorded = [_Recorded(env, buffer, stream=row) for row, env in enumerate(plain)]
         for env in reversed(recorded):
             stack.callback(env.close)
+        recorded[0].describe_store()
         player = _Player(recorded, act, _seeds(seed, len(plain), buffer.stats()["added"]))
         report = progress or (lambda done, total: None)
         stack.callback(lambda: report(player.done, steps))
@@ -98,6 +99,11 @@ def load_policy(policy: Policy | str) -> Policy:
 
 
 class _Recorded(Record):
+    def describe_store(self) -> None:
+        """Put the environment's id and spaces in the metadata of a store with no steps yet."""
+        if not len(self.buffer):
+            self.buffer.update_metadata(self._recording.about)
+
     def close(self) -> None:
         """Leaves the environment open: the steps are committed first, in case closing it hangs."""
         self._recording.close()

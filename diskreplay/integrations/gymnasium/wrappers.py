@@ -66,10 +66,10 @@ class _Recording:
             "observation_space": spaces.space_json(observation_space),
             "action_space": spaces.space_json(action_space),
         }
-        self._metadata = {key: value for key, value in about.items() if value is not None}
+        self.about = {key: value for key, value in about.items() if value is not None}
         given = checks.json_value("metadata", dict(metadata or {}))
         self._brief = ({"env_id": origin["env_id"]} if origin else {}) | given
-        self._metadata |= given
+        self._metadata = self.about | given
         self._episodes = self.undescribed_steps = 0
         self._seeds: dict[int | str, int] = {}
         self.begun: set[int | str] = set()
