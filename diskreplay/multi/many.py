@@ -13,13 +13,15 @@ from diskreplay.errors import UsageError
 from diskreplay.multi import discovery
 from diskreplay.multi.members import Members
 from diskreplay.multi.numbering import LOCAL, SHIFT, apportion
+from diskreplay.multi.projection import Projection, checked_names
 from diskreplay.multi.store_set import StoreSet
-from diskreplay.multi.union import Parts, Union, require_same_fields
+from diskreplay.multi.union import Parts, Union
 from diskreplay.native.rng import derive_seed
 from diskreplay.options import Config, SamplerOption, Uniform
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.sampler import DrawState
 from diskreplay.sampling.scope import Subset, narrowed
+from diskreplay.sampling.window import Fields
 from diskreplay.source import Result, attempt
 from diskreplay.store.connectors import Chain
 from diskreplay.urls import absolute_url
@@ -39,6 +41,7 @@ def open_many(
     cache_dir: str | os.PathLike[str] | None = None,
     checkpoint: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    fields: Fields = None,
     **refused: Any,
 ) -> "Many":
     """Read many stores as one, following them as they grow and as new ones appear.
@@ -51,6 +54,7 @@ def open_many(
         allow_empty: accept an address that names no store yet.
         cache: a bound on the step data held in RAM, for all the stores together.
         checkpoint: read each store at its checkpoint of this name.
+        fields: read only these, so that only they must agree. Floats take the widest type.
     """
     for name in [*refused, *([f"mode={mode!r}"] if mode != "r" else [])]:
         raise UsageError(f"open_many does not take {name}: it only reads, and dr.open writes")
@@ -67,6 +71,7 @@ def open_many(
         sampler,
         checks.byte_size("cache", cache),
         None if refresh_every is None else checks.number("refresh_every", refresh_every),
+        checked_names(fields),
     )
     members.refresh(must_find=not allow_empty)
     return Many(members, None, draw_state, Chain(), is_view=False)
@@ -151,10 +156,10 @@ class Many(StoreSet["Many"]):
             seed = derive_seed(draws.seed, int(draws.generator[0]), members.copy_seed)
             self._draw_state, self._copy_seed = draws.reseeded(seed), members.copy_seed
         if self._population is None or self._version != members.version:
-            require_same_fields(members.parts.values())
+            projection = Projection(members.fields, members.parts.values())
             parts = {n: p if self._chain else p.for_connectors() for n, p in members.parts.items()}
             drawing = self._chain, self._draw_state, self.sampler
-            self._population = Union(_within(parts, self._subset), *drawing)
+            self._population = Union(projection.of_all(_within(parts, self._subset)), *drawing)
             self._population.names_episodes = bool(self._subset and self._subset.names_episodes)
             self._version = members.version
         return self._population

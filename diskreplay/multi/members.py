@@ -14,7 +14,8 @@ from diskreplay.handle import Origin, follow_forks, leave_to_parent
 from diskreplay.legacy import Unpickled
 from diskreplay.multi.discovery import nothing_at, stores_at
 from diskreplay.multi.numbering import MAX_STORES, Numbering
-from diskreplay.multi.union import Parts, each, require_same_fields
+from diskreplay.multi.projection import Projection
+from diskreplay.multi.union import Parts, each
 from diskreplay.native.rng import derive_seed
 from diskreplay.native.signals import Shield
 from diskreplay.options import Request, SamplerOption
@@ -37,6 +38,7 @@ class Members(Unpickled):
     """
 
     parts: Parts
+    fields: list[str] | None = None
     _by_url: dict[str, StorePopulation]
 
     def __init__(
@@ -46,8 +48,9 @@ class Members(Unpickled):
         sampler: SamplerOption | None,
         cache_bytes: int,
         refresh_every: float | None,
+        fields: list[str] | None,
     ) -> None:
-        self.addresses, self.sampler = addresses, sampler
+        self.addresses, self.sampler, self.fields = addresses, sampler, fields
         self.version = self.copy_seed = self.copies = 0
         self.closed = False
         self._options, self._cache_bytes, self._refresh_every = options, cache_bytes, refresh_every
@@ -165,7 +168,7 @@ class Members(Unpickled):
         if not arrivals:
             return
         parts = list((self._by_url | arrivals).values())
-        require_same_fields(parts)
+        Projection(self.fields, parts)  # Refuses stores whose fields differ.
         self.sampler = self.sampler or _common_sampler(parts)
         self._number(arrivals)
         for part in arrivals.values():

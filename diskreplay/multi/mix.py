@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
+from copy import copy
 from functools import partial
 from typing import Any, cast
 
@@ -13,12 +14,14 @@ from diskreplay.batch import Array, Batch
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, MAX_STORES, SHIFT, Numbering, apportion
+from diskreplay.multi.projection import Projection, checked_names
 from diskreplay.multi.store_set import StoreSet
-from diskreplay.multi.union import Union, require_same_fields
+from diskreplay.multi.union import Union
 from diskreplay.native.rng import derive_seed, fractions
 from diskreplay.native.signals import Shield
 from diskreplay.sampling.population import Draw, Drawn, Population, Take
 from diskreplay.sampling.scope import Subset
+from diskreplay.sampling.window import Fields
 from diskreplay.source import Result, Source, narrow, run
 from diskreplay.store.connectors import Chain
 from diskreplay.store.population import StorePopulation, connect
@@ -29,7 +32,11 @@ _MAX_SOURCES = 64
 
 
 def mix(
-    sources: Iterable[Source[Any]], shares: Iterable[float] | None = None, shuffle: bool = False
+    sources: Iterable[Source[Any]],
+    shares: Iterable[float] | None = None,
+    shuffle: bool = False,
+    *,
+    fields: Fields = None,
 ) -> "Mix":
     """Draw each batch from several sources in fixed shares, however large each one is.
 
@@ -38,6 +45,7 @@ def mix(
             runs its own connectors, and its rows follow those of the source before it.
         shares: one for each source, in any unit. By default they are equal.
         shuffle: put the rows in random order, so that any slice of a batch is a fair one.
+        fields: read only these, so that only they must agree. Floats take the widest type.
     """
     is_list = isinstance(sources, Iterable) and not isinstance(sources, str)
     listed = list(sources) if is_list else []
@@ -52,7 +60,7 @@ def mix(
         raise UsageError(f"mix needs one share for each of {len(listed)} sources, not {shares!r}")
     if not (values.min() >= 0 and 0 < values.sum() < np.inf):
         raise UsageError(f"shares must be finite, not negative and not all 0, not {shares!r}")
-    result = Mix(listed, values, Numbering(), Chain(), bool(shuffle))
+    result = Mix(listed, values, Numbering(), Chain(), bool(shuffle), checked_names(fields))
     run(result, lambda population: None)  # Refuses sources whose fields differ.
     return result
 
@@ -61,6 +69,8 @@ class Mix(StoreSet["Mix"]):
     """Several sources drawn in fixed shares, or a view of them. Get one from `mix`."""
 
     _shuffle = False
+    _chosen: list[str] | None = None
+    _projection: Projection | None = None
 
     def __init__(
         self,
@@ -69,9 +79,10 @@ class Mix(StoreSet["Mix"]):
         numbering: Numbering,
         chain: Chain | None,
         shuffle: bool,
+        fields: list[str] | None,
     ) -> None:
         self._sources, self._numbering, self._chain = sources, numbering, chain
-        self._shuffle = shuffle
+        self._shuffle, self._chosen = shuffle, fields
         self._shares = shares / (shares.sum() or 1)
         # The fraction of a row that each source is owed, so that shares are exact in the long run.
         self._owed = np.zeros(len(sources))
@@ -95,7 +106,7 @@ class Mix(StoreSet["Mix"]):
         return f"<diskreplay mix of {self._sources}, in shares {self._shares.round(4).tolist()}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_schemas": []}
+        return {**vars(self), "_schemas": [], "_projection": None}
 
     def _run(self, call: Callable[[Population], Result]) -> Result:
         """Runs inside a call on every source, so each one rewinds if any of them fails."""
@@ -106,11 +117,11 @@ class Mix(StoreSet["Mix"]):
                 return run(sources[len(entered)], partial(enter, entered))
             mixture = _Mixture(entered, self._shares, self._owed, self._numbering, self._chain)
             mixture.shuffle = self._shuffle
-            schemas: list[object] = [part.state.schema for part in mixture.parts.values()]
-            if schemas != self._schemas:
-                require_same_fields(mixture.parts.values())
+            schemas: list[object] = [p.state.schema and p.schema for p in mixture.parts.values()]
+            if schemas != self._schemas or not self._projection:
+                self._projection = Projection(self._chosen, mixture.parts.values())
                 self._schemas = schemas
-            return call(mixture)
+            return call(_projected(mixture, self._projection) if self._chosen else mixture)
 
         with Shield(), _turn[0]:
             sources = self._open_sources()
@@ -131,11 +142,11 @@ class Mix(StoreSet["Mix"]):
             narrow(self._sources[at], Subset(counts[at], chosen[at], None, choice.where), seeds[at])
             for at in each
         ]
-        return Mix(views, shares, self._numbering, self._chain, self._shuffle)
+        return Mix(views, shares, self._numbering, self._chain, self._shuffle, self._chosen)
 
     def _for_connectors(self) -> "Mix":
         readers = list(map(self._reader_of, self._sources))
-        return Mix(readers, self._shares, self._numbering, None, self._shuffle)
+        return Mix(readers, self._shares, self._numbering, None, self._shuffle, self._chosen)
 
     def _open_sources(self) -> list[Source[Any]]:
         if self._closed:
@@ -157,19 +168,19 @@ class _Mixture(Union):
         chain: Chain | None,
     ) -> None:
         self.shares, self.owed = shares, owed
-        self._sources: list[Any] = [
+        self.sources: list[Any] = [
             each.for_connectors() if isinstance(each, StorePopulation) and not chain else each
             for each in sources
         ]
         # For each source, the number that each of its stores has in the mix.
         self.numbers: list[dict[int, int]] = [{} for _ in sources]
         parts = {}
-        for at, source in enumerate(self._sources):
+        for at, source in enumerate(self.sources):
             for own, part in (source.parts if isinstance(source, Union) else {0: source}).items():
                 number = numbering.assign((at, own), own * len(sources) + at)
                 self.numbers[at][own], parts[number] = number, part
         super().__init__(dict(sorted(parts.items())), chain, sources[0].draws, sources[0].sampler)
-        self.links = [link for source in self._sources for link in source.links] + self.own_links
+        self.links = [link for source in self.sources for link in source.links] + self.own_links
 
     def draw(self, n: int, take: Take) -> Draw:
         counts, owed = self._apportion(n)
@@ -188,14 +199,14 @@ class _Mixture(Union):
         return _MixedDraw(self, draws, self.owed)
 
     def drawers(self) -> list[Population]:
-        return [drawer for source in self._sources for drawer in source.drawers()]
+        return [drawer for source in self.sources for drawer in source.drawers()]
 
     def shuffled(self, count: int) -> Array:
         """The first source's generator shuffles, so a mix repeats whenever its sources do."""
         return fractions(self.draws.generator, count).argsort()
 
     def release(self) -> None:
-        for source in self._sources:
+        for source in self.sources:
             source.release()
 
     def own_ids(self, at: int, ids: Array) -> Array:
@@ -217,7 +228,7 @@ class _Mixture(Union):
         results = {}
         for at, count in counts.items():
             try:
-                results[at] = call(self._sources[at], count)
+                results[at] = call(self.sources[at], count)
             except NotEnoughData as error:
                 reason = f"source {at} of the mix cannot give its share: {error}"
                 raise NotEnoughData(reason) from None
@@ -252,6 +263,16 @@ class _MixedDraw:
         for draw in self._draws.values():
             draw.count()
         self._mixture.owed[:] = self._owed
+
+
+def _projected(population: Any, projection: Projection) -> Population:
+    if isinstance(population, StorePopulation):
+        return projection.of(population)
+    twin = copy(population)
+    twin.parts = projection.of_all(population.parts)
+    if isinstance(twin, _Mixture):
+        twin.sources = [_projected(source, projection) for source in twin.sources]
+    return twin
 
 
 def _renumbered(numbers: dict[int, int], ids: Array) -> Array:

@@ -1,0 +1,91 @@
+"""Sets of stores that agree only in some fields."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import diskreplay as dr
+
+CHOSEN = ["obs/state", "action", "reward"]
+
+
+def record(url, start, dtype, **more):
+    values = np.arange(start, start + 7) / 3
+    obs = {"state": values.astype(dtype), **{name: np.zeros((7, n)) for name, n in more.items()}}
+    with dr.open(url) as buffer:
+        steps = {"obs": obs, "action": np.arange(start, start + 6), "reward": np.ones(6)}
+        buffer.add_episode(steps, metadata={"start": start})
+    return url
+
+
+def state_of(actions):
+    return np.where(actions < 100, (actions / 3).astype(np.float32), actions / 3)
+
+
+@pytest.fixture
+def days(tmp_path):
+    return record(tmp_path / "d/0", 0, "f4", wrist=2), record(tmp_path / "d/1", 100, "f8", top=1)
+
+
+@pytest.fixture(params=["many", "mix", "nested"])
+def both(request, days):
+    if request.param == "many":
+        return dr.open_many(days, fields=CHOSEN)
+    first, second = (dr.open(day, "r") for day in days)
+    if request.param == "nested":
+        first, second = dr.mix([first], fields=["obs", *CHOSEN]), dr.open_many(days[1])
+    return dr.mix([first, second], fields=CHOSEN)
+
+
+def test_every_call_gives_the_chosen_fields_at_the_widest_type(both):
+    assert {name: field.dtype for name, field in both.schema.items()} == {
+        "obs/state": np.float64,
+        "action": np.int64,
+        "reward": np.float32,
+    }
+    batches = [
+        both.sample(64, n_step=2),
+        both.get(both.ids()[:2]),
+        both.sample_sequences(8, 3),
+        both.view(where="start=0").view(last=4).get(both.ids()[5:6]),
+        next(both.batches(8)),
+        pickle.loads(pickle.dumps(both)).sample(8),
+        *both.sample_episodes(4),
+        *both.episodes,
+    ]
+    for batch in batches:
+        assert (set(batch), set(batch["obs"])) == ({"obs", "action", "reward"}, {"state"})
+        np.testing.assert_array_equal(batch["obs/state"], state_of(batch["action"]), strict=True)
+    assert len({action < 100 for action in batches[0]["action"]}) == 2
+    stacked = both.sample(16, stack=2, offsets={"action": [-1, 0]})
+    np.testing.assert_array_equal(stacked["obs/state"], state_of(stacked["action"]), strict=True)
+    assert both.statistics()["obs/state"]["max"] == 35
+    with pytest.raises(dr.UsageError, match="no field 'obs/wrist'"):
+        both.sample(1, fields=["obs/wrist"])
+
+
+@pytest.mark.parametrize("kind", ["many", "mix"])
+def test_the_chosen_fields_must_agree(days, tmp_path, kind):
+    def opened(urls, fields):
+        if kind == "many":
+            return dr.open_many(urls, fields=fields)
+        return dr.mix([dr.open(url, "r") for url in urls], fields=fields)
+
+    with pytest.raises(dr.SchemaError, match=r"d/1: there is no field 'obs/wrist'"):
+        opened(days, "obs/wrist")
+    with pytest.raises(dr.SchemaError, match="'obs/wrist' is float64"):
+        opened(days, ["obs"])
+    with pytest.raises(dr.SchemaError, match="int32"):
+        opened([days[0], record(tmp_path / "whole", 0, "i4")], CHOSEN)
+    with pytest.raises(dr.UsageError, match="one or more"):
+        opened(days, [])
+
+
+def test_a_wider_store_that_appears_later_widens_the_set(tmp_path):
+    record(tmp_path / "0", 0, "f4")
+    with dr.open_many(tmp_path, fields=CHOSEN) as many:
+        assert many.sample(4)["obs/state"].dtype == np.float32
+        record(tmp_path / "1", 100, "f8", top=3)
+        many.refresh()
+        assert (len(many), many.get(many.ids()[:1])["obs/state"].dtype) == (12, np.float64)
