@@ -114,8 +114,10 @@ class Schedule(NamedTuple):
     def ids_of(self, block: int) -> Iterator[tuple[int, int]]:
         """The spans of one of the share's blocks."""
         total, count = sum(stop - start for start, stop in self.spans), self.share.parts
-        at = block * count + self.share.number
-        lo, hi = (edge * total // (self.blocks * count) for edge in (at, at + 1))
+        # Each share gets as many steps of a round of blocks, so that rounding favours none.
+        first, last = (at * (total // count) // self.blocks * count for at in (block, block + 1))
+        size, number = (total if block + 1 == self.blocks else last) - first, self.share.number
+        lo, hi = (first + edge * size // count for edge in (number, number + 1))
         for start, stop in self.spans:
             if max(lo, 0) < min(hi, stop - start):
                 yield start + max(lo, 0), min(start + hi, stop)
