@@ -9,6 +9,7 @@ import pytest
 from tests.support import ROOT, need
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"  # It has commands too, and a test of its own.
 SNIPPET = re.compile(r"(<!-- not run -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 EXTRAS = "torch", "torchrl", "stable_baselines3", "ray", "gymnasium", "minari"
 
@@ -19,7 +20,9 @@ def code_of(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if code_of(page) and page != TUTORIAL],
+    ids=lambda page: page.name,
 )
 def test_a_pages_snippets_run_in_order(page, tmp_path):
     code = code_of(page)

@@ -11,7 +11,7 @@ from tests.support import need
 from tools import interface
 
 PINNED = (Path(__file__).parent / "interface.txt").read_text().splitlines()
-NEEDS = {"sb3": "stable_baselines3", "rllib": "ray.rllib"}
+NEEDS = {"sb3": "stable_baselines3", "rllib": "ray.rllib", "lerobot": "torch"}
 
 
 def pinned(prefix):

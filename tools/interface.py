@@ -18,7 +18,7 @@ from diskreplay.cli import _make_app
 
 REFERENCE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
 CORE = ["", ".connectors", ".formats", ".health", ".multi", ".viewer"]
-ADAPTERS = ["gymnasium", "torch", "sb3", "torchrl", "ray", "rllib"]
+ADAPTERS = ["gymnasium", "torch", "lerobot", "sb3", "torchrl", "ray", "rllib"]
 MODULES = [f"diskreplay{name}" for name in CORE]
 MODULES += [f"diskreplay.integrations.{name}" for name in ADAPTERS]
 # What public calls return, and users never construct.

@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,58 +12,90 @@ from torch.utils.data import Dataset
 import diskreplay as dr
 from diskreplay import checks
 from diskreplay.batch import Array, Batch
-from diskreplay.integrations.torch.samples import Rows, combined
+from diskreplay.integrations.torch.samples import (
+    Rows,
+    Transform,
+    checked_transform,
+    combined,
+    tensors,
+)
 
 _BLOCK = 2**14
 _MOST_CELLS = 2**21
+_BROKEN = "their window needs a step that was deleted or evicted"
+_SHORT = "their episode is shorter than a sequence"
+_LATE = "a sequence from them would pass their episode's end"
+_ADVICE = {
+    _BROKEN: "to shorten an episode and keep it whole, use trim",
+    _SHORT: "pad=True keeps them",
+}
 _NOT_BY_ID = ("across_episodes", "beta", "burn_in", "stride")
 
 
-class ReplayDataset(Dataset[Any]):
+class BatchedDataset(Dataset[Any]):
+    """Reads a loader's batch in one call, unless a subclass has its own `__getitem__`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A `DataLoader` prefers `__getitems__`, and so would pass over that `__getitem__`."""
+        super().__init_subclass__(**options)
+        nearest = next(c for c in cls.__mro__ if vars(c).keys() & {"__getitem__", "__getitems__"})
+        if "__getitems__" not in vars(nearest):
+            cls.__getitems__ = _one_by_one  # type: ignore[method-assign]
+
+    def __getitem__(self, index: int) -> Any:
+        return self._items(_checked_indices([index]))[0]
+
+    def __getitems__(self, indices: Any) -> Sequence[Any]:
+        return self._items(_checked_indices(indices))
+
+    def _items(self, indices: Array) -> Sequence[Any]:
+        raise NotImplementedError
+
+
+class ReplayDataset(BatchedDataset):
     """The steps that a source holds now, oldest first, leaving out those whose window is not whole.
 
     A `DataLoader` reads each batch in one call, and yields it as a `dr.Batch` of tensors.
 
     Args:
         source: a store's address, a buffer, a view, or the result of `dr.open_many`.
-        options: those of `get`; or `length`, `pad` and `fields`, for sequences.
+        transform: a function from a batch of tensors to a batch, which the workers run.
+        options: those of `get`; or `length`, `pad`, `stack` and `fields`, for sequences.
 
     Attributes:
         ids: the id of each item's step, or of its first step.
+        left_out: how many steps are not in `ids`, by the reason.
     """
 
-    def __init__(self, source: Any, **options: Any) -> None:
-        self._source = readable(source)
+    _transform: Transform | None = None
+
+    def __init__(self, source: Any, *, transform: Transform | None = None, **options: Any) -> None:
+        self._source, self._transform = readable(source), checked_transform(transform)
         call = self._source.sample_sequences if "length" in options else self._source.get
         self._options = checked_options("ReplayDataset", call, options, _NOT_BY_ID)
         self._sequences = None
         if "length" in options:
             length = checks.whole("length", self._options.pop("length"))
-            self._sequences = _Sequences(self._source, length, self._options.pop("pad", False))
+            pad, stack = self._options.pop("pad", False), options.get("stack")
+            frames = 1 if stack is None else checks.whole("stack", stack)
+            self._sequences = _Sequences(self._source, length, pad, frames)
             self.ids: Array = self._sequences.starts
+            left_out = self._sequences.left_out
         else:
-            found = _whole(self._source, self._source.ids(), self._options, _BLOCK)
-            self.ids = _joined([batch.ids for batch in found])
+            ids = self._source.ids()
+            self.ids = _joined([b.ids for b in _whole(self._source, ids, self._options, _BLOCK)])
+            left_out = {_BROKEN: len(ids) - len(self.ids)}
+        self.left_out = {reason: count for reason, count in left_out.items() if count}
+        _warn_of(self.left_out, len(self.ids))
         if len(self.ids):
             self._read(self.ids[:1])
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, index: int) -> Batch:
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: Any) -> Rows:
-        if (indices := checks.id_array("indices", indices)).ndim != 1:
-            raise dr.UsageError("an item is one step or sequence; give the DataLoader a batch_size")
-        ids = self.ids[indices]
-        try:
-            return Rows(self._read(ids).to_torch())
-        except KeyError as error:
-            raise dr.UsageError(
-                f"{error.args[0]}, as the store has changed since this dataset was made; read a "
-                "checkpoint, or use IterableReplayDataset, which follows changes"
-            ) from None
+    def _items(self, indices: Array) -> Rows:
+        batch = read_unchanged(lambda: self._read(self.ids[indices]))
+        return Rows(tensors(batch, self._transform))
 
     def _read(self, ids: Array) -> Batch:
         if self._sequences is None:
@@ -79,13 +112,14 @@ class ReplayDataset(Dataset[Any]):
 class _Sequences:
     """Which steps start a sequence, and which steps follow each."""
 
-    def __init__(self, source: Any, length: int, pad: bool) -> None:
-        self._length = length
+    def __init__(self, source: Any, length: int, pad: bool, stack: int) -> None:
+        self._length, self._stack = length, stack
         ids = source.ids()
         episodes = _joined([batch.episode_ids for batch in _whole(source, ids, {}, _BLOCK)])
         order = np.argsort(episodes, kind="stable")
         self._by_episode, self._episodes = ids[order], episodes[order]
         self._by_id = np.argsort(self._by_episode)
+        self.left_out = dict.fromkeys([_BROKEN, _SHORT, _LATE], 0)
         self.starts = _joined(list(self._find_starts(source, ids, pad))) if len(ids) else ids
 
     def members(self, starts: Array) -> Array:
@@ -98,10 +132,46 @@ class _Sequences:
 
     def _find_starts(self, source: Any, ids: Array, pad: bool) -> Iterator[Array]:
         field = next(iter(source.schema))
-        window = {"offsets": {field: [self._length - 1]}}
+        window = {"offsets": {field: [self._length - 1, 1 - self._stack]}}
         block = min(_BLOCK, _MOST_CELLS // self._length + 1)
+        episodes, sizes = np.unique(self._episodes, return_counts=True)
+        self.left_out[_BROKEN] = len(ids)
         for batch in _whole(source, ids, window, block):
-            yield batch.ids if pad else batch.ids[batch.valid[field][:, 0]]
+            fits = batch.valid[field][:, 0] | bool(pad)
+            is_short = sizes[np.searchsorted(episodes, batch.episode_ids[~fits])] < self._length
+            self.left_out[_BROKEN] -= batch.size
+            self.left_out[_SHORT] += int(is_short.sum())
+            self.left_out[_LATE] += int((~is_short).sum())
+            yield batch.ids[fits]
+
+
+def _one_by_one(self: Any, indices: Any) -> Sequence[Any]:
+    return [self[index] for index in indices]
+
+
+def _checked_indices(indices: Any) -> Array:
+    if (indices := checks.id_array("indices", indices)).ndim != 1:
+        raise dr.UsageError("an item is one step or sequence; give the DataLoader a batch_size")
+    return indices
+
+
+def _warn_of(left_out: Mapping[str, int], kept: int) -> None:
+    """The last steps of an episode start no sequence, but they are in others, so are no loss."""
+    total = kept + sum(left_out.values())
+    for reason in (reason for reason in _ADVICE if reason in left_out):
+        count = f"{left_out[reason]:,} of {total:,} steps"
+        warnings.warn(f"the dataset leaves out {count}: {reason}; {_ADVICE[reason]}", stacklevel=3)
+
+
+def read_unchanged(read: Callable[[], Batch]) -> Batch:
+    """Read steps that a dataset listed when it was made."""
+    try:
+        return read()
+    except KeyError as error:
+        raise dr.UsageError(
+            f"{error.args[0]}, as the store has changed since this dataset was made; read a "
+            "checkpoint, or use IterableReplayDataset, which follows changes"
+        ) from None
 
 
 def _whole(source: Any, ids: Array, window: dict[str, Any], block: int) -> Iterator[Batch]:

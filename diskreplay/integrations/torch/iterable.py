@@ -14,6 +14,7 @@ from diskreplay import checks
 from diskreplay.batch import Batch
 from diskreplay.errors import UsageError
 from diskreplay.integrations.torch.dataset import checked_options, readable
+from diskreplay.integrations.torch.samples import Transform, checked_transform, tensors
 from diskreplay.options import Epochs
 from diskreplay.sampling.pool import Share
 from diskreplay.sampling.population import Population
@@ -40,10 +41,12 @@ class IterableReplayDataset(IterableDataset[Batch]):
         batches: how many make one rank's epoch, shared among its workers. None is endless.
         refresh_every: catch up with the writer after this many batches, and not only each epoch.
         rank, world_size: by default, this process's in `torch.distributed`.
+        transform: a function from a batch of tensors to a batch, which the workers run.
         options: those of `sample`, or with `length`, those of `sample_sequences`.
     """
 
     _world_size: int | None = None
+    _transform: Transform | None = None
     _progress: _Progress | None = None
     _resumed: dict[str, Any] | None = None
 
@@ -56,9 +59,10 @@ class IterableReplayDataset(IterableDataset[Batch]):
         refresh_every: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        transform: Transform | None = None,
         **options: Any,
     ) -> None:
-        self._source = readable(source)
+        self._source, self._transform = readable(source), checked_transform(transform)
         self._batch_size = checks.whole("batch_size", batch_size)
         self._batches = None if batches is None else checks.whole("batches", batches)
         self._refresh_every = (
@@ -132,7 +136,7 @@ class IterableReplayDataset(IterableDataset[Batch]):
     def _draw(self, progress: _Progress, turns: Iterator[int]) -> Iterator[Batch]:
         draw = getattr(progress.view, self._call)
         for _ in turns:
-            batch = draw(self._batch_size, **self._options).to_torch()
+            batch = tensors(draw(self._batch_size, **self._options), self._transform)
             progress.done += 1
             yield batch
             if self._refresh_every and progress.done % self._refresh_every == 0:

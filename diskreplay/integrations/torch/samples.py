@@ -1,6 +1,6 @@
 """Batches that pass through a `DataLoader`, whose collation expects a list of samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,9 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from diskreplay.batch import ATTRIBUTES, Batch, map_leaves
+from diskreplay.errors import UsageError
+
+Transform = Callable[[Batch], Mapping[str, Any]]
 
 
 class Sample(Batch):
@@ -32,6 +35,26 @@ class Rows(Sequence[Any]):
         if isinstance(rows, range):
             return [self[each] for each in rows]
         return combined(Sample, lambda values: values[0][rows], [self.batch])
+
+
+def checked_transform(transform: Any) -> Transform | None:
+    if transform is not None and not callable(transform):
+        raise UsageError(f"transform must be a function from batch to batch, not {transform!r:.80}")
+    return transform
+
+
+def tensors(batch: Batch, transform: Transform | None) -> Batch:
+    """A transform may return a plain dict, which then takes the batch's attributes."""
+    batch = batch.to_torch()
+    result = batch if transform is None else transform(batch)
+    if not isinstance(result, Mapping):
+        raise UsageError(f"transform must return a batch or a dict, not {result!r:.80}")
+    if isinstance(result, Batch) and result.ids is not None:
+        return result.to_torch() if transform else result
+    fields = dict(result)
+    batch.clear()
+    batch.update(fields)
+    return batch.to_torch()
 
 
 def combined(kind: type[Batch], combine: Callable[[list[Any]], Any], batches: list[Batch]) -> Batch:

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import zarr
 
 import diskreplay as dr
-from tests.support import episode, need
+from diskreplay.formats import import_dataset
+from tests.support import cli, episode, need
+from tests.support import dataset as real_data
 
 torch = need("torch")
 
@@ -12,7 +15,7 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 
 from diskreplay.integrations.torch import IterableReplayDataset, ReplayDataset  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes|leaves out)")
 
 EPISODES = [range(10), range(100, 103), range(200, 220)]
 VALUES = [value for each in EPISODES for value in each]
@@ -205,7 +208,7 @@ def test_several_stores_are_read_as_one(tmp_path):
     ("make", "named"),
     [
         (lambda buf: ReplayDataset(buf, length=2, across_episodes=True), "across_episodes"),
-        (lambda buf: ReplayDataset(buf, length=2, stack=2), "stack"),
+        (lambda buf: ReplayDataset(buf, length=2, n_step=2), "n_step"),
         (lambda buf: ReplayDataset(buf, fields=["absent"]), "absent"),
         (lambda buf: ReplayDataset([1, 2]), "list"),
         (lambda buf: IterableReplayDataset(buf, 4, shuffle=True), "shuffle"),
@@ -257,3 +260,98 @@ def test_a_pooled_pass_that_cannot_be_divided_says_so(pooled):
         iter(IterableReplayDataset(pooled, 20, rank=1))
     with pytest.raises(dr.NotEnoughData, match="one of 100 shares"):
         next(iter(IterableReplayDataset(pooled, 20, world_size=100, replace=False)))
+
+
+def test_sequences_of_stacks_stay_clear_of_deleted_steps(buf):
+    buf.delete(buf.episodes[0].ids[4:5])
+    (batch,) = DataLoader(ReplayDataset(buf.view(episodes=[0]), length=2, stack=2), batch_size=9)
+    assert batch["action"][:, 0].tolist() == [0, 1, 2, 6, 7, 8]
+    np.testing.assert_array_equal(batch["obs"][3], episode(0, 10)["obs"][[[5, 6], [6, 7]]])
+
+
+def doubled(batch):
+    batch["action"] = batch["action"] * 2
+    batch["worker"] = torch.full((batch.size,), torch.utils.data.get_worker_info() is not None)
+    return batch
+
+
+@pytest.mark.slow
+def test_a_transform_runs_once_on_each_batch_in_the_workers(buf):
+    listed = DataLoader(ReplayDataset(buf, transform=doubled), batch_size=8, num_workers=1)
+    drawn = IterableReplayDataset(buf, 8, batches=2, transform=doubled)
+    for batch in [*listed, *DataLoader(drawn, batch_size=None, num_workers=1)]:
+        assert batch["action"].tolist() == (buf.get(batch.ids)["action"] * 2).tolist()
+        assert batch["worker"].all()
+
+
+def test_a_transform_may_return_a_dict_and_must_return_something(buf):
+    dataset = ReplayDataset(buf, transform=lambda batch: {"x": -batch["action"]})
+    batch = next(iter(DataLoader(dataset, batch_size=2)))
+    assert (list(batch), batch.ids.tolist(), dataset[1]["x"]) == (["x"], [0, 1], -1)
+    with pytest.raises(dr.UsageError, match="must return a batch"):
+        ReplayDataset(buf, transform=lambda batch: None)[0]
+    with pytest.raises(dr.UsageError, match="must be a function"):
+        IterableReplayDataset(buf, 2, transform="scale")
+
+
+def test_a_loader_honours_a_subclasss_getitem(buf):
+    class Scaling:
+        def __getitem__(self, index):
+            item = super().__getitem__(index)
+            item["action"] = item["action"] * 10
+            return item
+
+    class Scaled(Scaling, ReplayDataset):
+        pass
+
+    class Heir(Scaled):
+        pass
+
+    for dataset in (Scaled(buf), Subset(Heir(buf), range(len(buf)))):
+        assert sorted(actions(DataLoader(dataset, batch_size=8))) == [10 * v for v in VALUES]
+
+
+def test_a_dataset_says_how_many_steps_it_leaves_out_and_why(buf):
+    with pytest.warns(UserWarning, match="3 of 33 steps: their episode is shorter"):
+        assert list(ReplayDataset(buf, length=4).left_out.values()) == [3, 6]
+    buf.delete(buf.episodes[0].ids[-2:])
+    with pytest.warns(UserWarning, match="3 of 31 steps: .* deleted or evicted; .* trim"):
+        dataset = ReplayDataset(buf, offsets={"action": range(4)})
+    assert (len(dataset), list(dataset.left_out.values())) == (28, [3])
+
+
+@pytest.mark.slow
+def test_trimmed_push_t_gives_every_window(path):
+    source = real_data("diffusion-policy-pusht") / "pusht_cchi_v7_replay.zarr"
+    import_dataset(source, path, exclude="img")
+    assert not cli("trim", path, "--head", 5, "--tail", 5, "--yes").returncode
+    shifts = {"obs/state": np.array([-1, 0]), "action": np.arange(16)}
+    dataset = ReplayDataset(path, offsets=shifts)
+    assert (len(dataset), dataset.left_out) == (23_590, {})
+    (batch,) = DataLoader(dataset, batch_size=len(dataset))
+    root = zarr.open_group(source, mode="r", zarr_format=2)
+    ends = root["meta/episode_ends"][:]
+    for name, shift in shifts.items():
+        rows, inside = [], []
+        for first, stop in zip(np.append(0, ends[:-1]) + 5, ends - 5, strict=True):
+            wanted = np.arange(first, stop)[:, None] + shift
+            rows.append(wanted.clip(first, stop - 1))
+            inside.append(rows[-1] == wanted)
+        values = root[f"data/{name.removeprefix('obs/')}"][:]
+        np.testing.assert_array_equal(batch[name], values[np.concatenate(rows)])
+        np.testing.assert_array_equal(batch.valid[name], np.concatenate(inside))
+
+
+@pytest.mark.slow
+def test_a_stateful_loader_resumes_each_workers_draws(buf):
+    stateful = need("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def loader():
+        return stateful(IterableReplayDataset(buf, 4, batches=8), batch_size=None, num_workers=2)
+
+    batches = iter(first := loader())
+    for _ in range(3):
+        next(batches)
+    (second := loader()).load_state_dict(first.state_dict())
+    rest = actions(batches)
+    assert len(rest) == 20 and actions(second) == rest
