@@ -172,6 +172,7 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         fields: Fields = None,
         stack: int | None = None,
         burn_in: int = 0,
+        stride: int = 1,
     ) -> Batch:
         """Draw `[n, burn_in + length, ...]` runs of one stream. The sampler draws `start_ids`.
 
@@ -181,11 +182,12 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
             stack: as in `sample`, for each step.
             burn_in: put this many earlier steps in front, masked where the episode has none.
                 They do not count as drawn.
+            stride: only every so many steps of an episode start a sequence, and count in weights.
         """
         length, burn_in = checked_length("length", length), checked_length("burn_in", burn_in, 0)
         run = Reach(burn_in, length - 1, not pad, bool(across_episodes), length)
         frames = 1 if stack is None else checked_length("stack", stack)
-        reach = run._replace(back=burn_in + frames - 1)
+        reach = run._replace(back=burn_in + frames - 1, stride=checked_length("stride", stride))
 
         def take(
             population: Population, count: int, choose: Choose = choose_steps

@@ -11,7 +11,7 @@ from tests.support import ROOT, need
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"  # It has commands too, and a test of its own.
 SNIPPET = re.compile(r"(<!-- not run -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-EXTRAS = "torch", "torchrl", "stable_baselines3", "ray", "gymnasium", "minari"
+EXTRAS = "torch", "torchrl", "stable_baselines3", "ray", "gymnasium", "minari", "jax", "pettingzoo"
 
 
 def code_of(page):

@@ -1,6 +1,8 @@
 """The index: its tables, and the changes that keep them consistent."""
 
+import weakref
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.index import links, lookup
 from diskreplay.index import records as r
+from diskreplay.index.numbers import Numbers
 from diskreplay.index.priorities import Priorities, pad_like
 from diskreplay.index.table import Table
 from diskreplay.native.maps import scratch_array
@@ -87,6 +90,10 @@ class Index:
     @property
     def next_id(self) -> int:
         return int(self.counters[r.NEXT_ID])
+
+    @cached_property
+    def numbers(self) -> Numbers:
+        return Numbers(weakref.proxy(self))
 
     def step_tables(self) -> list[Table]:
         """The tables with a record for each step."""

@@ -243,13 +243,14 @@ class Table:
 
     def _collect(self) -> None:
         if self._watches:
-            self._announce(positions := self.dirty.listed(clear=True))
+            self.announce(positions := self.dirty.listed(clear=True))
             self._unsent.add(positions)
         elif len(self.dirty.blocks()):
             self._unsent.absorb(self.dirty)
             self.dirty.clear()
 
-    def _announce(self, positions: Array) -> None:
+    def announce(self, positions: Array) -> None:
+        """Tell the watches of a change that no commit needs to hear of."""
         for watch in self._watches:
             watch.note(positions, self.count - self.start)
 
@@ -572,8 +573,8 @@ class Table:
         for lo, hi in [(p.start << self.shift, p.stop << self.shift) for p in unloaded] + [
             (first, known)
         ]:
-            self._announce(np.arange(lo, hi) if self._watches else _NO_POSITIONS)
-        self._announce(changed)
+            self.announce(np.arange(lo, hi) if self._watches else _NO_POSITIONS)
+        self.announce(changed)
         return Changes(changed, range(first, count), [records, added], unloaded)
 
     def _follow_files(self, commit: Commit, count: int, start: int) -> list[range]:

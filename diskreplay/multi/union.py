@@ -165,6 +165,9 @@ class Union(Population):
         totals = {number: tree.total for number, tree in trees.items() if tree.total}
         return self._proposer(totals, lambda n, shares: trees[n].find(shares)) if totals else None
 
+    def least_eligible(self, reach: Reach, scale: Scale) -> float:
+        return min(part.least_eligible(reach, scale) for part in self.parts.values() if part.size)
+
     def groups(self, by: str) -> Groups:
         """A value that several stores hold is one group."""
         if not (isinstance(by, str) and by in self._groups):

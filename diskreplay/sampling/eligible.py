@@ -35,6 +35,8 @@ class Eligible:
     def tree(self, scope: Scope) -> SumTree:
         index, before, self._scope = self._index, self._scope, scope
         tree, self._tree = self._tree, None  # If this fails, it is built again.
+        if self._reach.stride > 1:
+            index.numbers.catch_up()
         changed, updated = index.steps.news(self._steps_watch), _NONE
         if self._priorities and self._priorities_watch:
             updated = self._priorities.news(self._priorities_watch)  # type: ignore[assignment]

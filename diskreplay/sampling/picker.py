@@ -42,11 +42,13 @@ class Picker:
     def offer(self, candidates: Array) -> int:
         """Take candidates in order until the batch is full. Returns how many were looked at."""
         quota, reach, room = self._quota, self.reach, self.picked[self.filled :]
+        if reach.stride > 1:
+            candidates = np.where(self.population.is_whole(candidates, reach), candidates, -1)
         candidates, steps = self.population.screen(candidates, reach)
         if quota is not None:
             quota.load()
         limit = (_NO_USES, 0) if quota is None else (quota.index.uses.data, quota.most)
-        count, seen = _accept(steps, candidates, room, self._taken, *limit, *reach)
+        count, seen = _accept(steps, candidates, room, self._taken, *limit, *reach[:5])
         if quota is not None:
             quota.note(room[:count], reach)
         self.filled, self.missing = self.filled + count, self.missing - count
@@ -107,7 +109,8 @@ class Picker:
         if available == 0:
             need = f"{self.reach.ahead + 1} consecutive steps" if self.reach.full else "its window"
             hint = "; pad=True allows shorter sequences" if self.reach.full else ""
-            return NotEnoughData(f"none of the {self.size} steps has {need} intact{hint}")
+            at = f" at stride={self.reach.stride}" if self.reach.stride > 1 else ""
+            return NotEnoughData(f"none of the {self.size} steps has {need} intact{at}{hint}")
         if self._quota is None or not self.replace:
             asked = f"{count} steps without replacement"
         elif self.reach.members == 1:

@@ -155,6 +155,10 @@ class Population(ABC):
         """Proposes only those places, by their masses or evenly. None if they have no mass."""
 
     @abstractmethod
+    def least_eligible(self, reach: Reach, scale: Scale) -> float:
+        """The least positive mass among those places."""
+
+    @abstractmethod
     def groups(self, by: str) -> Groups: ...
 
     # Reading

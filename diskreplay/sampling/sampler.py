@@ -18,7 +18,7 @@ from diskreplay.sampling import custom
 from diskreplay.sampling.epochs import Pass, Shuffler
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.pool import Pool, Schedule, Share
-from diskreplay.sampling.population import Population, Proposer
+from diskreplay.sampling.population import Masses, Population, Proposer
 from diskreplay.sampling.window import Fields, Reach
 
 _GENERATOR, _CHILDREN, _CONNECTORS = 1, 2, 3
@@ -175,6 +175,9 @@ def _prioritized(option: Prioritized, picker: Picker, beta: float | None) -> Arr
     population, draws = picker.population, picker.population.draws
     masses = population.masses(option.alpha, option.eps)
     scale = Scale(option.alpha, option.eps)
+    if picker.reach.stride > 1:  # The other steps keep their first priority, and must not count.
+        propose = population.eligible_proposer(picker.reach, scale)
+        masses = Masses(masses.of, population.least_eligible(picker.reach, scale), propose)
     if masses.propose is None or not _fill_by_rejection(picker, masses.propose, scale):
         eligible = population.eligible(picker.reach)
         pool = eligible[masses.of(eligible) > 0]

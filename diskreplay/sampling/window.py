@@ -31,6 +31,7 @@ class Reach(NamedTuple):
         full: the window must not stop early going forward.
         across: going forward, it passes into the stream's next episodes.
         members: how many steps, from its own on, count as drawn. In a sequence, all do.
+        stride: only a step whose number in its episode is a multiple of this has a window.
     """
 
     back: int = 0
@@ -38,6 +39,7 @@ class Reach(NamedTuple):
     full: bool = False
     across: bool = False
     members: int = 1
+    stride: int = 1
 
 
 @kernel
@@ -106,6 +108,8 @@ def whole(index: Index, positions: Array, reach: Reach) -> Array:
     marks = np.empty(len(positions), bool)
     index.load_around(positions, reach.back, reach.ahead, reach.across)
     _mark_whole(index.steps.data, positions, *reach[:4], marks)
+    if reach.stride > 1:
+        marks[marks] = index.numbers.of(positions[marks]) % reach.stride == 0
     return marks
 
 

@@ -19,6 +19,7 @@ from diskreplay.sampling import population as populations
 from diskreplay.sampling import window as windows
 from diskreplay.sampling.eligible import Eligible
 from diskreplay.sampling.groups import Groups
+from diskreplay.sampling.holes import Holes
 from diskreplay.sampling.large_groups import LargeGroups
 from diskreplay.sampling.members import Members
 from diskreplay.sampling.population import Ceiling, Drawn, Masses, Population, Proposer, Take
@@ -124,10 +125,12 @@ class StorePopulation(Population):
         return lambda count: members[integers(generator, 0, size, count)]
 
     def at_ranks(self, ranks: Array) -> Array:
-        scope, index = self.scope, self.index
-        if scope.members is None and scope.size == scope.hi - scope.lo:
+        scope = self.scope
+        if scope.members is not None:
+            return scope.members[ranks]
+        if scope.size == scope.hi - scope.lo:
             return ranks + scope.lo
-        return self._memo("positions", self._version(), lambda: scope.positions(index))[ranks]
+        return self._memo("holes", None, lambda: Holes(self.index)).live_from(scope.lo, ranks)
 
     def masses(self, alpha: float, eps: float) -> Masses:
         tree, generator = self.index.priorities.tree(alpha, eps), self.draws.generator
@@ -188,6 +191,9 @@ class StorePopulation(Population):
     def eligible_proposer(self, reach: Reach, scale: Scale | None) -> Proposer | None:
         tree, generator = self.eligible_tree(reach, scale), self.draws.generator
         return (lambda count: tree.find(fractions(generator, count))) if tree.total else None
+
+    def least_eligible(self, reach: Reach, scale: Scale) -> float:
+        return self.eligible_tree(reach, scale).least
 
     def eligible_tree(self, reach: Reach, scale: Scale | None) -> SumTree:
         key = reach._replace(members=1), scale, scale and self.index.priorities.table

@@ -1,5 +1,6 @@
 """The programs in docs/examples, at a small size."""
 
+import os
 import re
 import runpy
 import signal
@@ -8,6 +9,7 @@ import sys
 
 import pytest
 
+import diskreplay as dr
 from tests.support import ROOT, need
 
 EXAMPLES = ROOT / "docs" / "examples"
@@ -69,3 +71,21 @@ def test_the_recurrent_agent_learns_to_recall_the_cue(run, learners):
 
 def test_completions_improve_within_their_groups(run):
     assert figure(run("completions.py", "--rounds", 20), "mean score") > 0.8
+
+
+@pytest.mark.slow
+def test_r2d2_goes_on_after_its_learner_and_an_actor_are_killed(learners, tmp_path):
+    command = [sys.executable, EXAMPLES / "r2d2.py", tmp_path, "--updates=600", "--goal=501"]
+    processes, output = {}, ""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
+            output += line
+            processes.update(re.findall(r"(.*) has process id (\d+)", line))
+            for update, victim in ((200, "learner"), (400, "actor 0.25")):
+                if line.startswith(f"update {update}:"):
+                    os.kill(int(processes[victim]), signal.SIGKILL)
+    assert process.returncode == 0 and output.count("has process id") == 5
+    assert re.search(r"starting at update 2[05]0 with \d+ steps", output)
+    assert max(map(float, re.findall(r"steps, return ([\d.]+)", output))) > 40  # Random gets 22.
+    with dr.open(tmp_path / "replay", "r") as buf:
+        assert len(set(buf.episodes.table()["stream"])) == 3

@@ -50,6 +50,19 @@ def test_ranks_count_the_live_steps_and_the_ineligible_are_asked_for_again(tmp_p
     buf.close()
 
 
+def test_ranks_follow_adds_deletions_and_eviction_in_a_writer_and_a_reader(path, tiny, no_sync):
+    rng, sampler = np.random.default_rng(0), Fixed(lambda n, size: np.arange(n))
+    with dr.open(path, capacity=70, sampler=sampler) as buf:
+        reader = dr.open(path, "r", sampler=sampler)
+        sources = buf, buf.view(last=20), reader
+        for turn in range(60):
+            buf.extend(episode(10 * turn, 9))
+            buf.delete(rng.choice(buf.ids(), turn % 4))
+            buf.flush(), reader.refresh()
+            for source in sources:
+                assert source.sample(len(source)).ids.tolist() == source.ids().tolist()
+
+
 def test_it_resumes_exactly_and_without_it_the_built_in_one_draws(path):
     with dr.open(path, sampler=dr.Prioritized(alpha=1), seed=0) as buf:
         buf.extend(episode(0, 500))

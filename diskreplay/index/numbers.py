@@ -1,0 +1,100 @@
+"""Each step's number within its episode, which is worked out for the episodes that need it.
+
+Steps are counted from the episode's start or, after a gap, back from its end. A stretch that is cut
+off from both is counted from its own first step. So a number follows from the stored records alone.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.index.records import FIRST, GAP_AFTER, GAP_BEFORE, LAST, LIVE
+from diskreplay.native import maps
+from diskreplay.native.intrinsics import kernel
+
+if TYPE_CHECKING:
+    from diskreplay.index.index import Index
+
+
+class Numbers:
+    """`_known[position - _base]` is a step's number plus 1, or 0 until it is asked for."""
+
+    def __init__(self, index: "Index") -> None:
+        self._index, self._watch = index, index.steps.watch()
+        self._known, self._base = np.zeros(0, np.uint32), 0
+
+    def of(self, positions: Array) -> Array:
+        """For live steps, which are loaded."""
+        self.catch_up()
+        if _extend(self._index.steps.data, positions, self._known, self._base):
+            self._renumber(positions[self._known[positions - self._base] == 0])
+        return self._known[positions - self._base] - 1
+
+    def catch_up(self) -> None:
+        """Follow removals. Whoever else watches the steps hears of those whose number changes."""
+        steps = self._index.steps
+        if (changed := steps.news(self._watch)) is None:
+            self._known, changed = self._known[:0], np.zeros(0, np.int64)
+        if steps.count - self._base > len(self._known) or not len(self._known):
+            kept = self._known[steps.start - self._base :]
+            self._known = maps.zero_bytes(8 * (steps.count - steps.start + 1)).view(np.uint32)
+            self._known[: len(kept)], self._base = kept, steps.start
+        changed = changed[(changed >= self._index.head) & (changed < steps.count)]
+        try:
+            if len(doubtful := self._doubtful(changed[self._known[changed - self._base] > 0])):
+                steps.announce(self._renumber(doubtful))
+        except BaseException:
+            self._watch.give_up()
+            raise
+
+    def _doubtful(self, changed: Array) -> Array:
+        """The steps at a stretch's edge whose numbers are not plainly still right."""
+        if not len(changed):
+            return changed
+        index, flags = self._index, self._index.steps.read(changed)["flags"]
+        is_edge = (flags & LIVE != 0) & (flags & (FIRST | LAST | GAP_BEFORE | GAP_AFTER) != 0)
+        changed, flags = changed[is_edge], flags[is_edge]
+        episodes = index.episodes.read(index.find_episodes(index.steps.data["episode"][changed]))
+        numbers = self._known[changed - self._base] - 1
+        is_oldest = (episodes["first"] == changed) & (
+            numbers == episodes["length"] - episodes["live"]
+        )
+        before = np.where(flags & FIRST, numbers != 0, (flags & GAP_BEFORE != 0) & ~is_oldest)
+        after = np.where(flags & LAST, numbers != episodes["length"] - 1, flags & GAP_AFTER != 0)
+        return changed[before | after]
+
+    def _renumber(self, positions: Array) -> Array:
+        """Number these steps' episodes whole. Returns the steps that had another number."""
+        index = self._index
+        records = index.find_episodes(np.unique(index.steps.data["episode"][positions]))
+        members, episodes = index.episode_positions(records), index.episodes.read(records)
+        flags, places = index.steps.data["flags"][members], np.arange(len(members))
+        ends = episodes["live"].cumsum(dtype=np.int64)
+        begins = flags & GAP_BEFORE != 0
+        begins[ends - episodes["live"]] = True
+        starts = np.maximum.accumulate(places * begins)
+        # A last stretch that reaches the episode's end, and not its start, is counted back.
+        reaches_end = flags[ends - 1] & (GAP_AFTER | LAST) != GAP_AFTER
+        is_counted_back = reaches_end & (flags[starts[ends - 1]] & FIRST == 0)
+        shifts = np.zeros(len(members), np.int64)
+        shifts[starts[ends - 1]] = is_counted_back * (episodes["length"] - ends + starts[ends - 1])
+        before = self._known[members - self._base]
+        self._known[members - self._base] = after = places - starts + shifts[starts] + 1
+        return members[(before != after) & (before > 0)]
+
+
+@kernel
+def _extend(steps: Array, positions: Array, known: Array, base: int) -> bool:
+    """Number the steps that begin an episode or follow a known one. True if any is left."""
+    is_lacking = False
+    for at in positions:
+        if known[at - base] == 0:
+            step = steps[at]
+            if step.flags & FIRST:
+                known[at - base] = 1
+            elif not step.flags & GAP_BEFORE and step.before >= base and known[step.before - base]:
+                known[at - base] = known[step.before - base] + 1
+            else:
+                is_lacking = True
+    return is_lacking
