@@ -19,6 +19,10 @@ def meta(folder, name):
     return json.loads((folder / "meta" / f"{name}.json").read_text())
 
 
+def newest_commit(store):
+    return max(int(file.name) for file in store.rglob("commits/*"))
+
+
 def tasks_of(folder):
     """Each frame's, as LeRobot looks it up."""
     texts = pq.read_table(folder / "meta/tasks.parquet")["task"].to_pylist()
@@ -73,10 +77,10 @@ def test_an_import_adds_to_a_stores_metadata_in_its_one_commit(tagged, tmp_path,
     with dr.open(path) as buffer:
         buffer.add_episode(episode(0, 2))
         buffer.update_metadata({"fps": 50})
-    commits = [len(list(path.rglob("commits/*")))]
+    commits = [newest_commit(path)]
     for _ in range(2):  # The second has nothing to add to the metadata.
         assert mentions(import_dataset(tmp_path / "out", path), "keeps the fps")
-        commits.append(len(list(path.rglob("commits/*"))))
+        commits.append(newest_commit(path))
     assert commits[1] - commits[0] == commits[2] - commits[1] > 0
     with dr.open(path, "r") as buffer:
         assert buffer.metadata == {"fps": 50, "task": "push", "author": "the lab"}
