@@ -38,6 +38,8 @@ _PIECE_BYTES = 2**20
 _PIECE_ROWS, _PIECE_STRETCHES = 96, 16
 # Waiting for a page, 8 blocks, takes about as long as advice on 64 rows.
 _REFS_A_BLOCK = 8
+# Asking the system costs a tenth of a small read, so warm ones ask only after this many refs.
+_REFS_A_LOOK = 2**14
 
 # Refs, and the bytes to fill with their values.
 _Want = tuple[Array, Array]
@@ -55,7 +57,7 @@ class RowReader:
         self._tail = tail
         self._cache = cache
         self._mapper = Mapper(backend, catalog, cache)
-        self._spec_count = self._blocks_read = 0
+        self._spec_count = self._blocks_read = self._refs_read = 0
         self._is_cold = True
         self._fixed = {
             name: (self._path(name), field.shape, field.dtype, item_bytes(field))
@@ -115,11 +117,16 @@ class RowReader:
             self._fill([_job(array, wanted) for array, wanted in wants.items()], hot)
         for codec, targets in unsealed.items():
             _paint(codec, targets)
-        # Advice costs a system call a chunk, so it is given only while many reads reach the disk.
-        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-        self._is_cold = (blocks - self._blocks_read) * _REFS_A_BLOCK > count
-        self._blocks_read = blocks
+        self._refs_read += count
+        if self._is_cold or wants or self._refs_read >= _REFS_A_LOOK:
+            self._look_at_disk()
         return result
+
+    def _look_at_disk(self) -> None:
+        """Advice costs a system call a chunk, so it is given only while reads reach the disk."""
+        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        self._is_cold = (blocks - self._blocks_read) * _REFS_A_BLOCK > self._refs_read
+        self._blocks_read, self._refs_read = blocks, 0
 
     def hold(self, refs: Mapping[str, Array], is_lasting: bool) -> list[Hold]:
         """Start to fetch what reading these refs will need."""

@@ -1,7 +1,7 @@
 """The connectors in use, and their state in the commits."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
@@ -93,9 +93,16 @@ class Chain:
         return bool(changed)
 
 
-@contextmanager
-def atomic(links: Sequence[Link]) -> Iterator[None]:
+def atomic(links: Sequence[Link]) -> AbstractContextManager[None]:
     """If the block raises, each connector gets back the state that it had. Blocks may nest."""
+    return _undoing(links) if links else _NOTHING_TO_UNDO
+
+
+_NOTHING_TO_UNDO = nullcontext()
+
+
+@contextmanager
+def _undoing(links: Sequence[Link]) -> Iterator[None]:
     undos = [_savepoint(link.connector) for link in links if _has_state(link)]
     try:
         yield
