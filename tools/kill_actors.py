@@ -101,7 +101,11 @@ def run(folder: str, kills: int, seed: int) -> str:
 
     processes = [start(place) for place in range(1 + ACTORS)]
     for _ in range(kills):
-        time.sleep(rng.uniform(0.01, 0.25))
+        # Most kills come while steps are flowing. The others may hit a start or a recovery.
+        flushed, deadline = sum(acknowledged), time.monotonic() + 120 * (rng.random() < 0.75)
+        while sum(acknowledged) == flushed and time.monotonic() < deadline:
+            time.sleep(0.005)
+        time.sleep(rng.uniform(0, 0.1))
         place = rng.choice([0, rng.randint(1, ACTORS)])
         assert all(each.is_alive() for each in processes), "a process has failed by itself"
         processes[place].kill()
