@@ -177,19 +177,21 @@ def _metadata(state: State) -> dict[str, dict[str, Any]]:
     homes = state.schema.homes if state.schema else {}
     about |= {"paths": {name: field_path(home) for name, home in homes.items()}} if homes else {}
     fills = _fill_values(state.schema) if state.schema else {}
+    fields = state.schema.fields if state.schema else {}
+    values = {f"{field_path(homes.get(n, n))}/values" for n in fields if varies(fields[n])}
     documents = {"zarr.json": _group({"diskreplay": about}), "_log/zarr.json": _group({})}
     for spec in [*derived_specs(state).values(), *stored_specs(state)]:
-        parts, count, first = spec.path.split("/"), rows, "row"
+        parts, count = spec.path.split("/"), rows
         if spec.path in state.catalog.next_shard:  # The values of a ragged field.
             ends = (
                 shard.number + 1 for each in segments for shard in each.shards.get(spec.path, ())
             )
-            count, first = max(ends, default=0) * spec.shard_rows, "value"
+            count = max(ends, default=0) * spec.shard_rows
         documents[f"{spec.path}/zarr.json"] = document = spec.zarr_metadata(count)
         document |= fills.get(spec.path, {})
         if state.format > 1:  # xarray needs these. Format 1 is checked against files without them.
             others = (f"{parts[-1]}_dim{axis + 1}" for axis in range(len(spec.shape)))
-            document["dimension_names"] = [first, *others]
+            document["dimension_names"] = ["value" if spec.path in values else "row", *others]
         for depth in range(1, len(parts)):
             documents["/".join([*parts[:depth], "zarr.json"])] = _group({})
     return documents

@@ -79,6 +79,15 @@ def test_a_kill_at_each_stage_of_a_fourth_episode_leaves_three_and_recording_goe
     assert episode_counts == {3, 4}
 
 
+def test_a_store_that_was_killed_in_its_first_seal_verifies_once_it_is_closed(path, tmp_path):
+    with dr.open(tmp_path / "first", flush_every=None) as buffer:
+        buffer.add(note="lost")
+        crashed_copy(buffer, path)
+    shutil.copytree(tmp_path / "first/note/values", path / "note/values")
+    dr.open(path).close()
+    assert health.verify(path).ok
+
+
 def fold(buffer):
     with mock.patch.object(committer, "FOLD_WHILE_OPEN", (0, 0)):
         buffer.flush()

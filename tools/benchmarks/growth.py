@@ -272,15 +272,20 @@ SIZES = {
 
 
 def timed(cases: list[Case], seconds: float) -> list[float]:
-    """Each one's median, with the cases taking turns. The first calls only warm up."""
+    """Each one's median CPU time, which no wait for the disk dilutes. The cases take turns.
+
+    The first third of the calls only warm up, as a reopened store loads its index during them.
+    """
     times: list[list[float]] = [[] for _ in cases]
     end = time.perf_counter() + seconds
-    while len(times[0]) < 4 or (time.perf_counter() < end and len(times[0]) < 200):
+    while len(times[0]) < (4 if sum(times[0]) > 0.1 else 24) or (
+        time.perf_counter() < end and len(times[0]) < 200
+    ):
         for case, own in zip(cases, times, strict=True):
             case.before()
-            start = time.perf_counter()
+            start = time.process_time()
             case.work()
-            own.append(time.perf_counter() - start)
+            own.append(time.process_time() - start)
     return [statistics.median(own[len(own) // 3 :]) for own in times]
 
 

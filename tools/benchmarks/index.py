@@ -63,7 +63,9 @@ def touched_share(path: Path, mode: str) -> float:
 def opening(options: argparse.Namespace) -> None:
     def seconds(path: Path, mode: str, runs: int, release: Path = recordings.ROOT) -> float:
         found = [job("read", path, mode, release=release) for _ in range(runs)]
-        return statistics.median(each["open"] + each["first"] for each in found)
+        return statistics.median(
+            each["cpu"] if options.cpu else each["open"] + each["first"] for each in found
+        )
 
     short, long, rows = store(options.steps // 10), store(options.steps), []
     for mode, who in MODES.items():
@@ -151,6 +153,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS)[:-1])
     parser.add_argument("--against", type=Path, metavar="FOLDER")
     parser.add_argument("--steps", type=int, default=100_000_000)
+    parser.add_argument(
+        "--cpu", action="store_true", help="time openings by CPU, on a busy machine"
+    )
     parser.add_argument("--runs", type=int, default=3, help="of each opening")
     parser.add_argument("--seconds", type=float, default=40, help="of each run for pauses")
     options = parser.parse_args()

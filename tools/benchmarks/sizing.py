@@ -44,7 +44,7 @@ class Costs(NamedTuple):
 
 
 class IndexCosts(NamedTuple):
-    """Each is for one step that is stored."""
+    """The bytes are for one step that is loaded, and the seconds for one store."""
 
     plain_bytes: float
     prioritized_bytes: float
@@ -81,10 +81,10 @@ def index_costs(count: int, folder: Path) -> IndexCosts:
                 writer.extend({name: column[:1000] for name, column in steps.items()})
                 writer.flush()
                 spent.append(cpu_seconds(lambda: (many.refresh(), many.sample(1))))
-            return float(np.median(spent[1:])) / count
+            return float(np.median(spent[1:]))
 
         refreshing = following(dr.Uniform()), following(dr.Prioritized())
-    opening = cpu_seconds(lambda: dr.open_many(folder / "index").close(), 3) / count
+    opening = cpu_seconds(lambda: dr.open_many(folder / "index").close(), 3)
     return IndexCosts(plain, prioritized, opening, *refreshing)
 
 
@@ -154,10 +154,6 @@ def measure(steps: Steps, window: dict[str, int], options: Any, server: Any) -> 
         return Costs(stored / len(reader), files, *writing, *reading, local)
 
 
-def seconds(value: float) -> str:
-    return duration(value) if value < 100 else f"{value / 60:.3g} minutes"
-
-
 def amount(value: float, unit: str = "") -> str:
     power = min(max(math.floor(math.log10(value) / 3), 0), 4) if value else 0
     prefix = (
@@ -180,9 +176,9 @@ def measured_rows(costs: Costs, index: IndexCosts, stores: int) -> dict[str, str
         "A drawn step, later: download": amount(costs.draw_bytes, "B"),
         "CPU for a request": duration(costs.request_seconds),
         f"CPU for a batch of {BATCH} from {stores} local stores": duration(costs.local_seconds),
-        "CPU to open, a million steps": duration(index.open_seconds * 1e6),
-        "CPU to follow a commit, a million steps held": duration(index.refresh_seconds * 1e6),
-        "The same with priorities": duration(index.prioritized_refresh_seconds * 1e6),
+        "CPU to open a store": duration(index.open_seconds),
+        "CPU to follow a commit": duration(index.refresh_seconds),
+        "The same with priorities": duration(index.prioritized_refresh_seconds),
     }
 
 
@@ -192,13 +188,11 @@ def estimated_rows(costs: Costs, index: IndexCosts, stores: int, total: int) -> 
         "Time to collect": f"{total / stores / STEPS_A_SECOND / 3600:.3g} hours",
         "Step data": amount(total * costs.stored_bytes, "B"),
         "Objects": amount(total * costs.files_a_step),
-        "Index, at one collector": amount(total / stores * index.plain_bytes, "B"),
-        "Index, at a learner that opens every store": amount(total * index.plain_bytes, "B"),
-        "The same with priorities": amount(total * index.prioritized_bytes, "B"),
-        "That learner's CPU to open": seconds(total * index.open_seconds),
-        "Its CPU for one refresh with priorities": seconds(
-            total * index.prioritized_refresh_seconds
+        "Index once all is loaded, at one collector": amount(
+            total / stores * index.plain_bytes, "B"
         ),
+        "The same at a learner that opens every store": amount(total * index.plain_bytes, "B"),
+        "The same with priorities": amount(total * index.prioritized_bytes, "B"),
         "Collectors' requests a second": amount(
             commits * (costs.commit_writes + costs.commit_reads)
         ),
