@@ -205,7 +205,7 @@ class Catalog:
 
     def load_layout(self, stored: dict[str, Any], schema: Schema | None) -> None:
         """Paths are made from fields' names, so a commit cannot point outside the store."""
-        self.homes = checked_declaration(fields_from_json(stored.get("homes", {})))
+        self.homes = _checked_homes(fields_from_json(stored.get("homes", {})))
         fields = self.stored_fields(schema)
         types = {k: v for home, field in fields.items() for k, v in row_types(home, field).items()}
         lossy = {field_path(h): c for h, f in fields.items() if (c := codecs.lossy(f.compression))}
@@ -248,6 +248,14 @@ def bounded(what: str, number: Any, most: int) -> int:
     if type(number) is not int or not 0 <= number <= most:
         raise ValueError(f"{what}, {number!r:.40}, is not between 0 and the limit, {most}")
     return number
+
+
+def _checked_homes(homes: dict[str, Field]) -> dict[str, Field]:
+    """A mutable field that is gone leaves no array, so later homes may lie in or around its own."""
+    for home, field in homes.items():
+        checked_declaration({home: field})
+    checked_declaration({home: field for home, field in homes.items() if not field.mutable})
+    return homes
 
 
 def _rows(count: Any, most: int) -> int:

@@ -87,7 +87,8 @@ class Store:
         self._rows_serve: tuple[object, ...] = ()
         self._holds: list[Hold] | None = None
         self._decoded_earlier = 0
-        self._varying_bytes: dict[tuple[int, int], int] = {}  # By segment and its live steps.
+        # By schema, segment and its live steps.
+        self._varying_bytes: dict[tuple[object, int, int], int] = {}
         most = state.config.max_uses
         self.quota = Quota(state.index, most) if most and self.is_writable else None
         self.limiter = Limiter(self, request.limit) if request.limit and self.is_writable else None
@@ -302,9 +303,10 @@ class Store:
         if not names:
             return total
         known, segments = self._varying_bytes, state.catalog.segments
+        keys = [(state.schema, *each) for each in state.live_segments().items()]
         self._varying_bytes = {
-            key: known.get(key) or measure(state.segment_positions(segments[key[0]]))
-            for key in state.live_segments().items()
+            key: known.get(key) or measure(state.segment_positions(segments[key[1]]))
+            for key in keys
         }
         return total + sum(self._varying_bytes.values()) + measure(state.tail_positions())
 

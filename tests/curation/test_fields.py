@@ -327,3 +327,32 @@ def test_edits_work_in_a_bucket_and_for_reads_that_fetch_ahead(path, tiny):
         batch = reader.sample(80)
     assert np.array_equal(batch["twice"], 2 * batch["tick"])
     assert np.array_equal(batch["note"] == "new", batch["goal"] == "open the door")
+
+
+@pytest.mark.parametrize(("old", "new"), [("score", "score/mean"), ("score/mean", "score")])
+@pytest.mark.parametrize("rewinds", [False, True])
+def test_a_field_may_lie_in_or_around_a_mutable_one_that_is_gone(path, old, new, rewinds):
+    with dr.open(path) as buffer:
+        buffer.extend({"x": np.arange(4)})
+        buffer.checkpoint("plain")
+        buffer.annotate(old, lambda episode: episode["x"])
+        if not rewinds:
+            buffer.drop_field(old)
+    with dr.open(path, checkpoint="plain" if rewinds else None) as buffer:
+        buffer.annotate(new, lambda episode: -episode["x"])
+        buffer.rename_field("x", "y")
+    score = everything(dr.open(path, "r"))["score"]
+    assert (score if new == "score" else score["mean"]).tolist() == [0, -1, -2, -3]
+    group = zarr.open_group(path, mode="r")
+    assert group[new][:][group["_index/live"][:]].tolist() == [0, -1, -2, -3]
+
+
+def test_raw_bytes_follow_the_text_fields_as_they_change(path):
+    with dr.open(path) as buffer:
+        buffer.extend({"long": ["a" * 100] * 4, "short": ["b"] * 4})
+        buffer.compact()
+        assert buffer.stats()["raw_bytes"] == 404
+        buffer.drop_field("long")
+        assert buffer.stats()["raw_bytes"] == 4
+        buffer.add_field("short", dr.Field((), str), fill="abc", replace=True)
+        assert buffer.stats()["raw_bytes"] == 12
