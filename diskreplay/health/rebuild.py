@@ -24,6 +24,7 @@ from diskreplay.index.table import Table
 from diskreplay.native.rng import integers
 from diskreplay.options import Config
 from diskreplay.sampling.sampler import DrawState
+from diskreplay.schema.schema import Schema
 from diskreplay.storage import labels
 from diskreplay.storage.catalog import bounded
 from diskreplay.storage.log import MAX_CHAIN
@@ -111,7 +112,7 @@ class _Rebuilder:
         state.config, state.catalog = state.config.with_defaults(), inventory.catalog
         state.uid, state.number = inventory.about.get("store", state.uid), self._last
         state.use_segment_rows(inventory.catalog.segment_rows)
-        if schema := inventory.schema:
+        if schema := self._schema():
             state.adopt_schema(schema)
             state.config = replace(state.config, declared={})
         if header:
@@ -124,11 +125,28 @@ class _Rebuilder:
                 state.index.priorities.require_table()
         return state
 
+    def _schema(self) -> Schema | None:
+        """A checkpoint may be older than an edit of the fields. It gets the first schema that its
+        segments hold: its own, the newest, or a label's."""
+        inventory = self._inventory
+        spans, segments = self._entry["segments"] if self._entry else [], inventory.catalog.segments
+        pinned = [segments[n] for n in segments if any(a <= n < b for a, b in spans)]
+        labelled = [
+            inventory.labels[s.number].about for s in pinned if s.number in inventory.labels
+        ]
+        for about in [self._header, inventory.about, *labelled] if self._entry else ():
+            with suppress(*UNREADABLE):
+                schema = manifest.checked_schema(about["schema"], None)
+                if all(manifest.holds_fields(segment, schema) for segment in pinned):
+                    return schema
+        return inventory.schema
+
     def _labelled(self) -> tuple[Array, Array]:
         """What the labels say of steps and of episodes, oldest segment first."""
         sightings, episodes = [np.zeros(0, SIGHTING)], [np.zeros(0, r.EPISODE)]
+        segments, schema = self._state.catalog.segments, self._state.schema
         for number, (lines, _) in self._inventory.labels.items():
-            if number in self._state.catalog.segments:
+            if number in segments and manifest.holds_fields(segments[number], schema):
                 steps = np.zeros(lines.shape[1], SIGHTING)
                 steps["id"], steps["episode"] = lines[labels.ID], lines[labels.EPISODE]
                 steps["previous"], steps["flags"] = lines[labels.PREVIOUS], lines[labels.FLAGS]

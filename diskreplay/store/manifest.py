@@ -121,13 +121,19 @@ def check_streams(names: Mapping[str, Any], streams: Array) -> None:
         raise ValueError("its streams and their names disagree")
 
 
+def holds_fields(segment: Segment, schema: Schema | None) -> bool:
+    """Whether it has the shards of every stored field that has no fill."""
+    return schema is None or all(
+        schema.has_fill(name) or segment.holds(schema.home(name), schema.fields[name])
+        for name in schema.stored
+    )
+
+
 def check_segment(catalog: Catalog, segment: Segment, schema: Schema | None = None) -> None:
-    """With a `schema`, it must hold every field of that which has no fill."""
     fits = segment.number < catalog.next_shard.get("", 0) and segment.rows <= catalog.segment_rows
-    for name in schema.stored if schema else ():
-        assert schema is not None
-        fits &= schema.has_fill(name) or segment.holds(schema.home(name), schema.fields[name])
-    if not fits or not segment.shards.keys() <= catalog.specs.keys():
+    if not (
+        fits and holds_fields(segment, schema) and segment.shards.keys() <= catalog.specs.keys()
+    ):
         raise ValueError(f"segment {segment.number} does not fit the store's layout")
 
 

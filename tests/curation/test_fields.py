@@ -10,6 +10,7 @@ import diskreplay as dr
 from diskreplay import health
 from tests.codecs.scenes import assert_like, scene
 from tests.curation.conftest import LENGTHS, everything, take
+from tests.stores import commits, flip
 from tests.support import disk_use, fingerprint, need
 
 SCALAR = dr.Field((), "int64")
@@ -356,3 +357,28 @@ def test_raw_bytes_follow_the_text_fields_as_they_change(path):
         assert buffer.stats()["raw_bytes"] == 4
         buffer.add_field("short", dr.Field((), str), fill="abc", replace=True)
         assert buffer.stats()["raw_bytes"] == 12
+
+
+@pytest.mark.parametrize("byte", [-1, 60], ids=["a blob", "its header"])
+@pytest.mark.parametrize("edit", ["add", "drop", "rename"])
+def test_a_repaired_checkpoint_has_the_fields_that_it_had(path, no_sync, edit, byte):
+    with dr.open(path, flush_every=None) as buffer:
+        buffer.extend({"x": np.arange(8), "y": -np.arange(8)})
+        buffer.compact()
+        buffer.extend({"x": [8, 9], "y": [-8, -9]})
+        buffer.flush()
+        buffer.checkpoint("before")
+        pinned = commits(path)[-1]
+        buffer.delete(buffer.ids()[:8])
+        if edit == "add":
+            buffer.add_field("z", SCALAR, fill=lambda episode: episode["x"])
+        else:
+            buffer.drop_field("x") if edit == "drop" else buffer.rename_field("x", "z")
+    flip(pinned, byte)
+    assert "before" in health.repair(path, confirm=lambda report: True).checkpoints
+    steps = everything(dr.open(path, "r", checkpoint="before"))
+    assert {name: column.tolist() for name, column in steps.items()} == {
+        "x": list(range(10)),
+        "y": list(range(0, -10, -1)),
+    }
+    assert health.verify(path).ok
