@@ -93,6 +93,8 @@ def renamed(schema: Schema, old: str, new: str) -> tuple[Schema, dict[str, str]]
 def checked_name(name: Any) -> str:
     if not isinstance(name, str):
         raise UsageError(f"a field's name is text, not {name!r}")
+    if name.count("/") > nesting.MAX_DEPTH:
+        raise SchemaError(f"field {name!r:.80} is nested more than {nesting.MAX_DEPTH} deep")
     return name
 
 

@@ -250,6 +250,7 @@ def fails(episode):
         (lambda b: b.rename_field("tick", "obs/tick"), "same parts"),
         (lambda b: b.rename_field("obs/count", "count"), "into or out of"),
         (lambda b: b.rename_field("next_obs/count", "x"), "follows 'obs/count'"),
+        (lambda b: b.rename_field("tick", "a/" * 17 + "b"), "nested more than 16"),
         (lambda b: b.rename_field("tick", ""), "1 to 200 bytes"),
         (
             lambda b: b.update(b.ids(), task="x"),

@@ -91,7 +91,9 @@ def check_repair(path, name, is_closed):
         assert kept.keys() <= LIVE or "may be back" in notes
         assert kept.keys() >= LIVE & set(range(28))  # These were in segments.
     else:
-        assert kept.keys() <= LIVE
+        # Like a commit, a page may be the only record of a removal until the store is closed.
+        is_record_lost = name.startswith("_log/pages/") and not is_closed
+        assert kept.keys() <= LIVE or (is_record_lost and "may be back" in notes)
         assert lost == ids_in(report.lost)
         assert not lost or "/c." in name
     if "early" in checkpoints:

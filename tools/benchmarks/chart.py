@@ -1,4 +1,4 @@
-"""Draw the README's chart from the speed table in docs/performance.md."""
+"""Draw the README's charts from the tables in docs/performance.md and docs/cameras.md."""
 
 import re
 
@@ -6,46 +6,51 @@ import matplotlib.pyplot as plt
 
 from tools.benchmarks.recordings import ROOT
 
-ROWS = [
-    "Atari batch",
-    "Atari batch, page cache warm",
-    "Vectors, uniform draw",
-    "Vectors, prioritized draw and update",
-    "One `add`",
-]
-UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
+SPEED_ROWS = {
+    "Atari batch, `delta`": "Atari batch, delta codec",
+    "Vectors, uniform draw": "Vectors, uniform draw",
+    "Vectors, prioritized draw and update": "Vectors, prioritized draw and update",
+    "One `add`": "One add",
+}
+CAMERA_ROWS = {
+    "G1, store, `h264`": "Size, 480x640 camera (G1)",
+    "GR00T, camera, `h264`": "Size, 256x256 camera (GR00T)",
+    "G1, CPU for a random frame, `h264`": "CPU for a random frame (G1)",
+    "GR00T, CPU for a random frame, `h264`": "CPU for a random frame (GR00T)",
+}
+SPEED_NOTE = "Time per call; shorter is better. Batches of 256. cpprb and Stable-Baselines3 are in RAM."
+CAMERA_NOTE = "Shorter is better. The h264 codec, beside the datasets' own MP4 files, read with PyAV."
+UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9, "MB": 1}
 OURS, THEIRS = "#0b6e8a", "#b9bec4"
 
 
-def timings() -> dict[str, dict[str, str]]:
-    """Each work's times as printed, by contestant."""
+def figures(page: str, rows: dict[str, str]) -> dict[str, dict[str, str]]:
+    """Each row's figures as printed, by its title and then by contestant."""
     found: dict[str, dict[str, str]] = {}
-    for line in (ROOT / "docs" / "performance.md").read_text().splitlines():
+    for line in (ROOT / "docs" / page).read_text().splitlines():
         cells = [cell.strip() for cell in line.split("|")[1:4]]
-        if cells and cells[0] in ROWS and (peer := re.fullmatch(r"(\S+) (.*)", cells[2])):
-            work = cells[0].removesuffix(", page cache warm").replace("`", "")
-            found.setdefault(work, {"diskreplay": cells[1]})[peer[1]] = peer[2]
+        if cells and cells[0] in rows and (peer := re.fullmatch(r"(\S+) (.*)", cells[2])):
+            ours = {"diskreplay": cells[1].partition(",")[0]}
+            found.setdefault(rows[cells[0]], ours)[peer[1]] = peer[2]
     return found
 
 
-def main() -> None:
-    works = timings()
-    figure, axes = plt.subplots(2, 2, figsize=(9, 3.4), layout="constrained")
-    for panel, (work, times) in zip(axes.flat, works.items(), strict=True):
-        seconds = [float(text.split()[0]) * UNITS[text.split()[1]] for text in times.values()]
-        colours = [OURS if name == "diskreplay" else THEIRS for name in times]
-        bars = panel.barh(list(times), seconds, color=colours, height=0.7)
-        panel.bar_label(bars, list(times.values()), padding=3, fontsize=9)
-        panel.set(xticks=[], xlim=(0, max(seconds) * 1.22), ylim=(3.5, -0.5))
+def draw(name: str, works: dict[str, dict[str, str]], note: str) -> None:
+    most = max(map(len, works.values()))
+    figure, axes = plt.subplots(2, 2, figsize=(9, 1.4 + most / 2), layout="constrained")
+    for panel, (work, texts) in zip(axes.flat, works.items(), strict=True):
+        values = [float(text.split()[0]) * UNITS[text.split()[1]] for text in texts.values()]
+        colours = [OURS if each == "diskreplay" else THEIRS for each in texts]
+        bars = panel.barh(list(texts), values, color=colours, height=0.7)
+        panel.bar_label(bars, list(texts.values()), padding=3, fontsize=9)
+        panel.set(xticks=[], xlim=(0, max(values) * 1.22), ylim=(most - 0.5, -0.5))
         panel.set_title(work, loc="left", fontsize=10, fontweight="bold")
         panel.tick_params(length=0, labelsize=9)
         panel.spines[:].set_visible(False)
-    note = (
-        "Time per call; shorter is better. Batches of 256. cpprb and Stable-Baselines3 are in RAM."
-    )
     figure.supxlabel(note, fontsize=9, color="#555555")
-    figure.savefig(ROOT / "docs" / "images" / "speed.png", dpi=130, facecolor="white")
+    figure.savefig(ROOT / "docs" / "images" / name, dpi=130, facecolor="white")
 
 
 if __name__ == "__main__":
-    main()
+    draw("speed.png", figures("performance.md", SPEED_ROWS), SPEED_NOTE)
+    draw("cameras.png", figures("cameras.md", CAMERA_ROWS), CAMERA_NOTE)
