@@ -1,9 +1,11 @@
 """Encoding the pictures of lossy fields as they arrive, on threads of its own."""
 
+import gc
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +22,13 @@ from diskreplay.store.state import State
 
 if TYPE_CHECKING:
     from diskreplay.store.store import Store
+
+
+@cache
+def _collect_garbage_once() -> None:
+    """Loading the kernels leaves Python due for a full collection, which stops every thread for a
+    tenth of a second. That is better done at a recording's first step than in its middle."""
+    gc.collect()
 
 
 class Encoder:
@@ -59,6 +68,7 @@ class Encoder:
 
     def take(self, columns: Mapping[str, Array], owners: Array, events: Array, ids: Array) -> None:
         """Replace the callers' pixels, in the newest slots of the tail, by frames of our own."""
+        _collect_garbage_once()
         schema = self._state.require_schema()
         cameras = [item for item in schema.lossy.items() if item[0] not in schema.predecessors]
         for row, (owner, event) in enumerate(zip(owners.tolist(), events.tolist(), strict=True)):
