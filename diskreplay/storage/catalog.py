@@ -134,7 +134,7 @@ class Catalog:
         self.next_shard: dict[str, int] = {}
         self.homes: dict[str, Field] = {}
         self.stored_bytes: dict[str, int] = {}
-        self.ledger = Ledger("segments", shelf)
+        self.ledger = Ledger("segments", shelf, stays_loaded=True)
         self.segments = Segments(self.ledger)
 
     def shard(self, path: str, number: int) -> Shard:

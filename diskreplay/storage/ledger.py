@@ -43,6 +43,7 @@ class Ledger(MutableMapping[str, Any]):
         shelf: without one, it is never paged.
         is_numbered: its keys are numbers, and paged in order. Others are paged by their hash.
         check: raises `ValueError` for a key and a value that a store must not hold.
+        stays_loaded: keep in memory what is written to a file, which would be read straight back.
     """
 
     def __init__(
@@ -51,7 +52,9 @@ class Ledger(MutableMapping[str, Any]):
         shelf: Shelf | None = None,
         is_numbered: bool = True,
         check: Callable[[str, Any], object] | None = None,
+        stays_loaded: bool = False,
     ) -> None:
+        self._stays_loaded = stays_loaded
         self.name, self._is_numbered, self.check = name, is_numbered, check
         self._is_pageable, shelf = shelf is not None, shelf or Shelf()
         self.directory = Directory(f"ledger/{name}", shelf, shelf.file_pages)
@@ -183,6 +186,9 @@ class Ledger(MutableMapping[str, Any]):
         self._captured -= settled
         self._unload(draft.group)
         self.directory.put(draft.group, file)
+        if self._stays_loaded and written:
+            self._entries.update(written)
+            self._loaded.update(self._pages_of(draft.group))
         for key in written.keys() | now.keys():
             if written.get(key) is not now.get(key):
                 self[key] = now.get(key)

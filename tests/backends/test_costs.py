@@ -27,8 +27,8 @@ def test_the_thousandth_segment_costs_what_the_first_did(real_bucket, monkeypatc
 def test_closing_uploads_many_objects_at_once(real_bucket, tiny):
     buffer, proxy = real_bucket.open(), real_bucket.proxy
     buffer.extend(episode(0, 300))
-    proxy.inject("hold", "PUT", "_index/id/c", times=15)
-    sixteenth = proxy.inject("hold", "PUT", "_index/id/c")
+    proxy.inject("hold", "PUT", "_index/", times=15)
+    sixteenth = proxy.inject("hold", "PUT", "_index/")
     with ThreadPoolExecutor(1) as pool:
         closing = pool.submit(buffer.close)
         reached = sixteenth.reached.wait(10)

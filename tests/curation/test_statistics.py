@@ -94,7 +94,8 @@ def test_ragged_values_count_without_their_padding_and_infinities_count(path):
 def test_real_datasets_match_numpy(path, name, monkeypatch):
     need("pyarrow"), need("h5py"), need("av")
     monkeypatch.setattr("diskreplay.statistics.EXACT_VALUES", 10_000)
-    import_dataset(dataset(name), path, exclude=["observation.images.ego_view"] * ("gr00t" in name))
+    cameras = {"lerobot-v2-gr00t": "observation.images.ego_view", "diffusion-policy-pusht": "img"}
+    import_dataset(dataset(name), path, exclude=cameras.get(name, ()))
     with dr.open(path, "r") as buffer:
         steps = buffer.get(buffer.ids())
         for field, found in buffer.statistics().items():

@@ -18,8 +18,12 @@ CAMERA_ROWS = {
     "G1, CPU for a random frame, `h264`": "CPU for a random frame (G1)",
     "GR00T, CPU for a random frame, `h264`": "CPU for a random frame (GR00T)",
 }
-SPEED_NOTE = "Time per call; shorter is better. Batches of 256. cpprb and Stable-Baselines3 are in RAM."
-CAMERA_NOTE = "Shorter is better. The h264 codec, beside the datasets' own MP4 files, read with PyAV."
+SPEED_NOTE = (
+    "Time per call; shorter is better. Batches of 256. cpprb and Stable-Baselines3 are in RAM."
+)
+CAMERA_NOTE = (
+    "Shorter is better. The h264 codec, beside the datasets' own MP4 files, read with PyAV."
+)
 UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9, "MB": 1}
 OURS, THEIRS = "#0b6e8a", "#b9bec4"
 
