@@ -114,7 +114,7 @@ class ReplayDataset(BatchedDataset):
 class _Sequences:
     """Which steps start a sequence, and which steps follow each."""
 
-    _stack: int | None = None  # Release 1.0's pickles lack these.
+    _stack = 1  # Release 1.0's pickles lack these.
     left_out: dict[str, int] = {}  # noqa: RUF012
 
     def __init__(self, source: Any, length: int, pad: bool, stack: int) -> None:
