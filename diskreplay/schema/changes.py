@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.schema import nesting
 from diskreplay.schema.casts import cast_column, value_bytes
-from diskreplay.schema.field import Field, is_ragged, is_text, varies
+from diskreplay.schema.field import Field, varies
 from diskreplay.schema.nesting import is_under
 from diskreplay.schema.schema import Schema
 
@@ -66,8 +66,8 @@ def replaced(schema: Schema, name: str, field: Field, home: str, fill: bytes | N
     )
 
 
-def renamed(schema: Schema, old: str, new: str) -> tuple[Schema, dict[str, str]]:
-    """The schema, and the new name of each field that has one. The fields keep their order."""
+def renamed(schema: Schema, old: str, new: str) -> Schema:
+    """With a field, or all those under a name, renamed. The fields keep their order."""
     names = {name: checked_name(new) + name[len(old) :] for name in _named(schema, old)}
     if twins := names.keys() & schema.predecessors.keys():
         raise SchemaError(f"{min(twins)!r} follows {min(twins)[5:]!r}; rename that")
@@ -87,7 +87,7 @@ def renamed(schema: Schema, old: str, new: str) -> tuple[Schema, dict[str, str]]
         {names.get(name, name): fill for name, fill in schema.fills.items()},
     )
     _require_same_episodes(schema, result, names, pairs_too=True)
-    return result, names
+    return result
 
 
 def checked_name(name: Any) -> str:
@@ -104,7 +104,7 @@ def checked_fill(name: str, field: Field, fill: Any) -> bytes:
         return b""
     if not varies(field) and np.ndim(fill) == 0:
         field = Field((), field.dtype)
-    elif not (is_text(field) or is_ragged(field)):
+    elif not varies(field):
         field = Field(field.shape, field.dtype)
     content = value_bytes(cast_column(name, field, [fill])[0])
     if len(content) > _LARGEST_FILL:

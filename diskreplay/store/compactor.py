@@ -137,8 +137,7 @@ def _is_draining(state: State, segment: Segment) -> bool:
 
 
 def _has_dropped_field(state: State, segment: Segment) -> bool:
-    gone = state.catalog.stored_fields(None).keys() - state.require_schema().by_home().keys()
-    return any(segment.holds(home, state.catalog.homes[home]) for home in gone)
+    return any(segment.holds(home, field) for home, field in state.dropped_fields().items())
 
 
 def _is_small(segment: Segment) -> bool:

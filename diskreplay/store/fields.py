@@ -119,7 +119,7 @@ def planned(
     for name in drops:
         schema = changes.dropped(schema, name)
     for old, new in renames.items():
-        schema = changes.renamed(schema, old, new)[0]
+        schema = changes.renamed(schema, old, new)
     for name, (field, fill) in constants.items():
         homes.add(home := changes.fresh_home(name, homes))
         schema = changes.added(schema, name, field, home, changes.checked_fill(name, field, fill))

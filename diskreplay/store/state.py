@@ -128,6 +128,11 @@ class State:
         """Before the first step, the declared ones."""
         return self.schema.fields if self.schema else self.config.declared
 
+    def dropped_fields(self) -> dict[str, Field]:
+        """By home, the fields that are gone, and whose shards some segments may still hold."""
+        current = self.schema.by_home() if self.schema else {}
+        return {h: f for h, f in self.catalog.stored_fields(None).items() if h not in current}
+
     def require_schema(self) -> Schema:
         if self.schema is None:
             raise NotEnoughData("the store has no steps yet")

@@ -212,9 +212,8 @@ def _fill_values(schema: Schema) -> dict[str, dict[str, Any]]:
 
 def _dropped_documents(state: State) -> list[str]:
     """Those of the arrays of fields that are gone. Their shards go with their segments."""
-    fields = state.catalog.stored_fields(None)
-    gone = fields.keys() - (state.schema.by_home().keys() if state.schema else ())
-    paths = {path for home in gone for path in [field_path(home), *row_types(home, fields[home])]}
+    gone = state.dropped_fields().items()
+    paths = {path for home, field in gone for path in [field_path(home), *row_types(home, field)]}
     return [f"{path}/zarr.json" for path in sorted(paths)]
 
 
