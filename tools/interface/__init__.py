@@ -1,0 +1,1 @@
+"""The public interface, read from the code."""
