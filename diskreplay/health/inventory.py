@@ -151,7 +151,7 @@ class Evidence:
             self._is_in_step = self.is_complete = False
         for part in ("changed", "added"):
             with suppress(*UNREADABLE):
-                self.episodes.append(_EPISODES.records_in(commit, part))
+                self.episodes.append(_EPISODES.encoding.records_in(commit, part))
         for name in self._tables if self._is_in_step else ():
             self.values[name] += self._values(self._tables[name], commit)
 
@@ -176,7 +176,7 @@ class Evidence:
             self.values[name].append((ids_at(positions), records))
         for commit in commits:
             with suppress(*UNREADABLE):
-                self._note_tail(commit, _STEPS.records_in(commit, "added"))
+                self._note_tail(commit, _STEPS.encoding.records_in(commit, "added"))
         index = commits[-1].header["index"]
         self.dead_below = int(ids_at(np.array([index["paged"].get("steps", 0)]))[0])
         self.is_complete = steps.is_whole and all(chain)
@@ -197,7 +197,7 @@ class Evidence:
         changed, added = self._part(commit, "changed"), self._part(commit, "added")
         if len(changed):
             with suppress(*UNREADABLE):
-                ids[_STEPS.changed_by(commit)] = changed["id"]
+                ids[_STEPS.encoding.changed_by(commit)] = changed["id"]
         ids[count - len(added) :] = added["id"]
         self.sightings += [_sighted(changed, ids.take), _sighted(added, ids.take)]
         self._ids, self._squeezed, self._is_in_step = ids, squeezed(commit), True
@@ -223,17 +223,17 @@ class Evidence:
 
     def _part(self, commit: Commit, part: str) -> Array:
         try:
-            return _STEPS.records_in(commit, part)
+            return _STEPS.encoding.records_in(commit, part)
         except UNREADABLE:
             self.is_complete = False
             return np.zeros(0, r.STEP)
 
     def _values(self, table: Table, commit: Commit) -> Iterator[tuple[Array, Array]]:
         with suppress(*UNREADABLE):
-            changed = table.records_in(commit, "changed")
-            yield self._ids[table.changed_by(commit).reshape(len(changed))], changed
+            changed = table.encoding.records_in(commit, "changed")
+            yield self._ids[table.encoding.changed_by(commit).reshape(len(changed))], changed
         with suppress(*UNREADABLE):
-            added = table.records_in(commit, "added")
+            added = table.encoding.records_in(commit, "added")
             yield self._ids[len(self._ids) - len(added) :].reshape(len(added)), added
 
 

@@ -42,7 +42,10 @@ def remains_of(table: Table, commits: Sequence[Commit], moves_with_steps: bool) 
                 is_whole = False
     contents, lost = table.directory.salvage(table.record_bytes << table.shift)
     within = np.arange(1 << table.shift)
-    pages = [((page << table.shift) + within, table.records_of(plain)) for page, plain in contents]
+    pages = [
+        ((page << table.shift) + within, table.encoding.records_of(plain))
+        for page, plain in contents
+    ]
     parts = [(np.zeros(0, np.int64), table.data[:0]), *pages, *loose]
     positions, records = map(np.concatenate, zip(*parts, strict=True))
     last = last_of_each(positions)
@@ -77,13 +80,13 @@ def _follow_files(table: Table, commit: Commit, loose: Loose) -> Loose:
 
 
 def _changed(table: Table, commit: Commit, loose: Loose) -> Loose:
-    records = table.records_in(commit, "changed")
-    return [*loose, (table.changed_by(commit).reshape(len(records)), records)]
+    records = table.encoding.records_in(commit, "changed")
+    return [*loose, (table.encoding.changed_by(commit).reshape(len(records)), records)]
 
 
 def _added(table: Table, commit: Commit, loose: Loose) -> Loose:
     records, count = (
-        table.records_in(commit, "added"),
+        table.encoding.records_in(commit, "added"),
         commit.header["index"]["tables"].get(table.name, 0),
     )
     return [*loose, (np.arange(count - len(records), count), records)]

@@ -11,7 +11,7 @@ from diskreplay.index import records as r
 from diskreplay.index.index import SLACK, Index
 from diskreplay.index.lookup import find, sorted_table
 from diskreplay.index.priorities import Scale, are_priorities, pad_like
-from diskreplay.index.table import Changes, Table
+from diskreplay.index.table import Applied, Table
 from diskreplay.native.intrinsics import kernel
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import MAX_SEGMENTS, bounded
@@ -61,7 +61,7 @@ def apply(index: Index, commit: Commit, schema: Schema | None) -> None:
     index.priorities.adopt_masses(_checked_scale(index, header.get("masses")))
 
 
-def apply_table(table: Table, commit: Commit) -> Changes:
+def apply_table(table: Table, commit: Commit) -> Applied:
     """Follow a commit in one table, whose positions it has not moved."""
     header = commit.header["index"]
     count, start = header["tables"].get(table.name, 0), header.get("paged", {}).get(table.name)
@@ -89,13 +89,13 @@ def _reset_tables(index: Index, commit: Commit) -> None:
                 index.priorities.drop_tree()
 
 
-def _apply_table(table: Table, commit: Commit) -> Changes:
+def _apply_table(table: Table, commit: Commit) -> Applied:
     if (kept := table.kept_by(commit)) is not None:
         table.keep(kept)
     return apply_table(table, commit)
 
 
-def _follow_in_tree(index: Index, changes: dict[Table, Changes]) -> None:
+def _follow_in_tree(index: Index, changes: dict[Table, Applied]) -> None:
     for table, change in changes.items():
         for pages in change.unloaded:
             index.note_unloading(table, pages, has_changed=True)
@@ -113,7 +113,7 @@ def _checked_scale(index: Index, stored: Any) -> Scale | None:
     return Scale(*map(float, stored))
 
 
-def _check_changes(index: Index, changes: dict[Table, Changes]) -> None:
+def _check_changes(index: Index, changes: dict[Table, Applied]) -> None:
     """Kernels trust the index, so nothing in it may point out of bounds, nor in a later page."""
     if index.steps.check is None:
         proxy = weakref.proxy(index)

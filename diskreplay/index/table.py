@@ -5,28 +5,24 @@ loaded when it is first needed. Commits then hold only its *loose* records: thos
 the files.
 """
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import numpy as np
 
-from diskreplay import codecs
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
+from diskreplay.index.changes import Changes
+from diskreplay.index.encoding import Encoding
 from diskreplay.index.marks import Marks
 from diskreplay.index.patches import Patches
 from diskreplay.index.watch import Watch
 from diskreplay.native import maps
 from diskreplay.native.intrinsics import kernel, load8, load64
 from diskreplay.native.sparse import Sparse
-from diskreplay.storage.array import ArraySpec
 from diskreplay.storage.commit import Blob, Commit
 from diskreplay.storage.pages import Directory, Encoded, PageFile, Shelf
-from diskreplay.storage.shard import encode_chunks
 
 # The states of a page. A kernel that needs an absent one marks it as wanted.
 LOADED, ABSENT, WANTED = range(3)
@@ -35,26 +31,8 @@ HELD_BYTES = 2**30
 
 _BLOCK_BYTES = 2**22
 _PAGE_BYTES = 2**15
-_SHUFFLED_BYTES = 64
 _PAGES_A_TURN, _MOST_READ_AHEAD = 512, 2**12
 _NO_POSITIONS = np.zeros(0, np.int64)
-
-
-@dataclass
-class _Baseline:
-    """How the table relates to a commit: its first `count` records are those that `kept` marks."""
-
-    count: int = 0
-    kept: Array | None = None
-
-    def drop(self, keep: Array) -> None:
-        keep = keep[: self.count]
-        if not keep.all():
-            if self.kept is None:
-                self.kept = keep.copy()
-            else:
-                self.kept[self.kept.copy()] = keep
-            self.count = int(np.count_nonzero(keep))
 
 
 class Draft(NamedTuple):
@@ -64,19 +42,14 @@ class Draft(NamedTuple):
     first: int
     skipped: int
     pages: Array
-    shuffle: int
+    encoding: Encoding
     moves: int
 
     def encode(self) -> Encoded:
-        pages = self.pages
-        if self.shuffle:
-            _transpose(self.pages.reshape(-1), pages := np.empty_like(pages), self.shuffle)
-        spec = ArraySpec("", "uint8", pages.shape[1:], codecs.ZSTD, 1, 1)
-        body, sizes = encode_chunks(spec, pages)
-        return Encoded(body, np.pad(sizes, (self.skipped, 0)), 0)
+        return self.encoding.encode_pages(self.pages, self.skipped)
 
 
-class Changes(NamedTuple):
+class Applied(NamedTuple):
     """What a commit did to a table, besides dropping records."""
 
     changed: Array
@@ -110,9 +83,8 @@ class Table:
     ) -> None:
         self.name, self._scratch, self._fill = name, scratch, fill
         self.data = np.zeros((0, *shape), dtype)
-        self.record_bytes = self.data.itemsize * math.prod(shape)
-        # Shuffled, the removal of a whole segment takes a few kilobytes: a full disk's reserve.
-        self._shuffle = self.record_bytes if self.record_bytes <= _SHUFFLED_BYTES else 0
+        self.encoding = Encoding(name, dtype, shape)
+        self.record_bytes = self.encoding.record_bytes
         shelf = shelf or Shelf()
         fitting = max(_PAGE_BYTES // max(self.record_bytes, 1), 1)
         self.shift = min(fitting, shelf.page_records).bit_length() - 1
@@ -122,26 +94,26 @@ class Table:
         is_keyed = "id" in (self.data.dtype.names or ())
         self.fences = Table(f"fences/{name}", np.int64, scratch, (), shelf) if is_keyed else None
         self.check: Callable[[Array], bool] | None = None
-        self._parts = [f"files/{name}", *(f"{name}/{part}" for part in ("at", "changed", "added"))]
         self.generation = self.moves = 0
-        self._watches: WeakSet[Watch] = WeakSet()
+        self._changes = Changes(self._group_shift)
         self._empty()
 
     def _empty(self) -> None:
-        self.start = self.count = self.absent = self._claimed_to = self._marked_to = 0
+        self.start = self.count = self.absent = self._claimed_to = 0
         self.is_paged = False
         self._memory = Sparse(self._scratch, self.record_bytes << self.shift)
         self.pages = np.zeros(0, np.uint8)
-        # A change goes from `dirty` to `_unsent` once any watch has heard of it.
-        self.dirty, self._unsent, self._loose = Marks(), Marks(), Marks()
         self._patches = Patches()
-        for watch in self._watches:
-            watch.give_up()
-        self._loose_counts = np.zeros(0, np.int64)  # By group.
-        self._unconfirmed = _NO_POSITIONS
-        self._durable, self._captured = _Baseline(), _Baseline()
         self.moves += 1
         self._view()
+
+    @property
+    def dirty(self) -> Marks:
+        return self._changes.dirty
+
+    @property
+    def held(self) -> range:
+        return range(self.start, self.count)
 
     @property
     def held_bytes(self) -> int:
@@ -152,7 +124,8 @@ class Table:
         """What a snapshot would hold, as of the last `due_groups` or `capture`."""
         if not self.is_paged:
             return self.held_bytes
-        return int(self._loose_counts.sum()) * self.record_bytes + 48 * len(self.directory.files)
+        loose = int(self._changes.loose_counts.sum())
+        return loose * self.record_bytes + 48 * len(self.directory.files)
 
     # Reading and writing
 
@@ -214,10 +187,7 @@ class Table:
         rows, blank, size = self._memory.rows, set(pages.tolist()), 1 << self.shift
         for page, plain in self.directory.read(pages.tolist(), rows.shape[1]):
             blank.remove(page)
-            if self._shuffle:
-                _transpose(np.frombuffer(plain, np.uint8), rows[page : page + 1], size)
-            else:
-                rows[page] = np.frombuffer(plain, np.uint8)
+            self.encoding.decode_page(plain, rows[page : page + 1])
         by_page = self.data.reshape(len(rows), size, *self.data.shape[1:])
         by_page[sorted(blank)] = self._fill
         self._patches.lay_over(_opaque(self.data), pages << self.shift, size)
@@ -228,31 +198,20 @@ class Table:
         self.absent -= len(pages)
 
     def watch(self) -> Watch:
-        self._watches.add(watch := Watch())
-        return watch
+        return self._changes.watch()
 
     def news(self, watch: Watch) -> Array | None:
         """The sorted positions changed since a watch's last news, or None if any may have."""
-        self._collect()
+        self._changes.collect(self.held)
         return watch.take()
 
     def changed(self) -> Array:
         """The positions that we have changed, and no commit holds."""
-        self._collect()
-        return self._unsent.listed()
+        return self._changes.unsent(self.held)
 
-    def _collect(self) -> None:
-        if self._watches:
-            self.announce(positions := self.dirty.listed(clear=True))
-            self._unsent.add(positions)
-        elif len(self.dirty.blocks()):
-            self._unsent.absorb(self.dirty)
-            self.dirty.clear()
-
-    def announce(self, positions: Array) -> None:
+    def announce(self, positions: Array | range) -> None:
         """Tell the watches of a change that no commit needs to hear of."""
-        for watch in self._watches:
-            watch.note(positions, self.count - self.start)
+        self._changes.announce(positions, self.held)
 
     # Growing and shrinking
 
@@ -271,7 +230,7 @@ class Table:
         self.reserve(end)
         self.data[self.count : end] = self._fill
         self._extend(count, self._pages_for(end))
-        self._marked_to = count
+        self._changes.skip_to(count)
 
     def drop_below(self, position: int) -> None:
         """Forget the whole pages below a position, in a paged table."""
@@ -286,17 +245,12 @@ class Table:
 
     def keep(self, keep: Array) -> None:
         """In a table that is not paged, close the gaps of the records that `keep` does not mark."""
-        changed = np.zeros(self.count, bool)
-        changed[self.changed()] = changed[self._unconfirmed] = True
-        baselines = self._durable, self._captured
+        self._changes.squeeze(keep)
         self._gather(np.flatnonzero(keep))
-        self._durable, self._captured = baselines
-        for baseline in baselines:
-            baseline.drop(keep)
-        self._unsent.add(np.flatnonzero(changed[keep]))
 
     def replace(self, positions: Array) -> None:
         """Become the records at these loaded positions. The next commit holds them all anew."""
+        self._changes.forget()
         self._gather(positions)
         self.generation += 1
         self.directory.drop(list(self.directory.files))
@@ -328,11 +282,7 @@ class Table:
             self._memory.grow(pages)
             self._view()
             self.pages = np.pad(self.pages, (0, len(self._memory.rows) - len(self.pages)))
-            groups = self._group_of(len(self.pages)) + 1
-            self._loose_counts = np.pad(self._loose_counts, (0, groups - len(self._loose_counts)))
-            self.dirty.grow(len(self.data))
-            self._unsent.grow(len(self.data))
-            self._loose.grow(len(self.data) * self.is_paged)
+            self._changes.grow(len(self.data), self.is_paged)
 
     def _claim(self, pages: Array) -> None:
         rows = self._memory.rows
@@ -354,19 +304,19 @@ class Table:
 
     def begin_paging(self) -> None:
         if not self.is_paged:
-            self.is_paged, self._marked_to = True, self._durable.count
-            self._loose.grow(len(self.data))
-            self._loosen(_NO_POSITIONS, range(self.count))
+            self.is_paged = True
+            self._changes.begin_paging(self.count)
 
     def due_groups(self, sparseness: int, limit: int) -> list[int]:
         """Those whose whole pages below `limit` have a loose record in every `sparseness`."""
-        self._note_changes()
+        self._changes.count_loose(self.held)
         shift, limit = self._group_shift, limit >> self.shift << self.shift
         groups = np.arange(self.start >> shift, -(-limit >> shift) if self.record_bytes else 0)
         sizes = np.minimum(groups + 1 << shift, limit) - np.maximum(groups << shift, self.start)
         beyond = np.clip(self.count, limit, np.maximum(groups + 1 << shift, limit)) - limit
         least = np.maximum(sizes // sparseness, 1 << self.shift)
-        return groups[(self._loose_counts[groups] - beyond >= least) & (sizes > 0)].tolist()
+        loose = self._changes.loose_counts[groups] - beyond
+        return groups[(loose >= least) & (sizes > 0)].tolist()
 
     def draft(self, group: int, limit: int) -> Draft | None:
         """None if the group has been dropped since it was due."""
@@ -377,7 +327,7 @@ class Table:
             return None
         self.load_range(first << self.shift, stop << self.shift)
         pages = self._memory.rows[first:stop].copy()
-        return Draft(group, first, first - base, pages, self._shuffle, self.moves)
+        return Draft(group, first, first - base, pages, self.encoding, self.moves)
 
     def install(self, draft: Draft, file: PageFile, may_unload: bool = True) -> range:
         """List a draft's file. What has changed since stays loose. Returns the pages let go."""
@@ -386,19 +336,16 @@ class Table:
         if draft.moves != self.moves or stop <= first:
             self.directory.shelf.released.append(file)
             return range(0)
-        lo, hi, is_new = (
-            first << self.shift,
-            stop << self.shift,
-            draft.group not in self.directory.files,
-        )
-        self._note_changes()
+        lo, hi = first << self.shift, stop << self.shift
+        is_new = draft.group not in self.directory.files
+        self._changes.count_loose(self.held)
         self._settle(lo, hi)
         self.directory.put(draft.group, file)
         self._extend_fences(stop)
         differing = np.empty(hi - lo, np.int64)
         addresses = draft.pages[first - draft.first :].ctypes.data, self.data[lo:].ctypes.data
         count = _list_differing(*addresses, self.record_bytes, differing)
-        self._unsent.add(lo + differing[:count])
+        self._changes.resend(lo + differing[:count])
         if count or not (is_new and may_unload) or self._memory.claimed_bytes <= HELD_BYTES:
             return range(0)
         self._unload(first, stop)
@@ -408,11 +355,11 @@ class Table:
         """If the table holds too much, let go of the pages whose files say all, and return them."""
         if not self.is_paged or self._memory.claimed_bytes <= HELD_BYTES:
             return []
-        self._note_changes()
+        self._changes.count_loose(self.held)
         lowest, size, shed = self.start >> self.shift, self.directory.per_file, []
         for group, file in self.directory.files.items():
             first, stop = max(group * size, lowest), group * size + file.pages
-            if not self._loose_counts[group] and not self.pages[first:stop].all():
+            if not self._changes.loose_counts[group] and not self.pages[first:stop].all():
                 self._unload(first, stop)
                 shed.append(range(first, stop))
         return shed
@@ -430,65 +377,24 @@ class Table:
         self.pages[first:stop] = ABSENT
         self._memory.release(first, stop)
 
-    def _note_changes(self) -> None:
-        """Count as loose all that is dirty or new."""
-        self._collect()
-        self._unsent.add_range(max(self._marked_to, self.start), self.count)
-        self._marked_to = self.count
-        self._loose.absorb(self._unsent, self._group_shift, self._loose_counts)
-
-    def _loosen(self, positions: Array, stretch: range) -> None:
-        fresh = Marks(len(self.data))
-        fresh.add(positions)
-        fresh.add_range(stretch.start, stretch.stop)
-        self._loose.absorb(fresh, self._group_shift, self._loose_counts)
-
     def _settle(self, lo: int, hi: int) -> None:
-        """No commit need tell of these records any more."""
-        shift = self._group_shift
-        for group in range(lo >> shift, -(-hi >> shift)):
-            part = max(lo, group << shift), min(hi, group + 1 << shift)
-            self._loose_counts[group] -= self._loose.remove_range(*part)
-        self._collect()
-        self._unsent.remove_range(lo, hi)
+        self._changes.settle(lo, hi, self.held)
         self._patches.remove_range(lo, hi)
-        first, stop = self._unconfirmed.searchsorted([lo, hi])
-        if first < stop:
-            self._unconfirmed = np.concatenate(
-                [self._unconfirmed[:first], self._unconfirmed[stop:]]
-            )
 
     # Commits
 
     def capture(self, whole: bool) -> dict[str, Blob]:
         """Copies of the loose records, or of what differs from the last confirmed capture."""
-        self._unsent.add(self._unconfirmed)
-        if self.is_paged:
-            self._note_changes()
-        changed = self._unconfirmed = self.changed()
-        if len(changed):
-            self._unsent.clear()
-        self._captured = _Baseline(self.count)
-        first = 0 if whole else self._durable.count
-        if self.is_paged:
-            changed = self._loose.listed() if whole else changed
-            first = max(
-                first, _start_of_last_run(changed[changed.searchsorted(first) :], self.count)
-            )
-        changed, blobs = changed[: changed.searchsorted(first)], {}
-        if first < self.count and self.record_bytes:
-            blobs["added"] = Blob(self._copy(np.arange(first, self.count)), True, self._shuffle)
-        if len(changed) and self.record_bytes:
-            blobs["at"] = Blob(lambda: np.diff(changed, prepend=0).astype("<u4"))
-            blobs["changed"] = Blob(self._copy(changed), True, self._shuffle)
-        if not whole and self._durable.kept is not None:
-            blobs["kept"] = Blob(np.packbits(self._durable.kept))
-        own = {f"{self.name}/{part}": blob for part, blob in blobs.items()}
-        return own | self.directory.capture(whole)
+        changed, first, kept = self._changes.capture(whole, self.held, self.is_paged)
+        added = self._copy(np.arange(first, self.count))
+        blobs = self.encoding.blobs(added, changed, self._copy(changed), kept)
+        return blobs | self.directory.capture(whole)
 
     def _copy(self, positions: Array) -> Array:
         """Some loose records, without loading a page."""
         data = _opaque(self.data)
+        if not len(positions) or not self.record_bytes:
+            return data[:0]
         out = maps.scratch_array(self._scratch, (len(positions), *data.shape[1:]), data.dtype)
         is_absent = self.pages.take(positions >> self.shift) != LOADED if self.absent else None
         if is_absent is None or not is_absent.any():
@@ -499,59 +405,53 @@ class Table:
 
     def confirm(self) -> None:
         """Note that the last capture is durable."""
-        self._durable, self._captured = self._captured, _Baseline()
-        self._unconfirmed = _NO_POSITIONS
+        self._changes.confirm()
         self.directory.confirm()
 
     def reset(self, generation: int) -> None:
         """In a follower, before a commit that holds the whole table anew."""
+        self._changes.forget()
         self._empty()
         self.generation = generation
         self.directory.forget(self.directory.files)
 
     def kept_by(self, commit: Commit) -> Array | None:
         """Which of the records a commit keeps, if it drops any."""
-        if not commit.has(f"{self.name}/kept"):
-            return None
-        if self.is_paged:
+        kept = self.encoding.kept_by(commit, self.count)
+        if kept is not None and self.is_paged:
             raise ValueError(f"it squeezes table {self.name!r}, which is paged")
-        return np.unpackbits(commit.blob(f"{self.name}/kept"), count=self.count).view(bool)
+        return kept
 
-    def changed_by(self, commit: Commit) -> Array:
-        """The positions of a commit's "changed" records."""
-        if not commit.has(f"{self.name}/at"):
-            return _NO_POSITIONS
-        return np.cumsum(commit.blob(f"{self.name}/at").view("<u4"), dtype=np.int64)
-
-    def records_of(self, page: bytes) -> Array:
-        """The records in the plain bytes of a stored page."""
-        content = np.frombuffer(page, np.uint8)
-        if self._shuffle:
-            _transpose(content, content := np.empty((1, len(page)), np.uint8), 1 << self.shift)
-        return np.ndarray((1 << self.shift, *self.data.shape[1:]), self.data.dtype, content)
-
-    def records_in(self, commit: Commit, part: str) -> Array:
-        """The records that a commit has "added" or "changed"."""
-        if not commit.has(f"{self.name}/{part}") or not self.record_bytes:
-            return self.data[:0].copy()
-        stored, size = commit.sizes(f"{self.name}/{part}")
-        count, rest = divmod(size, self.record_bytes)
-        if rest:
-            raise ValueError(f"table {self.name!r} has part of a record")
-        content = commit.blob(f"{self.name}/{part}")
-        if stored < size and self._shuffle:
-            _transpose(content, content := np.empty((1, size), np.uint8), count)
-        return np.ndarray((count, *self.data.shape[1:]), self.data.dtype, content)
-
-    def apply(self, commit: Commit, count: int, start: int | None) -> Changes:
+    def apply(self, commit: Commit, count: int, start: int | None) -> Applied:
         """Follow a commit, after `reset` or `keep`. `start` is None unless the table is paged."""
-        is_same = count == self.count and start == (self.start if self.is_paged else None)
-        if is_same and not commit.is_snapshot and not any(map(commit.has, self._parts)):
-            self._durable = _Baseline(count)
-            return Changes(_NO_POSITIONS, range(0), [], [])
-        changed, records = self.changed_by(commit), self.records_in(commit, "changed")
-        added, lowest = self.records_in(commit, "added"), start or 0
-        first, known = count - len(added), self.count
+        encoding, known = self.encoding, self.count
+        is_same = count == known and start == (self.start if self.is_paged else None)
+        if is_same and not commit.is_snapshot and not encoding.is_in(commit):
+            self._changes.follow(count)
+            return Applied(_NO_POSITIONS, range(0), [], [])
+        changed, records = encoding.changed_by(commit), encoding.records_in(commit, "changed")
+        added = encoding.records_in(commit, "added")
+        first, unloaded = count - len(added), []
+        self._check_delta(count, start, changed, records, added)
+        if start is None:
+            self.reserve(count)
+            self.count = count
+            _opaque(self.data)[changed] = _opaque(records)
+            _opaque(self.data)[first:count] = _opaque(added)
+        else:
+            unloaded = self._follow_files(commit, count, start)
+            self._enter(changed, records, added)
+        self._changes.follow(count)
+        for pages in unloaded:
+            self.announce(range(pages.start << self.shift, pages.stop << self.shift))
+        self.announce(range(first, known))
+        self.announce(changed)
+        return Applied(changed, range(first, count), [records, added], unloaded)
+
+    def _check_delta(
+        self, count: int, start: int | None, changed: Array, records: Array, added: Array
+    ) -> None:
+        first, lowest = count - len(added), start or 0
         if count < self.count or lowest < self.start:
             raise ValueError(f"table {self.name!r} shrinks to {count} records unannounced")
         if start is None and self.record_bytes and (first != self.count or self.is_paged):
@@ -560,22 +460,6 @@ class Table:
         is_inside = not len(changed) or lowest <= changed[0] <= changed[-1] < first
         if len(changed) != len(records) or first < lowest or not is_inside:
             raise ValueError(f"table {self.name!r} changes records that it does not have")
-        if start is None:
-            self.reserve(count)
-            self.count, unloaded = count, []
-            _opaque(self.data)[changed], _opaque(self.data)[first:count] = map(
-                _opaque, (records, added)
-            )
-        else:
-            unloaded = self._follow_files(commit, count, start)
-            self._enter(changed, records, added)
-        self._durable, self._marked_to = _Baseline(count), count
-        for lo, hi in [(p.start << self.shift, p.stop << self.shift) for p in unloaded] + [
-            (first, known)
-        ]:
-            self.announce(np.arange(lo, hi) if self._watches else _NO_POSITIONS)
-        self.announce(changed)
-        return Changes(changed, range(first, count), [records, added], unloaded)
 
     def _follow_files(self, commit: Commit, count: int, start: int) -> list[range]:
         self.begin_paging()
@@ -584,7 +468,7 @@ class Table:
         self._extend(count, max(self._pages_for(self.count), self.start >> self.shift))
         groups, unloaded = self.directory.apply(commit), []
         self.drop_below(start)
-        for group in groups if self._durable.count else ():
+        for group in groups if self._changes.durable_count else ():
             file, base = self.directory.files.get(group), group * self.directory.per_file
             first = max(base, self.start >> self.shift)
             stop = min(base + file.pages, count >> self.shift) if file else first
@@ -597,7 +481,7 @@ class Table:
     def _enter(self, changed: Array, records: Array, added: Array) -> None:
         """The pages that the added records fill become loaded, so the newest always are."""
         first = self.count - len(added)
-        self._loosen(changed, range(first, self.count))
+        self._changes.loosen(changed, range(first, self.count))
         edge = min(self._pages_for(first) << self.shift, self.count)
         if edge < self.count:
             pages = np.arange(edge >> self.shift, self._pages_for(self.count))
@@ -631,12 +515,6 @@ def in_blocks(count: int, record_bytes: int, visit: Callable[[slice], Any]) -> l
     return [visit(slice(start, min(start + step, count))) for start in range(0, count, step)]
 
 
-def _start_of_last_run(positions: Array, count: int) -> int:
-    """The position from which all that are below `count` are among these sorted ones."""
-    gaps = positions - np.arange(len(positions))
-    return count - len(positions) + int(gaps.searchsorted(count - len(positions)))
-
-
 def _opaque(data: Array) -> Array:
     """Records as plain bytes, which NumPy copies many times faster than field by field."""
     return data.view(f"V{data.itemsize}") if data.dtype.names else data
@@ -657,18 +535,6 @@ def _want_all(pages: Array, shift: int, positions: Array) -> bool:
     for at in positions:
         is_lacking |= want(pages, shift, at)
     return is_lacking
-
-
-@kernel
-def _transpose(source: Array, target: Array, columns: int) -> None:
-    """Each row of `target` gets the transpose of the next matrix of bytes in `source`."""
-    size = target.shape[1]
-    rows = size // columns
-    for number in range(len(target)):
-        for column in range(columns):
-            for row in range(rows):
-                at, to = number * size + row * columns + column, column * rows + row
-                target[number, np.uint64(to)] = source[np.uint64(at)]
 
 
 @kernel

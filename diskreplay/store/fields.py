@@ -7,33 +7,22 @@ long, so signal handlers may run while it does.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace as with_changes
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
-from diskreplay.batch import Array, Episode
-from diskreplay.codecs.frames import Frame
-from diskreplay.codecs.lossy import LossyCodec
-from diskreplay.codecs.settings import MAX_GROUP
+from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, SchemaError, StorageError, UsageError
-from diskreplay.index.table import in_blocks
-from diskreplay.native.maps import scratch_array
 from diskreplay.sampling.window import Fields
 from diskreplay.schema import changes
-from diskreplay.schema.casts import column_length
-from diskreplay.schema.field import Field, is_lossy, item_bytes, varies
+from diskreplay.schema.field import Field, is_lossy
 from diskreplay.schema.schema import Schema, usual_field
-from diskreplay.storage import labels, ragged
+from diskreplay.storage import labels
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.segment import FieldRows, SegmentWriter, label_upload
 from diskreplay.storage.spool import Spool
 from diskreplay.store import edits
-from diskreplay.store.population import StorePopulation
+from diskreplay.store.backfill import Backfill, Function
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
-
-Function = Callable[[Episode], Any]
 
 
 def annotate(store: Store, name: str, function: Function) -> None:
@@ -48,7 +37,7 @@ def annotate(store: Store, name: str, function: Function) -> None:
                 return
             if state.schema.under(name):
                 edits.mutable_field(state, name)
-            schema, steps, spool = state.schema, _Steps(store, state, "annotate"), None
+            schema, steps, spool = state.schema, Backfill(store, state, "annotate"), None
         for places, values in steps.results(name, function, None, 0):
             if name not in schema.fields:
                 found = with_changes(usual_field(name, values), mutable=True)
@@ -76,7 +65,7 @@ def add_field(
     with _changing_fields(store) as state, ExitStack() as stack:
         with store.reading():
             schema = _schema_with(store, state, changes.checked_name(name), field, fill, replace)
-            field, steps = schema.fields[name], _Steps(store, state, "add_field")
+            field, steps = schema.fields[name], Backfill(store, state, "add_field")
         if is_lossy(field) and not callable(fill):  # Its pictures must be encoded once, for good.
             extra = name in schema.successors
             fill, wanted = lambda episode: schema.filled(name, episode.size + extra), []
@@ -105,7 +94,7 @@ def edit_fields(
         schema = planned(
             state.require_schema(), _used_homes(store, state), drops, renames, constants
         )
-        _adopt(store, schema, _Steps(store, state, "the edit"))
+        _adopt(store, schema, Backfill(store, state, "the edit"))
 
 
 def planned(
@@ -185,7 +174,7 @@ def _remember(store: Store, state: State, schema: Schema) -> None:
 def _adopt(
     store: Store,
     schema: Schema,
-    steps: "_Steps",
+    steps: Backfill,
     name: str = "",
     values: Callable[[Array], Array] | None = None,
     segments: list[Segment] | None = None,
@@ -204,7 +193,7 @@ def _adopt(
 
 
 def _write_shards(
-    store: Store, schema: Schema, steps: "_Steps", name: str, own: Spool, after: Spool
+    store: Store, schema: Schema, steps: Backfill, name: str, own: Spool, after: Spool
 ) -> list[Segment]:
     """Each live segment's entry, with the new field's shards. They are listed later, together."""
     with store.changing() as state:  # So that what a kill leaves is known for what it is.
@@ -237,119 +226,3 @@ def _relabel(store: Store, schema: Schema, segments: list[Segment]) -> None:
             label = labels.read(store.backend, segment.number)
             label.about["schema"] = schema.to_json()
             store.backend.replace(*label_upload(state.catalog, segment, label)[:2])
-
-
-class _Steps:
-    """The live steps, which must not change. A step's *place* is its position from the head."""
-
-    def __init__(self, store: Store, state: State, call: str) -> None:
-        self._store, self._state, self._index, self._call = store, state, state.index, call
-        self._head, self._extent = state.index.head, self._now()
-
-    @property
-    def segments(self) -> list[int]:
-        return list(self._state.live_segments())
-
-    def require_unchanged(self) -> None:
-        if self._now() != self._extent:
-            raise UsageError(f"nothing may add or remove steps or fields while {self._call} runs")
-
-    def spool(self, field: Field) -> Spool:
-        return Spool(self._index.scratch, field, self._index.steps.count - self._head)
-
-    def results(
-        self, name: str, function: Function, wanted: Fields, extra: int
-    ) -> Iterator[tuple[Array, Any]]:
-        """Each episode's places, and what a function gives for it: `extra` rows more than those."""
-        store, index = self._store, self._index
-        with store.reading():
-            population = StorePopulation(store, self._state)
-            episode_ids = population.episode_ids()
-        for episode_id in episode_ids[:, None]:
-            with store.reading():
-                episode = population.look_up_episode(
-                    index.find_episodes(episode_id)[0], wanted, True
-                )
-            if extra and len(episode.gaps):
-                raise UsageError(
-                    f"episode {episode.id} has lost steps, so T + 1 rows cannot give "
-                    f"next_{name}; trim or delete it first"
-                )
-            ids, values = episode.ids.copy(), function(episode)
-            if column_length(name, values) != len(ids) + extra:
-                raise SchemaError(
-                    f"field {name!r} got {len(values)} values for the {len(ids)} steps of episode "
-                    f"{episode_id[0]}" + ", and needs one more, for the last next_obs" * extra
-                )
-            with store.reading():
-                self.require_unchanged()
-                places = index.find(ids) - self._head
-            yield places, values
-
-    def compute(
-        self,
-        schema: Schema,
-        name: str,
-        function: Function,
-        wanted: Fields,
-        own: Spool,
-        after: Spool,
-    ) -> None:
-        """`after` gets the values of `next_obs`, for a field that has them."""
-        extra = int(name in schema.successors)
-        for places, values in self.results(name, function, wanted, extra):
-            column = schema.cast_field(name, values)
-            if codec := schema.lossy.get(name):
-                with self._store.reading():
-                    rows = self._index.describe(places + self._head).refs // 2
-                column = _encoded(codec, column, np.append(rows, rows[-1:] + 1)[: len(column)])
-            own.put(places, column[: len(places)])
-            if extra:
-                after.put(places, column[1:])
-
-    def rows_of(
-        self, segment: Segment, field: Field, own: Spool, after: Spool, paired: bool
-    ) -> Array:
-        """A field's rows in a segment. A step's `next_obs` is in the row after it."""
-        positions = self._state.segment_positions(segment)
-        at = self._index.describe(positions).refs // 2 % self._state.catalog.segment_rows
-        if varies(field) or is_lossy(field):
-            rows = np.empty(segment.rows, object)
-            rows.fill(ragged.blank_value(field) if varies(field) else None)
-        else:
-            rows = scratch_array(self._index.scratch, (segment.rows, *field.shape), field.dtype)
-
-        def copy(part: slice) -> None:
-            places = positions[part] - self._head
-            if paired:
-                rows[at[part] + 1] = after.get(places)
-            rows[at[part]] = own.get(places)
-
-        in_blocks(len(positions), item_bytes(field), copy)
-        return rows
-
-    def set_mutable(self, name: str, values: Callable[[Array], Array]) -> None:
-        table, live = self._index.mutable[name], self._index.live_positions()
-        table.load(live)  # If that fails, nothing has changed.
-        in_blocks(
-            len(live),
-            table.record_bytes,
-            lambda at: table.write(live[at], values(live[at] - self._head)),
-        )
-        self._state.edits += 1
-
-    def _now(self) -> tuple[object, ...]:
-        state = self._state
-        return state.index.next_id, len(state.index), state.index.layout, state.schema
-
-
-def _encoded(codec: LossyCodec, column: Array, rows: Array) -> Array:
-    """Frames in groups that each lie within one chunk, given the rows that they will have."""
-    starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (rows % codec.group == 0)).tolist()
-    result = column.copy()
-    for start, stop in pairwise([*starts, len(rows)]):
-        given, previous = [at for at in range(start, stop) if column[at].pixels is not None], None
-        packets = codec.encode_group([column[at].pixels for at in given]) if given else []
-        for at, packet in zip(given, packets, strict=True):
-            result[at] = previous = Frame(None, packet, previous, int(rows[at]) % MAX_GROUP)
-    return result

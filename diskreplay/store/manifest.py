@@ -65,7 +65,7 @@ def check_slots(commit: Commit, index: Index, first_id: int) -> None:
     """A commit holds the values of exactly those steps, from an id on, that it adds to the tail."""
     count = commit.sizes("steps/added")[1] // STEP.itemsize if commit.has("steps/added") else 0
     added = (
-        index.steps.records_in(commit, "added")
+        index.steps.encoding.records_in(commit, "added")
         if index.steps.is_paged
         else index.steps.all()[index.steps.count - count :]
     )

@@ -1,0 +1,184 @@
+"""Which records of a table have changed, and who has yet to hear of it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakSet
+
+import numpy as np
+
+from diskreplay.batch import Array
+from diskreplay.index.marks import Marks
+from diskreplay.index.watch import Watch
+
+_NO_POSITIONS = np.zeros(0, np.int64)
+
+
+@dataclass
+class _Baseline:
+    """How the table relates to a commit: its first `count` records are those that `kept` marks."""
+
+    count: int = 0
+    kept: Array | None = None
+
+    def drop(self, keep: Array) -> None:
+        keep = keep[: self.count]
+        if not keep.all():
+            if self.kept is None:
+                self.kept = keep.copy()
+            else:
+                self.kept[self.kept.copy()] = keep
+            self.count = int(np.count_nonzero(keep))
+
+
+class Delta(NamedTuple):
+    """What a commit is to hold: the `changed` records, all from `first` on, and which stay."""
+
+    changed: Array
+    first: int
+    kept: Array | None
+
+
+class Changes:
+    """A change is first `dirty`, then *unsent* once the watches have heard of it, and then
+    *unconfirmed* while a commit that holds it is being written. In a paged table it is also
+    *loose* until a page file holds it.
+
+    `held` is always the positions that the table has.
+
+    Attributes:
+        loose_counts: how many records are loose in each group, of `1 << group_shift` records.
+    """
+
+    def __init__(self, group_shift: int) -> None:
+        self._group_shift = group_shift
+        self._watches: WeakSet[Watch] = WeakSet()
+        self.forget()
+
+    def forget(self) -> None:
+        """For a table that is empty again, and that no commit holds."""
+        self.dirty, self._unsent, self._loose = Marks(), Marks(), Marks()
+        self.loose_counts = np.zeros(0, np.int64)
+        self._unconfirmed, self._room, self._noted_to = _NO_POSITIONS, 0, 0
+        self._durable, self._captured = _Baseline(), _Baseline()
+        for watch in self._watches:
+            watch.give_up()
+
+    @property
+    def durable_count(self) -> int:
+        return self._durable.count
+
+    def grow(self, room: int, is_paged: bool) -> None:
+        self._room = room
+        groups = (room >> self._group_shift) + 1
+        self.loose_counts = np.pad(self.loose_counts, (0, groups - len(self.loose_counts)))
+        self.dirty.grow(room)
+        self._unsent.grow(room)
+        self._loose.grow(room * is_paged)
+
+    def watch(self) -> Watch:
+        self._watches.add(watch := Watch())
+        return watch
+
+    def announce(self, positions: Array | range, held: range) -> None:
+        for watch in self._watches:
+            if isinstance(positions, range):
+                positions = np.arange(positions.start, positions.stop)
+            watch.note(positions, len(held))
+
+    def collect(self, held: range) -> None:
+        """Tell the watches of what is dirty."""
+        if self._watches:
+            self.announce(positions := self.dirty.listed(clear=True), held)
+            self._unsent.add(positions)
+        elif len(self.dirty.blocks()):
+            self._unsent.absorb(self.dirty)
+            self.dirty.clear()
+
+    def unsent(self, held: range) -> Array:
+        self.collect(held)
+        return self._unsent.listed()
+
+    def resend(self, positions: Array) -> None:
+        self._unsent.add(positions)
+
+    def squeeze(self, keep: Array) -> None:
+        """Follow a table that is not paged, as it closes the gaps of what `keep` does not mark."""
+        changed = np.zeros(len(keep), bool)
+        changed[self.unsent(range(len(keep)))] = changed[self._unconfirmed] = True
+        baselines = self._durable, self._captured
+        self.forget()
+        self.grow(int(np.count_nonzero(keep)), is_paged=False)
+        self._durable, self._captured = baselines
+        for baseline in baselines:
+            baseline.drop(keep)
+        self._unsent.add(np.flatnonzero(changed[keep]))
+
+    # Loose records
+
+    def begin_paging(self, count: int) -> None:
+        self._noted_to = self._durable.count
+        self._loose.grow(self._room)
+        self.loosen(_NO_POSITIONS, range(count))
+
+    def skip_to(self, count: int) -> None:
+        """The records up to `count` that are new hold only the fill value, which is not stored."""
+        self._noted_to = count
+
+    def count_loose(self, held: range) -> None:
+        """Count as loose all that is dirty or new."""
+        self.collect(held)
+        self._unsent.add_range(max(self._noted_to, held.start), held.stop)
+        self._noted_to = held.stop
+        self._loose.absorb(self._unsent, self._group_shift, self.loose_counts)
+
+    def loosen(self, positions: Array, stretch: range) -> None:
+        fresh = Marks(self._room)
+        fresh.add(positions)
+        fresh.add_range(stretch.start, stretch.stop)
+        self._loose.absorb(fresh, self._group_shift, self.loose_counts)
+
+    def settle(self, lo: int, hi: int, held: range) -> None:
+        """No commit need tell of these records any more."""
+        shift = self._group_shift
+        for group in range(lo >> shift, -(-hi >> shift)):
+            part = max(lo, group << shift), min(hi, group + 1 << shift)
+            self.loose_counts[group] -= self._loose.remove_range(*part)
+        self.collect(held)
+        self._unsent.remove_range(lo, hi)
+        first, stop = self._unconfirmed.searchsorted([lo, hi])
+        if first < stop:
+            self._unconfirmed = np.delete(self._unconfirmed, slice(first, stop))
+
+    # Commits
+
+    def capture(self, whole: bool, held: range, is_paged: bool) -> Delta:
+        """The loose records, or what differs from the last confirmed capture."""
+        self._unsent.add(self._unconfirmed)
+        if is_paged:
+            self.count_loose(held)
+        changed = self._unconfirmed = self.unsent(held)
+        if len(changed):
+            self._unsent.clear()
+        self._captured = _Baseline(held.stop)
+        first = 0 if whole else self._durable.count
+        if is_paged:
+            changed = self._loose.listed() if whole else changed
+            newer = changed[changed.searchsorted(first) :]
+            first = max(first, _start_of_last_run(newer, held.stop))
+        kept = None if whole else self._durable.kept
+        return Delta(changed[: changed.searchsorted(first)], first, kept)
+
+    def confirm(self) -> None:
+        """Note that the last capture is durable."""
+        self._durable, self._captured = self._captured, _Baseline()
+        self._unconfirmed = _NO_POSITIONS
+
+    def follow(self, count: int) -> None:
+        """Note that the table is as a commit has it."""
+        self._durable, self._noted_to = _Baseline(count), count
+
+
+def _start_of_last_run(positions: Array, count: int) -> int:
+    """The position from which all that are below `count` are among these sorted ones."""
+    gaps = positions - np.arange(len(positions))
+    return count - len(positions) + int(gaps.searchsorted(count - len(positions)))

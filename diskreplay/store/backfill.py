@@ -1,0 +1,143 @@
+"""Computing the values of a new field for the steps that a store already has."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from diskreplay.batch import Array, Episode
+from diskreplay.codecs.frames import Frame
+from diskreplay.codecs.lossy import LossyCodec
+from diskreplay.codecs.settings import MAX_GROUP
+from diskreplay.errors import SchemaError, UsageError
+from diskreplay.index.table import in_blocks
+from diskreplay.native.maps import scratch_array
+from diskreplay.sampling.window import Fields
+from diskreplay.schema.casts import column_length
+from diskreplay.schema.field import Field, is_lossy, item_bytes, varies
+from diskreplay.schema.schema import Schema
+from diskreplay.storage import ragged
+from diskreplay.storage.catalog import Segment
+from diskreplay.storage.spool import Spool
+from diskreplay.store.population import StorePopulation
+from diskreplay.store.state import State
+from diskreplay.store.store import Store
+
+Function = Callable[[Episode], Any]
+
+
+class Backfill:
+    """The live steps must not change meanwhile. A step's *place* is its position from the head."""
+
+    def __init__(self, store: Store, state: State, call: str) -> None:
+        self._store, self._state, self._index, self._call = store, state, state.index, call
+        self._head, self._extent = state.index.head, self._now()
+
+    @property
+    def segments(self) -> list[int]:
+        return list(self._state.live_segments())
+
+    def require_unchanged(self) -> None:
+        if self._now() != self._extent:
+            raise UsageError(f"nothing may add or remove steps or fields while {self._call} runs")
+
+    def spool(self, field: Field) -> Spool:
+        return Spool(self._index.scratch, field, self._index.steps.count - self._head)
+
+    def results(
+        self, name: str, function: Function, wanted: Fields, extra: int
+    ) -> Iterator[tuple[Array, Any]]:
+        """Each episode's places, and what a function gives for it: `extra` rows more than those."""
+        store, index = self._store, self._index
+        with store.reading():
+            population = StorePopulation(store, self._state)
+            episode_ids = population.episode_ids()
+        for episode_id in episode_ids[:, None]:
+            with store.reading():
+                episode = population.look_up_episode(
+                    index.find_episodes(episode_id)[0], wanted, True
+                )
+            if extra and len(episode.gaps):
+                raise UsageError(
+                    f"episode {episode.id} has lost steps, so T + 1 rows cannot give "
+                    f"next_{name}; trim or delete it first"
+                )
+            ids, values = episode.ids.copy(), function(episode)
+            if column_length(name, values) != len(ids) + extra:
+                raise SchemaError(
+                    f"field {name!r} got {len(values)} values for the {len(ids)} steps of episode "
+                    f"{episode_id[0]}" + ", and needs one more, for the last next_obs" * extra
+                )
+            with store.reading():
+                self.require_unchanged()
+                places = index.find(ids) - self._head
+            yield places, values
+
+    def compute(
+        self,
+        schema: Schema,
+        name: str,
+        function: Function,
+        wanted: Fields,
+        own: Spool,
+        after: Spool,
+    ) -> None:
+        """`after` gets the values of `next_obs`, for a field that has them."""
+        extra = int(name in schema.successors)
+        for places, values in self.results(name, function, wanted, extra):
+            column = schema.cast_field(name, values)
+            if codec := schema.lossy.get(name):
+                with self._store.reading():
+                    rows = self._index.describe(places + self._head).refs // 2
+                column = _encoded(codec, column, np.append(rows, rows[-1:] + 1)[: len(column)])
+            own.put(places, column[: len(places)])
+            if extra:
+                after.put(places, column[1:])
+
+    def rows_of(
+        self, segment: Segment, field: Field, own: Spool, after: Spool, paired: bool
+    ) -> Array:
+        """A field's rows in a segment. A step's `next_obs` is in the row after it."""
+        positions = self._state.segment_positions(segment)
+        at = self._index.describe(positions).refs // 2 % self._state.catalog.segment_rows
+        if varies(field) or is_lossy(field):
+            rows = np.empty(segment.rows, object)
+            rows.fill(ragged.blank_value(field) if varies(field) else None)
+        else:
+            rows = scratch_array(self._index.scratch, (segment.rows, *field.shape), field.dtype)
+
+        def copy(part: slice) -> None:
+            places = positions[part] - self._head
+            if paired:
+                rows[at[part] + 1] = after.get(places)
+            rows[at[part]] = own.get(places)
+
+        in_blocks(len(positions), item_bytes(field), copy)
+        return rows
+
+    def set_mutable(self, name: str, values: Callable[[Array], Array]) -> None:
+        table, live = self._index.mutable[name], self._index.live_positions()
+        table.load(live)  # If that fails, nothing has changed.
+        in_blocks(
+            len(live),
+            table.record_bytes,
+            lambda at: table.write(live[at], values(live[at] - self._head)),
+        )
+        self._state.edits += 1
+
+    def _now(self) -> tuple[object, ...]:
+        state = self._state
+        return state.index.next_id, len(state.index), state.index.layout, state.schema
+
+
+def _encoded(codec: LossyCodec, column: Array, rows: Array) -> Array:
+    """Frames in groups that each lie within one chunk, given the rows that they will have."""
+    starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (rows % codec.group == 0)).tolist()
+    result = column.copy()
+    for start, stop in pairwise([*starts, len(rows)]):
+        given, previous = [at for at in range(start, stop) if column[at].pixels is not None], None
+        packets = codec.encode_group([column[at].pixels for at in given]) if given else []
+        for at, packet in zip(given, packets, strict=True):
+            result[at] = previous = Frame(None, packet, previous, int(rows[at]) % MAX_GROUP)
+    return result
