@@ -17,22 +17,23 @@ _SETTINGS = ("n_step", "gamma", "burn_in", "arriving")
 
 
 class Batch(MutableMapping[str, Any]):
-    """Fields by name, nested as they were added. The caller owns the arrays.
+    """A mapping from field names to arrays, nested as the fields were when they were added.
 
-    A nested field can also be read by its path, as in `batch["obs/state"]`. Attributes that a
-    call does not give are None.
+    A nested field can also be read by its path, as in `batch["obs/state"]`. The arrays are yours to
+    change. Ragged fields are padded with zeros, and text comes in arrays of objects.
 
     Attributes:
         ids: each step's id, or -1 on padding.
-        episode_ids: each step's episode, or -1 on padding.
-        weights: the importance weight of each draw.
-        discounts: what multiplies the value of `next_obs` in a target.
-        mask: true for real steps, false for padding.
+        episode_ids: the id of each step's episode, or -1 on padding.
+        weights: the importance weight of each sample.
+        discounts: what multiplies the value of `next_obs` in a target, or None if the call gives
+            none.
+        mask: true for real steps and false for padding, or None if the call gives none.
         lengths: for each ragged field, the length of each value.
         valid: for each field in `offsets`, which entries lie inside the episode.
         n_step, gamma: how `reward` was summed, for connectors that recompute it.
-        burn_in: how many of each sequence's steps come before the one that was drawn.
-        arriving: true for the steps that a connector is given on add.
+        burn_in: how many of each sequence's steps come before the sampled one.
+        arriving: true if these steps are being added, for connectors that also run on samples.
     """
 
     ids: Any = None
@@ -55,7 +56,7 @@ class Batch(MutableMapping[str, Any]):
 
     @property
     def size(self) -> int:
-        """The length of the first dimension: draws in a batch, steps in an episode."""
+        """The length of the first dimension: a batch's samples, or an episode's steps."""
         if self.ids is not None:
             return len(self.ids)
         columns: list[Any] = [leaf for _, leaf in leaves(self._fields) if np.iterable(leaf)]
@@ -63,14 +64,19 @@ class Batch(MutableMapping[str, Any]):
 
     @property
     def start_ids(self) -> Any:
-        """The id of each drawn step, to which a sequence's priority belongs."""
+        """The id of each sampled step. For a sequence, it is the step whose priority counts."""
         ids = self.ids
         return ids if ids is None or ids.ndim < 2 else ids[:, self.burn_in]
 
     def to_jax(self, device: Any = None) -> Self:
-        """A batch of JAX arrays on `device`, which is a pytree. Text is left out.
+        """Convert the batch to JAX arrays on `device`. Text fields are left out.
 
-        Its ids are opaque, so that they keep all 64 bits. The buffer's calls take them as they are.
+        Returns: a new batch, which is a pytree and so passes through `jit`. Its ids travel as two
+        32-bit halves, so that they keep all 64 bits. You can index them, and pass them to the
+        buffer or to `np.asarray`.
+
+        Raises: `UsageError` if JAX is not installed, or its integer type cannot hold a field's
+        values.
         """
         _register_pytree(type(self))
         result = copy(self)
@@ -82,7 +88,13 @@ class Batch(MutableMapping[str, Any]):
         return result
 
     def to_torch(self, device: Any = None) -> Self:
-        """A batch whose fields and attributes are tensors on `device`. Text stays as it is."""
+        """Convert the batch's fields and attributes to PyTorch tensors on `device`.
+
+        Returns: a new batch. On the CPU, its tensors share memory with the arrays. Text stays as it
+        is.
+
+        Raises: `UsageError` if PyTorch is not installed.
+        """
         torch = import_extra("torch", "torch")
 
         def convert(value: Any) -> Any:
@@ -143,12 +155,12 @@ class Batch(MutableMapping[str, Any]):
 
 
 class Episode(Batch):
-    """The live steps of one episode, time first.
+    """A `Batch` of the stored steps of one episode, with time as the first dimension.
 
     Attributes:
         id: the episode's id.
-        metadata: the JSON given to `add_episode` or `end_episode`, or an empty dict.
-        ended: "terminated", "truncated", "cut" or "open".
+        metadata: the episode's JSON, or an empty dict if it has none.
+        ended: "terminated", "truncated", "cut" if it ended without either flag, or "open".
         gaps: the rows that come right after removed steps, in the middle of the episode.
     """
 

@@ -6,10 +6,12 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import copy, deepcopy
-from typing import Any, Self, TypeVar, cast
+from enum import Enum
+from typing import Any, Self, cast
 
 from diskreplay import checks
 from diskreplay.batch import Array, Episode
+from diskreplay.checks import ArrayLike, Json, Step
 from diskreplay.codecs.settings import Compression
 from diskreplay.errors import UsageError
 from diskreplay.handle import Handle
@@ -19,16 +21,13 @@ from diskreplay.schema import changes
 from diskreplay.schema.field import Field
 from diskreplay.schema.steps import Given, RowOptions, merged_step
 from diskreplay.server.server import Server
+from diskreplay.source import Connector, Result
 from diskreplay.store import edits, tags
 from diskreplay.store.fields import add_field, annotate, edit_fields
 from diskreplay.store.recovery import open_store
 from diskreplay.store.writer import Writer
 from diskreplay.urls import absolute_url
 from diskreplay.view import StoreSource, View
-
-Connector = TypeVar("Connector", bound=Callable[..., Any])
-Result = TypeVar("Result")
-Step = Any  # A mapping of fields, a named tuple or a dataclass.
 
 
 def open(
@@ -51,28 +50,41 @@ def open(
     missing_ok: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Buffer":
-    """Open the store at a path or an fsspec URL.
+    """Open the store at a path or an fsspec URL, creating it if need be.
 
-    `capacity`, `max_bytes`, `eviction`, `sampler`, `schema`, `compression` and `max_uses` are
-    stored, and come from the store when omitted. Only `max_bytes`, the sampler and `max_uses` may
-    differ from what it has.
+    `capacity`, `max_bytes`, `eviction`, `sampler`, `schema`, `compression` and `max_uses` are saved
+    in the store, and come from there when you leave them out. Of these, only `max_bytes`, `sampler`
+    and `max_uses` can be changed by reopening.
 
     Args:
-        mode: "a" creates or resumes, "x" only creates, "r" only reads. None wipes anything.
-        capacity: the most live steps. None is unbounded.
-        max_bytes: evict the oldest steps to hold the shards to this size, such as "50GB".
-        schema: `dr.Field`s by name. The first step decides the other fields.
-        compression: a codec for every picture, or codecs by patterns of names, as in
-            `{"obs/images/*": "h264"}`. A field's own codec wins, then the first that matches.
-        max_uses: remove a step once the writer has drawn it this many times.
-        limit: makes draws and adds wait for each other, to keep a replay ratio.
-        seed: seeds a new store or a reader. A resumed writer continues its stored generators.
-        cache: a bound on the step data held in RAM.
-        cache_dir: holds the working copy of the index, and the local side of a remote store.
-        flush_every: commit within this many seconds of a change. None: only when told to.
-        checkpoint: rewind to this checkpoint, or in mode "r", read it.
-        missing_ok: if there is no such checkpoint, open as if none were named.
-        storage_options: passed to fsspec.
+        url: a folder, or a URL such as "s3://bucket/run".
+        mode: "a" creates or resumes, "x" only creates, and "r" only reads. No mode erases a store.
+        capacity: the most steps to keep. By default there is no limit.
+        max_bytes: a size such as "50GB". The oldest steps are evicted to hold the shards to it.
+        eviction: which steps are kept once the store is full. The default is `Fifo()`.
+        sampler: how steps are sampled. The default is `Uniform()`.
+        schema: `Field`s by name. The first step decides the fields that are not named here.
+        compression: one codec for every picture field, or codecs by `fnmatch` pattern, as in
+            `{"obs/images/*": "h264"}`. A `Field`'s own codec wins, then the first pattern that
+            matches.
+        max_uses: a step is removed once the writer has sampled it this many times.
+        limit: makes sampling and adding wait for each other, to keep a replay ratio.
+        seed: seeds a new store or a reader. A resumed writer continues its stored random
+            generators.
+        cache: the most step data to hold in RAM.
+        cache_dir: the folder for the working copy of the index, and for a bucket's disk cache.
+        flush_every: a change is committed within this many seconds. None turns that timer off.
+        checkpoint: the name of a checkpoint to rewind to or, in mode "r", to read. A rewind saves
+            the state that it leaves as the checkpoint "before-rewind".
+        missing_ok: if there is no such checkpoint, open the store as if none were named.
+        storage_options: fsspec's options for the URL, such as credentials.
+
+    Returns: the open `Buffer`.
+
+    Raises: `LockedError` if another writer has the store open; `SchemaError` if `schema` or
+    `compression` disagrees with the store; `UsageError` if the capacity or the eviction does, if
+    the checkpoint does not exist, if the folder holds something else, or if mode "r" finds no store
+    or mode "x" finds one.
     """
     request = Request(
         absolute_url(url),
@@ -99,10 +111,11 @@ def open(
 
 
 class Buffer(StoreSource):
-    """An open store. Get one from `open`.
+    """An open store, to which you add steps and from which you sample. Get one from `open`.
 
-    It is safe to share between threads. A pickled or forked copy is a reader at the last commit.
-    One that is dropped, or still open at exit, is closed.
+    `len(buffer)` is the number of steps that it holds. A buffer is closed at the end of a `with`
+    block, when it is garbage collected, and at exit. It is safe to share between threads. A pickled
+    or forked copy is a reader at the last commit.
     """
 
     _handle: Handle
@@ -116,7 +129,22 @@ class Buffer(StoreSource):
         priority: float | None = None,
         **fields: Any,
     ) -> int:
-        """Add one step, given as a mapping or as keywords. Returns its id, or -1 if turned away."""
+        """Add one step, whose fields are given in `step`, as keywords, or both.
+
+        The values are copied. The first step sets the store's schema. An episode ends at a step
+        that is `terminated` or `truncated`, and is cut when a step's `obs` differs from its
+        stream's last `next_obs`. Under a `RateLimit`, every adding call may wait for sampling to
+        catch up.
+
+        Args:
+            stream: the name of the environment or agent that the step comes from.
+            priority: the step's priority. By default it is the highest seen so far.
+
+        Returns: the step's id, or -1 if a `Reservoir` did not keep the step.
+
+        Raises: `SchemaError` if a field is missing or unknown, has another shape, or does not fit
+        its dtype; `TimeoutError` if a rate limit's timeout passes.
+        """
         store = self._handle.store or self._store()
         writer = store.writer or store.require_writer()
         if step is not None:
@@ -130,27 +158,49 @@ class Buffer(StoreSource):
             writer.advice.give()
         return step_id
 
-    def extend(self, steps: Step, *, stream: int | str = 0, priority: Any = None) -> Array:
-        """Add consecutive steps of one stream, time first. They may span episodes."""
+    def extend(
+        self, steps: Step, *, stream: int | str = 0, priority: ArrayLike | None = None
+    ) -> Array:
+        """Add consecutive steps of one stream, which may span several episodes.
+
+        Args:
+            steps: fields whose first dimension is time.
+            priority: one priority for all the steps, or one for each.
+
+        Returns: the steps' ids, with -1 for any that a `Reservoir` did not keep.
+
+        Raises: the errors of `add`, and `SchemaError` if the fields differ in length. No step is
+        added then.
+        """
         return self._add(lambda writer: writer.extend(Given.many(steps), stream, priority))
 
     def add_batch(
         self,
         steps: Step,
         *,
-        streams: Any = None,
-        mask: Any = None,
-        priority: Any = None,
-        autoreset: Any = None,
+        streams: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        autoreset: str | Enum | None = None,
         final_obs: Any = None,
     ) -> Array:
-        """Add one step from each of N streams. Returns their ids, with -1 for those not stored.
+        """Add one step from each of N streams, such as the environments of a vector environment.
 
         Args:
-            streams: their names; by default 0 to N - 1.
-            mask: store only the rows where this is true.
-            autoreset: "next_step" skips each stream's row after its episode ends.
-            final_obs: replaces `next_obs` in the rows that end an episode.
+            steps: fields whose first dimension is the stream.
+            streams: the streams' names. By default they are 0 to N - 1.
+            mask: N booleans. Only the rows where it is true are stored.
+            priority: one priority for all the rows, or one for each.
+            autoreset: the environment's autoreset mode, as text or as Gymnasium's `AutoresetMode`.
+                "next_step" skips each stream's row after its episode ends, "same_step" requires
+                `final_obs` when an episode ends, and "disabled" stores every row.
+            final_obs: replaces `next_obs` in the rows that end an episode. It is shaped like
+                `next_obs`, or has an entry for each row, which may be None where no episode ends.
+
+        Returns: the N ids, with -1 for rows that were masked, skipped or not kept by a `Reservoir`.
+
+        Raises: the errors of `extend`; `UsageError` if a stream is named twice, or if "same_step"
+        gets no `final_obs` when it needs one.
         """
         options = RowOptions(streams, mask, priority, autoreset, final_obs)
         return self._add(lambda writer: writer.add_batch(Given.many(steps), options))
@@ -159,50 +209,91 @@ class Buffer(StoreSource):
         self,
         steps: Step,
         *,
-        streams: Any = None,
-        mask: Any = None,
-        priority: Any = None,
-        autoreset: Any = None,
+        streams: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        autoreset: str | Enum | None = None,
         final_obs: Any = None,
     ) -> Array:
-        """Add `[time, stream]` arrays, as `add_batch` would each moment's. Returns their ids.
+        """Add `[time, stream, ...]` arrays, as one `add_batch` for each time step would.
 
-        `mask` and `priority` are `[time, stream]` or `[stream]`. `final_obs` is shaped like
-        `next_obs`, or is a list of what `add_batch` would be given at each moment.
+        Args:
+            streams, autoreset: as for `add_batch`.
+            mask, priority: arrays of shape `[time, stream]` or `[stream]`, or one value.
+            final_obs: shaped like `next_obs`, or a list of what `add_batch` would get at each time
+                step.
+
+        Returns: the ids, of shape `[time, stream]`, with -1 for rows that were not stored.
+
+        Raises: the errors of `add_batch`. No step is added then.
         """
         options = RowOptions(streams, mask, priority, autoreset, final_obs)
         return self._add(lambda writer: writer.add_rollout(steps, options))
 
-    def add_episode(self, steps: Step, *, stream: int | str = 0, metadata: Any = None) -> int:
-        """Add a whole episode. `obs` may hold T + 1 rows, in place of `next_obs`.
+    def add_episode(self, steps: Step, *, stream: int | str = 0, metadata: Json = None) -> int:
+        """Add one whole episode, after cutting any episode that is open on its stream.
 
-        Returns the episode's id, or -1 if eviction turned it away.
+        Args:
+            steps: fields of T rows. `obs` may have T + 1 rows, in place of `next_obs`.
+            metadata: JSON to keep with the episode.
+
+        Returns: the episode's id, or -1 if a `Reservoir` did not keep it.
+
+        Raises: the errors of `extend`; `UsageError` if there are no steps, if they hold more than
+        one episode, or if they exceed the capacity of a `Reservoir(unit="episode")`.
         """
         return self._add(lambda writer: writer.add_episode(Given.episode(steps), stream, metadata))
 
-    def end_episode(self, stream: int | str = 0, *, metadata: Any = None) -> None:
-        """Cut the stream's open episode. With none open, its last one takes the metadata."""
+    def end_episode(self, stream: int | str = 0, *, metadata: Json = None) -> None:
+        """Cut the stream's open episode, so that its next step begins a new one.
+
+        `metadata` becomes that episode's. If none is open, it goes to the stream's last episode.
+
+        Raises: `UsageError` if `metadata` is given for a stream that has had no episode.
+        """
         writer = self._store().require_writer()
         writer.end_episode(stream, metadata)
         writer.advice.give()
 
     def discard_episode(self, stream: int | str = 0) -> None:
-        """Remove the stream's open episode, if it has one. Its next step begins a new one."""
+        """Remove the stream's open episode, if any, so that its next step begins a new one."""
         self._store().require_writer().discard_episode(stream)
 
     def serve(self, address: str | os.PathLike[str] | None = None) -> Server:
-        """Take steps from actors in other processes, which `connect` to a Unix socket.
+        """Start taking steps from actors in other processes, which reach the buffer with `connect`.
 
-        The default address follows from the store's URL, so actors find it again after a restart.
+        Args:
+            address: the path of the Unix socket to listen on. The default follows from the store's
+                URL, so actors find it again after a restart.
+
+        Returns: the running `Server`. Closing the buffer closes it too.
+
+        Raises: `LockedError` if another server is listening there; `UsageError` if the path is too
+        long for a socket, or holds something else.
         """
         return Server(self._store(), address, self)
 
-    def update(self, ids: Any, **fields: Any) -> int:
-        """Set mutable fields. Ids that are gone are skipped; returns how many were not."""
+    def update(self, ids: ArrayLike, **fields: ArrayLike) -> int:
+        """Set mutable fields of some steps, as in `update(ids, advantage=values)`.
+
+        Each field takes one value for all the ids, or a value for each. Ids of steps that have been
+        removed are skipped, and the last of a repeated id wins.
+
+        Returns: the number of ids that were not skipped.
+
+        Raises: `SchemaError` if a field is not mutable, or its values do not fit it.
+        """
         return edits.update(self._store(), self._whole_ids(ids), fields)
 
-    def annotate(self, field: str, fn: Callable[[Episode], Any]) -> None:
-        """Fill a mutable field, new or not, with `fn(episode)` for each episode."""
+    def annotate(self, field: str, fn: Callable[[Episode], ArrayLike]) -> None:
+        """Fill a mutable field with `fn(episode)` for every episode, creating the field if need be.
+
+        `fn` returns a value for each step of the episode. Nothing changes until it has succeeded
+        for all episodes.
+
+        Raises: `SchemaError` if the field exists and is not mutable, or if the values do not fit
+        it.
+        """
         annotate(self._store(), field, fn)
 
     def add_field(
@@ -210,68 +301,121 @@ class Buffer(StoreSource):
         name: str,
         field: Field,
         *,
-        fill: Any = 0,
+        fill: ArrayLike | str | Callable[[Episode], Any] = 0,
         fields: Fields = None,
         replace: bool = False,
     ) -> None:
-        """Give every step another field, and commit. Later steps must have it too, unless it is
-        mutable or its fill is constant.
+        """Add a field to every stored step, and commit.
+
+        Later steps must supply the field, unless it is mutable or its fill is a constant.
 
         Args:
-            fill: one value for all steps, or a function from an episode to its steps' values.
-                For a part of `obs` in a store with `next_obs`, that returns T + 1 rows.
-            fields: those that the function needs. By default it gets them all.
-            replace: write anew a field that exists, whose old values the function may read.
+            fill: one value for all steps, or a function from an `Episode` to its steps' values. For
+                a part of `obs` in a store with `next_obs`, the function returns T + 1 rows.
+            fields: the fields that the function needs. By default it gets them all.
+            replace: rewrite the field if it exists. The function can read the old values.
+
+        Raises: `SchemaError` if the field exists and `replace` is false, if the values do not fit
+        it, or if it is one that ends episodes; `UsageError` if the store has never had a step.
         """
         add_field(self._store(), name, field, fill, fields, bool(replace))
 
     def drop_field(self, name: str) -> None:
-        """Remove a field, or all those under a name, and commit. `compact` frees their space."""
+        """Remove a field, or all the fields nested under a name, and commit.
+
+        A part of `obs` takes its `next_obs` along. `compact` frees the disk space.
+
+        Raises: `UsageError` if there is no such field; `SchemaError` if it ends episodes, or if no
+        field would be left.
+        """
         edit_fields(self._store(), [name], {}, {})
 
     def rename_field(self, old: str, new: str) -> None:
-        """Rename a field, or all those under a name, and commit. No value is written again."""
+        """Rename a field, or all the fields nested under a name, and commit. No data is rewritten.
+
+        Raises: `UsageError` if there is no such field; `SchemaError` if the new name is taken, if
+        the change would alter which fields end episodes, or if it moves a field into or out of
+        `obs` in a store with `next_obs`.
+        """
         edit_fields(self._store(), [], {changes.checked_name(old): new}, {})
 
-    def update_metadata(self, metadata: Mapping[str, Any]) -> None:
-        """Merge keys into the store's own metadata, and commit. None removes a key."""
+    def update_metadata(self, metadata: Mapping[str, Json]) -> None:
+        """Merge keys into the store's own metadata, and commit. A value of None removes its key.
+
+        Raises: `UsageError` if a key is not text, or a value is not JSON.
+        """
         tags.update_metadata(self._store(), metadata)
 
-    def update_episodes(self, ids: Any, metadata: Mapping[str, Any]) -> None:
-        """Merge keys into the metadata of episodes, old or open, and commit. None removes a key."""
+    def update_episodes(self, ids: ArrayLike, metadata: Mapping[str, Json]) -> None:
+        """Merge keys into some episodes' metadata, and commit. A value of None removes its key.
+
+        Raises: `KeyError` if an episode does not exist; `UsageError` if a key is not text, a value
+        is not JSON, or an episode's metadata is not a dict. No episode is changed then.
+        """
         tags.update_episodes(self._store(), ids, metadata)
 
     def trim(self, episode_id: int, start: int | None = 0, stop: int | None = None) -> None:
-        """Keep `episode[start:stop]` as a whole episode, and commit. Its steps keep their ids."""
+        """Keep only `episode[start:stop]`, as a whole episode, and commit.
+
+        The kept steps keep their ids. An episode that loses its end counts as "cut".
+
+        Raises: `KeyError` if the episode does not exist; `UsageError` if no step would be left.
+        """
         bounds = [
             None if at is None else checks.whole("start and stop", at, -(2**62))
             for at in (start, stop)
         ]
         edits.trim(self._store(), {checks.whole("episode_id", episode_id, 0): slice(*bounds)})
 
-    def update_priorities(self, ids: Any, values: Any) -> int:
-        """Set raw priorities. Ids that are gone are skipped; returns how many were not.
+    def update_priorities(self, ids: ArrayLike, values: ArrayLike) -> int:
+        """Set the priorities of some steps, as they are before the sampler's `eps` and `alpha`.
 
-        The last of repeated ids wins, and `[n]` values spread over `[n, length]` ids.
+        Ids of steps that have been removed are skipped, and the last of a repeated id wins. `[n]`
+        values are spread over `[n, length]` ids. A reader's priorities are its own, and are not
+        stored.
+
+        Returns: the number of ids that were not skipped.
+
+        Raises: `UsageError` if a priority is negative, NaN or infinite, or if the shapes do not
+        match.
         """
         ids, values = edits.checked_priorities(self._whole_ids(ids), values)
         return edits.update_priorities(self._store(), ids, values)
 
-    def priorities(self, ids: Any) -> Array:
-        """Raw priorities. `KeyError` for an id that is gone."""
+    def priorities(self, ids: ArrayLike) -> Array:
+        """Read the priorities of some steps, as they are before the sampler's `eps` and `alpha`.
+
+        Returns: a float64 array in the shape of `ids`.
+
+        Raises: `KeyError` if a step does not exist.
+        """
         ids = self._whole_ids(ids)
         return edits.require_priorities(ids, edits.read_priorities(self._store(), ids))
 
-    def delete(self, ids: Any) -> int:
-        """Remove steps. Ids that are gone are skipped; returns how many were removed."""
+    def delete(self, ids: ArrayLike) -> int:
+        """Remove some steps. Ids of steps that have already been removed are skipped.
+
+        Returns: the number of steps removed.
+        """
         return edits.delete(self._store(), self._whole_ids(ids))
 
-    def delete_episodes(self, ids: Any) -> int:
-        """Remove episodes, and return how many. If any does not exist, none is removed."""
+    def delete_episodes(self, ids: ArrayLike) -> int:
+        """Remove some episodes, with all their steps.
+
+        Returns: the number of episodes removed.
+
+        Raises: `KeyError` if any of them does not exist. None is removed then.
+        """
         return edits.delete_episodes(self._store(), ids)
 
     def expire(self, field: str, *, below: float) -> int:
-        """Remove the steps whose `field` is less than `below`, and return how many."""
+        """Remove the steps whose `field`, such as a policy's version, is less than `below`.
+
+        Returns: the number of steps removed.
+
+        Raises: `UsageError` if there is no such field, or it does not hold one number for each
+        step.
+        """
         return edits.expire(self._store(), field, below)
 
     def clear(self) -> None:
@@ -279,17 +423,31 @@ class Buffer(StoreSource):
         edits.clear(self._store())
 
     def resize(self, n: int | None) -> None:
-        """Change the capacity, evicting at once if need be."""
+        """Change the capacity to `n` steps, evicting at once if need be. None removes the limit."""
         edits.resize(self._store(), n)
 
     def compact(self) -> None:
-        """Give back now all the disk space that no checkpoint pins. Changes no result."""
+        """Run compaction now, to free the disk space of removed steps and dropped fields.
+
+        What a checkpoint needs is kept. Compaction does not change what is sampled.
+        """
         self._store().require_writer().committer.compact()
 
     def use(self, connector: Connector, on: str = "sample", name: str | None = None) -> Connector:
-        """Chain a connector, to run on every draw or, with `on="add"`, on what is stored.
+        """Append a connector, which is a function from `Batch` to `Batch`, to the buffer's chain.
 
-        Its state is part of each commit, and is restored here by `name` (default: its class's).
+        The store saves a connector's state with each commit, but not its code, so call this after
+        every `open`.
+
+        Args:
+            on: "sample" runs it on every sampled batch, and "add" on steps before they are stored.
+            name: the name under which its state is saved and restored. The default is its class's
+                name.
+
+        Returns: the same connector.
+
+        Raises: `UsageError` if it is not a callable object, if the name is in use and either
+        connector has state, or if the saved state does not fit it.
         """
         store = self._store()
         with store.reading() as state:
@@ -300,16 +458,27 @@ class Buffer(StoreSource):
                 store.writer.leave_short_path()
         return connector
 
-    def checkpoint(self, name: str, *, metadata: Any = None) -> None:
-        """Commit under a name, which pins the steps and copies none. A name in use is replaced."""
+    def checkpoint(self, name: str, *, metadata: Json = None) -> None:
+        """Commit, and give that commit a name to which `open` can rewind.
+
+        A checkpoint copies no steps, but keeps its steps on disk after they are evicted. It
+        replaces any checkpoint of the same name.
+
+        Args:
+            name: text of 1 to 200 characters.
+            metadata: JSON to keep with the checkpoint.
+        """
         self._store().require_writer().committer.checkpoint(name, metadata)
 
     def delete_checkpoint(self, name: str) -> None:
-        """Forget a checkpoint, and free the space that only it pinned."""
+        """Delete a checkpoint, and free the disk space that only it needed.
+
+        Raises: `UsageError` if there is no such checkpoint.
+        """
         self._store().require_writer().committer.delete_checkpoint(name)
 
     @property
-    def checkpoints(self) -> dict[str, Any]:
+    def checkpoints(self) -> dict[str, Json]:
         """Each checkpoint's metadata, by name, oldest first."""
         entries = self._store().run(lambda state: dict(state.checkpoints))
         names = sorted(entries, key=lambda name: entries[name]["commit"])
@@ -322,36 +491,49 @@ class Buffer(StoreSource):
 
     @property
     def capacity(self) -> int | None:
-        """The most live steps, or None."""
+        """The most steps that the store keeps, or None if there is no limit."""
         return self._config().capacity
 
     @property
     def max_bytes(self) -> int | None:
-        """The size to which the shards are held, or None."""
+        """The size in bytes to which the shards are held, or None if there is no limit."""
         return self._config().max_bytes
 
     @property
     def eviction(self) -> Eviction:
-        """What is kept."""
+        """The policy that decides which steps are kept once the store is full."""
         return cast(Eviction, self._config().eviction)
 
     @property
     def sampler(self) -> SamplerOption:
-        """What is drawn."""
+        """The sampler that `sample` and `sample_sequences` use."""
         return cast(SamplerOption, self._config().sampler)
 
     @property
     def max_uses(self) -> int | None:
-        """The draws after which a step is removed, or None."""
+        """How many times a step is sampled before it is removed, or None if there is no limit."""
         return self._config().max_uses
 
     def stats(self) -> dict[str, Any]:
-        """Lifetime counts of steps, the store's size, and this buffer's use of its cache."""
+        """Report the store's counts and sizes, and this buffer's use of its cache.
+
+        Returns: a dict of numbers. `steps` and `episodes` are those held now. `added`, `evicted`,
+        `deleted` and `sampled` count steps over the store's life, and `uses_at_eviction` is how
+        often an evicted step had been sampled, on average. `bytes` is the size of all the store's
+        files, `pinned_bytes` that of the shards that only checkpoints need, and `raw_bytes` that of
+        the steps uncompressed. `cache_bytes`, `cache_hits`, `cache_misses` and `chunks_decoded` are
+        this buffer's own.
+        """
         store = self._store()
         return store.run(store.stats)
 
     def close(self) -> None:
-        """Commit, leave the store readable by plain zarr, and release it. Safe to repeat."""
+        """Commit, leave the store readable by plain zarr, and release it.
+
+        Closing again does nothing.
+
+        Raises: `StorageError` if the commit fails. The store is released all the same.
+        """
         self._population = None
         self._handle.close()
 

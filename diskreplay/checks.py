@@ -6,12 +6,17 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+
+# Arguments that take too many types to list. The reference shows them by these names.
+ArrayLike = Annotated[Any, "ArrayLike"]
+Json = Annotated[Any, "JSON"]
+Step = Annotated[Any, "Step"]
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}

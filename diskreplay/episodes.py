@@ -1,7 +1,7 @@
 """The `episodes` of a buffer, a view or a set of stores."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,11 @@ from diskreplay.sampling.window import Fields
 
 
 class Episodes:
-    """The episodes that have a live step. Iteration gives them oldest first; indexing is by id."""
+    """The episodes of a buffer, a view, a set or a mix. Get it from their `episodes`.
+
+    It holds every episode that still has a step. It supports `len`, iteration from the oldest, and,
+    with an episode's id, `in` and indexing.
+    """
 
     def __init__(self, run: Callable[[Callable[[Population], Any]], Any]) -> None:
         self._run = run
@@ -33,20 +37,35 @@ class Episodes:
         return self.get(episode_id)
 
     def get(self, episode_id: int, *, fields: Fields = None) -> Episode:
-        """An episode, with all of its fields or only some. `KeyError` if it is gone."""
+        """Read an episode by its id, with all of its fields or only those in `fields`.
+
+        Returns: the `Episode`.
+
+        Raises: `KeyError` if the episode does not exist.
+        """
         if (episode := self._read(episode_id, fields, is_scan=False)) is None:
             raise KeyError(f"there is no episode {episode_id!r}")
         return episode
 
     def ids(self) -> Array:
-        """The episodes' ids, oldest first."""
+        """List the episodes.
+
+        Returns: their ids as int64, oldest first. In a set or a mix, they come store by store.
+        """
         return self._run(lambda population: population.episode_ids())
 
-    def find(self, where: Any) -> Array:
-        """The ids of the episodes that meet a condition, such as "length>100", or all of a list.
+    def find(self, where: str | Iterable[str]) -> Array:
+        """Find the episodes that meet a condition, such as "length>100", or all those of a list.
 
-        A key is one of the metadata, `length`, `return`, `ended`, `stream`, or a scalar or text
-        field at the episode's first step. The operators are =, !=, <, <=, >, >= and ~ (contains).
+        A condition is a key, an operator and a value. The key is one of the episode's metadata,
+        `length`, `return`, `ended`, `stream`, or a scalar or text field, read at the episode's
+        first step. The operators are `=`, `!=`, `<`, `<=`, `>`, `>=` and `~` (contains). The value
+        is JSON if it parses, and otherwise text. An episode without the key does not match, and a
+        key that no episode has gives a warning.
+
+        Returns: the episodes' ids.
+
+        Raises: `UsageError` for a malformed condition.
         """
         chosen = conditions.checked(where)
         ids, doubt = self._run(lambda each: (each.match_episodes(chosen), each.doubt_about(chosen)))
@@ -55,9 +74,10 @@ class Episodes:
         return ids
 
     def table(self) -> dict[str, Array]:
-        """The `id`, `length`, `ended`, `stream` and `metadata` of each. Reads no step data.
+        """Describe every episode, without reading any step data.
 
-        For a set of stores, the column `store` holds each one's address.
+        Returns: the columns `id`, `length`, `ended`, `stream` and `metadata`, as a dict of arrays.
+        A set or a mix adds `store`, the address of each episode's store.
         """
         return self._run(lambda population: population.episode_table())
 

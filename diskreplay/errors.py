@@ -8,7 +8,7 @@ from types import ModuleType
 
 
 class Error(Exception):
-    """The base of every diskreplay error."""
+    """The base class of diskreplay's errors."""
 
 
 class UsageError(Error, ValueError):
@@ -16,7 +16,7 @@ class UsageError(Error, ValueError):
 
 
 class SchemaError(UsageError):
-    """A step does not fit the store's fields."""
+    """A step, a value or another store does not fit the store's fields. It names the field."""
 
 
 class NoSuchEpisode(UsageError, KeyError):
@@ -27,7 +27,7 @@ class NoSuchEpisode(UsageError, KeyError):
 
 
 class NotEnoughData(Error):
-    """The store holds too little to make this draw."""
+    """There are too few eligible steps, groups or episodes to sample. The message says why."""
 
 
 class RateTimeout(Error, TimeoutError):
@@ -35,15 +35,15 @@ class RateTimeout(Error, TimeoutError):
 
 
 class LockedError(Error):
-    """Another writer has the store."""
+    """Another writer has the store open, or another server has the address."""
 
 
 class CorruptionError(Error):
-    """A stored object is missing or damaged."""
+    """A stored file is missing or damaged. `diskreplay repair` salvages the rest."""
 
 
 class StorageError(Error, OSError):
-    """The disk or the bucket failed a request. What was committed is intact."""
+    """The disk, the bucket or the learner failed a request. What was committed is intact."""
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array
+from diskreplay.checks import ArrayLike
 from diskreplay.codecs.settings import in_full
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.legacy import Unpickled
@@ -18,12 +19,17 @@ from diskreplay.schema.schema import Schema, checked_declaration, fields_from_js
 
 @dataclass(frozen=True)
 class Fifo(Unpickled):
-    """Keep exactly the newest `capacity` steps."""
+    """Evict the oldest steps first, so that the store keeps exactly the newest `capacity` steps."""
 
 
 @dataclass(frozen=True)
 class Reservoir(Unpickled):
-    """Keep a fair sample of all that was ever offered: single steps, or whole episodes."""
+    """Keep a uniform random sample of everything that was ever added, by reservoir sampling.
+
+    Args:
+        unit: "step" keeps single steps, so no windows, sequences or episodes can be sampled.
+            "episode" keeps whole episodes, within `capacity` steps.
+    """
 
     unit: Literal["step", "episode"] = "step"
 
@@ -33,16 +39,21 @@ class Reservoir(Unpickled):
 
 @dataclass(frozen=True)
 class Uniform(Unpickled):
-    """Draw every eligible step with equal probability."""
+    """Sample every eligible step with equal probability."""
 
 
 @dataclass(frozen=True)
 class Prioritized(Unpickled):
-    """Draw in proportion to `(priority + eps) ** alpha`.
+    """Sample steps in proportion to `(priority + eps) ** alpha`, as in prioritized replay.
 
-    A draw of probability `P` gets the weight `(P_min / P) ** beta`, where `P_min` is the least
-    positive probability in the buffer or in the batch, as `normalize` says. With `beta_steps`,
-    beta rises evenly to 1 over that many calls.
+    A step that is sampled with probability `P` gets the importance weight `(P_min / P) ** beta`.
+
+    Args:
+        beta_steps: `beta` rises linearly to 1 over this many sampling calls. None keeps it fixed.
+        normalize: whether `P_min` is the least positive probability in the "buffer" or in the
+            "batch".
+
+    Raises: `UsageError` if `alpha`, `beta` or `eps` is negative or not finite.
     """
 
     alpha: float = 0.6
@@ -61,10 +72,12 @@ class Prioritized(Unpickled):
 
 @dataclass(frozen=True)
 class Epochs(Unpickled):
-    """Draw every step once a pass, in shuffled order. New steps join the next pass.
+    """Sample every step once in each pass, in shuffled order. New steps join the next pass.
 
-    With `pool`, a size such as "1GB", blocks of consecutive steps come in shuffled order, and
-    steps are shuffled within a rolling pool of blocks. A pass then reads each byte about once.
+    Args:
+        pool: a size such as "1GB", for a store that is far larger than the cache. Blocks of
+            consecutive steps are then read in shuffled order, and steps are shuffled within a
+            rolling pool of that size, so a pass reads each byte about once.
     """
 
     pool: int | str | None = None
@@ -77,30 +90,49 @@ class Epochs(Unpickled):
 
 
 class Sampler(ABC):
-    """The base of a sampler of your own. It is not stored, so pass it whenever you open the store.
+    """The base class for a sampler of your own, which defines `propose` and perhaps `weights`.
 
-    A step's *rank* is its index in `ids()` of the buffer, view or set, so 0 is the oldest.
+    It chooses steps by *rank*, which is the index in `ids()` of the buffer, view or set, so 0 is
+    the oldest step. It is not saved in the store, so pass it to every `open`.
     """
 
     @abstractmethod
-    def propose(self, n: int, size: int, rng: np.random.Generator) -> Any:
-        """Return `n` ranks below `size`. The store asks again for any that are not eligible.
+    def propose(self, n: int, size: int, rng: np.random.Generator) -> ArrayLike:
+        """Choose `n` candidate ranks among `size` steps.
 
-        Take all randomness from `rng`, and keep no other state, so that a run resumes exactly.
+        It is called again to replace any that are not eligible. Take all randomness from `rng`, and
+        keep no other state, so that a run resumes exactly.
+
+        Returns: `n` whole numbers from 0 to `size - 1`. For anything else, the sampling call raises
+        `UsageError`.
         """
 
-    def weights(self, ranks: Array, size: int) -> Any:
-        """The importance weight of each drawn rank. By default they are all 1."""
+    def weights(self, ranks: Array, size: int) -> ArrayLike:
+        """Give the importance weights of the sampled ranks. By default they are all 1.
+
+        Returns: a finite number for each rank, none of them negative.
+        """
         return np.ones(len(ranks))
 
 
 @dataclass(frozen=True)
 class RateLimit:
-    """Keep the steps drawn near `samples_per_insert * (added - min_size)`, by making calls wait.
+    """Keep a replay ratio, by making sampling and adding wait for each other.
 
-    A call waits while its side is `slack` drawn steps ahead. A draw also waits until `min_size`
-    steps are live, and enough are eligible. After `timeout` seconds, a draw raises `NotEnoughData`
-    and an add raises `TimeoutError`.
+    It holds the number of steps sampled near `samples_per_insert * (added - min_size)`. Pass it to
+    `open` as `limit`.
+
+    Args:
+        samples_per_insert: how many steps to sample for each one added. Each step of a sequence
+            counts.
+        min_size: sampling waits until the store holds this many steps, and enough are eligible.
+        slack: a call waits while its side is already this many sampled steps ahead, so it may
+            overshoot by its own size.
+        timeout: after this many seconds, a sampling call raises `NotEnoughData` and an add raises
+            `TimeoutError`. None waits without end.
+
+    Raises: `UsageError` if `samples_per_insert` or `slack` is not positive, or another value is
+    negative.
     """
 
     samples_per_insert: float

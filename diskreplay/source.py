@@ -4,7 +4,7 @@ import inspect
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
@@ -13,6 +13,7 @@ import numpy as np
 
 from diskreplay import checks, conditions
 from diskreplay.batch import Array, Batch, Episode, unflattened
+from diskreplay.checks import ArrayLike
 from diskreplay.episodes import Episodes
 from diskreplay.errors import NoSuchEpisode, UsageError
 from diskreplay.legacy import Unpickled
@@ -31,13 +32,18 @@ from diskreplay.store.limiter import Held
 BLOCK_BYTES = 2**24
 
 Result = TypeVar("Result")
-Narrowed = TypeVar("Narrowed")
+Connector = TypeVar("Connector", bound=Callable[..., Any])
+ViewType = TypeVar("ViewType")
 # `choose_steps`, or what stands in for it in a batch that is planned ahead.
 Choose = Callable[..., tuple[Array, Array]]
 
 
-class Source(ABC, Unpickled, Generic[Narrowed]):
-    """What can be drawn from. `Narrowed` is the type of its views."""
+class Source(ABC, Unpickled, Generic[ViewType]):
+    """What can be drawn from. `ViewType` is the type of its views."""
+
+    @property
+    @abstractmethod
+    def metadata(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def flush(self) -> None: ...
@@ -47,19 +53,22 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
 
     @property
     def episodes(self) -> Episodes:
-        """The episodes: `len`, iteration, and `[episode id]`."""
+        """The episodes, which you can count, iterate over, search, and look up by id."""
         return Episodes(self._run)
 
     @property
     def schema(self) -> dict[str, Field]:
-        """The fields by name. Before its first step, a store has the declared ones."""
+        """The fields by name. Before its first step, a store has only the declared ones."""
         return self._run(lambda population: population.fields())
 
     def __len__(self) -> int:
         return self._run(lambda population: population.size)
 
     def ids(self) -> Array:
-        """The ids of the live steps, oldest first."""
+        """List the steps that are held now.
+
+        Returns: their ids as int64, oldest first. In a set or a mix, they come store by store.
+        """
         return self._run(lambda population: population.ids())
 
     def sample(
@@ -74,18 +83,31 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         beta: float | None = None,
         fields: Fields = None,
     ) -> Batch:
-        """Draw `n` steps with the sampler. A step whose window has lost a step is not drawn.
+        """Sample `n` steps with the sampler.
+
+        `n_step`, `stack` and `offsets` read a *window* of steps around each sampled one, within its
+        episode. A step is *eligible* unless its window includes a step that has been removed. Under
+        a `RateLimit`, every sampling call may wait for adds to catch up.
 
         Args:
-            n_step: `reward` becomes the discounted sum over m <= n_step steps, and `next_obs` and
-                the flags are the last one's. `discounts` is `gamma ** m`, or 0 if terminated.
-            stack: `obs` and `next_obs` become `[n, stack, ...]`, oldest first. An episode's first
-                frame repeats.
-            offsets: time shifts for each field, as in `{"action": range(16)}`. An episode's edges
-                repeat, and `valid[field]` marks the real entries.
-            replace: whether a step may come twice.
-            beta: overrides a prioritized sampler's for this call.
-            fields: read only these.
+            n_step, gamma: `reward` becomes the sum over m <= n_step steps, discounted by `gamma`,
+                and `next_obs` and the flags are those of the last one. The batch's `discounts` is
+                `gamma ** m`, or 0 where the episode terminated.
+            stack: `obs` and `next_obs` become stacks of frames, `[n, stack, ...]`, oldest first. At
+                an episode's start, its first frame repeats.
+            offsets: time shifts by field, as in `{"action": range(16)}`. Past an episode's edge,
+                its first or last value repeats, and the batch's `valid[field]` marks the real
+                entries.
+            replace: whether a step may come more than once in the batch.
+            beta: overrides a `Prioritized` sampler's `beta` for this call.
+            fields: the fields to read. By default all are read.
+
+        Returns: a `Batch` of `[n, ...]` arrays, with `ids`, `episode_ids`, `weights` and
+        `discounts`.
+
+        Raises: `NotEnoughData` if too few steps are eligible, or a rate limit's timeout passes;
+        `UsageError` if a field that is named or needed does not exist, or two options shape the
+        same field.
         """
         options = WindowOptions(n_step, gamma, stack, offsets, fields)
 
@@ -126,7 +148,7 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
 
     def get(
         self,
-        ids: Any,
+        ids: ArrayLike,
         *,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -134,10 +156,15 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         offsets: Offsets = None,
         fields: Fields = None,
     ) -> Batch:
-        """Read steps by `[n]` or `[n, length]` ids, with the same window options as `sample`.
+        """Read steps by id. It takes the same window options as `sample`.
 
-        Among `[n, length]` ids, -1 gives padding. Raises `KeyError` if a step or any of its window
-        is gone.
+        `ids` has the shape `[n]` or `[n, length]`. In the second, as sequences give it, -1 reads as
+        padding. No connector runs, and the steps do not count as sampled.
+
+        Returns: a `Batch` whose arrays start with the shape of `ids`.
+
+        Raises: `KeyError` if a step does not exist, or its window includes one that has been
+        removed.
         """
         given = np.atleast_1d(self._whole_ids(ids))
         if given.ndim > 2:
@@ -174,15 +201,26 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         burn_in: int = 0,
         stride: int = 1,
     ) -> Batch:
-        """Draw `[n, burn_in + length, ...]` runs of one stream. The sampler draws `start_ids`.
+        """Sample `n` sequences of `length` consecutive steps, each from one stream.
+
+        The sampler chooses each sequence's first step after the burn-in, which the batch gives as
+        `start_ids`.
 
         Args:
-            pad: let any step start a sequence, and fill its end with zeros; see `mask`.
-            across_episodes: run on into the stream's next episodes, and add the field `is_first`.
-            stack: as in `sample`, for each step.
-            burn_in: put this many earlier steps in front, masked where the episode has none.
-                They do not count as drawn.
-            stride: only every so many steps of an episode start a sequence, and count in weights.
+            pad: let any step start a sequence, and fill the end with zeros if the steps run out.
+            across_episodes: continue into the stream's next episodes, and add the field `is_first`.
+            beta, fields: as for `sample`.
+            stack: as for `sample`, for each step of the sequence.
+            burn_in: put this many earlier steps in front, padded where the episode has none. They
+                do not count as sampled.
+            stride: only steps 0, stride, 2 * stride and so on of an episode start a sequence, and
+                only they count in the importance weights.
+
+        Returns: a `Batch` of `[n, burn_in + length, ...]` arrays, with a `mask` that is false on
+        padding, and a weight for each sequence.
+
+        Raises: `NotEnoughData` if no step can start such a sequence; `UsageError` under
+        `Reservoir(unit="step")`, or for `across_episodes` in a view of chosen episodes.
         """
         length, burn_in = checked_length("length", length), checked_length("burn_in", burn_in, 0)
         run = Reach(burn_in, length - 1, not pad, bool(across_episodes), length)
@@ -217,11 +255,21 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         replace: bool = False,
         fields: Fields = None,
     ) -> Batch:
-        """Draw `n` values of the field `by`, equally likely, each with its steps in order.
+        """Sample `n` groups of steps that share a value of the field `by`.
+
+        A group's steps come oldest first. Every group is equally likely, whatever the sampler.
 
         Args:
-            size: take a random run of this many members, in place of all.
-            pad: with `size`, also draw smaller groups.
+            size: take a random run of this many steps from each group, in place of all its steps.
+            pad: with `size`, also sample smaller groups, and pad them.
+            replace: whether a group may come more than once in the batch.
+            fields: the fields to read. By default all are read.
+
+        Returns: a `Batch` of `[n, size, ...]` arrays, with a `mask` that is false on padding.
+        Without `size`, they are as wide as the largest group in the batch.
+
+        Raises: `NotEnoughData` if there are too few groups; `UsageError` if `by` is not a single
+        field.
         """
         shape = GroupShape(None if size is None else checked_length("size", size), pad, replace)
 
@@ -235,7 +283,15 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         return self._draw(n, take)
 
     def sample_episodes(self, n: int) -> list[Episode]:
-        """Draw, equally likely and with replacement, episodes that have lost no step."""
+        """Sample `n` episodes with replacement, from those that have lost no step.
+
+        Every such episode is equally likely, whatever the sampler. Open episodes count too.
+
+        Returns: a list of `n` `Episode`s.
+
+        Raises: `NotEnoughData` if there is no such episode; `UsageError` under
+        `Reservoir(unit="step")`.
+        """
 
         def take(population: Population, count: int) -> tuple[list[Episode], Array]:
             records = choose_episodes(population, count)
@@ -247,10 +303,18 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         return self._draw(n, take)
 
     def batches(self, n: int, *, prefetch: int = 2, **options: Any) -> Generator[Batch, None, None]:
-        """Endless results of `sample`, or of `sample_sequences` if `options` has `length`.
+        """Sample batches without end, on a background thread that works ahead.
 
-        Up to `prefetch` batches are drawn ahead, and count as drawn even if never taken. From a
-        bucket, their requests are all under way at once.
+        Args:
+            prefetch: how many batches to sample ahead. They count as sampled even if you never take
+                them, so a run that must resume exactly needs 0. From a bucket, they are all fetched
+                at once.
+            options: those of `sample` or, if `length` is among them, those of `sample_sequences`.
+
+        Returns: a generator of `Batch`es. An error in sampling is raised where its batch would have
+        come.
+
+        Raises: `UsageError` for an option that the sampling call does not take.
         """
         call: Any = Source.sample_sequences if "length" in options else Source.sample
         try:
@@ -266,18 +330,27 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         self,
         *,
         last: int | None = None,
-        episodes: Any = None,
-        where: Any = None,
+        episodes: ArrayLike | None = None,
+        where: str | Iterable[str] | None = None,
         seed: int | None = None,
-    ) -> Narrowed:
-        """The reading calls over a subset, with a generator and a pass of its own.
+    ) -> ViewType:
+        """Make a view of a subset of the steps, which has all the reading and sampling calls.
+
+        A view copies nothing, and has its own random generator and its own pass under `Epochs`.
 
         Args:
-            last: the newest this many steps, whichever they are at each call. They are divided
-                among a set's stores by size, and among a mix's sources by share.
-            episodes: the ids of some episodes. In a mix, a source with none loses its share.
-            where: conditions, as for `episodes.find`. The view follows new episodes and new tags.
-            seed: seeds the view. By default its seed follows from this one's.
+            last: only the newest this many steps, whichever they are at each call. A set divides
+                them among its stores by size, and a mix among its sources by share.
+            episodes: only the episodes with these ids. In a mix, a source with none of them loses
+                its share.
+            where: only the episodes that meet these conditions, as for `Episodes.find`. The view
+                follows new episodes and changes to their metadata.
+            seed: seeds the view. By default the seed follows from its parent's.
+
+        Returns: a `View` for a buffer or a view, a `Many` for a set, and a `Mix` for a mix.
+
+        Raises: `KeyError` if one of `episodes` does not exist; `UsageError` for a malformed
+        condition.
         """
         last = None if last is None else checks.whole("last", last)
         ids = None if episodes is None else np.unique(self._episode_ids(episodes))
@@ -289,11 +362,16 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         return narrow(self, choice, seed)
 
     def statistics(self, fields: Fields = None) -> dict[str, dict[str, Any]]:
-        """For each numeric field: `count`, `min`, `max`, `mean`, `std`, and the quantiles `q01`,
-        `q10`, `q50`, `q90` and `q99`.
+        """Compute the statistics of numeric fields, or of all of them by default.
 
-        Each has a value for each element of a vector, or each channel of a picture. NaN is left
-        out. It reads every step, a block at a time, and skips any that go meanwhile.
+        It reads every step, in bounded memory. NaN is left out, and so are steps that are removed
+        meanwhile.
+
+        Returns: for each field, a dict of `count`, `min`, `max`, `mean`, `std`, and the quantiles
+        `q01`, `q10`, `q50`, `q90` and `q99`. Each has a value for each element of a vector, or each
+        channel of a picture. With no steps, the result is empty.
+
+        Raises: `UsageError` if a field that is named does not exist, or is text.
         """
         known, ids = self.schema, self.ids()
         names = self._run(lambda each: each.schema.select(fields)) if len(ids) else []
@@ -329,7 +407,7 @@ class Source(ABC, Unpickled, Generic[Narrowed]):
         """`attempt` a call under every lock that it needs, with signal handlers held back."""
 
     @abstractmethod
-    def _narrow(self, population: Population, choice: Subset, seed: int | None) -> Narrowed: ...
+    def _narrow(self, population: Population, choice: Subset, seed: int | None) -> ViewType: ...
 
 
 def _read_stacks(
@@ -354,8 +432,8 @@ def attempt(population: Population, call: Callable[[Population], Result]) -> Res
         raise
 
 
-def narrow(source: Source[Narrowed], choice: Subset, seed: int | None) -> Narrowed:
-    def make(population: Population) -> Narrowed:
+def narrow(source: Source[ViewType], choice: Subset, seed: int | None) -> ViewType:
+    def make(population: Population) -> ViewType:
         ids = choice.episodes
         if ids is not None and (gone := population.find_episodes(ids, anywhere=True) < 0).any():
             raise NoSuchEpisode(f"there is no episode {ids[gone][0]}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+from diskreplay.checks import Json
 from diskreplay.errors import UsageError
 from diskreplay.handle import Handle
 from diskreplay.native.rng import derive_seed
@@ -38,16 +39,23 @@ class StoreSource(Source["View"]):
         self._population: StorePopulation | None = None
 
     def flush(self) -> None:
-        """Commit all changes, all or nothing, and wait until they are safe from power loss."""
+        """Commit all changes, and wait until they would survive a power loss.
+
+        A commit happens whole or not at all. In a reader, this does nothing.
+        """
         self._store().flush()
 
     def refresh(self) -> bool:
-        """In a reader, catch up with the newest commit. True if there was a newer one."""
+        """Catch a reader up with the store's newest commit.
+
+        Returns: whether there was a newer commit. For a writer, or a reader of a checkpoint, it is
+        False.
+        """
         return self._store().refresh()
 
     @property
-    def metadata(self) -> dict[str, Any]:
-        """A copy of the store's own JSON, such as joint names and the frame rate."""
+    def metadata(self) -> dict[str, Json]:
+        """A copy of the store's own metadata, such as joint names and the frame rate."""
         return self._store().run(lambda state: deepcopy(dict(state.metadata)))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,7 +94,10 @@ class StoreSource(Source["View"]):
 
 
 class View(StoreSource):
-    """Some of a buffer's steps. A pickled or forked copy draws its own random sequence."""
+    """A subset of a buffer's steps, which can be read and sampled. Get one from `Buffer.view`.
+
+    A pickled or forked copy samples with a random sequence of its own.
+    """
 
 
 def store_of(source: StoreSource) -> Store:

@@ -12,7 +12,15 @@ NAMES = "auto", "zstd", "blosc", "delta", "jpeg", "h264", None
 
 @dataclass(frozen=True)
 class Jpeg:
-    """Store each picture as a JPEG. `quality` is from 1 to 100."""
+    """A lossy codec that stores each picture as a JPEG, for cameras in online training.
+
+    A field with this codec also takes a ready JPEG as `bytes`, and keeps it as it is.
+
+    Args:
+        quality: from 1 to 100. A higher one keeps more detail.
+
+    Raises: `UsageError` if `quality` is out of range.
+    """
 
     name: ClassVar[str] = "jpeg"
     quality: int = 90
@@ -23,12 +31,15 @@ class Jpeg:
 
 @dataclass(frozen=True)
 class H264:
-    """Store pictures as H.264 video.
+    """A lossy codec that stores pictures as H.264 video, for recordings and datasets.
 
     Args:
-        crf: from 1 to 51. A lower one keeps more detail, and 6 more about halves the size.
-        group: the most frames that depend on one another, rounded down to a power of two. Longer
-            groups are smaller, and slower to read at random.
+        crf: the constant rate factor, from 1 to 51. A lower one keeps more detail, and adding 6
+            about halves the size.
+        group: the most frames that depend on one another, from 1 to 256, rounded down to a power of
+            two. Longer groups are smaller, and slower to read at random.
+
+    Raises: `UsageError` if either is out of range.
     """
 
     name: ClassVar[str] = "h264"

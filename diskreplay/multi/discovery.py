@@ -13,15 +13,21 @@ from diskreplay.backends.backend import FOLDER
 from diskreplay.errors import Error, StorageError, UsageError, import_extra
 from diskreplay.urls import Address, Secrets, absolute_url, shown_url
 
+Addresses = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Options = Mapping[str, Any] | None
 
 
-def find_stores(urls_or_glob: Any, storage_options: Options = None) -> list[str]:
-    """The absolute addresses of the stores that a path or URL names, or that a list of them does.
+def find_stores(urls_or_glob: Addresses, storage_options: Options = None) -> list[str]:
+    """List the stores that `open_many` would open.
 
-    Each is a store, a folder whose children are stores, or a glob. A list keeps its order, and
-    what one entry names is sorted, with `run-2` before `run-10`. An entry that names no store is
-    refused.
+    Args:
+        urls_or_glob: a store, a folder whose children are stores, a glob, or a list of these.
+        storage_options: fsspec's options for the URLs.
+
+    Returns: the stores' absolute paths or URLs. A list keeps its order, and the stores that one
+    entry names are sorted, with `run-2` before `run-10`.
+
+    Raises: `UsageError` if an entry names no store.
     """
     found: list[str] = []
     for address in addresses(urls_or_glob):

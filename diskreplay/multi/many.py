@@ -2,13 +2,16 @@
 
 import os
 import secrets
+from collections import ChainMap
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from diskreplay import checks
 from diskreplay.backends.backend import MissingObject
+from diskreplay.checks import Json
 from diskreplay.errors import UsageError
 from diskreplay.multi import discovery
 from diskreplay.multi.members import Members
@@ -30,7 +33,7 @@ __all__ = ["Many", "open_many"]
 
 
 def open_many(
-    urls_or_glob: Any,
+    urls_or_glob: discovery.Addresses,
     mode: str = "r",
     *,
     sampler: SamplerOption | None = None,
@@ -44,17 +47,25 @@ def open_many(
     fields: Fields = None,
     **refused: Any,
 ) -> "Many":
-    """Read many stores as one, following them as they grow and as new ones appear.
+    """Open many stores for reading as one set, which follows them as they grow and as more appear.
 
     Args:
         urls_or_glob: a store, a folder whose children are stores, a glob, or a list of these.
-        sampler: draws over all the steps. By default, the one that the stores agree on.
-        refresh_every: a call first catches up if this many seconds have passed since the last
-            time. None: only `refresh` does.
+        mode: only "r" is accepted.
+        sampler: samples from all the steps together. The default is the one that the stores agree
+            on.
+        refresh_every: a call first catches up with the stores if this many seconds have passed
+            since the last time. With None, only `refresh` does.
         allow_empty: accept an address that names no store yet.
-        cache: a bound on the step data held in RAM, for all the stores together.
+        cache: the most step data to hold in RAM, for all the stores together.
         checkpoint: read each store at its checkpoint of this name.
-        fields: read only these, so that only they must agree. Floats take the widest type.
+        fields: read only these fields, so that only they must agree. Floats take the widest type.
+        seed, cache_dir, storage_options: as for `open`.
+
+    Returns: the set, as a `Many`.
+
+    Raises: `SchemaError` if the stores' fields differ; `UsageError` if an address names no store,
+    if the stores' samplers differ and none is given, or for any other keyword.
     """
     for name in [*refused, *([f"mode={mode!r}"] if mode != "r" else [])]:
         raise UsageError(f"open_many does not take {name}: it only reads, and dr.open writes")
@@ -63,7 +74,7 @@ def open_many(
     options = {
         "cache_dir": None if cache_dir is None else absolute_url(cache_dir),
         "checkpoint": checkpoint,
-        "storage_options": dict(storage_options or {}),
+        "storage_options": checks.mapping("storage_options", storage_options),
     }
     members = Members(
         discovery.addresses(urls_or_glob),
@@ -78,10 +89,10 @@ def open_many(
 
 
 class Many(StoreSet["Many"]):
-    """Several stores as one, or a view of them. Get one from `open_many`.
+    """A set of stores that is read as one, or a view of such a set. Get one from `open_many`.
 
-    It is safe to share between threads. A pickled or forked copy knows the steps by the same ids,
-    and draws its own random sequence.
+    It supports `len` and `with`, and is safe to share between threads. A pickled or forked copy
+    knows the steps by the same ids, and samples with a random sequence of its own.
     """
 
     def __init__(
@@ -104,22 +115,37 @@ class Many(StoreSet["Many"]):
 
     @property
     def sampler(self) -> SamplerOption:
+        """The sampler that chooses among the steps of all the stores."""
         return self._members.sampler or Uniform()
 
+    @property
+    def metadata(self) -> dict[str, Json]:
+        """A copy of the stores' metadata, merged. Where they disagree, the first of `urls` wins."""
+        return self._run_on_union(
+            lambda union: deepcopy(
+                dict(ChainMap(*(p.state.metadata for p in union.parts.values())))
+            )
+        )
+
     def flush(self) -> None:
-        """Does nothing, as in any reader."""
+        """Do nothing, as a set only reads. It is here so that a set can stand in for a buffer."""
         with self._members.locked():
             pass
 
     def refresh(self) -> bool:
-        """Catch up with each store's newest commit, and with new stores. True if there were any."""
+        """Catch up with each store's newest commit, and look for stores that have come or gone.
+
+        Returns: whether anything changed.
+
+        Raises: `SchemaError` if a new store's fields differ from the others'.
+        """
         with self._members.locked():
             changed = self._members.refresh()
             self._union()
             return changed
 
     def close(self) -> None:
-        """Release the stores. A view leaves them open. Safe to repeat."""
+        """Release the stores. Closing a view, or closing again, does nothing."""
         with self._members.locked(may_be_closed=True):
             if not self._is_view:
                 self._members.close()

@@ -2,15 +2,17 @@
 
 import os
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterable
 from copy import copy
 from functools import partial
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array, Batch
+from diskreplay.checks import Json
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, MAX_STORES, SHIFT, Numbering, apportion
@@ -32,20 +34,25 @@ _MAX_SOURCES = 64
 
 
 def mix(
-    sources: Iterable[Source[Any]],
+    sources: Iterable[Annotated[Source[Any], "Buffer | View | Many | Mix"]],
     shares: Iterable[float] | None = None,
     shuffle: bool = False,
     *,
     fields: Fields = None,
 ) -> "Mix":
-    """Draw each batch from several sources in fixed shares, however large each one is.
+    """Combine sources so that each gives a fixed share of every batch, however large it is.
 
     Args:
-        sources: buffers, views, or sets from `open_many`. Each draws with its own sampler and
-            runs its own connectors, and its rows follow those of the source before it.
-        shares: one for each source, in any unit. By default they are equal.
-        shuffle: put the rows in random order, so that any slice of a batch is a fair one.
-        fields: read only these, so that only they must agree. Floats take the widest type.
+        sources: 1 to 64 buffers, views or sets. Each uses its own sampler and runs its own
+            connectors.
+        shares: a number for each source, in any unit. By default they are equal.
+        shuffle: put a batch's rows in random order. By default they come source by source.
+        fields: read only these fields, so that only they must agree. Floats take the widest type.
+
+    Returns: the `Mix`.
+
+    Raises: `SchemaError` if the sources' fields differ; `UsageError` if the shares are negative,
+    all 0, or not one for each source.
     """
     is_list = isinstance(sources, Iterable) and not isinstance(sources, str)
     listed = list(sources) if is_list else []
@@ -66,7 +73,11 @@ def mix(
 
 
 class Mix(StoreSet["Mix"]):
-    """Several sources drawn in fixed shares, or a view of them. Get one from `mix`."""
+    """Several sources that are sampled in fixed shares, or a view of them. Get one from `mix`.
+
+    It supports `len` and `with`, and has ids of its own. If one source cannot give its share, a
+    sampling call raises `NotEnoughData`, and samples from none.
+    """
 
     _shuffle = False
     _chosen: list[str] | None = None
@@ -89,17 +100,25 @@ class Mix(StoreSet["Mix"]):
         self._schemas: list[object] = []
         self._closed = False
 
+    @property
+    def metadata(self) -> dict[str, Json]:
+        """A copy of the sources' metadata, merged. Where they disagree, the first source wins."""
+        return dict(ChainMap(*(source.metadata for source in self._open_sources())))
+
     def flush(self) -> None:
-        """Commit the sources that are writers."""
+        """Commit each source that is a writer."""
         for source in self._open_sources():
             source.flush()
 
     def refresh(self) -> bool:
-        """Catch each source up with its newest commit. True if any had a newer one."""
+        """Catch each source up with its newest commit.
+
+        Returns: whether any source changed.
+        """
         return sum(source.refresh() for source in self._open_sources()) > 0
 
     def close(self) -> None:
-        """Stop using the sources, which stay open."""
+        """Close the mix. Its sources stay open."""
         self._closed = True
 
     def __repr__(self) -> str:

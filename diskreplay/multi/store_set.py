@@ -2,29 +2,28 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array
+from diskreplay.checks import ArrayLike
 from diskreplay.errors import UsageError
 from diskreplay.multi.numbering import LOCAL, SHIFT, split
 from diskreplay.multi.union import Union
-from diskreplay.source import Narrowed, Result, Source
+from diskreplay.source import Connector, Result, Source, ViewType
 from diskreplay.storage.ledger import Ledger
 from diskreplay.store import edits
 from diskreplay.store.connectors import Chain
 from diskreplay.store.store import Store
-
-Connector = TypeVar("Connector", bound=Callable[..., Any])
 
 _COUNTS = ("steps", "episodes", "added", "evicted", "deleted", "sampled")
 _SIZES = ("bytes", "pinned_bytes", "raw_bytes")
 _CACHE_COUNTS = ("cache_bytes", "cache_hits", "cache_misses", "chunks_decoded")
 
 
-class StoreSet(Source[Narrowed]):
+class StoreSet(Source[ViewType]):
     """Several stores, or a view of them. Its population is a `Union`."""
 
     _chain: Chain | None  # None in a connector's reader.
@@ -33,15 +32,25 @@ class StoreSet(Source[Narrowed]):
     def close(self) -> None: ...
 
     def locate(self, id: int) -> tuple[str, int]:
-        """The address of a step's or an episode's store, and the id that it has there."""
+        """Find the store that a step's or an episode's id belongs to.
+
+        Returns: the store's path or URL, and the id within that store.
+
+        Raises: `KeyError` if the id belongs to none of the stores.
+        """
         id = checks.whole("id", id, least=0)
         part = self._run_on_union(lambda union: union.parts.get(id >> SHIFT))
         if part is None:
             raise KeyError(f"id {id} belongs to none of these stores")
         return part.store.backend.url, id & LOCAL
 
-    def priorities(self, ids: Any) -> Array:
-        """Raw priorities. `KeyError` for an id that is gone."""
+    def priorities(self, ids: ArrayLike) -> Array:
+        """Read the priorities of some steps, as `Buffer.priorities` does.
+
+        Returns: a float64 array in the shape of `ids`.
+
+        Raises: `KeyError` if a step does not exist.
+        """
         ids = self._whole_ids(ids)
         values = np.full(ids.size, np.nan)
 
@@ -51,8 +60,16 @@ class StoreSet(Source[Narrowed]):
         self._for_each_store(ids.ravel(), read)
         return edits.require_priorities(ids, values.reshape(ids.shape))
 
-    def update_priorities(self, ids: Any, values: Any) -> int:
-        """Set raw priorities. Ids that are gone are skipped; returns how many were not."""
+    def update_priorities(self, ids: ArrayLike, values: ArrayLike) -> int:
+        """Set the priorities of some steps, as `Buffer.update_priorities` does.
+
+        They are stored only for a mix's source that is a writer.
+
+        Returns: the number of ids whose steps exist.
+
+        Raises: `UsageError` if a priority is negative, NaN or infinite, or if the shapes do not
+        match.
+        """
         ids, values = edits.checked_priorities(self._whole_ids(ids), values)
 
         def update(store: Store, rows: Array, own: Array) -> int:
@@ -61,7 +78,14 @@ class StoreSet(Source[Narrowed]):
         return sum(self._for_each_store(ids, update))
 
     def use(self, connector: Connector, on: str = "sample", name: str | None = None) -> Connector:
-        """Chain a connector, to run on every draw. Its state is not stored."""
+        """Append a connector that runs on every sampled batch, as `Buffer.use` does.
+
+        Its state is not stored.
+
+        Returns: the same connector.
+
+        Raises: `UsageError` for `on="add"`.
+        """
         if on == "add":
             raise UsageError("a set of stores only reads; use on='add' with a store's own writer")
         if (chain := self._chain) is None:
@@ -70,7 +94,10 @@ class StoreSet(Source[Narrowed]):
         return connector
 
     def stats(self) -> dict[str, Any]:
-        """The stores' own statistics added up, and how many `stores` there are."""
+        """Add up the stores' counts and sizes.
+
+        Returns: the keys of `Buffer.stats`, and `stores`, the number of stores.
+        """
 
         def add_up(union: Union) -> dict[str, Any]:
             stores = {part.store: part.state for part in union.parts.values()}
@@ -93,7 +120,7 @@ class StoreSet(Source[Narrowed]):
         self.close()
 
     @abstractmethod
-    def _for_connectors(self) -> Narrowed:
+    def _for_connectors(self) -> ViewType:
         """The same steps, read with no connector."""
 
     @staticmethod

@@ -1,6 +1,7 @@
 """The description of one field."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -22,15 +23,21 @@ _ASSUMED_RAGGED_BYTES = 64
 
 @dataclass(frozen=True, init=False, repr=False)
 class Field(Unpickled):
-    """The shape and dtype of one step's value.
+    """The shape, dtype and storage of one step's value of a field.
 
     Args:
-        shape: without the time dimension. A first dimension of None makes the field ragged.
+        shape: the shape without the time dimension. A first dimension of None makes the field
+            ragged.
         dtype: a NumPy boolean or numeric dtype, or `str` for text.
-        mutable: whether `update` may change it. A step may leave it out, and gets zeros.
-        compression: "zstd", "blosc" (shuffled), None, or "auto": zstd unless it gains little.
-            For frames, also "delta", which is exact, and the lossy "jpeg" and "h264", or a `Jpeg`
-            or an `H264` for other settings.
+        mutable: whether `Buffer.update` may change it. A step may leave it out, and then gets
+            zeros.
+        compression: "zstd", "blosc" (with byte shuffling), None, or "auto", which is zstd unless
+            that gains little. For frames there are also "delta", which is exact, and the lossy
+            "jpeg" and "h264". A `Jpeg` or an `H264` gives those other settings.
+
+    Raises: `SchemaError` if the shape, dtype or codec is invalid, or if they do not go together: a
+    ragged or text field cannot be mutable, and a lossy codec needs uint8 pictures that are grey or
+    RGB.
     """
 
     shape: tuple[Any, ...]
@@ -39,7 +46,11 @@ class Field(Unpickled):
     compression: Compression
 
     def __init__(
-        self, shape: Any, dtype: Any, mutable: bool = False, compression: Compression = "auto"
+        self,
+        shape: int | Sequence[int | None],
+        dtype: Any,
+        mutable: bool = False,
+        compression: Compression = "auto",
     ) -> None:
         object.__setattr__(self, "shape", _checked_shape(shape))
         object.__setattr__(self, "dtype", _checked_dtype(dtype))

@@ -4,11 +4,13 @@ import os
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum
 from functools import partial
 from math import inf, nan
 from typing import Any, Self
 
 from diskreplay import checks
+from diskreplay.checks import ArrayLike, Json, Step
 from diskreplay.errors import Error, UsageError
 from diskreplay.schema import nesting, rollouts
 from diskreplay.schema.schema import common_length
@@ -31,11 +33,15 @@ _outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
 
 
 def connect(address: str | os.PathLike[str], timeout: float = 60) -> "Client":
-    """Connect an actor to the buffer that a learner on this machine serves.
+    """Connect an actor to a buffer that a learner on this machine serves.
 
     Args:
         address: the server's `address` or, if that is the default one, the store's path or URL.
-        timeout: the seconds for which a learner that is absent, now or later, is waited for.
+        timeout: how many seconds to wait for a learner that is absent, now or in a later call.
+
+    Returns: the connected `Client`.
+
+    Raises: `StorageError` if no learner answers within `timeout`.
     """
     address = absolute_url(address)
     return Client(partial(_SocketLink, address), shown_url(address), timeout)
@@ -44,8 +50,13 @@ def connect(address: str | os.PathLike[str], timeout: float = 60) -> "Client":
 class Client:
     """Adds steps to a learner's buffer, on streams of its own. Get one from `connect`.
 
-    Calls travel in batches, so they return nothing, and the learner's refusal of one is raised by
-    a later call, which then does nothing itself. A call waits while the queue is full.
+    Calls are queued and sent in batches, so they return nothing, and they wait while the queue is
+    full. If the learner refuses a call, its error, such as a `SchemaError`, is raised by a later
+    call, which then does nothing itself. A call that waits raises `StorageError` once the learner
+    has been absent for `timeout` seconds.
+
+    A client is closed at the end of a `with` block. It cannot be pickled or used after a fork, so
+    connect in each process.
     """
 
     def __init__(self, dial: Callable[[], Link], name: str, timeout: float) -> None:
@@ -61,14 +72,14 @@ class Client:
 
     def add(
         self,
-        step: Any = None,
+        step: Step | None = None,
         /,
         *,
         stream: int | str = 0,
         priority: float | None = None,
         **fields: Any,
     ) -> None:
-        """As `Buffer.add`."""
+        """Queue one step. It takes the same arguments as `Buffer.add`."""
         if step is not None:
             fields = step if type(step) is dict and not fields else merged_step(step, fields)
         if type(stream) is not int and type(stream) is not str:
@@ -93,65 +104,74 @@ class Client:
             self._wait_for_room()
             outbox.put(Rows(fields, entry, outbox.most_steps))
 
-    def extend(self, steps: Any, *, stream: int | str = 0, priority: Any = None) -> None:
-        """As `Buffer.extend`."""
+    def extend(
+        self, steps: Step, *, stream: int | str = 0, priority: ArrayLike | None = None
+    ) -> None:
+        """Queue consecutive steps of one stream. It takes the same arguments as `Buffer.extend`."""
         count, steps = _plain(steps)
         stream, priority = checks.label("a stream", stream), checked_priorities(priority, count)
         self._send("extend", count, steps=steps, stream=stream, priority=priority)
 
     def add_batch(
         self,
-        steps: Any,
+        steps: Step,
         *,
-        streams: Any = None,
-        mask: Any = None,
-        priority: Any = None,
-        autoreset: Any = None,
+        streams: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        autoreset: str | Enum | None = None,
         final_obs: Any = None,
     ) -> None:
-        """As `Buffer.add_batch`."""
+        """Queue one step from each of N streams. It takes the arguments of `Buffer.add_batch`."""
         count, steps = _plain(steps)
         options = _row_options(count, streams, mask, priority, autoreset, final_obs)
         self._send("add_batch", count, steps=steps, **options)
 
     def add_rollout(
         self,
-        steps: Any,
+        steps: Step,
         *,
-        streams: Any = None,
-        mask: Any = None,
-        priority: Any = None,
-        autoreset: Any = None,
+        streams: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        autoreset: str | Enum | None = None,
         final_obs: Any = None,
     ) -> None:
-        """As `Buffer.add_rollout`."""
+        """Queue `[time, stream, ...]` arrays. It takes the arguments of `Buffer.add_rollout`."""
         given = RowOptions(streams, mask, priority, autoreset, final_obs)
         steps, given, (length, width) = rollouts.flatten(steps, given)
         options = _row_options(width, *given)
         self._send("add_batch", length * width, steps=_nested(steps), **options)
 
-    def add_episode(self, steps: Any, *, stream: int | str = 0, metadata: Any = None) -> None:
-        """As `Buffer.add_episode`."""
+    def add_episode(self, steps: Step, *, stream: int | str = 0, metadata: Json = None) -> None:
+        """Queue one whole episode. It takes the same arguments as `Buffer.add_episode`."""
         count = common_length(Given.episode(steps).columns)
         stream, metadata = checks.label("a stream", stream), checks.json_value("metadata", metadata)
         steps = _nested(Given.many(steps))
         self._send("add_episode", count, steps=steps, stream=stream, metadata=metadata)
 
-    def end_episode(self, stream: int | str = 0, *, metadata: Any = None) -> None:
-        """As `Buffer.end_episode`."""
+    def end_episode(self, stream: int | str = 0, *, metadata: Json = None) -> None:
+        """Have the learner cut the stream's open episode, as `Buffer.end_episode` does."""
         stream, metadata = checks.label("a stream", stream), checks.json_value("metadata", metadata)
         self._send("end_episode", 0, stream=stream, metadata=metadata)
 
     def discard_episode(self, stream: int | str = 0) -> None:
-        """As `Buffer.discard_episode`."""
+        """Have the learner remove the stream's open episode, as `Buffer.discard_episode` does."""
         self._send("discard_episode", 0, stream=checks.label("a stream", stream))
 
     def flush(self) -> None:
-        """Wait until the learner has committed every step that this client has added."""
+        """Wait until the learner has committed every step that this client has added.
+
+        Raises: the learner's error for an earlier call, if it refused one; `StorageError` if the
+        learner cannot commit, or is absent for `timeout` seconds.
+        """
         _reach(self._outbox, Mark(commit=True))
 
     def close(self) -> None:
-        """Flush, cut this client's open episodes, and disconnect. Safe to repeat."""
+        """Flush, cut this client's open episodes, and disconnect. Closing again does nothing.
+
+        Raises: the errors of `flush`. The client is closed all the same.
+        """
         if self._finalizer.detach():
             _leave(self._outbox, None)
 

@@ -20,7 +20,10 @@ _logger = logging.getLogger("diskreplay")
 
 
 class Server:
-    """Takes actors' steps into a buffer, in the background. Get one from `Buffer.serve`."""
+    """Adds actors' steps to a buffer, in the background. Get one from `Buffer.serve`.
+
+    It is closed at the end of a `with` block, and when its buffer is closed.
+    """
 
     def __init__(self, store: Store, address: Any, owner: object) -> None:
         """`owner` is kept, as the store would be closed if that were dropped."""
@@ -37,11 +40,14 @@ class Server:
 
     @property
     def address(self) -> str:
-        """The socket's path, which actors give to `connect`."""
+        """The path of the socket, which actors pass to `connect`."""
         return self._address
 
     def close(self) -> None:
-        """Stop serving. Actors wait for a new server until their `timeout`. Safe to repeat."""
+        """Stop serving. Closing again does nothing.
+
+        Actors keep their steps, and wait for a new server until their `timeout`.
+        """
         if self._process != os.getpid():
             return
         with self._sessions.store.lock:

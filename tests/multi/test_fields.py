@@ -38,6 +38,22 @@ def both(request, days):
     return dr.mix([first, second], fields=CHOSEN)
 
 
+def test_metadata_is_merged_and_the_first_store_wins(days):
+    for url, metadata in zip(
+        days, [{"fps": 30, "arms": [1]}, {"fps": 50, "lab": "b"}], strict=True
+    ):
+        with dr.open(url) as buffer:
+            buffer.update_metadata(metadata)
+    with dr.open_many(days, fields=CHOSEN) as many, dr.open(days[1]) as writer:
+        mixed = dr.mix([writer, many], fields=CHOSEN)
+        mixed.metadata["arms"].append(2)
+        assert many.metadata == many.view(last=1).metadata == {"fps": 30, "arms": [1], "lab": "b"}
+        assert mixed.metadata == mixed.view(last=2).metadata == many.metadata | {"fps": 50}
+        writer.update_metadata({"lab": None})
+        many.refresh()
+        assert many.metadata == {"fps": 30, "arms": [1]}
+
+
 def test_every_call_gives_the_chosen_fields_at_the_widest_type(both):
     assert {name: field.dtype for name, field in both.schema.items()} == {
         "obs/state": np.float64,

@@ -160,7 +160,8 @@ def _described_members(section: Section, members: list[Entry]) -> list[str]:
     """One that is inherited is described once, and one with no docstring implements a protocol."""
     links, undescribed, blocks = [], [], []
     for member in members:
-        home, original = _homes(section.module)[member.target]
+        wrapped = _homes("diskreplay").get(getattr(member.target, "__wrapped__", None))
+        home, original = wrapped or _homes(section.module)[member.target]
         if not member.target.__doc__:
             undescribed.append(markdown.signature(member))
         elif original.name != member.name:
