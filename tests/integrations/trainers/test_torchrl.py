@@ -160,7 +160,7 @@ def test_any_store_reads_in_torchrls_layout(path):
 
 @pytest.mark.slow
 def test_the_manuals_trainer_resumes_in_a_new_process(tmp_path):
-    code = snippet("pytorch.md", "DQNTrainer") + "print(trainer.collected_frames)"
+    code = snippet("torchrl.md", "DQNTrainer") + "print(trainer.collected_frames)"
     assert [run(code, tmp_path) for _ in range(2)] == ["100", "200"]
     store = dr.open(tmp_path / "cartpole", "r")
     assert len(store) == 200
