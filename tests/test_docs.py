@@ -9,9 +9,10 @@ import pytest
 from tests.support import ROOT, need
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIAL = ROOT / "docs/tutorial.md"  # It has commands too, and a test of its own.
+# These pages have tests of their own, which run each snippet in a new process.
+TESTED_ELSEWHERE = {"tutorial.md", "sb3.md"}
 SNIPPET = re.compile(r"(<!-- not run -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-EXTRAS = "torch", "torchrl", "stable_baselines3", "ray", "gymnasium", "minari", "jax", "pettingzoo"
+EXTRAS = "torch", "torchrl", "ray", "gymnasium", "minari", "jax", "pettingzoo"
 
 
 def code_of(page):
@@ -21,7 +22,7 @@ def code_of(page):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if code_of(page) and page != TUTORIAL],
+    [page for page in PAGES if code_of(page) and page.name not in TESTED_ELSEWHERE],
     ids=lambda page: page.name,
 )
 def test_a_pages_snippets_run_in_order(page, tmp_path):
