@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.curation.selection import Selection
-from diskreplay.curation.steps import chosen
+from diskreplay.curation.steps import by_id
 from diskreplay.curation.trimming import Ends, Idle
 from diskreplay.errors import UsageError
 from diskreplay.schema.field import Field
@@ -31,12 +31,11 @@ def delete(
 ) -> int:
     """Remove episodes and single steps, and return how many steps that was."""
     with _planning(url) as source:
-        listing = source.steps()
-        episode_ids = selection.required(source)["id"] if selection else listing.ids[:0]
-        ids = np.union1d(source.steps(episode_ids).ids, chosen(listing.ids, steps, "step"))
-        ids = listing.ids if everything else ids
+        episode_ids = selection.required(source)["id"] if selection else np.zeros(0, np.int64)
+        ids = np.union1d(source.steps(episode_ids).ids, by_id(source, steps).ids)
+        ids = source.steps().ids if everything else ids
     which = f", with episode{'s' * (len(episode_ids) > 1)} {_some(episode_ids.tolist())}"
-    plan = f"This deletes {len(ids):,} of the {len(listing.ids):,} steps in {source.url}"
+    plan = f"This deletes {len(ids):,} of the {source.size:,} steps in {source.url}"
     plan += f"{which if len(episode_ids) else ''}."
     if source.checkpoints:
         plan += f" Checkpoints keep their own steps on disk: {_some(list(source.checkpoints))}."

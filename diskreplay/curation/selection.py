@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.conditions import Conditions
-from diskreplay.curation.steps import chosen
+from diskreplay.curation.steps import episodes_by_id
 from diskreplay.errors import UsageError
 from diskreplay.store.scan import Scan
 
@@ -23,11 +23,11 @@ class Selection(NamedTuple):
 
     def records(self, source: Scan) -> Array:
         """Oldest first."""
-        records = source.episodes
         if self.episodes:
-            records = records[
-                np.isin(records["id"], chosen(records["id"], self.episodes, "episode"))
-            ]
+            records = episodes_by_id(source, self.episodes)
+            records = records[records["id"].argsort()]
+        else:
+            records = source.episodes
         return records[np.isin(records["id"], source.find(self.where))] if self.where else records
 
     def required(self, source: Scan) -> Array:

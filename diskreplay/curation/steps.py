@@ -17,24 +17,40 @@ def chosen(known: Array, wanted: Sequence[range], noun: str) -> Array:
         first = np.searchsorted(known, span.start)
         parts.append(known[first : np.searchsorted(known, span.stop - 1, "right")])
         if not len(parts[-1]):
-            name = span.start if span.stop - span.start == 1 else f"in {span.start}-{span.stop - 1}"
-            held = f"{len(known):,}, from {known[0]} to {known[-1]}" if len(known) else "none"
-            raise UsageError(f"there is no {noun} {name} (the store has {held})")
+            raise _absent(noun, span, len(known), known)
     ids = np.concatenate(parts)
-    return ids[np.sort(np.unique(ids, return_index=True)[1])]
+    return ids[_first_of_each(ids)]
 
 
 def by_id(source: Scan, wanted: Sequence[range]) -> StepList:
-    steps = source.steps()
-    return steps.take(np.searchsorted(steps.ids, chosen(steps.ids, wanted, "step")))
+    """As `chosen`, without listing the other steps."""
+    parts = [source.steps_in(range(0))]
+    for span in wanted:
+        parts.append(source.steps_in(span))
+        if not len(parts[-1].ids):
+            edges = np.append(source.oldest_step().ids, source.newest_steps(1).ids)
+            raise _absent("step", span, source.size, edges)
+    steps = StepList._make(map(np.concatenate, zip(*parts, strict=True)))
+    return steps.take(_first_of_each(steps.ids))
+
+
+def episodes_by_id(source: Scan, wanted: Sequence[range]) -> Array:
+    """As `chosen`, for the records of one or more ranges of episodes."""
+    parts = [source.episodes_in(span) for span in wanted]
+    for span, part in zip(wanted, parts, strict=True):
+        if not len(part):
+            raise _absent("episode", span, len(source.episodes), source.episodes["id"])
+    records = np.concatenate(parts)
+    return records[_first_of_each(records["id"])]
 
 
 def of_episodes(source: Scan, wanted: Sequence[range]) -> StepList:
-    return source.steps(chosen(source.episodes["id"], wanted, "episode"))
+    return source.steps(episodes_by_id(source, wanted)["id"])
 
 
 def newest(source: Scan, count: int) -> StepList:
-    return source.steps().take(slice(-count, None))
+    """A count of 0 is all."""
+    return source.newest_steps(count or source.size)
 
 
 def most_urgent(source: Scan, count: int) -> StepList:
@@ -56,3 +72,13 @@ def read_steps(source: Scan, steps: StepList, names: list[str]) -> list[dict[str
         for rows, columns in source.blocks(steps.ids, names)
         for at, row in enumerate(rows.tolist())
     ]
+
+
+def _first_of_each(ids: Array) -> Array:
+    return np.sort(np.unique(ids, return_index=True)[1])
+
+
+def _absent(noun: str, span: range, count: int, ids: Array) -> UsageError:
+    name = span.start if span.stop - span.start == 1 else f"in {span.start}-{span.stop - 1}"
+    held = f"{count:,}, from {ids[0]} to {ids[-1]}" if len(ids) else "none"
+    return UsageError(f"there is no {noun} {name} (the store has {held})")

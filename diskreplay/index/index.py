@@ -124,7 +124,7 @@ class Index:
         return positions
 
     def position_from(self, step_id: int) -> int:
-        return lookup.first_at_least(*lookup.sorted_table(self.steps, np.array([step_id])), step_id)
+        return lookup.position_from(self.steps, step_id)
 
     def live_positions(self, lo: int = 0, hi: int | None = None) -> Array:
         lo, hi = max(lo, self.head), self.steps.count if hi is None else hi
@@ -166,9 +166,12 @@ class Index:
             out = out.reshape(4, *positions.shape)
         return Steps(positions, out[0], out[1], out[2], out[3])
 
-    def episode_records(self) -> Array:
-        """A copy of those with a live step."""
-        records = self.episodes.all()
+    def episode_records(self, ids: range = range(2**63)) -> Array:
+        """A copy of those with a live step, in a range of ids."""
+        edges = (min(edge, int(self.counters[r.NEXT_EPISODE])) for edge in (ids.start, ids.stop))
+        lo, hi = (lookup.position_from(self.episodes, edge) for edge in edges)
+        self.episodes.load_range(lo, hi)
+        records = self.episodes.data[lo:hi]
         return records[records["live"] > 0]
 
     def find_episodes(self, ids: Array) -> Array:

@@ -25,6 +25,11 @@ def sorted_table(table: Table, ids: Array | None = None) -> Sorted:
     return table.data, *rest
 
 
+def position_from(table: Table, wanted: int) -> int:
+    """The position of the first record whose id is `wanted` or more."""
+    return _first_at_least(*sorted_table(table, np.array([wanted])), wanted)
+
+
 def load_along(steps: Table, starts: Array, lengths: Array | int, forward: bool, stop: int) -> None:
     """Load the steps that some links lead through, up to one that has a `stop` flag."""
     at = np.array(starts, np.int64).reshape(-1)
@@ -102,10 +107,9 @@ def _search(records: Array, start: int, count: int, wanted: int) -> int:
 
 
 @kernel
-def first_at_least(
+def _first_at_least(
     records: Array, fences: Array, shift: int, start: int, count: int, wanted: int
 ) -> int:
-    """The first record whose id is `wanted` or more."""
     lo, hi = _narrow(fences, shift, start, count, wanted)
     return _search(records, lo, hi, wanted)
 

@@ -32,6 +32,7 @@ HELD_BYTES = 2**30
 _BLOCK_BYTES = 2**22
 _PAGE_BYTES = 2**15
 _PAGES_A_TURN, _MOST_READ_AHEAD = 512, 2**12
+_LEAST_SCATTERED = 8  # A turn that wants fewer pages is a lookup, and no sign of more to come.
 _NO_POSITIONS = np.zeros(0, np.int64)
 
 
@@ -502,7 +503,7 @@ def pages_ahead(is_absent: Array, wanted: int) -> Array:
     Once draws have touched an eighth of a table of moderate size, they will go on to touch the
     rest. Reading that in order is cheaper, and the draws reach their full speed much sooner.
     """
-    if len(is_absent) > _MOST_READ_AHEAD or len(is_absent) < _PAGES_A_TURN // 8:
+    if wanted < _LEAST_SCATTERED or not _PAGES_A_TURN // 8 <= len(is_absent) <= _MOST_READ_AHEAD:
         return _NO_POSITIONS
     absent = np.flatnonzero(is_absent)
     is_busy = 8 * (len(is_absent) - len(absent) - wanted) >= len(is_absent)

@@ -119,12 +119,12 @@ class Backfill:
     def set_mutable(self, name: str, values: Callable[[Array], Array]) -> None:
         table, live = self._index.mutable[name], self._index.live_positions()
         table.load(live)  # If that fails, nothing has changed.
+        self._state.touched = None  # They all are.
         in_blocks(
             len(live),
             table.record_bytes,
-            lambda at: table.write(live[at], values(live[at] - self._head)),
+            lambda at: self._state.set_mutable(name, live[at], values(live[at] - self._head)),
         )
-        self._state.edits += 1
 
     def _now(self) -> tuple[object, ...]:
         state = self._state

@@ -66,7 +66,7 @@ def update(store: Store, ids: Any, fields: Mapping[str, Any]) -> int:
                 state.index.mutable[name].load(positions[last])
             with store.changing():
                 for name, column in columns.items():
-                    _write(state, name, positions[last], column[last])
+                    state.set_mutable(name, positions[last], column[last])
         return len(live)
 
 
@@ -193,8 +193,3 @@ def _new_values(state: State, name: str, given: Any, ids: Array) -> Array:
         )
     column = np.broadcast_to(values, ids.shape + field.shape).reshape(ids.size, *field.shape)
     return cast_column(name, field, column, lenient=name == "reward")
-
-
-def _write(state: State, name: str, positions: Array, values: Array) -> None:
-    state.index.mutable[name].write(positions, values)
-    state.edits += 1

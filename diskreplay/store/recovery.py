@@ -15,7 +15,7 @@ from diskreplay.storage.log import Log, Note
 from diskreplay.storage.pages import Shelf
 from diskreplay.store import checkpoints, follower
 from diskreplay.store.committer import Kind
-from diskreplay.store.state import State
+from diskreplay.store.state import State, Touched
 from diskreplay.store.store import Store
 
 
@@ -71,7 +71,7 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
             backend.scratch, request.config.with_defaults(), _seed(request), Shelf(backend)
         )
     else:
-        state = State.load(log, newest)
+        state = _load_to_write(log, newest)
     capacity = state.config.capacity
     if request.limit and capacity and request.limit.min_size > capacity:
         raise UsageError(f"min_size={request.limit.min_size} is never reached at {capacity=}")
@@ -115,6 +115,12 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
     return store
 
 
+def _load_to_write(log: Log, number: int, shelf: Shelf | None = None) -> State:
+    state = State.load(log, number, shelf)
+    state.touched = Touched(state.lineage, state.edits, set())
+    return state
+
+
 def _is_large(state: State) -> bool:
     return any(directory.files for directory in state.directories())
 
@@ -131,7 +137,7 @@ def _resume(state: State, config: Config) -> None:
 def _rewound(log: Log, head: State, name: str) -> State:
     """The checkpoint's state, as the next one after `head`. Ids and shard numbers go on rising."""
     entry = head.checkpoints[checkpoints.known_checkpoint(head.checkpoints, name)]
-    state = State.load(log, entry["commit"], head.shelf)
+    state = _load_to_write(log, entry["commit"], head.shelf)
     if missing := state.live_segments().keys() - head.catalog.segments.keys():
         raise log.header(head.number).damaged(f"it has let go of pinned segment {min(missing)}")
     state.catalog, state.checkpoints, state.retired = head.catalog, head.checkpoints, head.retired

@@ -1,7 +1,8 @@
 """Reading a store in bulk, beside any writer. Other packages need nothing of the index but this."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.conditions import Conditions
 from diskreplay.index import records as r
+from diskreplay.index.index import Index
 from diskreplay.options import Request
 from diskreplay.schema.field import step_bytes, varies
 from diskreplay.schema.schema import Columns, Schema
@@ -50,26 +52,41 @@ class StepList(NamedTuple):
 
 
 class Scan:
-    """Lists are those of one commit. A read may find that a writer has since removed some steps.
+    """Each list is that of one commit. A read may find that a writer has since removed steps.
 
-    Attributes:
-        episodes: a record for each, oldest first, with its `id`, `live` steps, `stream` and how it
-            `ended`, as an index into `ENDINGS`.
+    Opening reads no list, so a command that names a few steps or episodes costs only those.
     """
 
     def __init__(self, url: str) -> None:
         self._store = open_store(Request(absolute_url(url), "r", cache_bytes=_CACHE_BYTES))
         self.address, self.url = url, self._store.backend.url  # Only the second is fit to show.
-        self._store.run(self._take_lists)
+        self._metadata: dict[str, Any] = {}  # These two are of the episodes that were listed.
+        self._stream_names: dict[str, int | str] = {}
+        self._store.run(self._describe)
 
-    def _take_lists(self, state: State) -> None:
+    def _describe(self, state: State) -> None:
         self.commit, self.size, self.sampler = state.digest, len(state.index), state.config.sampler
         self.schema: Schema | None = state.schema
         self.known_fields, self.checkpoints = dict(state.known_fields), dict(state.checkpoints)
-        self._metadata = dict(state.episode_metadata)
         self.dataset_metadata = dataset_metadata(state)
-        self.episodes: Array = state.index.episode_records()
-        self._stream_names = state.stream_names.some(map(str, np.unique(self.episodes["stream"])))
+
+    @cached_property
+    def episodes(self) -> Array:
+        """A record for each, oldest first, with its `id`, `live` steps, `stream` and how it
+        `ended`, as an index into `ENDINGS`."""
+        return self.episodes_in(range(2**63))
+
+    def episodes_in(self, ids: range) -> Array:
+        """As `episodes`, for a range of ids."""
+
+        def listing(state: State) -> Array:
+            records = state.index.episode_records(ids)
+            if state.episode_metadata.is_paged or state.episode_metadata:
+                self._metadata |= state.episode_metadata.some(map(str, records["id"].tolist()))
+            self._stream_names |= state.stream_names.some(map(str, np.unique(records["stream"])))
+            return records
+
+        return self._store.run(listing)
 
     def __enter__(self) -> Self:
         return self
@@ -99,13 +116,37 @@ class Scan:
     def steps(self, episode_ids: Array | None = None) -> StepList:
         """All steps, oldest first, or those of some episodes, one episode after another."""
 
+        def positions(index: Index) -> Array:
+            if episode_ids is None:
+                return index.live_positions()
+            records = index.find_episodes(episode_ids)
+            return index.episode_positions(records[records >= 0])
+
+        return self._list(positions)
+
+    def steps_in(self, ids: range) -> StepList:
+        """The steps in a range of ids, oldest first."""
+
+        def positions(index: Index) -> Array:
+            edges = (min(edge, index.next_id) for edge in (ids.start, ids.stop))
+            return index.live_positions(*map(index.position_from, edges))
+
+        return self._list(positions)
+
+    def newest_steps(self, count: int) -> StepList:
+        return self._list(
+            lambda index: index.live_positions(
+                index.start_of_newest(index.head, index.steps.count, min(count, len(index)))
+            )
+        )
+
+    def oldest_step(self) -> StepList:
+        return self._list(lambda index: np.arange(index.head, index.head + min(len(index), 1)))
+
+    def _list(self, choose: Callable[[Index], Array]) -> StepList:
         def listing(state: State) -> StepList:
             index = state.index
-            if episode_ids is None:
-                positions = index.live_positions()
-            else:
-                records = index.find_episodes(episode_ids)
-                positions = index.episode_positions(records[records >= 0])
+            index.steps.load(positions := choose(index))
             columns = (index.steps.data[name][positions] for name in ("id", "episode", "flags"))
             return StepList._make([*columns, index.priorities.read(positions)])
 

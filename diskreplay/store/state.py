@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,14 @@ from diskreplay.store.expiry import Expiry
 LEAST_COMMIT_WEIGHT = 4096
 
 
+class Touched(NamedTuple):
+    """The segments whose mutable values differ from those at a `lineage` and a count of `edits`."""
+
+    lineage: int
+    edits: int
+    segments: set[int]
+
+
 class State:
     """The state of a store, at a commit or ahead of it.
 
@@ -51,6 +59,7 @@ class State:
         skips_resets: whether any call has taken rows from next-step environments.
         unsealed_from: the live steps from this id on are in the tail.
         edits: rises whenever a mutable field changes, or an episode is trimmed.
+        touched: the segments whose mutable values have been set since a writer opened the store.
         lineage: the number of the latest rewind's commit.
         is_dirty: whether there is anything to commit.
         is_torn: following a commit failed halfway, so this state must not be used.
@@ -78,6 +87,7 @@ class State:
         self.clients = Ledger("clients", check=manifest.check_client)
         self.blocks = Ledger("blocks", check=manifest.check_block)
         self.expiries: dict[str, tuple[Schema, Expiry]] = {}  # Derived, and never stored.
+        self.touched: Touched | None = None
         self.skips_resets = False
         self.ids_open = self.is_dirty = self.is_torn = False
         self.unsealed_from = self.edits = self.lineage = self.next_file = 0
@@ -141,6 +151,14 @@ class State:
     def metadata_of(self, episode_id: int) -> Any:
         metadata = self.episode_metadata.get(str(episode_id))
         return {} if metadata is None else deepcopy(metadata)
+
+    def set_mutable(self, name: str, positions: Array, values: Array) -> None:
+        index = self.index
+        index.mutable[name].write(positions, values)
+        self.edits += 1
+        if self.touched:
+            rows = index.describe(positions).refs >> 1
+            self.touched.segments.update((rows[rows < TAIL] >> index.segment_shift).tolist())
 
     def remove_used_up(self, positions: Array) -> None:
         """Remove those of the positions that have reached `max_uses`."""

@@ -26,7 +26,7 @@ DATASET_KEYS = (
 def dataset_metadata(state: State) -> dict[str, Any]:
     """The store's metadata. Release 1.0 described a dataset only in its first episode's."""
     own = dict(state.metadata)
-    oldest = [] if "dataset" in own else state.index.episode_records()["id"][:1].tolist()
+    oldest = [] if "dataset" in own else state.index.episode_span()[:1]
     for first in state.episode_metadata.some(map(str, oldest)).values():
         if isinstance(first, dict) and "dataset" in first:
             return {key: first[key] for key in DATASET_KEYS if key in first} | own

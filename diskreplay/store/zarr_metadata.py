@@ -59,9 +59,9 @@ def documents(state: State) -> dict[str, bytes]:
 
 def _rewrite(backend: Backend, state: State) -> None:
     """Only the shards of segments that changed are written again."""
-    old, new, specs = read_manifest(backend), _manifest(state), derived_specs(state)
-    if old.get("lineage") != new["lineage"] or not isinstance(old.get("live"), dict):
-        old["live"] = {}
+    old, specs = read_manifest(backend), derived_specs(state)
+    same_rows = _unchanged_segments(state, old)
+    same_values = same_rows & _unedited_segments(state, old)
     mark_stale(backend)
     _remove_arrays(backend, old.get("mutable"), [*specs.values(), *stored_specs(state)])
     backend.delete([_MANIFEST, *_dropped_documents(state)])
@@ -70,10 +70,9 @@ def _rewrite(backend: Backend, state: State) -> None:
     for name, spec in specs.items():
         present = shard_keys(backend, spec.path)
         backend.delete(present - {spec.key(number) for number in live})
-        same_values = name not in state.index.mutable or old.get("edits") == new["edits"]
-        written = old["live"] if same_values else {}
-        for number, count in live.items() if spec.row_bytes else ():
-            if written.get(str(number)) != count or spec.key(number) not in present:
+        written = same_values if name in state.index.mutable else same_rows
+        for number in live if spec.row_bytes else ():
+            if number not in written or spec.key(number) not in present:
                 due[number].append(name)
     backend.replace_all(_shards(state, specs, due))
     texts = documents(state)
@@ -81,6 +80,31 @@ def _rewrite(backend: Backend, state: State) -> None:
     backend.replace_all(Upload(key, [text]) for key, text in texts.items())
     for key, text in last.items():
         backend.replace(key, [text])
+
+
+def _unchanged_segments(state: State, manifest: dict[str, Any]) -> set[int]:
+    """Those with the live steps that they had at a manifest.
+
+    Steps only ever leave a segment, so the count tells. Across a rewind, only a full one does.
+    """
+    before = manifest["live"] if isinstance(manifest.get("live"), dict) else {}
+    is_rewound = manifest.get("lineage") != state.lineage
+    return {
+        number
+        for number, count in state.live_segments().items()
+        if before.get(str(number)) == count
+        and not (is_rewound and count < state.catalog.segments[number].steps)
+    }
+
+
+def _unedited_segments(state: State, manifest: dict[str, Any]) -> set[int]:
+    """Those whose mutable values are known to be as they were at a manifest."""
+    version, live = (manifest.get("lineage"), manifest.get("edits")), set(state.live_segments())
+    if version == (state.lineage, state.edits):
+        return live
+    if state.touched and version == state.touched[:2]:
+        return live - state.touched.segments
+    return set()
 
 
 def derived_specs(state: State) -> dict[str, ArraySpec]:
@@ -126,7 +150,6 @@ def derived_rows(state: State, names: list[str], segment: Segment) -> Iterator[A
 
 
 def _manifest(state: State) -> dict[str, Any]:
-    """A segment's steps only ever leave, so its live count tells whether its rows changed."""
     return {
         "lineage": state.lineage,
         "edits": state.edits,
