@@ -10,8 +10,9 @@ import pstats
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,9 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e9:.0f} ns"
 
 
-def print_table(headings: list[str], rows: list[list[str]]) -> None:
-    for row in (headings, ["---"] * len(headings), *rows):
-        print(f"| {' | '.join(row)} |")
+def print_table(headings: list[str], rows: Iterable[list[str]]) -> None:
+    for row in chain([headings, ["---"] * len(headings)], rows):
+        print(f"| {' | '.join(row)} |", flush=True)
     print(flush=True)
 
 
