@@ -1,3 +1,6 @@
+import json
+import socket
+import struct
 import threading
 import time
 from concurrent.futures import Future
@@ -36,3 +39,18 @@ def actions(buffer):
 
 def endings(buffer):
     return buffer.episodes.table()["ended"].tolist()
+
+
+def framed(header, data=b""):
+    text = json.dumps(header).encode()
+    return struct.pack("<4sQQ", b"DRP1", len(text), len(data)) + text + data
+
+
+def replies(address, data):
+    """All that the server says to some bytes."""
+    with socket.socket(socket.AF_UNIX) as raw:
+        raw.settimeout(30)
+        raw.connect(address)
+        raw.sendall(data)
+        raw.shutdown(socket.SHUT_WR)
+        return raw.makefile("rb").read()

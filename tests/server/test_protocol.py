@@ -1,20 +1,13 @@
 """A bad message closes its own connection, says why, and stores nothing."""
 
-import json
 import pickle
-import socket
 import struct
 
 import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.server.support import actions, until
-
-
-def framed(header, data=b""):
-    text = json.dumps(header).encode()
-    return struct.pack("<4sQQ", b"DRP1", len(text), len(data)) + text + data
+from tests.server.support import actions, framed, replies, until
 
 
 def extend(array=("<i8", [2], 0), first=1, name="extend", **arguments):
@@ -39,16 +32,6 @@ BAD = {
     "another argument": HELLO + extend(capacity=1),
     "no number": HELLO + extend(first="1"),
 }
-
-
-def replies(address, data):
-    """All that the server says to some bytes."""
-    with socket.socket(socket.AF_UNIX) as raw:
-        raw.settimeout(30)
-        raw.connect(address)
-        raw.sendall(data)
-        raw.shutdown(socket.SHUT_WR)
-        return raw.makefile("rb").read()
 
 
 def test_bad_messages_close_their_own_connection_alone(path, address, caplog):
