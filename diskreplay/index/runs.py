@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.index import lookup
 from diskreplay.index.index import Index
-from diskreplay.index.records import GAP_AFTER, LAST
+from diskreplay.index.records import GAP_AFTER, GAP_BEFORE, LAST
 from diskreplay.native.intrinsics import kernel
+from diskreplay.storage import labels
 from diskreplay.storage.segment import Plan
 
 _PLACED = -2
@@ -47,6 +49,40 @@ def plan_segments(
     edges = [*np.flatnonzero(np.diff(rows // segment_rows, prepend=-1)).tolist(), len(rows)]
     rows %= segment_rows
     return [Plan(ids[a:b], sources[a:b], rows[a:b], ends[a:b]) for a, b in pairwise(edges)]
+
+
+def label_steps(index: Index, ids: Array, rows: Array) -> Array:
+    """The lines of the label of a segment that holds these live steps at these rows."""
+    lines = np.empty((len(labels.LINES), len(ids)), np.int64)
+    lines[labels.ID], lines[labels.ROW] = ids, rows
+    positions = index.find(ids)
+    lookup.load_along(index.steps, positions, 1, False, GAP_BEFORE)
+    _label_from_steps(index.steps.data, positions, lines)
+    episodes = lookup.sorted_table(index.episodes, lines[labels.EPISODE])
+    _label_from_episodes(*episodes, lines)
+    return lines
+
+
+@kernel
+def _label_from_steps(steps: Array, positions: Array, lines: Array) -> None:
+    for i in range(len(positions)):
+        step = steps[positions[i]]
+        is_linked = step.before >= 0 and not step.flags & GAP_BEFORE
+        lines[labels.PREVIOUS, i] = steps[step.before].id if is_linked else -1
+        lines[labels.EPISODE, i], lines[labels.FLAGS, i] = step.episode, step.flags
+
+
+@kernel
+def _label_from_episodes(
+    episodes: Array, fences: Array, shift: int, start: int, count: int, lines: Array
+) -> None:
+    known, record = -1, start
+    for i in range(lines.shape[1]):
+        if lines[labels.EPISODE, i] != known:
+            known = lines[labels.EPISODE, i]
+            record = max(lookup.find(episodes, fences, shift, start, count, known), start)
+        lines[labels.STREAM, i] = episodes[record].stream
+        lines[labels.ENDED, i] = episodes[record].ended
 
 
 @kernel

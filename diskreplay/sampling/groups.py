@@ -38,10 +38,8 @@ class Groups:
 
     def __init__(self) -> None:
         self.numbers: dict[bytes, int] = {}
-        self.codes, self.origin = (
-            np.zeros(0, np.int32),
-            0,
-        )  # The group of each position from one on.
+        # The group of each position, from `origin` on.
+        self.codes, self.origin = np.zeros(0, np.int32), 0
         self._version = -1
         self._listing: _Listing | Callable[[], Array] = _Listing(*np.zeros((2, 0), np.int64))
 

@@ -108,9 +108,8 @@ class LargeGroups(Groups):
             self._spans = np.pad(self._spans, ((0, len(self.numbers)), (0, 0)))
         changed = changed[(changed >= index.head) & (changed < self._end)]
         dead = changed[index.steps.read(changed)["flags"] & LIVE == 0]
-        if self._spans[self.codes_at(dead), _SIZE].sum() > 16 * len(
-            index
-        ):  # Each shifts its group.
+        shifts = self._spans[self.codes_at(dead), _SIZE].sum()  # Each removal shifts its group.
+        if shifts > 16 * len(index):
             return None
         dead = np.append(np.arange(self._head, min(index.head, self._end)), dead)
         heirs, tables = np.empty(len(dead), np.int64), (self._pool, self._spans, self.codes)

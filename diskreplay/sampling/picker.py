@@ -55,7 +55,10 @@ class Picker:
         return seen
 
     def fill_by_rejection(self, propose: Proposer, is_patient: bool = True) -> bool:
-        """Try until that has cost about as much as listing the eligible steps would."""
+        """Try until that has cost about as much as listing the eligible steps would.
+
+        Unless `is_patient`, a large population stops early when few candidates are accepted.
+        """
         count, tried = self.missing, 0
         budget = 8 * count + self.size // 16
         if self.reach.full:  # Starts near an episode's end will fail; spares save a second round.
@@ -66,7 +69,7 @@ class Picker:
             if not self.missing or tried >= budget:
                 return not self.missing
             count = min(2 * self.missing * tried // (self.filled + 1) + 8, budget)
-            if not is_patient and self.filled * _HOPELESS < tried:
+            if not is_patient and self.filled * _HOPELESS < tried and self.population.is_large:
                 if tried >= _TRIAL:
                     return False
                 count = _TRIAL - tried

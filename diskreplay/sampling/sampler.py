@@ -158,8 +158,7 @@ def _proposed_episodes(population: Population, n: int) -> Array:
 
 def _fill_by_rejection(picker: Picker, propose: Proposer, scale: Scale | None) -> bool:
     """Where few candidates are eligible, a large population can propose only those that are."""
-    is_small = not picker.population.is_large
-    if picker.fill_by_rejection(propose, is_patient=is_small) or is_small:
+    if picker.fill_by_rejection(propose, is_patient=False) or not picker.population.is_large:
         return not picker.missing
     exact = picker.population.eligible_proposer(picker.reach, scale)
     return exact is not None and picker.fill_by_rejection(exact)

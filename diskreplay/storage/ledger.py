@@ -205,9 +205,10 @@ class Ledger(MutableMapping[str, Any]):
         if self._is_pageable:
             group = self._page_of(key) // self.directory.per_file
             loose = self._loose.setdefault(group, set())
-            loose.add(key) if value is not None or group in self.directory.files else loose.discard(
-                key
-            )
+            if value is not None or group in self.directory.files:
+                loose.add(key)
+            else:
+                loose.discard(key)
             if not loose:
                 del self._loose[group]
 

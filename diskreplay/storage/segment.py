@@ -144,26 +144,19 @@ def _shards(spec: ArraySpec, first: int, rows: Array, segment: Segment) -> Itera
 def laid_out(
     schema: Schema, columns: Mapping[str, Array], plan: Plan, count: int
 ) -> Iterator[FieldRows]:
-    """The fields of a planned segment with `count` rows, one at a time."""
-    for name in schema.stored:
-        yield FieldRows(
-            schema.home(name), schema.fields[name], _rows_of(schema, name, columns, plan, count)
-        )
+    """The fields of a planned segment with `count` rows, one at a time.
 
-
-def _rows_of(
-    schema: Schema, name: str, columns: Mapping[str, Array], plan: Plan, count: int
-) -> Array:
-    """A field's rows in the segment. Those that hold neither a step nor `next_obs` are blank."""
+    A row that holds neither a step nor a `next_obs` is blank.
+    """
     sources, is_blank = np.zeros(count, np.int64), np.ones(count, bool)
     sources[plan.rows], is_blank[plan.rows] = plan.sources, False
-    rows = columns[name].take(sources, axis=0)
-    if name in schema.successors:
-        extra = plan.rows[plan.ends_run] + 1
-        rows[extra] = columns[schema.successors[name]][plan.sources[plan.ends_run]]
-        is_blank[extra] = False
-    if varies(schema.fields[name]):
-        rows[is_blank] = object_column([ragged.blank_value(schema.fields[name])])
-    else:
-        rows[is_blank] = None if name in schema.lossy else 0
-    return rows
+    blank, extra = np.flatnonzero(is_blank), plan.rows[plan.ends_run] + 1
+    for name in schema.stored:
+        field, rows = schema.fields[name], columns[name].take(sources, axis=0)
+        if varies(field):
+            rows[blank] = object_column([ragged.blank_value(field)])
+        else:
+            rows[blank] = None if name in schema.lossy else 0
+        if name in schema.successors:
+            rows[extra] = columns[schema.successors[name]][plan.sources[plan.ends_run]]
+        yield FieldRows(schema.home(name), field, rows)

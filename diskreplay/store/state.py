@@ -23,7 +23,7 @@ from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Catalog, Segment, bounded
 from diskreplay.storage.commit import FORMAT_VERSION, Blob, Commit
-from diskreplay.storage.labels import Label
+from diskreplay.storage.labels import STREAM, Label
 from diskreplay.storage.ledger import NONSENSE, Ledger
 from diskreplay.storage.log import Log
 from diskreplay.storage.pages import Directory, PageFile, Shelf
@@ -299,21 +299,14 @@ class State:
     def label(self, ids: Array, rows: Array) -> Label:
         """What a segment that holds these live steps at these rows says about itself."""
         assert self.schema is not None
-        index, positions = self.index, self.index.find(ids)
-        steps = index.describe(positions)
-        before = index.steps.data["before"][positions]
-        is_linked = (before >= 0) & (steps.flags & r.GAP_BEFORE == 0)
-        previous = np.where(is_linked, index.steps.read(before)["id"], -1)
-        records = index.find_episodes(steps.episodes)
-        streams, ended = (index.episodes.data[name][records] for name in ("stream", "ended"))
+        steps = runs.label_steps(self.index, ids, rows)
         about = {
             "store": self.uid,
             "config": self.config.to_json(),
             "schema": self.schema.to_json(),
-            "streams": self.stream_names.some(map(str, _distinct(streams))),
+            "streams": self.stream_names.some(map(str, _distinct(steps[STREAM]))),
         }
-        lines = [ids, rows, steps.episodes, streams, previous, steps.flags, ended]
-        return Label(np.stack(lines, dtype=np.int64), about)
+        return Label(steps, about)
 
     def use_segment_rows(self, rows: int) -> None:
         self.catalog.segment_rows = rows

@@ -283,7 +283,7 @@ def pass_cases(play: Play) -> Cases:
         play.buffer.drop_field("own")
 
     play.buffer.close()
-    command("export", path, exported)()
+    command("export", path, exported, "--format", "npz")()
     return {
         "iterating episodes": Case(lambda: sum(1 for _ in play.buffer.episodes), change, LINEAR),
         "annotate": Case(lambda: play.buffer.annotate("value", rewards), change, LINEAR),
@@ -295,7 +295,7 @@ def pass_cases(play: Play) -> Cases:
         "diskreplay rewrite": closed("rewrite", path, out / "a"),
         "diskreplay merge": closed("merge", path, out / "a"),
         "diskreplay split": closed("split", path, out / "a", out / "b", "--fractions", "1/1"),
-        "diskreplay export": closed("export", path, out / "a.npz"),
+        "diskreplay export": closed("export", path, out / "a.npz", "--format", "npz"),
         "diskreplay import": closed("import", exported, out / "a"),
         "clear": Case(lambda: play.buffer.clear(), lambda: (change(), play.add(size)), LINEAR),
     }
