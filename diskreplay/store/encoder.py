@@ -16,6 +16,8 @@ from diskreplay.codecs.lossy import LossyCodec
 from diskreplay.codecs.settings import MAX_GROUP
 from diskreplay.errors import CorruptionError
 from diskreplay.index import records as r
+from diskreplay.index import runs
+from diskreplay.index.index import Index
 from diskreplay.index.links import BEGINS, ENDING
 from diskreplay.native.threads import core_count
 from diskreplay.store.state import State
@@ -25,9 +27,15 @@ if TYPE_CHECKING:
 
 
 @cache
-def _collect_garbage_once() -> None:
-    """Loading the kernels leaves Python due for a full collection, which stops every thread for a
-    tenth of a second. That is better done at a recording's first step than in its middle."""
+def _warm_up_once() -> None:
+    """Do at a recording's first step what would otherwise delay one in its middle.
+
+    The first seal loads kernels, for 25 ms. Loading kernels also leaves Python due for a full
+    collection, which stops every thread for a tenth of a second.
+    """
+    index, none = Index(None), np.zeros(0, np.int64)
+    runs.plan_segments(index, none, none, 2, False)
+    runs.label_steps(index, none, none)
     gc.collect()
 
 
@@ -68,7 +76,7 @@ class Encoder:
 
     def take(self, columns: Mapping[str, Array], owners: Array, events: Array, ids: Array) -> None:
         """Replace the callers' pixels, in the newest slots of the tail, by frames of our own."""
-        _collect_garbage_once()
+        _warm_up_once()
         schema = self._state.require_schema()
         cameras = [item for item in schema.lossy.items() if item[0] not in schema.predecessors]
         for row, (owner, event) in enumerate(zip(owners.tolist(), events.tolist(), strict=True)):
