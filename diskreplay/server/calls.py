@@ -69,7 +69,7 @@ class Rows:
     def __init__(self, step: Mapping[str, Any], entry: tuple[Name, float], most: int) -> None:
         firsts = {name: _column(name, value) for name, value in nesting.flatten(step).items()}
         self._outline = nesting.outline_of(step)
-        self._is_flat = all(child is None for _, child in self._outline[1])
+        self._is_flat = step.keys() == firsts.keys()  # Keys that are numbers differ from names.
         self._step_bytes = sum(column.nbytes for column in firsts.values())
         self.room = max(min(most, MESSAGE_BYTES // max(self._step_bytes, 1)), 1)
         self._fields, self._varying_bytes = [], 0

@@ -55,6 +55,16 @@ def test_every_call_stores_what_it_does_in_the_learner(tmp_path, address):
         assert endings(own)[-1] == "open" and endings(fed) == [*endings(own)[:-1], "cut"]
 
 
+def test_fields_whose_keys_are_numbers_arrive_with_their_values(path, address):
+    with dr.open(path) as buf, buf.serve(address):
+        with dr.connect(address) as out:
+            for t in range(3):
+                out.add({0: t / 2, 1: np.array([t, -t]), "name": str(t)})
+        batch = buf.get(buf.ids())
+    assert batch[0].tolist() == [0, 0.5, 1] and batch[1].tolist() == [[0, 0], [1, -1], [2, -2]]
+    assert batch["name"].tolist() == ["0", "1", "2"]
+
+
 class Step(NamedTuple):
     obs: dict
     text: str
