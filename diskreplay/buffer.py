@@ -86,18 +86,22 @@ def open(
     the checkpoint does not exist, if the folder holds something else, or if mode "r" finds no store
     or mode "x" finds one.
     """
+    if flush_every is not None:
+        flush_every = checks.number("flush_every", flush_every, most=1e9)
     request = Request(
-        absolute_url(url),
-        checks.one_of("mode", mode, ("a", "x", "r")),
-        Config.checked(capacity, eviction, sampler, schema, max_uses, compression, max_bytes),
-        None if seed is None else checks.seed(seed),
-        checks.byte_size("cache", cache),
-        None if cache_dir is None else absolute_url(cache_dir),
-        None if flush_every is None else checks.number("flush_every", flush_every, most=1e9),
-        checkpoint,
-        checks.mapping("storage_options", storage_options),
-        bool(missing_ok) and isinstance(checkpoint, str),
-        _checked_limit(limit, mode),
+        url=absolute_url(url),
+        mode=checks.one_of("mode", mode, ("a", "x", "r")),
+        config=Config.checked(
+            capacity, eviction, sampler, schema, max_uses, compression, max_bytes
+        ),
+        seed=None if seed is None else checks.seed(seed),
+        cache_bytes=checks.byte_size("cache", cache),
+        cache_dir=None if cache_dir is None else absolute_url(cache_dir),
+        flush_every=flush_every,
+        checkpoint=checkpoint,
+        storage_options=checks.mapping("storage_options", storage_options),
+        missing_ok=bool(missing_ok) and isinstance(checkpoint, str),
+        limit=_checked_limit(limit, mode),
     )
     store = open_store(request)
     buffer, config = Buffer(Handle(store)), store.run(lambda state: state.config)
@@ -318,7 +322,7 @@ class Buffer(StoreSource):
         Raises: `SchemaError` if the field exists and `replace` is false, if the values do not fit
         it, or if it is one that ends episodes; `UsageError` if the store has never had a step.
         """
-        add_field(self._store(), name, field, fill, fields, bool(replace))
+        add_field(self._store(), name, field, fill, checks.reusable(fields), bool(replace))
 
     def drop_field(self, name: str) -> None:
         """Remove a field, or all the fields nested under a name, and commit.

@@ -100,7 +100,11 @@ def misfits(value: Any, kinds: str, depth: int = 0) -> Iterator[Any]:
 
 def numbers(name: str, value: Any, kinds: str, what: str) -> Array:
     """An array whose dtype is of one of NumPy's `kinds`, from any collection."""
-    if isinstance(value, Iterable) and not hasattr(value, "shape") and not isinstance(value, str):
+    if (
+        isinstance(value, Iterable)
+        and not hasattr(value, "shape")
+        and not isinstance(value, str | bytes)
+    ):
         value = [as_array(each) if is_tensor(each) else each for each in value]
     try:
         array = as_array(value)
@@ -173,6 +177,15 @@ def integer(value: Any) -> int | None:
     if getattr(value, "ndim", None) == 0 and not isinstance(value, np.ma.MaskedArray):
         value = value.item()
     return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
+
+
+def reusable(value: Any) -> Any:
+    """With lists in place of iterators, for an argument that is read for each batch or store."""
+    if value is None:
+        return None
+    if isinstance(value, Mapping):
+        return {key: reusable(item) for key, item in value.items()}
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def mapping(name: str, value: Any) -> dict[str, Any]:

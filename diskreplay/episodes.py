@@ -43,7 +43,7 @@ class Episodes:
 
         Raises: `KeyError` if the episode does not exist.
         """
-        if (episode := self._read(episode_id, fields, is_scan=False)) is None:
+        if (episode := self._read(episode_id, checks.reusable(fields), is_scan=False)) is None:
             raise KeyError(f"there is no episode {episode_id!r}")
         return episode
 

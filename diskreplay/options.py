@@ -186,15 +186,10 @@ class Config(Unpickled):
     ) -> "Config":
         if not isinstance(eviction, Eviction | None):
             raise UsageError(f"eviction must be dr.Fifo() or dr.Reservoir(), not {eviction!r}")
-        if not isinstance(sampler, SamplerOption | None):
-            raise UsageError(
-                "sampler must be dr.Uniform(), dr.Prioritized(), dr.Epochs() or an instance of a "
-                f"subclass of dr.Sampler, not {sampler!r}"
-            )
         return cls(
             None if capacity is None else checks.whole("capacity", capacity),
             eviction,
-            sampler,
+            checked_sampler(sampler),
             None if max_uses is None else checks.whole("max_uses", max_uses),
             {} if schema is None else checked_declaration(schema),
             Rules.checked(compression),
@@ -299,6 +294,15 @@ class Request(Unpickled):
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     missing_ok: bool = False
     limit: RateLimit | None = None
+
+
+def checked_sampler(sampler: Any) -> SamplerOption | None:
+    if not isinstance(sampler, SamplerOption | None):
+        raise UsageError(
+            "sampler must be dr.Uniform(), dr.Prioritized(), dr.Epochs() or an instance of a "
+            f"subclass of dr.Sampler, not {sampler!r}"
+        )
+    return sampler
 
 
 def _checked_max_bytes(given: Any) -> int:

@@ -24,7 +24,7 @@ from diskreplay.sampling.sampler import choose_steps
 from diskreplay.sampling.window import Reach
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     """One kind of batch from one source.
 
     Attributes:
@@ -51,12 +51,12 @@ class _Choice(NamedTuple):
 class _Plan:
     """A batch whose steps are chosen, and on their way."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: BatchRequest) -> None:
         self._request = request
         self._choices: list[_Choice] = []
         self._holds: list[Hold] = []
         self._counts: Any = None
-        # Then the whole draw is made in its turn, and raises there if it has to.
+        # If planning fails, the whole draw is made in its turn, and raises there if it has to.
         with suppress(Error):
             request.run(self._begin)
 
@@ -103,7 +103,7 @@ def _recall(
     return (places, weights) if is_valid else choose_steps(population, n, reach, *rest)
 
 
-def prefetched(request: Request, depth: int) -> Generator[Batch, None, None]:
+def prefetched(request: BatchRequest, depth: int) -> Generator[Batch, None, None]:
     """Keeps up to `depth` batches ahead. An error is raised where its batch would have come."""
     while True:
         if not depth:
@@ -127,7 +127,7 @@ def _gains_by_planning(population: Population) -> bool:
     return is_remote and not any(store.quota is not None or store.limiter for store in stores)
 
 
-def _planned(request: Request, depth: int) -> Iterator[Batch]:
+def _planned(request: BatchRequest, depth: int) -> Iterator[Batch]:
     """The halves always alternate in the same way, so that timing changes no draw."""
     plans: deque[_Plan] = deque()
     while True:
@@ -143,7 +143,10 @@ def _until_fork(draw: Callable[[], Batch], depth: int) -> Generator[Batch, None,
 
     def produce() -> None:
         try:
-            while wanted.get() or not is_stopped:
+            while True:
+                wanted.get()
+                if is_stopped:
+                    return
                 ready.put(draw())
         except BaseException as error:
             ready.put(error)

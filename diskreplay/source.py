@@ -17,7 +17,7 @@ from diskreplay.checks import ArrayLike
 from diskreplay.episodes import Episodes
 from diskreplay.errors import NoSuchEpisode, UsageError
 from diskreplay.legacy import Unpickled
-from diskreplay.prefetch import Request, prefetched
+from diskreplay.prefetch import BatchRequest, prefetched
 from diskreplay.sampling.groups import GroupShape
 from diskreplay.sampling.population import Draw, Drawn, Population, Take
 from diskreplay.sampling.sampler import choose_episodes, choose_steps
@@ -109,7 +109,8 @@ class Source(ABC, Unpickled, Generic[ViewType]):
         `UsageError` if a field that is named or needed does not exist, or two options shape the
         same field.
         """
-        options = WindowOptions(n_step, gamma, stack, offsets, fields)
+        fields = checks.reusable(fields)
+        options = WindowOptions(n_step, gamma, stack, checks.reusable(offsets), fields)
 
         def take(
             population: Population, count: int, choose: Choose = choose_steps
@@ -170,12 +171,13 @@ class Source(ABC, Unpickled, Generic[ViewType]):
         if given.ndim > 2:
             raise UsageError(f"get takes [n] or [n, length] ids, not an array of {given.shape}")
         ids, is_real = given.ravel(), (given.ravel() != -1) | (given.ndim == 1)
+        options = WindowOptions(n_step, gamma, stack, *map(checks.reusable, (offsets, fields)))
 
         def read(population: Population) -> Batch:
             places = population.find(ids)
             if (gone := is_real & (places < 0)).any():
                 raise KeyError(f"there is no step with id {ids[gone][0]}")
-            window = population.window(WindowOptions(n_step, gamma, stack, offsets, fields))
+            window = population.window(options)
             if (broken := is_real & ~population.is_whole(places, window.reach)).any():
                 raise KeyError(f"the window of step {ids[broken][0]} has lost a step")
             batch = population.read_windows(places, window)
@@ -226,6 +228,7 @@ class Source(ABC, Unpickled, Generic[ViewType]):
         run = Reach(burn_in, length - 1, not pad, bool(across_episodes), length)
         frames = 1 if stack is None else checked_length("stack", stack)
         reach = run._replace(back=burn_in + frames - 1, stride=checked_length("stride", stride))
+        fields = checks.reusable(fields)
 
         def take(
             population: Population, count: int, choose: Choose = choose_steps
@@ -272,6 +275,7 @@ class Source(ABC, Unpickled, Generic[ViewType]):
         field.
         """
         shape = GroupShape(None if size is None else checked_length("size", size), pad, replace)
+        fields = checks.reusable(fields)
 
         def take(population: Population, count: int) -> tuple[Batch, Array]:
             names, generator = population.schema.select(fields), population.draws.generator
@@ -323,7 +327,7 @@ class Source(ABC, Unpickled, Generic[ViewType]):
             raise UsageError(f"batches passes its options to {call.__name__}: {error}") from None
         # In place of this source, the call gets one that hands back its `take`, and draws nothing.
         take = call(SimpleNamespace(_draw=lambda n, take: take), n, **options)
-        request = Request(checks.whole("n", n), take, self._run, self._deliver)
+        request = BatchRequest(checks.whole("n", n), take, self._run, self._deliver)
         return prefetched(request, checks.whole("prefetch", prefetch, least=0))
 
     def view(
@@ -373,14 +377,15 @@ class Source(ABC, Unpickled, Generic[ViewType]):
 
         Raises: `UsageError` if a field that is named does not exist, or is text.
         """
-        known, ids = self.schema, self.ids()
+        known, ids, fields = self.schema, self.ids(), checks.reusable(fields)
         names = self._run(lambda each: each.schema.select(fields)) if len(ids) else []
         texts = [name for name in names if is_text(known[name])]
-        if named := set(texts) & ({fields} if isinstance(fields, str) else set(fields or ())):
+        asked = [fields] if fields is None or isinstance(fields, str) else fields
+        if named := set(texts).intersection(asked):
             raise UsageError(f"field {min(named)!r} is text, which has no statistics")
         found = {name: Statistics(known[name]) for name in names if name not in texts}
         size = max(BLOCK_BYTES // max(step_bytes([known[name] for name in found]), 128), 1)
-        for start in range(0, len(ids), size):
+        for start in range(0, len(ids) if found else 0, size):
             batch = self._run(partial(_read_present, ids[start : start + size], list(found)))
             columns = Given.many(batch).columns if batch else {}
             for name, column in columns.items():

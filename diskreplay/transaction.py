@@ -1,6 +1,5 @@
 """Writing a store or a dataset so that it appears whole, or not at all."""
 
-import errno
 import os
 import shutil
 import uuid
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.backends.backend import COMMITS
+from diskreplay.backends.local import sync_name
 from diskreplay.backends.registry import open_backend
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
@@ -64,7 +64,7 @@ class Destination:
             os.rename(self.workplace, path)
             self._is_published = True
             for each in (path, *self._new_folders):
-                _sync_folder(each.parent)
+                sync_name(str(each))
 
     def withdraw(self) -> None:
         """Undo everything, whether or not it has been published."""
@@ -173,18 +173,6 @@ def _empty(url: str, storage_options: Mapping[str, Any] | None) -> None:
     backend.delete([key for key in backend.list() if not key.startswith("lost+found/")])
     for name in set(os.listdir(url)) - {"lost+found"} if backend.is_local else ():
         shutil.rmtree(os.path.join(url, name))
-
-
-def _sync_folder(folder: Path) -> None:
-    with suppress(PermissionError):  # It may be closed to listing.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not all can sync a folder.
-                raise
-        finally:
-            os.close(descriptor)
 
 
 def _require_free(path: Path) -> None:

@@ -98,7 +98,7 @@ class Backend(Protocol):
 
     Attributes:
         url: the root, fit to show in a message.
-        is_local: whether `path` works, and the writer's lock dies with its process.
+        is_local: whether `url` is a folder, and the writer's lock dies with its process.
         keeps_in_ram: whether RAM stands in for a disk cache, for what is `Reuse.OFTEN`.
         scratch: a local folder for nameless working files, or None for the system's.
     """
@@ -107,9 +107,6 @@ class Backend(Protocol):
     is_local: bool
     keeps_in_ram: bool
     scratch: str | None
-
-    def path(self, key: str) -> str:
-        """Where an object lies on the local disk."""
 
     def read(self, key: str, limit: int) -> bytes:
         """At most `limit` bytes from the start of an object."""

@@ -255,12 +255,10 @@ class LocalBackend:
         inside = folder.startswith(self.url)
         if folder in self._synced_folders or (not inside and os.path.isdir(folder)):
             return
-        parent = os.path.dirname(folder)
-        self._make_folder(parent)
+        self._make_folder(os.path.dirname(folder))
         with suppress(FileExistsError):
             os.mkdir(folder)
-        with suppress(PermissionError):  # The store's parent may be closed to listing.
-            _sync_folder(parent)
+        sync_name(folder)
         self._synced_folders.add(folder)
 
     @contextmanager
@@ -274,6 +272,12 @@ class LocalBackend:
                 raise FileNotFoundError(error.errno, error.strerror, key) from None
             message = f"could not {verb} {self.path(key)}: {error.strerror or error}"
             raise StorageError(error.errno, message) from error
+
+
+def sync_name(path: str) -> None:
+    """Make a new name durable, unless the folder that holds it is closed to listing."""
+    with suppress(PermissionError):
+        _sync_folder(os.path.dirname(path))
 
 
 def _open_in_place(path: str, flags: int) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 import zstandard
 
 from diskreplay.batch import Array
-from diskreplay.codecs.codec import IMAGE_CHUNK_BYTES, Routine, fill, rows_in
+from diskreplay.codecs.codec import Routine, fill, rows_in
 from diskreplay.codecs.zstd import LEVEL, Zstd
 
 _CHUNK_ROWS = 8
@@ -69,7 +69,7 @@ class Delta(Zstd):
 
     def chunk_rows(self, row_bytes: int) -> int:
         most = min(_CHUNK_ROWS, rows_in(_LARGEST_CHUNK, row_bytes))
-        return max(most, min(super().chunk_rows(row_bytes), rows_in(IMAGE_CHUNK_BYTES, row_bytes)))
+        return max(most, super().chunk_rows(row_bytes))
 
     def to_json(self) -> Any:
         return {"name": self.name, "reference": self._reference}

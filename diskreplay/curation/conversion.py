@@ -8,11 +8,11 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import channels_last
-from diskreplay.codecs.settings import in_full
+from diskreplay.codecs.settings import in_full, is_picture
 from diskreplay.errors import SchemaError, UsageError, import_extra
 from diskreplay.schema import nesting
 from diskreplay.schema.compression import Rules
-from diskreplay.schema.field import Field, is_lossy, varies
+from diskreplay.schema.field import Field, is_lossy
 from diskreplay.schema.schema import Columns, Schema
 
 
@@ -52,15 +52,12 @@ class Conversion:
 
 def kept_encoded(source: Schema, target: Schema) -> list[str]:
     """The lossy fields whose packets can be copied as they are."""
-    pairs = [
-        (name, source.fields[name], target.fields[name])
-        for name in source.lossy.keys() & target.fields.keys()
-    ]
-    return [
-        n
-        for n, a, b in pairs
-        if a.shape == b.shape and in_full(a.compression) == in_full(b.compression)
-    ]
+
+    def form(field: Field) -> tuple[object, ...]:
+        return field.shape, in_full(field.compression)
+
+    names = source.lossy.keys() & target.fields.keys()
+    return [name for name in names if form(source.fields[name]) == form(target.fields[name])]
 
 
 def resized(target: Schema, columns: Columns) -> Columns:
@@ -110,6 +107,6 @@ def _changed(name: str, old: Field, **changes: Any) -> Field:
 
 def _resized_shape(name: str, old: Field, size: tuple[int, int]) -> tuple[int, ...]:
     shape = old.shape
-    if varies(old) or not (len(shape) == 2 or (len(shape) == 3 and {shape[0], shape[2]} & {1, 3})):
+    if not is_picture(shape):
         raise SchemaError(f"field {name!r} is {old}, which is not a picture to resize")
     return (shape[0], *size) if len(shape) == 3 and shape[2] not in (1, 3) else (*size, *shape[2:])

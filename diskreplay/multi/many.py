@@ -16,11 +16,11 @@ from diskreplay.errors import UsageError
 from diskreplay.multi import discovery
 from diskreplay.multi.members import Members
 from diskreplay.multi.numbering import LOCAL, SHIFT, apportion
-from diskreplay.multi.projection import Projection, checked_names
+from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Parts, Union
 from diskreplay.native.rng import derive_seed
-from diskreplay.options import Config, SamplerOption, Uniform
+from diskreplay.options import SamplerOption, Uniform, checked_sampler
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.sampler import DrawState
 from diskreplay.sampling.scope import Subset, narrowed
@@ -67,9 +67,9 @@ def open_many(
     Raises: `SchemaError` if the stores' fields differ; `UsageError` if an address names no store,
     if the stores' samplers differ and none is given, or for any other keyword.
     """
-    for name in [*refused, *([f"mode={mode!r}"] if mode != "r" else [])]:
+    if refused or mode != "r":
+        name = next(iter(refused), f"mode={mode!r}")
         raise UsageError(f"open_many does not take {name}: it only reads, and dr.open writes")
-    Config.checked(None, None, sampler, None, None)
     draw_state = DrawState(secrets.randbits(64) if seed is None else checks.seed(seed))
     options = {
         "cache_dir": None if cache_dir is None else absolute_url(cache_dir),
@@ -79,10 +79,10 @@ def open_many(
     members = Members(
         discovery.addresses(urls_or_glob),
         options,
-        sampler,
+        checked_sampler(sampler),
         checks.byte_size("cache", cache),
         None if refresh_every is None else checks.number("refresh_every", refresh_every),
-        checked_names(fields),
+        checked_field_names(fields),
     )
     members.refresh(must_find=not allow_empty)
     return Many(members, None, draw_state, Chain(), is_view=False)

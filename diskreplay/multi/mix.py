@@ -16,7 +16,7 @@ from diskreplay.checks import Json
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, MAX_STORES, SHIFT, Numbering, apportion
-from diskreplay.multi.projection import Projection, checked_names
+from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Union
 from diskreplay.native.rng import derive_seed, fractions
@@ -67,7 +67,7 @@ def mix(
         raise UsageError(f"mix needs one share for each of {len(listed)} sources, not {shares!r}")
     if not (values.min() >= 0 and 0 < values.sum() < np.inf):
         raise UsageError(f"shares must be finite, not negative and not all 0, not {shares!r}")
-    result = Mix(listed, values, Numbering(), Chain(), bool(shuffle), checked_names(fields))
+    result = Mix(listed, values, Numbering(), Chain(), bool(shuffle), checked_field_names(fields))
     run(result, lambda population: None)  # Refuses sources whose fields differ.
     return result
 

@@ -75,7 +75,7 @@ class _Projected(StorePopulation):
         return batch
 
 
-def checked_names(fields: Any) -> list[str] | None:
+def checked_field_names(fields: Any) -> list[str] | None:
     if fields is None:
         return None
     names = (

@@ -147,10 +147,7 @@ class RowOptions(NamedTuple):
     def checked(
         self, count: int, width: int
     ) -> tuple[Sequence[Name], Array, Array | None, str | None, Any]:
-        """`autoreset` may be a member of Gymnasium's `AutoresetMode`."""
-        names, mode = checked_names(self.streams, width), self.autoreset
-        mode = mode.name.lower() if hasattr(mode, "name") else mode
-        checks.one_of("autoreset", mode, ("next_step", "same_step", "disabled", None))
+        names, mode = checked_names(self.streams, width), checked_autoreset(self.autoreset)
         priorities, mask = checked_priorities(self.priority, count), np.ones(count, bool)
         if self.mask is not None:
             mask = checks.numbers("mask", self.mask, "b", "booleans")
@@ -235,6 +232,12 @@ def checked_names(streams: Any, count: int) -> Sequence[Name]:
     if len(set(names)) != count:
         raise UsageError(f"streams names a stream twice: {names!r:.80}; use extend for one stream")
     return names
+
+
+def checked_autoreset(mode: Any) -> str | None:
+    """`mode` may be a member of Gymnasium's `AutoresetMode`."""
+    name = mode.name.lower() if hasattr(mode, "name") else mode
+    return checks.one_of("autoreset", name, ("next_step", "same_step", "disabled", None))
 
 
 def checked_priorities(priority: Any, count: int) -> Array | None:

@@ -17,6 +17,7 @@ from diskreplay.schema.schema import common_length
 from diskreplay.schema.steps import (
     Given,
     RowOptions,
+    checked_autoreset,
     checked_names,
     checked_priorities,
     merged_step,
@@ -124,8 +125,9 @@ class Client:
     ) -> None:
         """Queue one step from each of N streams. It takes the arguments of `Buffer.add_batch`."""
         count, steps = _plain(steps)
-        options = _row_options(count, streams, mask, priority, autoreset, final_obs)
-        self._send("add_batch", count, steps=steps, **options)
+        self._send_rows(
+            steps, count, count, RowOptions(streams, mask, priority, autoreset, final_obs)
+        )
 
     def add_rollout(
         self,
@@ -140,8 +142,7 @@ class Client:
         """Queue `[time, stream, ...]` arrays. It takes the arguments of `Buffer.add_rollout`."""
         given = RowOptions(streams, mask, priority, autoreset, final_obs)
         steps, given, (length, width) = rollouts.flatten(steps, given)
-        options = _row_options(width, *given)
-        self._send("add_batch", length * width, steps=_nested(steps), **options)
+        self._send_rows(_nested(steps), length * width, width, given)
 
     def add_episode(self, steps: Step, *, stream: int | str = 0, metadata: Json = None) -> None:
         """Queue one whole episode. It takes the same arguments as `Buffer.add_episode`."""
@@ -189,6 +190,11 @@ class Client:
 
     def _wait_for_room(self) -> None:
         self._outbox.wait_for(lambda: self._outbox.has_room() and not self._outbox.ended)
+
+    def _send_rows(self, steps: Any, count: int, width: int, options: RowOptions) -> None:
+        streams, mode = checked_names(options.streams, width), checked_autoreset(options.autoreset)
+        options = options._replace(streams=list(streams), autoreset=mode)
+        self._send("add_batch", count, steps=steps, **options._asdict())
 
     def _send(self, name: str, count: int, /, **arguments: Any) -> None:
         call = Call.of(name, count, arguments)
@@ -265,18 +271,6 @@ def _nested(given: Given) -> Any:
 def _plain(steps: Any) -> tuple[int, Any]:
     given = Given.many(steps)
     return common_length(given.columns), _nested(given)
-
-
-def _row_options(
-    width: int, streams: Any, mask: Any, priority: Any, autoreset: Any, final_obs: Any
-) -> dict[str, Any]:
-    return {
-        "streams": list(checked_names(streams, width)),
-        "mask": mask,
-        "priority": priority,
-        "autoreset": autoreset.name.lower() if hasattr(autoreset, "name") else autoreset,
-        "final_obs": final_obs,
-    }
 
 
 def _disown_in_child() -> None:

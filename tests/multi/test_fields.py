@@ -54,6 +54,21 @@ def test_metadata_is_merged_and_the_first_store_wins(days):
         assert many.metadata == {"fps": 30, "arms": [1]}
 
 
+def test_names_and_offsets_may_come_from_iterators(days):
+    with dr.open(days[0]) as buffer:
+        mixed = dr.mix([buffer, buffer])
+        batches = mixed.batches(4, fields=iter(["action"]), offsets={"action": iter([0, 1])})
+        assert [next(batches)["action"].shape for _ in range(3)] == [(4, 2)] * 3
+        batches.close()
+        assert list(mixed.sample_sequences(4, 2, fields=iter(["reward"]))) == ["reward"]
+        assert list(mixed.sample_groups(2, "action", fields=iter(["reward"]))) == ["reward"]
+        assert list(mixed.statistics(np.array(["action", "reward"]))) == ["action", "reward"]
+        buffer.add_episode(buffer.episodes[0])
+        twice = {"fill": lambda episode: 2 * episode["action"], "fields": iter(["action"])}
+        buffer.add_field("twice", dr.Field((), "int64"), **twice)
+        assert buffer.get(buffer.ids())["twice"].tolist() == [0, 2, 4, 6, 8, 10] * 2
+
+
 def test_every_call_gives_the_chosen_fields_at_the_widest_type(both):
     assert {name: field.dtype for name, field in both.schema.items()} == {
         "obs/state": np.float64,

@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay.backends.backend import Bytes, Hold, Mapped, Ranges, Upload
 from diskreplay.backends.remote import loop
-from diskreplay.backends.remote.client import Client
+from diskreplay.backends.remote.client import BucketClient
 from diskreplay.backends.remote.disk_cache import DiskCache, bound, local_folder
 from diskreplay.backends.remote.driver import Body, ranges
 from diskreplay.backends.remote.fetcher import Fetcher
@@ -32,7 +32,7 @@ class BucketBackend:
 
     def __init__(self, url: str, options: Mapping[str, Any], cache_dir: str | None) -> None:
         self._lease_seconds, limit = lease_seconds(), bound()
-        self._client = Client(url, options)
+        self._client = BucketClient(url, options)
         self.url = self._client.url
         is_in_memory = url.startswith("memory://") and cache_dir is None
         self.scratch = None if is_in_memory else local_folder(cache_dir)
@@ -40,9 +40,6 @@ class BucketBackend:
         self.keeps_in_ram = self._cache is None and not is_in_memory
         self._fetcher = Fetcher(self._client, self._cache, keeps_small=not is_in_memory)
         self._lease: Lease | None = None
-
-    def path(self, key: str) -> str:
-        raise UsageError(f"{self.url} is not on a local disk")
 
     def read(self, key: str, limit: int) -> bytes:
         return loop.run(self._client.get(key, 0, limit)).content

@@ -28,7 +28,7 @@ async def unguarded() -> None:
     """The guard that allows everything."""
 
 
-class Client:
+class BucketClient:
     """Its coroutines run on the process's loop."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:

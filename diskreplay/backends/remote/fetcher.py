@@ -13,11 +13,11 @@ import numpy as np
 
 from diskreplay.backends.backend import Hold, Mapped, Ranges, Reuse
 from diskreplay.backends.remote import loop
-from diskreplay.backends.remote.client import Client
+from diskreplay.backends.remote.client import BucketClient
 from diskreplay.backends.remote.disk_cache import BLOCK_BYTES, VERSION_BYTES, DiskCache
 from diskreplay.backends.remote.driver import Body, ranges
-from diskreplay.backends.remote.images import Claim, Image, Spans, joined, touches, without
 from diskreplay.backends.remote.range_client import MOST_CONNECTIONS
+from diskreplay.backends.remote.replica import Claim, Replica, Spans, joined, touches, without
 from diskreplay.errors import storage_errors
 from diskreplay.native import signals
 
@@ -28,7 +28,7 @@ _ADMITTED_WHEN_FULL = 8
 
 
 class _Need(NamedTuple):
-    """What a claim lacks, each span within a block, and what its image already has."""
+    """What a claim lacks, each span within a block, and what its replica already has."""
 
     claim: Claim
     missing: Spans
@@ -55,7 +55,7 @@ class _Hold(Hold):
         for claim in self._claims:
             if claim.is_lasting and not all(part.is_kept for part in claim.parts):
                 claim.is_lasting = False
-                claim.image.revoke()
+                claim.replica.revoke()
                 self._on_release()
 
 
@@ -66,9 +66,9 @@ class Fetcher:
         keeps_small: whether RAM stands in for a disk cache that is absent, for what is often read.
     """
 
-    def __init__(self, client: Client, cache: DiskCache | None, keeps_small: bool) -> None:
+    def __init__(self, client: BucketClient, cache: DiskCache | None, keeps_small: bool) -> None:
         self._client, self._cache, self._keeps_small = client, cache, keeps_small
-        self._images: WeakValueDictionary[tuple[str, str, int], Image] = WeakValueDictionary()
+        self._replicas: WeakValueDictionary[tuple[str, str, int], Replica] = WeakValueDictionary()
         self._turn = threading.Lock()
         self._revoked = 0
 
@@ -82,7 +82,7 @@ class Fetcher:
             if _wait(claims):  # Otherwise a hold's request has failed, and we make our own.
                 break
         with self._turn:
-            copies = iter([claim.image.mapped(claim) for claim in claims])
+            copies = iter([claim.replica.mapped(claim) for claim in claims])
         return [mapped or next(copies) for mapped in cached]
 
     def hold(self, wanted: Sequence[Ranges], is_lasting: bool) -> Hold:
@@ -94,7 +94,7 @@ class Fetcher:
 
     def forget(self, whole: Ranges) -> None:
         with self._turn:
-            self._images.pop(whole[:3], None)
+            self._replicas.pop(whole[:3], None)
         if self._cache:
             self._cache.drop(whole)
 
@@ -110,8 +110,8 @@ class Fetcher:
 
     def _cached(self, wanted: Ranges) -> Mapped | None:
         """The disk cache's own file, if it has every part and RAM holds no lasting ones."""
-        image = self._images.get(wanted[:3])
-        is_held = image is not None and len(image.lasting_claims) > 0
+        replica = self._replicas.get(wanted[:3])
+        is_held = replica is not None and len(replica.lasting_claims) > 0
         return self._cache.map(wanted) if self._cache and not is_held else None
 
     def _claim(
@@ -134,7 +134,7 @@ class Fetcher:
                 if is_kept or (is_often and room is not None):
                     blocks.update(start // BLOCK_BYTES for start, _ in missing)
                 if plan := _plan(claim, missing, present, blocks):
-                    parts.append(claim.image.add([(each.start, each.stop) for each in plan]))
+                    parts.append(claim.replica.add([(each.start, each.stop) for each in plan]))
                     claim.parts.append(parts[-1])
                     requests += plan
                 for part in claim.parts:
@@ -146,33 +146,33 @@ class Fetcher:
 
     def _need(self, wanted: Ranges, is_lasting: bool) -> _Need:
         """Claim what RAM and the disk cache have."""
-        image = self._images.get(wanted[:3])
-        if image is None or not image.is_sound():
+        replica = self._replicas.get(wanted[:3])
+        if replica is None or not replica.is_sound():
             with storage_errors(f"read {self._client.url}/{wanted.key}"):
-                image = self._images[wanted[:3]] = Image(wanted.size)
-        spans, parts = joined([map(tuple, wanted.bounds.tolist())]), image.parts()
+                replica = self._replicas[wanted[:3]] = Replica(wanted.size)
+        spans, parts = joined([map(tuple, wanted.bounds.tolist())]), replica.parts()
         used = [part for part in parts if any(touches(spans, *span) for span in part.spans)]
-        claim = Claim(image, wanted, used, is_lasting)
+        claim = Claim(replica, wanted, used, is_lasting)
         if is_lasting:
-            image.lasting_claims.add(claim)
+            replica.lasting_claims.add(claim)
         present = joined(part.spans for part in parts)
         missing = [*_within_blocks(without(spans, present))]
         if self._cache and missing:
-            version, rest = self._cache.read(wanted, missing, image.content)
+            version, rest = self._cache.read(wanted, missing, replica.content)
             if len(rest) < len(missing):
-                image.note(version)
-                claim.parts.append(image.add(joined([set(missing) - set(rest)])))
+                replica.note(version)
+                claim.parts.append(replica.add(joined([set(missing) - set(rest)])))
                 missing, present = rest, joined([present, claim.parts[-1].spans])
         return _Need(claim, missing, present)
 
     async def _fetch(self, requests: list[_Request], caches: bool) -> None:
         async def get(request: _Request) -> None:
             claim, start, stop, _ = request
-            claim.image.make_room(start, stop)
-            target = claim.image.content.data[start:stop]
+            claim.replica.make_room(start, stop)
+            target = claim.replica.content.data[start:stop]
             piece = await self._client.get_into(claim.wanted.key, start, target)
             end = start + len(piece.content)
-            claim.image.note(
+            claim.replica.note(
                 _short(piece.version), min(piece.size or end, end) if end < stop else None
             )
 
@@ -187,9 +187,9 @@ class Fetcher:
         assert self._cache is not None
         while requests:
             claim, _, _, blocks = requests.pop()
-            for number in blocks if claim.image.is_sound() else ():
-                block = claim.image.content.data[number * BLOCK_BYTES :][:BLOCK_BYTES]
-                self._cache.write(claim.wanted, claim.image.version, number, block)
+            for number in blocks if claim.replica.is_sound() else ():
+                block = claim.replica.content.data[number * BLOCK_BYTES :][:BLOCK_BYTES]
+                self._cache.write(claim.wanted, claim.replica.version, number, block)
 
 
 def _wait(claims: list[Claim]) -> bool:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diskreplay.backends.backend import wiped
-from diskreplay.backends.remote.client import Client, unguarded
+from diskreplay.backends.remote.client import BucketClient, unguarded
 from diskreplay.backends.remote.driver import Body
 from diskreplay.errors import Error, LockedError, StorageError, UsageError
 
@@ -84,7 +84,7 @@ class _Term(NamedTuple):
 
 
 class Lease:
-    def __init__(self, client: Client, seconds: float) -> None:
+    def __init__(self, client: BucketClient, seconds: float) -> None:
         self._client = client
         self._seconds = seconds
         self._token = secrets.token_hex(16)

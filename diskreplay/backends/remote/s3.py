@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from diskreplay.backends.remote import driver, loop
 from diskreplay.backends.remote.driver import Body, Driver, Failure, Guard, Page, Piece
 from diskreplay.backends.remote.range_client import Declined
-from diskreplay.backends.remote.s3_session import Session
+from diskreplay.backends.remote.s3_session import S3Session
 from diskreplay.errors import UsageError
 from diskreplay.urls import Address
 
@@ -57,8 +57,8 @@ class S3Driver(Driver):
         key, _, secret = map(unquote, address.login.partition(":"))
         login = {"key": key, "secret": secret} if address.login else {}
         ours = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
-        self._connection = loop.Connection.shared(Session, {**login, **options, **ours})
-        self._session: Session = self._connection.client
+        self._connection = loop.Connection.shared(S3Session, {**login, **options, **ours})
+        self._session: S3Session = self._connection.client
 
     async def get(self, key: str, start: int, stop: int) -> Piece:
         try:

@@ -47,7 +47,7 @@ class _Upload(io.BytesIO):
         return super().read(size)
 
 
-class Session:
+class S3Session:
     """Stores with the same options share one.
 
     Attributes:

@@ -26,7 +26,7 @@ Spans = list[tuple[int, int]]
 
 @dataclass(eq=False)
 class Part:
-    """Some of an image's bytes. They are there once `arrival` has succeeded, or if it is None.
+    """Some of a replica's bytes. They are there once `arrival` has succeeded, or if it is None.
 
     Attributes:
         is_kept: every lasting map has it, and keeps it alive, whether it is claimed or not.
@@ -48,13 +48,13 @@ class Part:
 class Claim:
     """The parts that cover some wanted ranges. With `is_lasting`, maps of them may be kept."""
 
-    image: "Image"
+    replica: "Replica"
     wanted: Ranges
     parts: list[Part]
     is_lasting: bool = False
 
 
-class Image:
+class Replica:
     """One object. `size` falls short once it has proved not to be the object that was wanted."""
 
     def __init__(self, size: int) -> None:
@@ -118,9 +118,9 @@ class Image:
 class _Loan:
     """The base of a map's arrays, through which they keep their parts alive."""
 
-    def __init__(self, image: Image, parts: list[Part]) -> None:
-        self._image, self._parts = image, parts
-        self.__array_interface__ = image.content.__array_interface__
+    def __init__(self, replica: Replica, parts: list[Part]) -> None:
+        self._replica, self._parts = replica, parts
+        self.__array_interface__ = replica.content.__array_interface__
 
 
 def joined(lists: Iterable[Iterable[tuple[int, int]]]) -> Spans:
