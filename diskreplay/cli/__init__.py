@@ -34,7 +34,7 @@ def _print_version(is_wanted: bool) -> None:
 
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+        bool, typer.Option("--version", help="Print the version and exit.", callback=_print_version)
     ] = False,
 ) -> None:
     pass
@@ -42,7 +42,7 @@ def _options(
 
 def _make_app() -> typer.Typer:
     app = typer.Typer(
-        help="Collect, inspect and move reinforcement learning experience.",
+        help="Collect, inspect, edit and convert replay buffers that are stored on disk.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

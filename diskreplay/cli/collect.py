@@ -19,37 +19,44 @@ def register(app: typer.Typer) -> None:
 
 
 def collect(
-    env_id: Annotated[str, typer.Argument(metavar="ENV_ID", help="Any Gymnasium id.")],
+    env_id: Annotated[
+        str, typer.Argument(metavar="ENV_ID", help="A Gymnasium id, such as CartPole-v1.")
+    ],
     store: StoreArgument,
-    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many steps to add.")],
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Add this many steps.")],
     envs: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Environments that take turns.")
+        int, typer.Option(min=1, metavar="N", help="Step this many environments in turn.")
     ] = 1,
     seed: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Make the run repeatable.")
+        int | None, typer.Option(min=0, metavar="N", help="Seed the run, to make it repeatable.")
     ] = None,
     policy: Annotated[
         str | None,
         typer.Option(
-            metavar="MODULE:CALLABLE", help="From one observation to one action. Default: random."
+            metavar="MODULE:CALLABLE",
+            help="Act with this function from an observation to an action. By default, actions"
+            " are random.",
         ),
     ] = None,
     capacity: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="A new store keeps the newest N steps.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Make a new store keep only its newest N steps."),
     ] = None,
     compression: CompressionOption = None,
     workers: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Run N Ray actors, each with a store under STORE."),
+        typer.Option(
+            min=1, metavar="N", help="Run N Ray actors, each with its own store under STORE."
+        ),
     ] = None,
     address: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="The Ray cluster for --workers.")
+        str | None, typer.Option(metavar="ADDRESS", help="Run the workers on this Ray cluster.")
     ] = None,
 ) -> None:
-    """Play a Gymnasium environment into a store.
+    """Run a Gymnasium environment and store its steps.
 
-    Atari games are stored as single 84x84 grey frames. Ctrl-C keeps what was collected, and a
-    second run appends.
+    Atari games are stored as single 84x84 grayscale frames. Ctrl-C keeps what was collected, and
+    running the command again adds to the store.
     """
     if address is not None and workers is None:
         raise typer.BadParameter("it needs --workers", param_hint="--address")

@@ -9,8 +9,8 @@ CompressionOption = Annotated[
     typer.Option(
         "--compression",
         metavar="[PATTERN=]CODEC",
-        help="The codec of every picture, or of the fields that match: delta, jpeg, h264, zstd, "
-        "blosc or none. With patterns, it may be repeated.",
+        help="Compress every image field, or the fields that match PATTERN, with delta, jpeg, "
+        "h264, zstd, blosc or none. With patterns, it may be repeated.",
     ),
 ]
 

@@ -25,13 +25,17 @@ def register(app: typer.Typer) -> None:
 
 def tag(
     store: StoreArgument,
-    tags: Annotated[list[str], typer.Argument(metavar="KEY=VALUE", help="JSON, or else text.")],
+    tags: Annotated[
+        list[str],
+        typer.Argument(metavar="KEY=VALUE", help="A value is read as JSON, or else as text."),
+    ],
     episodes: EpisodesOption = None,
     where: WhereOption = None,
 ) -> None:
     """Set keys in the metadata of episodes.
 
-    Their other keys stay. The value null removes a key.
+    Choose the episodes with --episodes or --where. Their other keys are kept, and the value null
+    removes a key.
     """
     given, selection = pairs_of("KEY=VALUE", tags), terminal.selection(episodes, where)
     if not selection:
@@ -53,17 +57,19 @@ def trim(
     idle: Annotated[
         str | None,
         typer.Option(
-            metavar="FIELD", help="Remove the steps at each end in which it stands still."
+            metavar="FIELD",
+            help="Remove the steps at each end in which this field does not change.",
         ),
     ] = None,
     tolerance: Annotated[
-        float, typer.Option(min=0, metavar="X", help="The largest change that counts as idle.")
+        float, typer.Option(min=0, metavar="X", help="Count a change of at most X as idle.")
     ] = 0,
     yes: YesFlag = False,
 ) -> None:
-    """Remove steps from the ends of episodes.
+    """Remove steps from the start and end of episodes.
 
-    What is left of each is a whole episode. By default, every episode is trimmed.
+    What remains of each episode counts as a whole episode, and its steps keep their ids. By
+    default, every episode is trimmed.
     """
     if bool(head or tail) == (idle is not None) or (tolerance and idle is None):
         raise typer.BadParameter("say what to trim: --head and --tail, or --idle and --tolerance")
@@ -79,20 +85,23 @@ def trim(
 def fields(
     store: StoreArgument,
     drop: Annotated[
-        list[str] | None, typer.Option(metavar="FIELD", help="Remove it. Repeatable.")
+        list[str] | None, typer.Option(metavar="FIELD", help="Remove this field. May be repeated.")
     ] = None,
     rename: Annotated[
-        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename it. Repeatable.")
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename a field. May be repeated.")
     ] = None,
     add: Annotated[
         list[str] | None,
-        typer.Option(metavar="FIELD=VALUE", help="Give every step this value. Repeatable."),
+        typer.Option(
+            metavar="FIELD=VALUE",
+            help="Add a field with this value at every step. May be repeated.",
+        ),
     ] = None,
     yes: YesFlag = False,
 ) -> None:
     """List, drop, rename or add fields.
 
-    Drops come first, then renames, then additions. No stored value is written again.
+    Fields are dropped first, then renamed, then added. No stored data is rewritten.
     """
     renames, constants = pairs_of("--rename", rename), pairs_of("--add", add)
 

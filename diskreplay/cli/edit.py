@@ -30,17 +30,19 @@ def delete(
     store: StoreArgument,
     episodes: EpisodesOption = None,
     ids: Annotated[
-        list[str] | None, typer.Option("--ids", "--id", metavar="IDS", help="Single steps.")
+        list[str] | None,
+        typer.Option("--ids", "--id", metavar="IDS", help="Delete these steps, as in 3,7,10-19."),
     ] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Every step. Settings and checkpoints stay.")
+        bool,
+        typer.Option("--all", help="Delete every step, but keep the settings and checkpoints."),
     ] = False,
     yes: YesFlag = False,
     where: WhereOption = None,
 ) -> None:
     """Delete episodes or steps.
 
-    The rest keep their ids. If any that is named does not exist, nothing is deleted.
+    The remaining steps keep their ids. If an id that you name does not exist, nothing is deleted.
     """
     selection, step_ranges = terminal.selection(episodes, where), id_ranges("--ids", ids)
     if everything == bool(selection or step_ranges):
@@ -54,9 +56,9 @@ def delete(
 
 
 def compact(store: StoreArgument) -> None:
-    """Give back the disk space of removed steps.
+    """Free the disk space of deleted and evicted steps.
 
-    No step, id or later draw changes. What a checkpoint keeps stays on disk.
+    Compaction changes no step, id or later sample. Steps that a checkpoint needs stay on disk.
     """
     from diskreplay.curation import edits
     from diskreplay.store import overview
@@ -72,20 +74,22 @@ def compact(store: StoreArgument) -> None:
 def checkpoints(
     store: StoreArgument,
     create: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Name the store's present state.")
+        str | None,
+        typer.Option(metavar="NAME", help="Save the store's current state under this name."),
     ] = None,
     delete: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Delete this one. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Delete this checkpoint. May be repeated."),
     ] = None,
     rewind: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Take the store back to this one.")
+        str | None, typer.Option(metavar="NAME", help="Restore the store to this checkpoint.")
     ] = None,
     yes: YesFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List, create, delete or rewind to checkpoints.
 
-    After any change, lists those that there are, oldest first.
+    The command always ends by listing the store's checkpoints, oldest first.
     """
     if sum(option is not None for option in (create, delete or None, rewind)) > 1:
         raise typer.BadParameter("choose one of --create, --delete and --rewind")

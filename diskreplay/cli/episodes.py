@@ -34,33 +34,43 @@ def _bound(meaning: str) -> Any:
 
 def episodes(
     store: StoreArgument,
-    sort: Annotated[Sort, typer.Option(help="Oldest, longest or highest return first.")] = Sort.id,
-    reverse: Annotated[bool, typer.Option("--reverse", help="Turn the order round.")] = False,
+    sort: Annotated[
+        Sort, typer.Option(help="List the oldest, the longest or the highest return first.")
+    ] = Sort.id,
+    reverse: Annotated[bool, typer.Option("--reverse", help="Reverse the order.")] = False,
     limit: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="At most N; 0 is all. Default: 20 in a table."),
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Print at most N rows, or all for 0. By default, a table has 20.",
+        ),
     ] = None,
     ended: Annotated[
         list[Ending] | None,
-        typer.Option(metavar="HOW", help="Only terminated, truncated, cut or open. Repeatable."),
+        typer.Option(
+            metavar="HOW",
+            help="List only episodes that are terminated, truncated, cut or open. May be repeated.",
+        ),
     ] = None,
     stream: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only of this stream. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="List only this stream's episodes. May be repeated."),
     ] = None,
-    min_length: Annotated[int | None, _bound("Only of at least N steps.")] = None,
-    max_length: Annotated[int | None, _bound("Only of at most N steps.")] = None,
-    min_return: Annotated[float | None, _bound("Only with a return of at least N.")] = None,
-    max_return: Annotated[float | None, _bound("Only with a return of at most N.")] = None,
+    min_length: Annotated[int | None, _bound("Leave out episodes shorter than N steps.")] = None,
+    max_length: Annotated[int | None, _bound("Leave out episodes longer than N steps.")] = None,
+    min_return: Annotated[float | None, _bound("Leave out returns below N.")] = None,
+    max_return: Annotated[float | None, _bound("Leave out returns above N.")] = None,
     where: WhereOption = None,
     ids: Annotated[
-        bool, typer.Option("--ids", help="Print only the ids, as `delete --episodes` takes them.")
+        bool, typer.Option("--ids", help="Print only the ids, in the form that --episodes takes.")
     ] = False,
     as_json: JsonFlag = False,
     episodes: EpisodesOption = None,
 ) -> None:
     """List, sort and filter episodes.
 
-    Length and return count the steps that are still in the store.
+    An episode's length and return count only the steps that are still in the store.
     """
     if ids and as_json:
         raise typer.BadParameter("choose it or --json", param_hint="--ids")

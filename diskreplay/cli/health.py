@@ -27,10 +27,10 @@ def register(app: typer.Typer) -> None:
 
 
 def verify(stores: StoresArgument, as_json: JsonFlag = False) -> None:
-    """Check every checksum, and the index against the data.
+    """Check a store for damage.
 
-    Names each damaged object and the episodes that it holds, and then exits with 1. Changes
-    nothing, and a writer may be at work.
+    Checks every checksum, and checks the index against the data. If a file is damaged, it names the
+    file and its episodes, and exits with status 1. It changes nothing, and can run beside a writer.
     """
     from diskreplay import health
     from diskreplay.multi import find_stores
@@ -50,9 +50,9 @@ def verify(stores: StoresArgument, as_json: JsonFlag = False) -> None:
 
 
 def repair(store: StoreArgument, yes: YesFlag = False, as_json: JsonFlag = False) -> None:
-    """Save all that is intact in a damaged store.
+    """Repair a damaged store, keeping every intact step.
 
-    Says what is lost, and changes nothing until you agree. Steps keep their ids.
+    It first says what would be lost, and changes nothing until you agree. Steps keep their ids.
     """
     from diskreplay import health
 

@@ -25,9 +25,9 @@ def register(app: typer.Typer) -> None:
 
 
 def info(stores: StoresArgument, as_json: JsonFlag = False) -> None:
-    """Summarize a store, or a set of stores.
+    """Summarize one store or several.
 
-    Gives the counts, fields, sizes, compression, checkpoints and writer, as of the last commit.
+    Prints the counts, fields, sizes, compression, checkpoints and writer, as of the last commit.
     """
     from diskreplay.multi import find_stores
     from diskreplay.store import overview

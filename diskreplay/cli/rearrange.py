@@ -22,7 +22,10 @@ from diskreplay.cli.terminal import (
     shown,
 )
 
-NewStore = Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder or URL.")]
+NewStore = Annotated[
+    str,
+    typer.Argument(metavar="DEST", help="The new store's path or URL. It must be new or empty."),
+]
 
 
 def register(app: typer.Typer) -> None:
@@ -34,7 +37,7 @@ def copy(store: StoreArgument, dest: NewStore) -> None:
     """Copy a store exactly, also to or from a bucket.
 
     The copy has the same ids, priorities, random state, checkpoints and connector state. Every
-    byte is checked on the way. Beside a writer, it is the store at one commit.
+    checksum is verified on the way. If a writer is running, the copy is the store as of one commit.
     """
     from diskreplay.curation import regroup
 
@@ -48,10 +51,10 @@ def merge(
     dest: NewStore,
     fields: FieldsOption = None,
 ) -> None:
-    """Put the episodes of several stores in a new one.
+    """Combine the episodes of several stores in a new one.
 
-    They must have the same fields, or with --fields, those that it names. Endings, metadata and
-    priorities are kept; ids are new.
+    The stores must have the same fields. With --fields, only the named ones must agree. Episode
+    endings, metadata and priorities are kept, and steps get new ids.
     """
     from diskreplay.curation import regroup
     from diskreplay.multi import find_stores
@@ -63,19 +66,25 @@ def merge(
 
 def split(
     store: StoreArgument,
-    dests: Annotated[list[str], typer.Argument(metavar="DEST", help="A new place for each part.")],
+    dests: Annotated[
+        list[str], typer.Argument(metavar="DEST", help="A new or empty path or URL for each part.")
+    ],
     fractions: Annotated[
         str | None,
-        typer.Option(metavar="A/B", help="Shares of the episodes, as in 90/10. Default: equal."),
+        typer.Option(
+            metavar="A/B",
+            help="Give the parts these shares of the episodes, as in 90/10. By default, they "
+            "are equal.",
+        ),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Picks the episodes.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seed the choice of episodes.")] = 0,
     episodes: EpisodesOption = None,
     where: WhereOption = None,
 ) -> None:
-    """Deal a store's episodes out to new stores.
+    """Split a store's episodes at random among new stores.
 
-    Each episode goes whole to one part, at random. Endings, metadata and priorities are kept;
-    ids are new.
+    Each episode goes whole to one of them. Episode endings, metadata and priorities are kept, and
+    steps get new ids.
     """
     shares, chosen = _shares(fractions, len(dests)), selection(episodes, where)
 
@@ -94,17 +103,19 @@ def rewrite(
     where: WhereOption = None,
     fields: FieldsOption = None,
     cast: Annotated[
-        list[str] | None, typer.Option(metavar="FIELD=DTYPE", help="Change its type. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="FIELD=DTYPE", help="Change a field's dtype. May be repeated."),
     ] = None,
     resize: Annotated[
-        list[str] | None, typer.Option(metavar="FIELD=HxW", help="Resize its pictures. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="FIELD=HxW", help="Resize a field's images. May be repeated."),
     ] = None,
     compression: CompressionOption = None,
 ) -> None:
-    """Write a new store with other fields, types, sizes or codecs.
+    """Copy a store with other fields, dtypes, sizes or codecs.
 
-    Endings, metadata and priorities are kept; ids are new. A lossy picture changes only if it is
-    given another size or codec.
+    Episode endings, metadata and priorities are kept, and steps get new ids. Lossy images are
+    encoded again only if they are given another size or codec.
     """
     chosen, codecs = selection(episodes, where), chosen_codecs(compression)
     sizes = {name: _size(text) for name, text in pairs_of("--resize", resize).items()}

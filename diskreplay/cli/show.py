@@ -22,26 +22,32 @@ def show(
     store: StoreArgument,
     ids: Annotated[
         list[str] | None,
-        typer.Option("--ids", "--id", metavar="IDS", help="These steps, as in 3,7,10-19."),
+        typer.Option("--ids", "--id", metavar="IDS", help="Print these steps, as in 3,7,10-19."),
     ] = None,
     episodes: Annotated[
         list[str] | None,
-        typer.Option("--episodes", "--episode", metavar="IDS", help="These episodes' steps."),
+        typer.Option(
+            "--episodes", "--episode", metavar="IDS", help="Print the steps of these episodes."
+        ),
     ] = None,
     top: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The N of highest priority.")
+        int | None, typer.Option(min=1, metavar="N", help="Print the N steps of highest priority.")
     ] = None,
     fields: FieldsOption = None,
     limit: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="At most N; 0 is all. Default: 20 in a table."),
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Print at most N rows, or all for 0. By default, a table has 20.",
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Print steps by id, episode or priority.
+    """Print steps, chosen by id, episode or priority.
 
-    With none of the three, prints the newest 10. A table gives only the range of a large value,
-    and leaves out next_obs; a single step and --json give more.
+    By default it prints the newest 10 steps. A table leaves out next_obs, and shows only the range
+    of a large array. A single step shows more, and --json shows everything.
     """
     step_ranges, episode_ranges = id_ranges("--ids", ids), id_ranges("--episodes", episodes)
     if sum(map(bool, (step_ranges, episode_ranges, top))) > 1:

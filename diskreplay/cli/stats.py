@@ -29,19 +29,23 @@ def stats(
     store: StoreArgument,
     fields: FieldsOption = None,
     bins: Annotated[
-        int, typer.Option(min=1, max=1000, metavar="N", help="The most bars in a histogram.")
+        int, typer.Option(min=1, max=1000, metavar="N", help="Give a histogram at most N bins.")
     ] = 10,
     as_json: JsonFlag = False,
     episodes: EpisodesOption = None,
     where: WhereOption = None,
     elements: Annotated[
-        bool, typer.Option("--elements", help="A row for each element or channel, with quantiles.")
+        bool,
+        typer.Option(
+            "--elements",
+            help="Print a row, with quantiles, for each vector element or image channel.",
+        ),
     ] = False,
 ) -> None:
-    """Print ranges, NaNs and histograms.
+    """Print statistics of the fields, and histograms.
 
-    Reads every step. Gives each field's range, mean and count of NaNs and infinities, and
-    histograms of returns, episode lengths and priorities.
+    Reads every step. Prints each field's range, mean, standard deviation and number of NaNs and
+    infinities, and then histograms of returns, episode lengths and priorities.
     """
     selection = terminal.selection(episodes, where)
 

@@ -17,24 +17,29 @@ if TYPE_CHECKING:
 
 StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="A store's path or URL.")]
 StoresArgument = Annotated[
-    list[str], typer.Argument(metavar="STORE", help="Stores, folders of stores, or globs.")
+    list[str],
+    typer.Argument(metavar="STORE", help="Stores, folders of stores, or quoted glob patterns."),
 ]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 YesFlag = Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")]
 FieldsOption = Annotated[
-    list[str] | None, typer.Option("--fields", metavar="NAMES", help="Only these, with commas.")
+    list[str] | None,
+    typer.Option("--fields", metavar="NAMES", help="Use only these fields, separated by commas."),
 ]
 
 EpisodesOption = Annotated[
     list[str] | None,
-    typer.Option("--episodes", "--episode", metavar="IDS", help="Only these, as in 3,7,10-19."),
+    typer.Option(
+        "--episodes", "--episode", metavar="IDS", help="Choose episodes by id, as in 3,7,10-19."
+    ),
 ]
 WhereOption = Annotated[
     list[str] | None,
     typer.Option(
         "--where",
         metavar="CONDITION",
-        help="Only the episodes that meet it, as in success=true or 'length>100'. Repeatable.",
+        help="Choose the episodes that meet a condition, such as success=true or "
+        "'length>100'. If it is repeated, all must hold.",
     ),
 ]
 

@@ -33,14 +33,14 @@ _EXPORTED = ("minari", "hdf5", "zarr", "lerobot", "parquet", "npz", "robomimic")
 _IMPORTED = (*_EXPORTED, "rlds", "rllib", "dreamer", "csv")
 
 Exclude = Annotated[
-    list[str] | None, typer.Option(metavar="FIELD", help="Leave a field out. May be repeated.")
+    list[str] | None, typer.Option(metavar="FIELD", help="Leave out this field. May be repeated.")
 ]
 Derive = Annotated[
     bool,
     typer.Option(
         "--derive-next-obs",
-        help="Where there are no final observations: drop the last step of each episode that did "
-        "not terminate, and repeat the observation at a terminal step.",
+        help="Take next_obs from the following step, if there is none. A terminal step repeats "
+        "its observation, and the last step of any other episode is dropped.",
     ),
 ]
 
@@ -54,50 +54,82 @@ def import_command(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A dataset's path or URL.")],
     store: StoreArgument,
     format: Annotated[
-        str | None, typer.Option(metavar="F", help=f"{', '.join(_IMPORTED)}. Detected if omitted.")
+        str | None,
+        typer.Option(
+            metavar="F",
+            help=f"Read it as one of {', '.join(_IMPORTED)}. By default, it is detected.",
+        ),
     ] = None,
     exclude: Exclude = None,
     renames: Annotated[
         list[str] | None,
         typer.Option(
-            "--map", metavar="SOURCE=FIELD", help="Give a column a field's name. May be repeated."
+            "--map",
+            metavar="SOURCE=FIELD",
+            help="Rename a column or a group of the dataset. May be repeated.",
         ),
     ] = None,
     complete_only: Annotated[
-        bool, typer.Option("--complete-only", help="Skip the episodes that lack some data.")
+        bool,
+        typer.Option(
+            "--complete-only", help="Skip episodes that lack some data, instead of failing."
+        ),
     ] = False,
     derive_next_obs: Derive = False,
     episode_length: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Flat tables: the time limit, if none is marked."),
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Truncate a flat table's episodes at N steps. Arrays shaped (episodes, N, "
+            "...) are read as one episode a row.",
+        ),
     ] = None,
     ends_at: Annotated[
         list[str] | None,
-        typer.Option(metavar="COLUMN", help="Flat tables: what ends an episode. May be repeated."),
+        typer.Option(
+            metavar="COLUMN",
+            help="End a flat table's episodes where this column is true. May be repeated.",
+        ),
     ] = None,
     last_row: Annotated[
         str | None,
-        typer.Option(metavar="step|observation", help="RLDS: what a record's last row is."),
+        typer.Option(
+            metavar="step|observation",
+            help="Say whether the last row of an RLDS episode is a step or only the final "
+            "observation.",
+        ),
     ] = None,
     observed: Annotated[
         str | None,
         typer.Option(
-            metavar="before|after", help="When a row's observation was seen, beside its action."
+            metavar="before|after",
+            help="Say whether a row's observation was seen before that row's action or after it.",
         ),
     ] = None,
     bgr: Annotated[
-        bool, typer.Option("--bgr", help="Swap red and blue in a table's encoded images.")
+        bool,
+        typer.Option(
+            "--bgr", help="Swap red and blue in the encoded images of HDF5, npz or Parquet."
+        ),
     ] = False,
     compression: CompressionOption = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Say what the import would give, and change nothing.")
+        bool, typer.Option("--dry-run", help="Report what would be imported, and change nothing.")
     ] = False,
     evict: Annotated[
-        bool, typer.Option("--evict", help="Go past an existing store's capacity.")
+        bool,
+        typer.Option(
+            "--evict", help="Evict steps if the dataset does not fit the store's capacity."
+        ),
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Add a dataset's episodes to a store: all of them, or none."""
+    """Add a dataset's episodes to a new or existing store.
+
+    If the import fails, no episode is added. It ends with a note for each thing that was left out,
+    repaired or assumed. Try an unfamiliar dataset with --dry-run first.
+    """
     from diskreplay.formats import import_dataset, registry
 
     _check_format(format, registry.READERS)
@@ -134,20 +166,28 @@ def import_command(
 def export_command(
     store: StoreArgument,
     dest: Annotated[str, typer.Argument(metavar="DEST", help="The path or URL to create.")],
-    format: Annotated[str, typer.Option(metavar="F", help=f"{', '.join(_EXPORTED)}.")],
+    format: Annotated[str, typer.Option(metavar="F", help=f"Write one of {', '.join(_EXPORTED)}.")],
     exclude: Exclude = None,
     derive_next_obs: Derive = False,
     fps: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="LeRobot: the frame rate.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Set the frame rate of a LeRobot dataset."),
     ] = None,
     video: Annotated[
-        bool, typer.Option("--video", help="LeRobot: lossy video in place of exact images.")
+        bool,
+        typer.Option(
+            "--video", help="Give a LeRobot dataset lossy video instead of lossless images."
+        ),
     ] = False,
     episodes: EpisodesOption = None,
     where: WhereOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a store's episodes as a dataset, and say what it cannot hold."""
+    """Write a store's episodes as a dataset in another format.
+
+    It ends with a note for each thing that the format could not hold. If the export fails, nothing
+    is left at DEST.
+    """
     from diskreplay.formats import export_dataset, registry
 
     _check_format(format, registry.WRITERS)

@@ -14,10 +14,12 @@ from diskreplay.errors import UsageError
 
 @register
 class ActionQueue(Configurable):
-    """Plays the first `n_action_steps` of each plan, for B environments at once.
+    """Turns a policy that plans chunks of actions into one that gives an action at each call.
 
-    `policy(obs)` plans `[B, H, ...]`, as arrays or tensors, nested or not. It gets the whole
-    batch whenever any environment has run out, and only those take its new plan.
+    It serves a batch of B environments. `policy(obs)` must return `[B, H, ...]` arrays or tensors,
+    which may be nested, and the first `n_action_steps` actions of each plan are played. When any
+    environment has used up its plan, the policy is called on the whole batch, and only those
+    environments take the new plan.
     """
 
     def __init__(self, policy: Callable[[Any], Any], n_action_steps: int) -> None:
@@ -30,7 +32,12 @@ class ActionQueue(Configurable):
         self._obs_size: int | None = None
 
     def __call__(self, obs: Any) -> Any:
-        """The next `[B, ...]` actions."""
+        """Gives each environment's next action, and calls the policy if a plan has run out.
+
+        Returns: `[B, ...]` actions, nested as the plans are.
+
+        Raises: `UsageError` if a plan is too short, or the batch size changes without a `reset`.
+        """
         spent = self._played >= self.n_action_steps
         if not spent.all() and _batch_size(obs) != self._obs_size:
             raise UsageError(
@@ -45,7 +52,10 @@ class ActionQueue(Configurable):
         return actions
 
     def reset(self, mask: Any = None) -> None:
-        """Drop the plans of the environments where `mask` is true, or of all."""
+        """Discards the plans of the environments where `mask` is true, or of all if it is None.
+
+        Raises: `UsageError` if `mask` is not one boolean for each environment.
+        """
         if mask is None:
             self._plans, self._played, self._obs_size = None, np.zeros(0, np.int64), None
             return
@@ -56,13 +66,22 @@ class ActionQueue(Configurable):
             self._played = np.where(mask, self.n_action_steps, self._played)
 
     def bind(self, reader: Any) -> None:
+        """Refuses `Buffer.use`, since a queue acts on environments and not on batches.
+
+        Raises: `UsageError`, always.
+        """
         raise UsageError("an ActionQueue goes between a policy and its environments, not in use()")
 
     def state_dict(self) -> dict[str, Any]:
+        """Copies the current plans, and how much of each has been played."""
         state = {"plans": self._plans, "played": self._played, "obs_size": self._obs_size}
         return trees.copied(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores the plans from a `state_dict`.
+
+        Raises: `UsageError` if they were made with another `n_action_steps`.
+        """
         plans, played, obs_size = trees.copied(trees.unpack(state, "plans", "played", "obs_size"))
         expected = len(played), self.n_action_steps
         for plan in () if plans is None else trees.leaves("plan", plans).values():

@@ -14,10 +14,14 @@ _classes: dict[str, type] = {}
 
 
 def register(cls: Class) -> Class:
-    """Let `from_config` build a class, by its name. Works as a decorator.
+    """Registers a connector class, so that `from_config` can build it by name.
 
-    A class without a `to_config` method gets one, which expects each argument of the
-    constructor in the attribute of the same name.
+    Use it as a decorator. A class without a `to_config` method is given one, which reads each
+    argument of the constructor from the attribute of the same name.
+
+    Returns: the class.
+
+    Raises: `UsageError` if `cls` is not a class, or another class is registered under its name.
     """
     if not isinstance(cls, type):
         raise UsageError(f"register takes a class, not {cls!r}")
@@ -31,13 +35,25 @@ def register(cls: Class) -> Class:
 
 
 def to_config(connector: Any) -> dict[str, Any]:
-    """The JSON from which `from_config` rebuilds a connector: its settings, not its state."""
+    """Describes a connector's settings, but not its state, as JSON that `from_config` reads.
+
+    Returns: a dict of the form `{"type": name, "options": {argument: value}}`.
+
+    Raises: `UsageError` if its class is not registered, or a setting cannot be written as JSON.
+    """
     _require_registered(connector)
     return connector.to_config()
 
 
 def from_config(config: Mapping[str, Any]) -> Any:
-    """A new connector from `{"type": name, "options": {argument: value}}`."""
+    """Builds a connector from the JSON that `to_config` gives.
+
+    It builds only registered classes, and imports nothing.
+
+    Returns: a new connector, with no state.
+
+    Raises: `UsageError` if the class is not registered, or the options do not fit it.
+    """
     if not isinstance(config, Mapping) or set(config) - {"options"} != {"type"}:
         raise UsageError(f'a config has the keys "type" and "options", unlike {config!r:.200}')
     name, options = config["type"], config.get("options", {})
@@ -54,7 +70,10 @@ def from_config(config: Mapping[str, Any]) -> Any:
 
 class Configurable:
     def to_config(self) -> dict[str, Any]:
-        """The JSON from which `from_config` rebuilds this: its settings, not its state."""
+        """Describes this connector's settings, but not its state, as JSON for `from_config`.
+
+        Raises: `UsageError` if its class is not registered, or a setting cannot be written as JSON.
+        """
         options = {}
         for name, parameter in inspect.signature(type(self)).parameters.items():
             is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)

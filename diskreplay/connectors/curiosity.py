@@ -38,12 +38,19 @@ class _Curiosity(Configurable, ABC):
     def _remember(self, parts: Parts) -> None: ...
 
     def bind(self, reader: Any) -> None:
+        """Keeps a reader of the store, for observations that a batch lacks. `use` calls it."""
         self._reader = reader
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
-        """Set `intrinsic_reward` and, except on add, add it to `reward`. Padding gets 0.
+        """Sets the batch's `intrinsic_reward`, and adds it to `reward` unless it runs on add.
 
-        The bonuses of several curiosities add up. A stored `intrinsic_reward` is replaced.
+        Padding gets 0. The bonuses of several curiosity connectors add up, and a stored
+        `intrinsic_reward` is replaced.
+
+        Returns: the batch. A `Batch` is changed in place.
+
+        Raises: `UsageError` if the field is missing, ragged or of another shape than before, or if
+        `reward` was sampled with offsets.
         """
         batch = observations.as_batch(batch)
         if self._needs_reading(batch):
@@ -72,7 +79,10 @@ class _Curiosity(Configurable, ABC):
         return batch
 
     def observe(self, episode: Mapping[str, Any]) -> None:
-        """Learn from an episode. A buffer calls this as each one ends."""
+        """Updates the memory from an episode. A buffer calls it whenever an episode ends.
+
+        Raises: `UsageError` if the field is missing, ragged or of another shape than before.
+        """
         parts = observations.parts_in(observations.as_batch(episode), self.field)
         shapes = observations.shapes_of(parts)
         if self._shapes and shapes != self._shapes:
@@ -139,14 +149,15 @@ class _Curiosity(Configurable, ABC):
 
 @register
 class EuclideanCuriosity(_Curiosity):
-    """Rewards `coeff` times the distance to the nearest remembered observation, or 0 with none.
+    """Adds an intrinsic reward for the distance to the nearest remembered observation.
 
-    It remembers each episode's most distant observation, the first of equals. The parts of a
-    nested observation count as one vector.
+    The reward is `coeff` times the Euclidean distance, or 0 while the memory is empty. From each
+    episode that ends, it remembers the observation that is farthest from the memory, or the first
+    of several that tie. The parts of a nested observation count as one vector.
 
     Args:
-        memory: how many observations to remember. The oldest goes first.
-        field: what to measure: "obs", a part such as "obs/position", or any other field.
+        memory: how many observations to remember. The oldest is forgotten first.
+        field: the field to measure: "obs", a part such as "obs/position", or any other.
     """
 
     def __init__(self, coeff: float = 1.0, memory: int = 100, *, field: str = "obs") -> None:
@@ -156,9 +167,14 @@ class EuclideanCuriosity(_Curiosity):
         self._points: Points | BytePoints | None = None
 
     def state_dict(self) -> dict[str, Any]:
+        """Copies the remembered observations."""
         return {"field": self.field, "shapes": dict(self._shapes), "memory": self._rows.copy()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores the remembered observations from a `state_dict`.
+
+        Raises: `UsageError` if they are of another field, or are more than `memory`.
+        """
         field, shapes, rows = trees.unpack(state, "field", "shapes", "memory")
         shapes, rows = self._checked_shapes(field, shapes), np.array(rows)
         width = sum(int(np.prod(shape)) for shape in shapes.values())
@@ -197,12 +213,14 @@ class EuclideanCuriosity(_Curiosity):
 
 @register
 class CountCuriosity(_Curiosity):
-    """Rewards `coeff / sqrt(visits + 1)`, counting the visits in episodes that have ended.
+    """Adds a count-based intrinsic reward of `coeff / sqrt(visits + 1)`.
+
+    Only the visits in episodes that have ended are counted.
 
     Args:
-        bin_size: count visits to the cells of a grid, as real values seldom repeat. One number,
-            or an array that broadcasts against an observation.
-        field: what to count: "obs", a part such as "obs/position", or any other field.
+        bin_size: counts visits to the cells of a grid of this size, since real values seldom
+            repeat. It is one number, or an array that broadcasts against an observation.
+        field: the field to count: "obs", a part such as "obs/position", or any other.
     """
 
     # The empty end of a linked list of [counter, cells counted, next change]. Only a savepoint
@@ -215,6 +233,7 @@ class CountCuriosity(_Curiosity):
         self._visits: Counter[int] = Counter()
 
     def state_dict(self) -> dict[str, Any]:
+        """Copies the visit counts."""
         visits = dict(self._visits)
         return {
             "field": self.field,
@@ -225,6 +244,10 @@ class CountCuriosity(_Curiosity):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores the visit counts from a `state_dict`.
+
+        Raises: `UsageError` if they were counted on another field or with another `bin_size`.
+        """
         keys = "field", "shapes", "bin_size", "cells", "visits"
         field, shapes, bin_size, cells, visits = trees.unpack(state, *keys)
         shapes = self._checked_shapes(field, shapes)

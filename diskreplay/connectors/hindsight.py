@@ -16,19 +16,21 @@ from diskreplay.store.connectors import Undo, restorer
 
 @register
 class HindsightGoals(Configurable):
-    """Gives drawn steps a goal that their episode achieved, and the reward for that goal.
+    """Relabels sampled steps with goals that were achieved, for hindsight experience replay.
 
-    It changes the desired goal in `obs` and `next_obs`, and `reward`, in the batch alone. It
-    sets `relabeled`, which is true for those steps. In a sequence, an episode's steps share
-    one goal, achieved no earlier than the last of them.
+    It changes the desired goal in `obs` and `next_obs`, and recomputes `reward`. Only the batch
+    changes, never the store. The batch gains the field `relabeled`, which is true for those steps.
+    In a sequence, the steps of an episode share one goal, achieved at or after the last of them.
 
     Args:
-        strategy: "future" takes the goal achieved by this step or any later one, equally
-            likely. "final" takes that of the episode's newest step.
-        probability: the share of draws to relabel. By default 0.8 for "future", 1 for "final".
-        reward_fn: `[n]` rewards from `[n, ...]` achieved and desired goals. By default 0 within
-            a Euclidean distance of `tolerance`, and otherwise -1.
-        achieved, desired: the goals' keys in `obs` and `next_obs`.
+        strategy: "future" picks uniformly among the goals achieved by this step and later ones.
+            "final" takes the goal achieved by the episode's newest step.
+        probability: the share of samples to relabel. By default it is 0.8 for "future" and 1 for
+            "final".
+        reward_fn: maps `[n, ...]` achieved and desired goals to `[n]` rewards. By default the
+            reward is 0 within a Euclidean distance of `tolerance`, and otherwise -1.
+        achieved, desired: the keys of the two goals in `obs` and `next_obs`.
+        seed: seeds the choice of goals.
     """
 
     def __init__(
@@ -57,12 +59,18 @@ class HindsightGoals(Configurable):
         self._reader: Any = None
 
     def bind(self, reader: Any) -> None:
+        """Keeps a reader of the store, from which goals are read. `use` calls it."""
         self._reader = reader
 
     def state_dict(self) -> dict[str, Any]:
+        """Gives the random state: the seed and the number of batches relabeled so far."""
         return {"seed": self.seed, "calls": self._calls}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores the random state from a `state_dict`.
+
+        Raises: `UsageError` if the state is not that of a `HindsightGoals`.
+        """
         seed, calls = trees.unpack(state, "seed", "calls")
         self.seed, self._calls = checks.seed(seed), checks.whole("calls", calls, least=0)
 

@@ -35,15 +35,16 @@ class _Moments(NamedTuple):
 
 @register
 class NormalizeObservations(Configurable):
-    """Turns `obs` and `next_obs` into float32 `(x - mean) / sqrt(variance + eps)`.
+    """Normalizes `obs` and `next_obs` by a running mean and variance.
 
-    The statistics are of each value's position, over the episodes that have ended. Each step
-    counts once, however often it is drawn. Until there are any, only the dtype changes.
+    The result is `(x - mean) / sqrt(variance + eps)` as float32, with statistics for each element.
+    They cover the episodes that have ended, and each step counts once, however often it is sampled.
+    Until an episode has ended, values are only cast to float32.
 
     Args:
-        clip: the largest magnitude of a result, or None.
-        field: what to scale: "obs", a part such as "obs/state", or any other field.
-        frozen: keep the statistics as they are. It is an attribute, and may change.
+        clip: the largest magnitude of a result, or None for no clipping.
+        field: the field to normalize: "obs", a part such as "obs/state", or any other.
+        frozen: stops updating the statistics. The attribute `frozen` can be changed at any time.
     """
 
     def __init__(
@@ -83,11 +84,21 @@ class NormalizeObservations(Configurable):
         return batch
 
     def normalize(self, obs: Any) -> Any:
-        """One value of `field`, or any batch of them, scaled as draws are. For acting."""
+        """Normalizes one observation or a batch of them, as samples are. Use it when acting.
+
+        Returns: float32 arrays, nested as `obs` is.
+
+        Raises: `UsageError` if `obs` is not numbers, or has another shape than the statistics.
+        """
         return trees.map_leaves(self._scaled, self.field, obs)
 
     def observe(self, episode: Mapping[str, Any]) -> None:
-        """Count an episode's steps, leaving out any with NaN or infinity, unless frozen."""
+        """Adds an episode to the statistics, unless they are frozen.
+
+        A buffer calls it whenever an episode ends. Steps with NaN or infinity are left out.
+
+        Raises: `UsageError` if the field is missing, is not numbers, or has changed its shape.
+        """
         if self.frozen:
             return
         parts = observations.parts_in(observations.as_batch(episode), self.field)
@@ -102,10 +113,15 @@ class NormalizeObservations(Configurable):
             self._moments = self._with(parts, np.flatnonzero(finite))
 
     def state_dict(self) -> dict[str, Any]:
+        """Copies the count, the mean and the variance."""
         moments = {path: deepcopy(each._asdict()) for path, each in self._moments.items()}
         return {"field": self.field, "moments": moments}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores the statistics from a `state_dict`.
+
+        Raises: `UsageError` if they are of another field.
+        """
         field, stored = trees.unpack(state, "field", "moments")
         if field != self.field:
             raise UsageError(f"the state is of field {field!r}, not {self.field!r}")

@@ -22,11 +22,14 @@ class _Agent(NamedTuple):
 
 @register
 class StateBuffer:
-    """Keeps each agent's step count, last action and recurrent state, for any environments.
+    """Carries each agent's step count, previous action and recurrent state between steps.
+
+    It serves any number of environments and agents. Call it before the policy, and call `record`
+    after it.
 
     Args:
-        action_space: a Gymnasium space, nested or not, or an example of an action.
-        initial_state: the state before an episode's first step: arrays or tensors, nested or not.
+        action_space: a Gymnasium space, which may be nested, or an example of an action.
+        initial_state: the state at the start of an episode, as arrays or tensors, nested or not.
     """
 
     def __init__(self, action_space: Any, initial_state: Any = ()) -> None:
@@ -36,7 +39,12 @@ class StateBuffer:
         self._envs: dict[Name, dict[Name, _Agent]] = {}
 
     def __call__(self, data: Mapping[str, Any], env_id: Name, agent_id: Name = 0) -> Any:
-        """A copy of `data` with `t`, `env_id`, `prev_action` and `state`. Each call is a step."""
+        """Adds what the agent carries to a step's data, and counts the step.
+
+        Returns: a copy of `data` with the keys `t`, `env_id`, `prev_action` and `state` added.
+
+        Raises: `UsageError` if `data` is not a mapping, or an id is neither an integer nor text.
+        """
         if not isinstance(data, Mapping):
             raise UsageError(f"data must be a mapping, such as {{'obs': obs}}, not {data!r:.80}")
         env_id, agent_id = checks.label("env_id", env_id), checks.label("agent_id", agent_id)
@@ -48,23 +56,34 @@ class StateBuffer:
         return result
 
     def record(self, action: Any, state: Any, env_id: Name, agent_id: Name = 0) -> None:
-        """Keep copies of the policy's output for the agent's next step."""
+        """Keeps copies of the policy's action and state for the agent's next step.
+
+        Raises: `UsageError` if the action does not have the space's nesting, shapes or dtypes.
+        """
         env_id, agent_id = checks.label("env_id", env_id), checks.label("agent_id", agent_id)
         agent = _Agent(self._agent(env_id, agent_id).t, self._fit(action), trees.copied(state))
         self._envs.setdefault(env_id, {})[agent_id] = agent
 
     def reset(self, env_id: Name) -> None:
-        """Forget all the agents of an environment, if there are any."""
+        """Forgets all the agents of an environment. Call it when an episode ends."""
         self._envs.pop(checks.label("env_id", env_id), None)
 
     def bind(self, reader: Any) -> None:
+        """Refuses `Buffer.use`, since this acts on environments and not on batches.
+
+        Raises: `UsageError`, always.
+        """
         raise UsageError("a StateBuffer goes between environments and a policy, not in use()")
 
     def to_config(self) -> dict[str, Any]:
-        """The action space is given as its zero action, which needs no Gymnasium to read."""
+        """Describes the settings as JSON for `from_config`.
+
+        The action space is written as an action of zeros, so reading it does not need Gymnasium.
+        """
         return config_of(self, {"action_space": self._zeros, "initial_state": self.initial_state})
 
     def state_dict(self) -> dict[str, Any]:
+        """Copies every agent's step count, previous action and recurrent state."""
         agents = [
             (env_id, agent_id, *agent)
             for env_id, env in self._envs.items()
@@ -73,6 +92,10 @@ class StateBuffer:
         return {"agents": trees.copied(agents)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores every agent from a `state_dict`.
+
+        Raises: `UsageError` if an action in it does not fit the action space.
+        """
         envs: dict[Name, dict[Name, _Agent]] = {}
         for env_id, agent_id, t, action, hidden in trees.unpack(state, "agents")[0]:
             agent = _Agent(t, self._fit(action), trees.copied(hidden))

@@ -42,19 +42,28 @@ def export_dataset(
     storage_options: Mapping[str, Any] | None = None,
     dest_options: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Write a store's episodes as a dataset. The report's notes say what the format cannot hold.
+    """Writes a store's episodes as a dataset in another format.
+
+    The store is only read. If the export fails, nothing is left at `dest`.
 
     Args:
         store: a path, an fsspec URL, an open buffer, or a view of one.
-        dest: a path or an fsspec URL that is free. After a failure, nothing is left there.
+        dest: the path or fsspec URL to create.
+        format: "minari", "hdf5", "zarr", "lerobot", "parquet", "npz" or "robomimic".
         exclude: fields to leave out.
-        derive_next_obs: as in `import_dataset`. Minari needs it of a store without `next_obs`.
-        fps: LeRobot's frame rate. By default the one in the metadata, or 30.
-        video: give LeRobot lossy H.264 video in place of exact images.
-        progress: called with the episodes done and their total.
-        storage_options: passed to fsspec, for the store.
-        dest_options: the same for `dest`. By default the store's, unless that is a URL of
-            another kind.
+        derive_next_obs: works as in `import_dataset`. Minari needs it if there is no `next_obs`.
+        fps: the frame rate of a LeRobot dataset. By default it is the one in the metadata, or 30.
+        video: gives a LeRobot dataset lossy H.264 video instead of lossless images.
+        progress: called with the number of episodes written and their total.
+        storage_options: fsspec's options for the store.
+        dest_options: fsspec's options for `dest`. By default they are `storage_options`, unless the
+            store's URL has another protocol.
+
+    Returns: a `Report`, whose notes list what the format could not hold.
+
+    Raises: `UsageError` if `dest` exists or is inside the store, or if the store is empty or lacks
+    a field that the format needs; `CorruptionError` if the store is damaged; `StorageError` if a
+    write or an upload fails.
     """
     format, url = registry.format_name(format, registry.WRITERS), absolute_url(dest)
     path = Path(shown_url(url))

@@ -91,29 +91,42 @@ def import_dataset(
     storage_options: Mapping[str, Any] | None = None,
     source_options: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Add a dataset's episodes to a store, new or not. On any failure, none is added.
+    """Adds a dataset's episodes to a new or existing store.
 
-    What cannot wait for the report, such as that no column is the action, is also a warning.
+    The import is one commit, so if it fails, no episode is added. The report's notes list what was
+    left out, repaired or assumed. The most serious ones, such as that the dataset has no action,
+    are also raised as warnings before the commit.
 
     Args:
-        source: a path or an fsspec URL: a file, a folder, or a folder with one dataset under it.
-        store: a path or an fsspec URL.
-        format: detected if None.
+        source: the path or fsspec URL of a file, a folder, or a folder with one dataset under it.
+        store: the path or fsspec URL of the store.
+        format: "minari", "lerobot", "rlds", "zarr", "dreamer", "robomimic", "hdf5", "npz", "rllib",
+            "parquet" or "csv". By default it is detected.
         exclude: fields to leave out, by their name in the source or in the store.
-        map: the field that a column or a group becomes, as in `{"command": "action"}`.
-        complete_only: skip the episodes that lack some data, in place of refusing.
-        derive_next_obs: for a source without final observations. Drops the last step of each
-            episode that did not terminate, and repeats the observation at a terminal step.
-        episode_length: in a flat table, the time limit at which episodes are truncated.
-        ends_at: in a flat table, the columns that are true where an episode ends.
-        last_row: in RLDS, whether a record's last row is a "step" or only an "observation".
-        observed: whether a row's observation was seen "before" its action, or "after" it.
-        bgr: swap red and blue in the encoded images of an HDF5, npz or Parquet file.
-        compression: as in `open`. By default every value is kept exactly.
-        evict: allow the import to go past the capacity of an existing store.
-        dry_run: read the dataset and report, with the `bytes` it would take, but change nothing.
-        progress: called with the episodes done and their total, which may be None.
-        storage_options, source_options: passed to fsspec, for the store and for the source.
+        map: renames columns or groups of the source, as in `{"command": "action"}`.
+        complete_only: skips episodes that lack some data, instead of refusing the dataset.
+        derive_next_obs: takes `next_obs` from the following step, if the source has none. A
+            terminal step repeats its observation, and the last step of any other episode is
+            dropped.
+        episode_length: the time limit at which a flat table's episodes are truncated. Arrays of
+            shape `[episodes, episode_length, ...]` are then read as one episode a row.
+        ends_at: the columns of a flat table that are true on the last step of an episode.
+        last_row: whether the last row of an RLDS episode is a "step" or only an "observation".
+        observed: whether a row's observation was seen "before" that row's action or "after" it.
+        bgr: swaps red and blue in the encoded images of an HDF5, npz or Parquet file.
+        compression: the codecs of a new store, as in `dr.open`. By default nothing is lossy.
+        evict: lets the import pass an existing store's capacity, so that steps are evicted.
+        dry_run: reads the whole dataset and reports on it, but changes nothing.
+        progress: called with the number of episodes read and their total, which may be None.
+        storage_options: fsspec's options for the store.
+        source_options: fsspec's options for the source.
+
+    Returns: a `Report` of what was imported.
+
+    Raises: `UsageError` if the source is missing, damaged or ambiguous, or does not fit the store's
+    capacity, with the option that settles it if there is one; `SchemaError` if its fields differ
+    from the store's or between episodes; `LockedError` if the store has a writer; `StorageError` if
+    a download or a write fails.
     """
     job = Job(
         names.listed("exclude", exclude),

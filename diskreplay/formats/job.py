@@ -18,16 +18,18 @@ Progress = Callable[[int, int | None], None]
 
 @dataclass(frozen=True)
 class Report(Unpickled):
-    """What an import or an export did.
+    """Describes what an import or an export did.
 
     Attributes:
-        fields: the names of the fields that were carried over.
-        notes: all that was left out, repaired or assumed, a sentence each.
-        dropped_steps: last steps that `derive_next_obs` dropped.
-        repeated_observations: terminal steps whose observation `derive_next_obs` repeated.
-        layout: how the episodes lie in the source, where its format allows several ways.
-        types: each imported field's dtype and shape, as in "float32[4]".
-        bytes: in a dry run, about how much the store would grow.
+        format: the name of the dataset's format.
+        episodes, steps: how many were imported or exported.
+        fields: the names of the fields that were imported or exported.
+        notes: a sentence for each thing that was left out, repaired or assumed.
+        dropped_steps: how many last steps `derive_next_obs` dropped.
+        repeated_observations: how many terminal observations `derive_next_obs` repeated.
+        layout: how the source arranges its episodes, if its format allows several ways.
+        types: the dtype and shape of each imported field, as in "float32[4]".
+        bytes: after a dry run, an estimate of how much the store would grow. Otherwise None.
     """
 
     format: str

@@ -40,9 +40,16 @@ def repair(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Verify a store and, if it has faults and `confirm(report)` is true, repair it.
+    """Repairs a damaged store, keeping every step that is intact.
 
-    Until then nothing is changed. The report says what was wrong and what is lost.
+    It verifies the store first. If there are faults, it calls `confirm(report)`, and changes the
+    store only if that returns true. The steps that are kept keep their ids. A repair that is killed
+    can be run again. `progress` works as in `verify`.
+
+    Returns: the `Report` of the store as it was before the repair.
+
+    Raises: `LockedError` if the store has a writer, or changes during the check; `UsageError` if
+    there is no store at `url`; `StorageError` if a read or a write fails.
     """
     backend = open_backend(url, storage_options)
     if writer := backend.writer():

@@ -10,11 +10,12 @@ from diskreplay.legacy import Unpickled
 
 @dataclass
 class Fault(Unpickled):
-    """A damaged or missing object.
+    """Describes one damaged or missing file of a store.
 
     Attributes:
-        object: its path within the store.
-        episodes: the live episodes that it holds, as far as that can be known.
+        object: the file's path within the store.
+        problem: what is wrong with it, as in "is missing".
+        episodes: the ids of the episodes that have steps in it, as far as they can be known.
     """
 
     object: str
@@ -24,12 +25,13 @@ class Fault(Unpickled):
 
 @dataclass
 class Loss(Unpickled):
-    """The steps that cannot be saved.
+    """Lists the steps that a repair cannot recover.
 
     Attributes:
-        ids: their ids, as `[first, last]` ranges.
-        episodes: how many of them each episode had. A step that only a lost commit knew of has
-            no known episode.
+        steps: how many there are.
+        ids: their ids, as `[first, last]` ranges that include both ends.
+        episodes: how many of them each episode had, by episode id. A step that only a lost commit
+            recorded has no known episode.
     """
 
     steps: int = 0
@@ -47,13 +49,17 @@ def loss_of(ids: Array, episodes: Array) -> Loss:
 
 @dataclass
 class Report(Unpickled):
-    """A store's faults, and what a repair of them costs.
+    """Describes a store's faults, and what a repair of them would lose.
 
     Attributes:
-        steps: the live steps that are intact.
-        objects, bytes: how much was checked.
-        checkpoints: the loss in each checkpoint that a repair changes.
-        notes: what else is lost or uncertain, in words.
+        store: the store's URL.
+        commit: the number of the commit that was checked.
+        steps: how many steps are intact.
+        objects, bytes: how many files and bytes were checked.
+        faults: the damaged or missing files.
+        lost: the steps that cannot be recovered.
+        checkpoints: the loss in each checkpoint that a repair changes, by name.
+        notes: a sentence for anything else that is lost or uncertain.
     """
 
     store: str
@@ -68,4 +74,5 @@ class Report(Unpickled):
 
     @property
     def ok(self) -> bool:
+        """Is true if no fault was found."""
         return not self.faults

@@ -33,18 +33,25 @@ _NO_IDS = np.zeros(0, np.int64)
 def verify(
     url: Any, *, storage_options: Mapping[str, Any] | None = None, progress: Progress | None = None
 ) -> Report:
-    """Check every byte that a store needs, and its index against its data.
+    """Checks every checksum in a store, and checks its index against its data.
 
-    It changes nothing, and a writer may be at work. `progress` gets bytes done and in all.
+    It changes nothing, and it can run while a writer has the store open. Damage is reported, not
+    raised. `progress` is called with the number of bytes checked and their total.
+
+    Returns: a `Report` of the faults, and of the steps that a repair would lose.
+
+    Raises: `UsageError` if there is no store at `url`; `StorageError` if a read fails.
     """
     return Survey(open_backend(url, storage_options), progress).report
 
 
 class Survey:
-    """Attributes:
-    state: at the newest commit, rebuilt if need be, and without the steps that are lost.
-    usable: for each damaged segment, the rows whose steps are intact.
-    unlabelled: the segments whose labels are damaged.
+    """One full check of a store, with what a repair needs to know of it.
+
+    Attributes:
+        state: at the newest commit, rebuilt if need be, and without the steps that are lost.
+        usable: for each damaged segment, the rows whose steps are intact.
+        unlabelled: the segments whose labels are damaged.
     """
 
     def __init__(self, backend: Backend, progress: Progress | None = None) -> None:

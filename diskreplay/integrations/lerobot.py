@@ -29,16 +29,21 @@ _IMAGES_MEASURED = 1000
 
 
 class LeRobotDataset(BatchedDataset):
-    """The items that LeRobot's own dataset would give for an export of the source.
+    """A PyTorch dataset that LeRobot's policies can train on, read directly from a store.
+
+    Its items are those that LeRobot's own dataset would give for an export of the source.
 
     Args:
-        source: a store's address, a buffer, a view, or the result of `dr.open_many`.
-        delta_timestamps: for some features, the times to read, in seconds from the item's. An
-            episode's edges repeat, and `KEY_is_pad` marks those entries.
+        source: a store's path or URL, a buffer, a view, or the result of `dr.open_many`.
+        delta_timestamps: for some features, the times to read, in seconds from the item's own. Past
+            an episode's ends its first or last frame repeats, and `KEY_is_pad` is true.
 
     Attributes:
-        meta: the `features`, `stats`, `fps` and the rest that LeRobot builds a policy from.
-        ids: the id of each item's step.
+        meta: the `features`, `stats`, `fps` and other metadata that LeRobot builds a policy from.
+        ids: the step id of each item.
+
+    Raises: `UsageError` if the source is empty, or if `delta_timestamps` names an unknown feature
+    or a time that is not a multiple of `1 / fps`.
     """
 
     episodes = None  # To LeRobot's sampler, this means all of them.

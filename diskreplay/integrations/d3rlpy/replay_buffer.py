@@ -20,13 +20,18 @@ _BLOCK = 2**16
 
 
 class DiskReplayBuffer(d3.ReplayBufferBase):
-    """A d3rlpy replay buffer that reads each batch from a store in one call.
+    """A d3rlpy replay buffer that keeps its steps in a store, for `fit` and `fit_online`.
+
+    Each batch is read in one call. Sampling needs the fields `obs`, `action` and `reward`.
 
     Args:
-        source: a buffer, a view, a set or a mix; or a store's address, which is only read until
-            the first `append`.
-        env: gives the kind and number of actions, which are otherwise found from the steps.
-        options: those of `dr.open`, for an address.
+        source: a buffer, a view, the result of `dr.open_many` or `dr.mix`, or a store's path or
+            URL. A path or URL is opened read-only until the first `append`.
+        env: the environment, which gives the kind and number of actions. Without it they are
+            inferred from the stored actions.
+        options: arguments of `dr.open`, if `source` is a path or URL.
+
+    Raises: `UsageError` for any other kind of source, or an unknown option.
     """
 
     def __init__(self, source: Any, *, env: Any = None, **options: Any) -> None:
@@ -53,20 +58,25 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
 
     @property
     def source(self) -> Any:
-        """What is read. For an address it is the open store, which the first `append` replaces."""
+        """The open store or other source. For a path, the first `append` replaces it."""
         if self._source is None:
             options: dict[str, Any] = self._options | {"mode": "r", "limit": None}
             self._source = dr.open(self._address, **options)
         return self._source
 
     def close(self) -> None:
-        """End the open episode and, if this opened the store, commit and release it."""
+        """Ends the open episode. If this object opened the store, commits and closes it."""
         self.clip_episode(False)
         if self._address is not None and self._source is not None:
             self._source.close()
             self._source, self._reading, self._is_writing = None, None, False
 
     def append(self, observation: Any, action: Any, reward: Any) -> None:
+        """Adds a step. It is stored once the next call shows whether it ends its episode.
+
+        Raises: `UsageError` if the source is read-only; `LockedError` if the store has another
+        writer.
+        """
         store = self._writer()
         observation = tuple(observation) if isinstance(observation, list) else observation
         step = deepcopy({"obs": observation, "action": action, "reward": reward})
@@ -75,6 +85,7 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
         self._last = step
 
     def clip_episode(self, terminated: bool) -> None:
+        """Ends the open episode, as terminated or else as truncated."""
         if self._last is None:
             return
         store, ending = self._writer(), "terminated" if terminated else "truncated"
@@ -85,6 +96,7 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
         self._last = self._unfinished = None
 
     def append_episode(self, episode: Any) -> None:
+        """Adds a whole d3rlpy episode, after ending any open one."""
         self.clip_episode(False)
         many = episode.observations
         for t in range(episode.size()):
@@ -93,12 +105,21 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
         self.clip_episode(episode.terminated)
 
     def sample_transition(self) -> Any:
+        """Samples one `Transition`."""
         return self.sample_transition_batch(1).transitions[0]
 
     def sample_transition_batch(self, batch_size: int) -> Any:
+        """Samples transitions with the store's sampler.
+
+        Returns: a `TransitionMiniBatch`.
+
+        Raises: `NotEnoughData` if no step is terminal or has a next step; `UsageError` if the store
+        lacks a field that d3rlpy needs.
+        """
         return self._reader().transitions(checks.whole("batch_size", batch_size))
 
     def sample_trajectory(self, length: int) -> Any:
+        """Samples one `PartialTrajectory` of `length` steps."""
         batch = self.sample_trajectory_batch(1, length)
         parts = {name: value for name, value in vars(batch).items() if name != "length"}
         own: dict[str, Any] = {
@@ -109,21 +130,29 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
         return d3.PartialTrajectory(**own, length=length)
 
     def sample_trajectory_batch(self, batch_size: int, length: int) -> Any:
+        """Samples trajectories of `length` steps, padded with zeros in front.
+
+        Returns: a `TrajectoryMiniBatch`.
+
+        Raises: the errors of `sample_transition_batch`.
+        """
         sizes = checks.whole("batch_size", batch_size), checks.whole("length", length)
         return self._reader().trajectories(*sizes)
 
     @property
     def episodes(self) -> Sequence[Any]:
-        """Each is read when it is asked for."""
+        """The episodes, as a sequence that reads each one when it is indexed."""
         ids = self.source.episodes.ids().tolist()
         return Lazy(lambda index: self._reader().episode(ids[index]), len(ids))
 
     def size(self) -> int:
+        """Counts the episodes."""
         return len(self.source.episodes)
 
     @property
     def transition_count(self) -> int:
-        """`fit_online` asks at every step, so the episodes are listed only when they change."""
+        """The number of steps, less the last of each episode that did not terminate."""
+        # `fit_online` asks at every step, so the episodes are listed only when they change.
         if self._unfinished is None or self._unfinished[0] != self.size():
             endings = self.source.episodes.table()["ended"]
             self._unfinished = len(endings), int((endings != "terminated").sum())
@@ -131,14 +160,17 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
 
     @property
     def transition_picker(self) -> Any:
+        """d3rlpy's default picker, whose transitions the batches match."""
         return d3.BasicTransitionPicker()
 
     @property
     def trajectory_slicer(self) -> Any:
+        """d3rlpy's default slicer, whose trajectories the batches match."""
         return d3.BasicTrajectorySlicer()
 
     @property
     def dataset_info(self) -> Any:
+        """The signatures and the action space, from `env` or else from the stored steps."""
         if self._info is None:
             if self._env is not None:
                 self._info = d3.create_fifo_replay_buffer(1, env=self._env).dataset_info
@@ -147,18 +179,22 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
         return self._info
 
     def dump(self, f: BinaryIO) -> None:
+        """Writes every episode to an open file, in d3rlpy's HDF5 format."""
         d3.dump(self.episodes, f)
 
     @property
     def buffer(self) -> NoReturn:
+        """Is not supported, since the steps are on disk. Use `episodes` or `source`."""
         raise dr.UsageError("the steps are on disk; read them through `episodes` or `source`")
 
     @classmethod
     def from_episode_generator(cls, *arguments: Any, **options: Any) -> NoReturn:
+        """Is not supported. Call `append_episode` for each episode instead."""
         raise dr.UsageError("make a DiskReplayBuffer of a path, and call append_episode for each")
 
     @classmethod
     def load(cls, *arguments: Any, **options: Any) -> NoReturn:
+        """Is not supported. `diskreplay import` turns a dump into a store."""
         raise dr.UsageError("turn a dump into a store with: diskreplay import FILE STORE")
 
     def _reader(self) -> Reader:

@@ -11,10 +11,15 @@ _ATARI_SUFFIXES = ("NoFrameskip-v0", "NoFrameskip-v4", "Deterministic-v0", "Dete
 
 
 def make_env(env_id: str) -> Any:
-    """The environment that `collect` plays: `gymnasium.make(env_id)`, but for Atari.
+    """Makes the environment that `collect` uses for an id.
 
-    An Atari game gives single 84x84 grey frames, repeats each action for 4 frames, and starts
-    with up to 30 no-ops. Rewards are not clipped, and an episode is a whole game.
+    This is `gymnasium.make(env_id)`, with the usual preprocessing for Atari games: single 84x84
+    grayscale frames, a frame skip of 4, and up to 30 no-ops at the start. Rewards are not clipped,
+    and an episode is a whole game.
+
+    Returns: a Gymnasium environment.
+
+    Raises: `UsageError` if the id is unknown, or needs a package that is not installed.
     """
     if not isinstance(env_id, str):
         raise UsageError(f"an environment's id is text, such as 'CartPole-v1', not {env_id!r}")

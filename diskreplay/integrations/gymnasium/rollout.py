@@ -36,22 +36,29 @@ def collect(
     progress: Callable[[int, int], None] | None = None,
     stop: Callable[[], bool] | None = None,
 ) -> int:
-    """Add `steps` steps of `make_env(env_id)` to a store. Returns how many it added.
+    """Runs a policy in `make_env(env_id)`, and adds `steps` steps to a store.
 
-    Episodes still under way at the end are cut. However it ends, what was collected is committed.
-    Ctrl-C takes effect between two steps; a second one takes effect at once.
+    Episodes that are still running at the end are cut. What was collected is committed even after
+    an error or Ctrl-C. The first Ctrl-C takes effect between two steps, and a second one at once.
 
     Args:
-        store: an open buffer, which stays open, or a path or URL.
-        envs: how many environments take turns, as streams 0 to `envs` - 1.
-        seed: in an empty store, environment i starts from `seed + i`. Otherwise the seed is mixed
-            with the count of steps ever added, so that a second run plays other episodes.
-        policy: a callable, or its name as "module:callable", from one observation to one action.
-            If it has a true attribute `batched`, it maps all environments' observations to their
-            actions, and its `reset(mask)`, if any, is told whose episodes begin. None is random.
+        store: a path or URL, or an open buffer, which stays open.
+        envs: how many environments to step in turn. They are the streams 0 to `envs` - 1.
+        seed: in an empty store, environment i is seeded with `seed + i`. Otherwise the seed is
+            mixed with the number of steps ever added, so that a second run gives other episodes.
+        policy: a function from one observation to one action, or its name as "module:callable". If
+            it has a true attribute `batched`, it is given all the environments' observations at
+            once, and its `reset(mask)`, if any, is told which ones start an episode. By default
+            actions are random.
         capacity, compression, storage_options: passed to `dr.open`.
-        progress: called now and then, and at the end, with the steps done and `steps`.
-        stop: asked before each round of steps; collecting ends once it returns true.
+        progress: called at intervals and at the end, with the number of steps added and `steps`.
+        stop: called before each round of steps. Collecting ends once it returns true.
+
+    Returns: the number of steps added, which is less than `steps` only if `stop` ended the run.
+
+    Raises: `UsageError` if the environment or the policy cannot be loaded; `SchemaError` if the
+    store's fields do not fit the environment; `LockedError` if the store has another writer. An
+    error in the policy or the environment is raised as it is.
     """
     steps, count = checks.whole("steps", steps), checks.whole("envs", envs)
     seed = None if seed is None else checks.seed(seed)

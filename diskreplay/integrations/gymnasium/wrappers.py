@@ -107,15 +107,19 @@ class _Recording:
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Stores `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated` at each step.
+    """A Gymnasium wrapper that adds each transition to a store.
 
-    A `reset` or `close` before an episode's end cuts it. Episodes' metadata has the
-    environment's id and spaces, and the seed if `reset` was given one.
+    A step has the fields `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated`.
+    Calling `reset` or `close` in the middle of an episode ends it as "cut". The episodes' metadata
+    has the environment's id and spaces, and the seed if `reset` was given one.
 
     Args:
         store: an open buffer, or a path or URL, which is opened here and closed by `close`.
-        stream: tells this environment from others that share the buffer.
-        metadata: more JSON for each episode.
+        stream: a name that tells this environment apart from others that share the buffer.
+        metadata: more JSON to keep with each episode.
+
+    Raises: `UsageError` for a vector environment, or a space that cannot be stored; `SchemaError`
+    if the store at a path holds steps of other shapes; `LockedError` if it has another writer.
     """
 
     def __init__(
@@ -136,14 +140,19 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     @property
     def buffer(self) -> Buffer:
+        """The buffer that the steps are added to."""
         return self._recording.buffer
 
     @property
     def spec(self) -> Any:  # type: ignore[override]
-        """That of the environment alone, so that making it again does not record again."""
+        """The wrapped environment's spec, so that `gymnasium.make(spec)` does not record."""
         return self.env.spec
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """Resets the environment, and cuts the episode if one is running.
+
+        Returns: the environment's observation and info.
+        """
         self._obs = None
         self._recording.restart(self._stream, seed)
         obs, info = self.env.reset(seed=seed, options=options)
@@ -151,6 +160,13 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         return obs, info
 
     def step(self, action: Any) -> Any:
+        """Steps the environment, and stores the transition.
+
+        Returns: what the environment returns.
+
+        Raises: `UsageError` if no episode is running; `SchemaError` if the step does not fit the
+        store.
+        """
         if self._obs is None:
             raise UsageError("no episode is under way; call reset before step")
         chosen = conform(self._spaces[1], action)  # The environment may change it in place.
@@ -167,6 +183,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         return result
 
     def close(self) -> None:
+        """Cuts any running episode, and closes the environment and a store opened here."""
         try:
             self._recording.close()
         finally:
@@ -174,10 +191,14 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class RecordVector(gymnasium.vector.VectorWrapper):
-    """As `Record`, for a vector environment in any autoreset mode.
+    """A Gymnasium wrapper that adds each transition of a vector environment to a store.
+
+    It works as `Record` does, in any autoreset mode. Each environment is a stream.
 
     Args:
-        streams: a name for each environment; by default 0 to `num_envs` - 1.
+        streams: a name for each environment. By default they are 0 to `num_envs` - 1.
+
+    Raises: the errors of `Record`, and `UsageError` if `env` is not a vector environment.
     """
 
     def __init__(
@@ -201,9 +222,14 @@ class RecordVector(gymnasium.vector.VectorWrapper):
 
     @property
     def buffer(self) -> Buffer:
+        """The buffer that the steps are added to."""
         return self._recording.buffer
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        """Resets all environments, or those in `options["reset_mask"]`, and cuts their episodes.
+
+        Returns: the environment's observations and info.
+        """
         mask = deepcopy(options.get("reset_mask")) if options else None  # `reset` removes it.
         obs, info = self.env.reset(seed=seed, options=options)
         before, self._obs = self._obs, conform_batch(self._spaces[0], obs, self.num_envs)
@@ -217,6 +243,13 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         return obs, info
 
     def step(self, actions: Any) -> Any:
+        """Steps the environments, and stores the transitions. An autoreset step is not stored.
+
+        Returns: what the environment returns.
+
+        Raises: `UsageError` before the first `reset`, or if a same-step autoreset gives no usable
+        `final_obs`; `SchemaError` if the steps do not fit the store.
+        """
         if self._obs is None:
             raise UsageError("no episode is under way; call reset before step")
         chosen = conform_batch(self._spaces[1], actions, self.num_envs)
@@ -239,6 +272,7 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         return result
 
     def close(self, **kwargs: Any) -> None:
+        """Cuts the running episodes, and closes the environments and a store opened here."""
         try:
             if hasattr(self, "_recording"):  # Gymnasium also closes a wrapper that was refused.
                 self._recording.close()

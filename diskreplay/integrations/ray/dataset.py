@@ -35,15 +35,21 @@ def read_stores(
     storage_options: Mapping[str, Any] | None = None,
     **read_options: Any,
 ) -> Any:
-    """A `ray.data.Dataset` with a row for each step that the stores hold now, read in parallel.
+    """Reads stores in parallel as a Ray dataset, with a row for each step.
 
-    Its columns are the fields, named like "obs/state", and `_store`, `_id` and `_episode`.
-    Steps that are evicted before their task runs are left out.
+    The dataset covers the steps that the stores hold now. Any that are evicted before their read
+    task runs are left out.
 
     Args:
-        urls_or_glob: as for `dr.open_many`.
-        fields: read only these.
-        read_options: for `ray.data.read_datasource`, such as `override_num_blocks`.
+        urls_or_glob: the stores, as for `dr.open_many`.
+        fields: the fields to read. By default all are read.
+        read_options: options of `ray.data.read_datasource`, such as `override_num_blocks`.
+
+    Returns: a `ray.data.Dataset`. Its columns are the fields, with names such as "obs/state", and
+    `_store`, `_id` and `_episode`.
+
+    Raises: `UsageError` if no store is found or a field is unknown; `SchemaError` if the stores
+    have different fields.
     """
     data = import_extra("ray.data", "ray")
     plan = _Plan.of(urls_or_glob, fields, dict(storage_options or {}))

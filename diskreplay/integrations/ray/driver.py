@@ -40,21 +40,30 @@ def collect(
     storage_options: Mapping[str, Any] | None = None,
     actor_options: Mapping[str, Any] | None = None,
 ) -> int:
-    """Add `steps` steps in all to the stores `prefix/collector-000` and on. Returns how many.
+    """Collects `steps` steps in total on several Ray actors, each with a store of its own.
 
-    A collector that dies is started again, and goes on from its store's last commit. However the
-    run ends, the living collectors commit what they have.
+    The stores are `prefix/collector-000`, `prefix/collector-001` and so on. An actor that dies is
+    restarted, and continues from its store's last commit. However the run ends, the actors that are
+    alive commit what they have.
 
     Args:
-        workers: how many collectors share the steps. Each is an actor, and has one store.
-        address: a Ray cluster. By default, the one that this process has joined, or else a local
-            one that lasts for this call.
-        envs, policy, capacity, compression: for each collector, as in the Gymnasium `collect`.
-        seed: collector i has the seed `seed + i * envs`.
-        progress: called now and then, and at the end, with the steps committed and `steps`.
-        stop: asked a few times a second; collecting ends once it returns true.
-        flush_every: seconds between a collector's commits.
-        actor_options: Ray's, such as `num_gpus`. By default an actor takes one CPU.
+        workers: how many actors share the steps.
+        address: a Ray cluster. By default it is the one that this process has joined, or else a
+            local one that lasts for this call.
+        envs, policy, capacity, compression: apply to each actor, as in the Gymnasium `collect`.
+        seed: actor i is seeded with `seed + i * envs`.
+        progress: called at intervals and at the end, with the number of steps committed and
+            `steps`.
+        stop: called a few times a second. Collecting ends once it returns true.
+        flush_every: the seconds between an actor's commits.
+        actor_options: Ray's actor options, such as `num_gpus`. By default an actor takes one CPU.
+
+    Returns: the number of steps added, which is less than `steps` only if `stop` ended the run.
+
+    Raises: `UsageError` if `prefix` is itself a store, if Ray cannot be reached, or if the
+    environment or the policy fails; `LockedError` if a store has another writer; `CorruptionError`
+    if a restarted actor does not find its committed steps; `Error` if an actor dies four times
+    without committing a step.
     """
     import_extra("gymnasium", "gym")
     steps, workers = checks.whole("steps", steps), checks.whole("workers", workers)

@@ -36,13 +36,21 @@ def serve(
     actor_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> "RemoteBuffer":
-    """Open a store in a Ray actor, for actors and learners on any node. Ray restarts it if it dies.
+    """Opens a store in a Ray actor, so that actors and learners on any node can share it.
+
+    Ray restarts the actor if it dies, and it continues from the store's last commit.
 
     Args:
-        url: a bucket or a shared file system, unless `actor_options` holds the actor to one node.
-        timeout: the seconds for which a call waits for the actor to come back.
-        actor_options: Ray's, such as `name`, `lifetime` and `resources`.
-        options: those of `dr.open`.
+        url: the store. It must be in a bucket or on a shared file system, unless `actor_options`
+            pins the actor to one node.
+        timeout: how many seconds a call waits for a dead actor to come back.
+        actor_options: Ray's actor options, such as `name`, `lifetime` and `resources`.
+        options: arguments of `dr.open`.
+
+    Returns: a `RemoteBuffer`. Closing it ends the actor.
+
+    Raises: `UsageError` for an unknown option, `mode="r"` or a `memory://` URL; the errors of
+    `dr.open`; `StorageError` if the actor does not start.
     """
     url, timeout = absolute_url(url), checks.number("timeout", timeout)
     try:
@@ -85,9 +93,10 @@ def _asked(call: Callable[..., Any]) -> Any:
 
 
 class RemoteBuffer:
-    """A buffer in a Ray actor. Get one from `serve`, and pass it to tasks and actors.
+    """A handle to a buffer in a Ray actor. Get one from `serve`, and pass it to tasks and actors.
 
-    Each copy adds as a `dr.Client` does, on streams of its own. Its other calls wait for a result.
+    Each copy of the handle adds steps as a `dr.Client` does: in batches, and on streams of its own.
+    Its other calls wait for their result, and raise `StorageError` if the actor stays dead.
     """
 
     add, extend, add_batch = _sent(Client.add), _sent(Client.extend), _sent(Client.add_batch)
@@ -110,30 +119,36 @@ class RemoteBuffer:
 
     @property
     def actor(self) -> Any:
-        """Ray's own handle, as for `ray.kill`."""
+        """Ray's own handle to the actor, for calls such as `ray.kill`."""
         return self._actor
 
     @property
     def checkpoints(self) -> dict[str, Any]:
-        """Each checkpoint's metadata, by name, oldest first."""
+        """The metadata of each checkpoint, by name and oldest first."""
         return self._ask("checkpoints")
 
     @property
     def schema(self) -> dict[str, Any]:
-        """The fields by name."""
+        """The store's fields, by name."""
         return self._ask("schema")
 
     def batches(self, n: int, *, prefetch: int = 2, **options: Any) -> Generator[Batch, None, None]:
-        """As `Buffer.batches`. Drawing ahead hides the time that a batch takes to arrive."""
+        """Samples batches endlessly, as `Buffer.batches` does. Prefetching hides the latency.
+
+        Returns: a generator of batches.
+        """
         draw = partial(self.sample_sequences if "length" in options else self.sample, n, **options)
         return drawn_ahead(draw, checks.whole("prefetch", prefetch, least=0))
 
     def flush(self) -> None:
-        """Wait until this copy's steps, and all that the buffer has, are committed."""
+        """Waits until this copy's steps, and all others that have arrived, are committed."""
         self._client.flush() if self._client else self._ask("flush")
 
     def close(self) -> None:
-        """Flush, and cut this copy's open episodes. The one from `serve` also ends the actor."""
+        """Flushes this copy's steps and cuts its open episodes.
+
+        The handle that `serve` returned also closes the store and ends the actor.
+        """
         if self._is_closed:
             return
         client, self._client = self._client, None

@@ -16,10 +16,16 @@ _STOCK = ("EpisodeReplayBuffer", "PrioritizedEpisodeReplayBuffer")
 
 
 def on_disk(config: Config, path: str | os.PathLike[str], **options: Any) -> Config:
-    """A copy of a DQN or SAC config whose replay buffer is the store at `path`.
+    """Makes a DQN or SAC config keep its replay buffer in the store at `path`.
 
-    The algorithm that it builds saves and restores the buffer with its checkpoints. `capacity`,
-    `alpha` and `beta` come from the config. `options` are those of `DiskEpisodeReplayBuffer`.
+    The algorithm then saves and restores the buffer with its checkpoints. `capacity`, `alpha` and
+    `beta` come from the config, so call this after `training`. `options` are those of
+    `DiskEpisodeReplayBuffer`.
+
+    Returns: a copy of the config.
+
+    Raises: `UsageError` for another algorithm or type of buffer, for a multi-agent, offline or
+    old-stack config, or for an unknown option.
     """
     algorithm = getattr(config, "algo_class", None)
     if not (isinstance(algorithm, type) and issubclass(algorithm, DQN)):

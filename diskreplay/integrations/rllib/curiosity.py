@@ -25,7 +25,16 @@ Config = TypeVar("Config", bound=Any)
 
 
 def with_curiosity(config: Config, curiosity: Any = None) -> Config:
-    """A copy of a config whose learners run a `Curiosity` first, and save it in checkpoints."""
+    """Adds an intrinsic reward to an on-policy config, such as PPO's.
+
+    Its learners run a `Curiosity` as their first connector, and save its memory in checkpoints.
+    `curiosity` is a connector from `diskreplay.connectors`, by default `EuclideanCuriosity()`.
+
+    Returns: a copy of the config.
+
+    Raises: `UsageError` for DQN and SAC, which take `on_disk(..., connectors=...)` instead, and for
+    a config with several agents or with aggregator actors.
+    """
     if isinstance(config, DQNConfig):
         raise UsageError(_REPLAYED)
     if config.is_multi_agent or config.num_aggregator_actors_per_learner:
@@ -38,11 +47,14 @@ def with_curiosity(config: Config, curiosity: Any = None) -> Config:
 
 
 class Curiosity(ConnectorV2):
-    """Adds an intrinsic reward to the episodes that an on-policy algorithm learns from.
+    """An RLlib learner connector that adds an intrinsic reward to on-policy episodes.
 
     Args:
-        curiosity: from `diskreplay.connectors`; by default `EuclideanCuriosity()`. A copy of it
-            scores each fragment, and observes each episode whole once its last fragment has come.
+        curiosity: a connector from `diskreplay.connectors`, by default `EuclideanCuriosity()`. A
+            copy of it scores each fragment, and observes each episode once its last fragment has
+            arrived.
+
+    Raises: `UsageError` if `curiosity` is a class, or has no `observe` method.
     """
 
     def __init__(
@@ -69,13 +81,16 @@ class Curiosity(ConnectorV2):
         return batch
 
     def get_state(self, components: Any = None, **kwargs: Any) -> dict[str, Any]:
+        """Copies the curiosity's memory, for a checkpoint."""
         return {"curiosity": self.curiosity.state_dict()}
 
     def set_state(self, state: Any) -> None:
+        """Restores the memory from `get_state`, and forgets any unfinished episodes."""
         self.curiosity.load_state_dict(state["curiosity"])
         self._unfinished.clear()
 
     def reset_state(self) -> None:
+        """Goes back to the curiosity as it was given, and forgets any unfinished episodes."""
         self.curiosity = deepcopy(self._initial)
         self._unfinished: dict[str, list[Any]] = {}
 

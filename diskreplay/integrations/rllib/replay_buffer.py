@@ -30,16 +30,18 @@ _Prioritized: Any = PrioritizedEpisodeReplayBuffer
 
 
 class DiskEpisodeReplayBuffer(_Prioritized):
-    """A replacement for RLlib's uniform and prioritized buffers of single-agent episodes.
+    """An RLlib replay buffer of single-agent episodes, uniform or prioritized, kept in a store.
 
     Args:
-        capacity: in steps. The oldest go first.
-        path: the store. One that exists is added to.
-        alpha: the exponent of the priorities. 0 draws uniformly.
-        beta: the exponent of the importance weights, where `sample` gives none.
-        connectors: diskreplay's, to run on every draw. Their state is saved with the store.
-        keep_saves: how many of the newest saves stay restorable. None keeps all.
+        capacity: the most steps to keep. The oldest are evicted first.
+        path: the store's path or URL. An existing store is added to.
+        alpha: the exponent of the priorities. With 0, sampling is uniform.
+        beta: the exponent of the importance weights, unless `sample` is given one.
+        connectors: diskreplay connectors to run on every sample. Their state is saved in the store.
+        keep_saves: how many of the newest saves can be restored. By default all can.
         seed, compression, cache, cache_dir, flush_every, storage_options: passed to `dr.open`.
+
+    Raises: `UsageError` if `path` is missing, or for an unknown option.
     """
 
     def __init__(
@@ -87,11 +89,17 @@ class DiskEpisodeReplayBuffer(_Prioritized):
 
     @property
     def store(self) -> Buffer:
-        """The open store. It only reads until the first `add`."""
+        """The open `dr.Buffer`. It is read-only until the first `add`."""
         return self._attachment.reader()
 
     def add(self, episodes: Any, weight: float | None = None) -> None:
-        """Store fragments. One with a known `id_` continues its episode. `weight` is a priority."""
+        """Adds episodes or fragments. A fragment with a known `id_` continues its episode.
+
+        `weight` is the priority of the new steps.
+
+        Raises: `UsageError` for anything but a `SingleAgentEpisode`; `LockedError` if the store has
+        another writer.
+        """
         fragments, store = convert.single_agent(episodes), self._attachment.writer()
         for fragment in fragments:
             stream, t = self._streams.get(fragment.id_) or (self._free_stream(), -1)
@@ -118,9 +126,15 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         sample_episodes: bool = True,
         **refused: Any,
     ) -> list[Any]:
-        """One-step episodes or, with `batch_length_T`, sequences of that many steps in all.
+        """Samples `num_items` transitions, or sequences of up to `batch_length_T` steps.
 
-        `n_step` may be `(low, high)`, to choose for each draw, with `high` left out.
+        Sequences are sampled until they have `num_items` steps in total. `n_step` may be a pair
+        `(low, high)`, from which each transition gets its own value, with `high` excluded.
+
+        Returns: a list with a `SingleAgentEpisode` for each transition or sequence.
+
+        Raises: `NotEnoughData` if there is nothing to sample; `UsageError` for an unsupported
+        option, or for sequences with priorities or `n_step`.
         """
         for name, value in {**refused, "sample_episodes=False": not sample_episodes}.items():
             if value:
@@ -136,7 +150,10 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         return [episode.to_numpy() for episode in drawn] if to_numpy else drawn
 
     def update_priorities(self, priorities: Any, module_id: Any = None) -> None:
-        """Set the priorities of the last draw's steps, from their TD errors."""
+        """Sets the priorities of the last sample's steps from their TD errors, if `alpha` > 0.
+
+        Raises: `UsageError` if there is not one value for each of those steps.
+        """
         if not self._is_prioritized:
             return
         values = np.abs(checks.as_array(priorities)).ravel()
@@ -145,13 +162,19 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         self.store.update_priorities(self._drawn, values)
 
     def get_state(self) -> dict[str, Any]:
-        """Make a checkpoint in the store, and name it. No step is copied."""
+        """Makes a checkpoint in the store. No step is copied.
+
+        Returns: a small dict that names the checkpoint, for `set_state`.
+        """
         state: dict[str, Any] = self._attachment.save(self._keep_saves)
         state["rng"] = json.dumps(self.rng.bit_generator.state)  # Too wide for msgpack.
         return state | {"sampled_timesteps": self.sampled_timesteps}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Read from the state's checkpoint. The store is rewound to it at the next `add`."""
+        """Restores a state from `get_state`. The store is rewound to it at the next `add`.
+
+        Raises: `UsageError` if the state was saved by another kind of buffer.
+        """
         if not {"url", "checkpoint"} <= state.keys():
             raise UsageError("this state was not saved by a DiskEpisodeReplayBuffer")
         self._attachment.restore(dict(state))
@@ -160,25 +183,30 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         self._streams, self._drawn = {}, self._drawn[:0]
 
     def close(self) -> None:
-        """Commit and release the store. A later call opens it again."""
+        """Commits and closes the store. A later call opens it again."""
         self._attachment.close()
 
     def __len__(self) -> int:
         return self.get_num_timesteps()
 
     def get_num_timesteps(self, module_id: Any = None) -> int:
+        """Counts the steps in the store."""
         return self._count("live")
 
     def get_num_episodes(self, module_id: Any = None) -> int:
+        """Counts the episodes in the store."""
         return self._count("live_episodes")
 
     def get_added_timesteps(self, module_id: Any = None) -> int:
+        """Counts the steps that were ever added."""
         return self._count("added")
 
     def get_num_episodes_evicted(self, module_id: Any = None) -> int:
+        """Counts the episodes that are no longer in the store."""
         return self._count("next_episode") - self._count("live_episodes")
 
     def get_metrics(self) -> Any:
+        """Reports the counts of stored, added, evicted and sampled steps, under RLlib's names."""
         counts = {
             names.NUM_ENV_STEPS_STORED: self.get_num_timesteps(),
             names.NUM_EPISODES_STORED: self.get_num_episodes(),

@@ -27,17 +27,24 @@ _UNSTATED_GAMMA = float("0.99")  # Known by its identity from a 0.99 that the us
 
 
 class DiskReplayBuffer(ReplayBuffer):
-    """A replay buffer in the store at `path`, which is created or resumed at the first `add`.
+    """A Stable-Baselines3 replay buffer that keeps its steps in the store at `path`.
 
-    Its pickle names a checkpoint of the store. A buffer loaded from one reads that checkpoint,
-    and rewinds the store to it at its first `add`.
+    Pass it as `replay_buffer_class`, with its options in `replay_buffer_kwargs`. The store is
+    created or resumed at the first `add`. Pickling the buffer makes a checkpoint in the store and
+    saves only its name. A loaded buffer reads that checkpoint, and rewinds the store to it at its
+    first `add`.
 
     Args:
-        n_steps, gamma: for n-step returns. By default `gamma` is the model's.
-        frame_stack: how many frames each observation stacks. None finds out; 1 means no stack.
-        keep_saves: keep only this many of the newest saves loadable. None keeps all.
-        seed: seeds a new store's draws. By default it follows from the model's seed.
-        compression, cache, cache_dir, flush_every, storage_options: as for `dr.open`.
+        n_steps, gamma: the length and discount of n-step returns. By default `gamma` is the
+            model's.
+        frame_stack: how many frames each observation stacks, so that each is stored once. By
+            default it is detected, and 1 means no stacking.
+        keep_saves: how many of the newest saves can be loaded. By default all can.
+        seed: seeds the sampling of a new store. By default it follows from the model's seed.
+        compression, cache, cache_dir, flush_every, storage_options: passed to `dr.open`.
+
+    Raises: `UsageError` if `path` is missing, for `optimize_memory_usage=True`, or for an
+    unsupported space or option.
     """
 
     _recorder: Recorder | None
@@ -87,6 +94,11 @@ class DiskReplayBuffer(ReplayBuffer):
         self._attach(Attachment(path, options))
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Adds one transition from each environment.
+
+        Raises: `SchemaError` if it, or the store, does not fit the spaces; `LockedError` if the
+        store has another writer; `UsageError` if the store is prioritized or has another capacity.
+        """
         count, layout = len(infos), self._layout
         before, after = layout.parts("obs", obs, count), layout.parts("next_obs", next_obs, count)
         ended = shaped("done", done, (count,), bool)
@@ -100,6 +112,12 @@ class DiskReplayBuffer(ReplayBuffer):
         self._count(self.pos + 1)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
+        """Samples transitions, normalized by `env` if that is a `VecNormalize`.
+
+        Returns: `ReplayBufferSamples`, or `DictReplayBufferSamples` for dict observations.
+
+        Raises: `NotEnoughData` if there is nothing to sample.
+        """
         store, layout = self._readable(), self._layout
         if store is None:
             raise dr.NotEnoughData(f"there are no steps to draw from at {self._attachment.url}")
@@ -122,18 +140,18 @@ class DiskReplayBuffer(ReplayBuffer):
         return kind(*map(self._tensors, values))
 
     def size(self) -> int:
-        """The steps held for each environment, as in the stock buffer."""
+        """Counts the steps held for each environment, as the built-in buffer does."""
         store = self._readable()
         return 0 if store is None else len(store) // self.n_envs
 
     def reset(self) -> None:
-        """Remove every step from the store. Saved buffers still load."""
+        """Removes every step from the store. Buffers that were saved can still be loaded."""
         self._recorder = None
         self._attachment.writer(self._capacity).clear()
         self.pos, self.full = 0, False
 
     def close(self) -> None:
-        """Commit and release the store. Using the buffer again reopens it."""
+        """Commits and closes the store. Using the buffer again reopens it."""
         self._attachment.close()
 
     def __getstate__(self) -> dict[str, Any]:

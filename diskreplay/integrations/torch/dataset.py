@@ -54,18 +54,23 @@ class BatchedDataset(Dataset[Any]):
 
 
 class ReplayDataset(BatchedDataset):
-    """The steps that a source holds now, oldest first, leaving out those whose window is not whole.
+    """A map-style PyTorch dataset of the steps or sequences that a source holds now.
 
-    A `DataLoader` reads each batch in one call, and yields it as a `dr.Batch` of tensors.
+    Items are in order, oldest first. A step is left out, with a warning, if its window needs a step
+    that was deleted or evicted. A `DataLoader` reads each batch in one call, and yields a
+    `dr.Batch` of tensors.
 
     Args:
-        source: a store's address, a buffer, a view, or the result of `dr.open_many`.
-        transform: a function from a batch of tensors to a batch, which the workers run.
-        options: those of `get`; or `length`, `pad`, `stack` and `fields`, for sequences.
+        source: a store's path or URL, a buffer, a view, or the result of `dr.open_many`.
+        transform: a function from a batch of tensors to a batch. It runs in the loader's workers.
+        options: those of `get`. For sequences, they are `length`, `pad`, `stack` and `fields`.
 
     Attributes:
-        ids: the id of each item's step, or of its first step.
-        left_out: how many steps are not in `ids`, by the reason.
+        ids: the id of each item's step, or of the first step of its sequence.
+        left_out: how many steps are not in `ids`, by reason.
+
+    Raises: `UsageError` for an unknown option or field, and on reading a step that has since been
+    removed.
     """
 
     _transform: Transform | None = None

@@ -31,18 +31,23 @@ class _Progress:
 
 
 class IterableReplayDataset(IterableDataset[Batch]):
-    """Batches of tensors, drawn by the source's sampler. Load it with `batch_size=None`.
+    """An iterable PyTorch dataset that yields batches from the source's sampler.
 
-    Each rank, worker and epoch has draws of its own, which all follow from PyTorch's seed. Under
-    `Epochs(pool=)`, they divide the steps among them.
+    Give its `DataLoader` `batch_size=None`. Each rank, worker and epoch samples differently, and
+    PyTorch's seed makes them all repeatable. Under `Epochs(pool=...)`, the ranks and workers divide
+    the steps among them.
 
     Args:
-        source: a store's address, a buffer, a view, or the result of `dr.open_many` or `dr.mix`.
-        batches: how many make one rank's epoch, shared among its workers. None is endless.
-        refresh_every: catch up with the writer after this many batches, and not only each epoch.
-        rank, world_size: by default, this process's in `torch.distributed`.
-        transform: a function from a batch of tensors to a batch, which the workers run.
-        options: those of `sample`, or with `length`, those of `sample_sequences`.
+        source: a store's path or URL, a buffer, a view, or the result of `dr.open_many` or
+            `dr.mix`.
+        batches: how many batches each rank gets in an epoch. By default an epoch never ends.
+        refresh_every: catches up with the writer after this many batches. By default that happens
+            only at the start of an epoch.
+        rank, world_size: by default, those of this process in `torch.distributed`.
+        transform: a function from a batch of tensors to a batch. It runs in the loader's workers.
+        options: those of `sample`, or those of `sample_sequences` if `length` is among them.
+
+    Raises: `UsageError` for an unknown option.
     """
 
     _world_size: int | None = None
@@ -99,14 +104,17 @@ class IterableReplayDataset(IterableDataset[Batch]):
         return self._draw(progress, itertools.islice(turns, progress.done, None))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where this process's epoch stands. `StatefulDataLoader` asks each of its workers."""
+        """Gives this process's position in its epoch. `StatefulDataLoader` calls it in each worker.
+
+        Returns: a dict for `load_state_dict`, which is empty before the first epoch.
+        """
         if self._resumed or self._progress is None:
             return self._resumed or {}
         drawers = run(self._progress.view, lambda population: population.drawers())
         return {"done": self._progress.done, "draws": [each.draws.to_json() for each in drawers]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Have the next epoch in this process go on from there."""
+        """Makes this process's next epoch resume from a `state_dict`."""
         self._resumed = state
 
     def __getstate__(self) -> dict[str, Any]:

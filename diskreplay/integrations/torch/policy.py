@@ -17,11 +17,13 @@ else:
 
 
 class Policy(torch.nn.Module, ABC):
-    """Subclasses give `select_action` and `update`. Calling one gives the next actions.
+    """A base class for PyTorch policies that plan a chunk of actions at a time.
+
+    A subclass defines `select_action` and `update`. Calling the policy gives the next actions.
 
     Args:
-        n_action_steps: how many actions of each plan to play. With None there are no plans,
-            and `select_action` returns `[B, ...]` at every step.
+        n_action_steps: how many actions of each plan to play. With None there are no plans, and
+            `select_action` returns `[B, ...]` actions at every step.
     """
 
     def __init__(self, n_action_steps: int | None) -> None:
@@ -30,27 +32,34 @@ class Policy(torch.nn.Module, ABC):
 
     @property
     def n_action_steps(self) -> int | None:
+        """How many actions of each plan are played, or None if there are no plans."""
         return None if self._queue is None else self._queue.n_action_steps
 
     @abstractmethod
     def select_action(self, obs: Any) -> Any:
-        """Plan `[B, H, ...]` actions, where H is at least `n_action_steps`."""
+        """Plans actions for a batch of observations. A subclass must define it.
+
+        Returns: `[B, H, ...]` actions, where H is at least `n_action_steps`.
+        """
 
     @abstractmethod
     def update(self, buffer: Any, step: int) -> Any:
-        """Take one training step on what `buffer` holds."""
+        """Takes one training step on samples from `buffer`. A subclass must define it."""
 
     def forward(self, obs: Any) -> Any:
-        """The next `[B, ...]` actions, with no gradient. Plans only when one has run out."""
+        """Gives the next actions, and calls `select_action` only when a plan has run out.
+
+        Returns: `[B, ...]` actions, with no gradient.
+        """
         return self._plan(obs) if self._queue is None else self._queue(obs)
 
     def reset(self, mask: Any = None) -> None:
-        """Drop the plans of the environments where `mask` is true, or of all."""
+        """Discards the plans of the environments where `mask` is true, or of all if it is None."""
         if self._queue is not None:
             self._queue.reset(mask)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the weights. A crash leaves the old file or the new one."""
+        """Writes the weights atomically, so a crash leaves the old file or the new one."""
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
@@ -62,7 +71,11 @@ class Policy(torch.nn.Module, ABC):
             draft.replace(path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Read weights, running no code from the file, and drop all plans."""
+        """Reads the weights from a file, without running code from it, and discards all plans.
+
+        Raises: `UsageError` if the file is damaged or its weights do not fit, in which case no
+        weight changes; `OSError` if it cannot be opened.
+        """
         with open(path, "rb") as file:
             try:
                 weights = torch.load(file, map_location="cpu", weights_only=True)

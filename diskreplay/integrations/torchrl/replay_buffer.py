@@ -17,18 +17,21 @@ _TORCHRL_OPTIONS = ("batch_size", "transform", "pin_memory", "prefetch")
 
 
 class DiskReplayBuffer(TensorDictReplayBuffer):
-    """A `TensorDictReplayBuffer` in the store at `path`. Its indices are the store's ids.
+    """A TorchRL `TensorDictReplayBuffer` that keeps its steps in the store at `path`.
 
-    `state_dict` and `dumps` name a new checkpoint of the store, and loading them rewinds to it.
+    Its indices are the store's step ids. `state_dict` and `dumps` make a checkpoint in the store
+    and save only its name. Loading them rewinds the store to that checkpoint.
 
     Args:
-        priority_key: where `update_tensordict_priority` and `extend` find priorities.
-        sequence_length: sample `[batch_size, sequence_length]` runs, each inside one episode.
-        traj_key: an episode also ends where this changes. By default it is
-            `("collector", "traj_ids")` or `"episode"`, if the steps have one, as in `SliceSampler`.
-        keep_saves: keep only this many of the newest saves loadable. None keeps all.
-        options: TorchRL's `batch_size`, `transform`, `pin_memory` and `prefetch`, and any
-            argument of `dr.open`, such as `capacity` and `sampler=dr.Prioritized()`.
+        priority_key: the key from which `extend` and `update_tensordict_priority` read priorities.
+        sequence_length: samples `[batch_size, sequence_length]` sequences, each within one episode.
+        traj_key: a key whose value changes between episodes. By default it is `("collector",
+            "traj_ids")` or `"episode"`, if the steps have one, as in `SliceSampler`.
+        keep_saves: how many of the newest saves can be loaded. By default all can.
+        options: TorchRL's `batch_size`, `transform`, `pin_memory` and `prefetch`, and any argument
+            of `dr.open`, such as `capacity` or `sampler=dr.Prioritized()`.
+
+    Raises: `UsageError` for any other option; the errors of `dr.open`.
     """
 
     _prefetch: bool
@@ -67,18 +70,28 @@ class DiskReplayBuffer(TensorDictReplayBuffer):
 
     @property
     def store(self) -> dr.Buffer:
-        """The open store. Loading a saved state replaces it."""
+        """The open `dr.Buffer`. Loading a saved state replaces it."""
         return self._storage.store
 
     def add(self, data: TensorDictBase) -> Any:
-        """Add one step, or `[envs]` steps, one of each environment."""
+        """Adds one step, or one step from each environment if `data` has the shape `[envs]`.
+
+        Returns: the id of the step, or a tensor of ids.
+
+        Raises: `UsageError` for another shape; `SchemaError` if the keys do not fit the store.
+        """
         data = self._transform.inv(_checked(data, "add", "[] or [envs]", (0, 1)))
         index = self._add(data)
         self._set_index_in_td(data, index)
         return index
 
     def extend(self, tensordicts: TensorDictBase, *, update_priority: bool | None = None) -> Any:
-        """Add `[time]` steps of one environment, or `[envs, time]` steps of several."""
+        """Adds `[time]` steps from one environment, or `[envs, time]` steps from several.
+
+        Returns: a tensor of ids, of the same shape.
+
+        Raises: `UsageError` for another shape; `SchemaError` if the keys do not fit the store.
+        """
         data = self._transform.inv(
             _checked(tensordicts, "extend", "[time] or [envs, time]", (1, 2))
         )
@@ -102,15 +115,24 @@ class DiskReplayBuffer(TensorDictReplayBuffer):
             yield batch
 
     def update_priority(self, index: Any, priority: Any) -> None:
+        """Sets the priorities of steps by id. Steps that have been evicted are skipped.
+
+        Raises: `UsageError` if a priority is not valid, or the two shapes do not match.
+        """
         with self._replay_lock:
             self._sampler.update_priority(index, priority, storage=self._storage)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Sets a sample's priorities from its `priority_key`, if the store is prioritized."""
         priority = data.get(self.priority_key, None)
         if priority is not None and isinstance(self.store.sampler, dr.Prioritized):
             self.update_priority(data["index"], priority)
 
     def share(self, shared: bool = True) -> Self:
+        """Refuses to share the buffer between processes, since a store has one writer.
+
+        Raises: `UsageError`, unless `shared` is false.
+        """
         if shared:
             raise dr.UsageError(
                 "shared=True is not supported, as a store has one writer; leave replay_buffer "
@@ -119,7 +141,7 @@ class DiskReplayBuffer(TensorDictReplayBuffer):
         return super().share(False)
 
     def close(self) -> None:
-        """Commit and release the store."""
+        """Stops any prefetching, and commits and closes the store."""
         self.shutdown()
         self.store.close()
 
