@@ -1,16 +1,20 @@
 """`diskreplay collect`."""
 
 import os
-import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 
 from diskreplay.cli.compression import CompressionOption, chosen_codecs
-from diskreplay.cli.terminal import StoreArgument, counted, progress, say, shown
+from diskreplay.cli.terminal import (
+    StoreArgument,
+    counted,
+    progress,
+    say,
+    shown,
+    stopping_on_terminate,
+)
 from diskreplay.errors import explaining_failures
 
 
@@ -64,7 +68,7 @@ def collect(
     options: dict[str, Any] = {"envs": envs, "seed": seed, "policy": policy, "capacity": capacity}
     options["compression"] = chosen_codecs(compression)
     done = 0
-    with _stopping_on_terminate(), explaining_failures("collecting"):
+    with stopping_on_terminate(), explaining_failures("collecting"):
         try:
             with progress(env_id) as show:
 
@@ -91,15 +95,3 @@ def _run(
         from diskreplay.integrations import ray
 
         ray.collect(env_id, store, steps, workers=workers, address=address, **options)
-
-
-@contextmanager
-def _stopping_on_terminate() -> Iterator[None]:
-    """A scheduler's SIGTERM acts as Ctrl-C does, even in a job started with that one ignored."""
-    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
-    terminate = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, interrupt)
-        signal.signal(signal.SIGTERM, terminate)

@@ -1,7 +1,7 @@
 """`diskreplay verify` and `repair`."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
@@ -95,27 +95,27 @@ def _costs(report: Any, kept: str, lost: str) -> list[str]:
     if report.ok:
         return []
     lines = [f"{kept} {counted(report.steps, 'step')}; {report.lost.steps:,} {lost}."]
-    lines += _loss(report.lost, "  ")
+    lines += _loss(report.lost)
     for name, loss in report.checkpoints.items():
         if loss.steps:
             lines.append(f"In checkpoint {name!r}, {counted(loss.steps, 'step')} {lost}.")
-            lines += _loss(loss, "  ")
+            lines += _loss(loss)
     return lines + report.notes
 
 
-def _loss(loss: Any, indent: str) -> list[str]:
-    lines = [f"{indent}ids {_ranges(loss.ids)}"] if loss.ids else []
-    return lines + ([f"{indent}in {_episodes(loss.episodes)}"] if loss.episodes else [])
+def _loss(loss: Any) -> list[str]:
+    lines = [f"  ids {_ranges(loss.ids)}"] if loss.ids else []
+    return lines + ([f"  in {_episodes(loss.episodes)}"] if loss.episodes else [])
 
 
-def _episodes(ids: Iterable[int]) -> str:
+def _episodes(ids: Collection[int]) -> str:
     runs: list[list[int]] = []
     for each in sorted(ids):
         if runs and runs[-1][1] == each - 1:
             runs[-1][1] = each
         else:
             runs.append([each, each])
-    return f"episode{'s' * (runs != [runs[0][:1] * 2])} {_ranges(runs)}"
+    return f"episode{'s' * (len(ids) > 1)} {_ranges(runs)}"
 
 
 def _ranges(runs: list[list[int]]) -> str:

@@ -20,6 +20,7 @@ from diskreplay.cli.terminal import (
     say,
     selection,
     shown,
+    stopping_on_terminate,
 )
 
 NewStore = Annotated[
@@ -41,7 +42,7 @@ def copy(store: StoreArgument, dest: NewStore) -> None:
     """
     from diskreplay.curation import regroup
 
-    with progress("copying") as report:
+    with stopping_on_terminate(), progress("copying") as report:
         regroup.copy(store, dest, report)
     _report(dest)
 
@@ -59,7 +60,7 @@ def merge(
     from diskreplay.curation import regroup
     from diskreplay.multi import find_stores
 
-    with progress("merging") as report:
+    with stopping_on_terminate(), progress("merging") as report:
         regroup.merge(find_stores(stores), dest, items_of(fields) or None, report)
     _report(dest)
 
@@ -90,7 +91,7 @@ def split(
 
     from diskreplay.curation import regroup
 
-    with progress("splitting") as report:
+    with stopping_on_terminate(), progress("splitting") as report:
         regroup.split(store, dests, chosen, shares, seed, report)
     for dest in dests:
         _report(dest)
@@ -125,7 +126,7 @@ def rewrite(
     from diskreplay.schema.compression import Rules
 
     changes = items_of(fields) or None, pairs_of("--cast", cast), sizes, Rules.checked(codecs)
-    with progress("rewriting") as report:
+    with stopping_on_terminate(), progress("rewriting") as report:
         regroup.rewrite(store, dest, chosen, Conversion(*changes), report)
     _report(dest)
 

@@ -1,8 +1,9 @@
-"""What all commands share: safe text, JSON, tables, progress bars and confirmations."""
+"""What all commands share: options, safe text, tables, progress bars and confirmations."""
 
 import json
 import math
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -180,6 +181,18 @@ def progress(label: str) -> Iterator[Callable[[int, int | None], None]]:
     ) as bar:
         task = bar.add_task(escape(safe_text(label)), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def stopping_on_terminate() -> Iterator[None]:
+    """A scheduler's SIGTERM acts as Ctrl-C does, even in a job started with that one ignored."""
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    terminate = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, terminate)
 
 
 def confirm(plan: str, yes: bool) -> None:

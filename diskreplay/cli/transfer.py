@@ -1,8 +1,5 @@
 """`import` and `export`."""
 
-import signal
-import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,13 +14,14 @@ from diskreplay.cli.terminal import (
     StoreArgument,
     WhereOption,
     byte_count,
+    counted,
     print_json,
     print_table,
     progress,
-    safe_text,
     say,
     selection,
     shown,
+    stopping_on_terminate,
 )
 
 if TYPE_CHECKING:
@@ -138,9 +136,7 @@ def import_command(
     if observed not in (None, "before", "after"):
         raise typer.BadParameter("it must be before or after", param_hint="--observed")
     mapping, codecs = _mapping(renames), chosen_codecs(compression)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up.
-    with progress("Importing episodes") as advance, warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+    with stopping_on_terminate(), progress("Importing episodes") as advance:
         report = import_dataset(
             source,
             store,
@@ -191,9 +187,12 @@ def export_command(
     from diskreplay.formats import export_dataset, registry
 
     _check_format(format, registry.WRITERS)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     chosen = selection(episodes, where)
-    with _part_of(store, chosen) as source, progress("Exporting episodes") as advance:
+    with (
+        stopping_on_terminate(),
+        _part_of(store, chosen) as source,
+        progress("Exporting episodes") as advance,
+    ):
         report = export_dataset(
             source,
             dest,
@@ -243,16 +242,11 @@ def _mapping(given: list[str] | None) -> dict[str, str]:
     return mapping
 
 
-def _show_warning(message: Any, *place: Any, **more: Any) -> None:
-    print(f"warning: {safe_text(str(message))}", file=sys.stderr)
-
-
 def _show(report: Any, verb: str, where: str, as_json: bool) -> None:
     if as_json:
         print_json(asdict(report))
         return
-    episodes = f"{report.episodes:,} episode{'s' * (report.episodes != 1)}"
-    say(f"{verb} {episodes}, {report.steps:,} step{'s' * (report.steps != 1)}, {where}")
+    say(f"{verb} {counted(report.episodes, 'episode')}, {counted(report.steps, 'step')}, {where}")
     if report.bytes is None:
         say(f"fields: {', '.join(report.fields)}")
     else:

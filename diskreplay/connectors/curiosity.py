@@ -288,7 +288,7 @@ class CountCuriosity(_Curiosity):
     def _cells(self, parts: Parts) -> list[int]:
         """A 64-bit hash of each observation."""
         binned = {path: self._binned(path, part) for path, part in parts.items()}
-        contents = [_contents(rows) for rows in observations.as_rows(binned, 1)]
+        contents = [_contents(rows) for rows in observations.as_rows(binned)]
         digests = (hashlib.sha256(b"".join(row)).digest() for row in zip(*contents, strict=True))
         return [int.from_bytes(digest[:8], "little") for digest in digests]
 
@@ -304,7 +304,7 @@ class CountCuriosity(_Curiosity):
 
 def _vectors(parts: Parts) -> Array:
     observations.require_numbers(parts)
-    rows = observations.as_rows(parts, 1)
+    rows = observations.as_rows(parts)
     return rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1)
 
 

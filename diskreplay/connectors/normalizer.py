@@ -107,7 +107,7 @@ class NormalizeObservations(Configurable):
         known = {path: moments.mean.shape for path, moments in self._moments.items()}
         if known and known != shapes:
             raise observations.misfit(parts, known)
-        rows = observations.as_rows(parts, 1)
+        rows = observations.as_rows(parts)
         finite = np.all([np.isfinite(part).all(axis=1) for part in rows], axis=0)
         if finite.any():
             self._moments = self._with(parts, np.flatnonzero(finite))

@@ -27,20 +27,16 @@ def as_batch(batch: Any) -> Batch:
     return batch if isinstance(batch, Batch) else Batch(batch)
 
 
-def parts_of(name: str, value: Any) -> Parts:
-    parts = {path: as_array(leaf) for path, leaf in trees.leaves(name, value).items()}
-    if not parts:
-        raise UsageError(f"field {name!r} is empty")
-    return parts
-
-
 def parts_in(batch: Batch, field: str) -> Parts:
     if field not in batch:
         raise UsageError(f"there is no field {field!r} (the batch has {', '.join(batch)})")
     for name in batch.lengths:
         if is_under(name, field):
             raise UsageError(f"field {name!r} is ragged; pass field= to choose one of fixed shape")
-    return parts_of(field, batch[field])
+    parts = {path: as_array(leaf) for path, leaf in trees.leaves(field, batch[field]).items()}
+    if not parts:
+        raise UsageError(f"field {field!r} is empty")
+    return parts
 
 
 def has_offsets(batch: Batch, field: str) -> bool:
@@ -69,12 +65,9 @@ def misfit(parts: Parts, shapes: Shapes) -> UsageError:
     return UsageError(f"observations of shapes {_listed(parts)} do not fit those seen: {shapes}")
 
 
-def as_rows(parts: Parts, dimensions: int) -> list[Array]:
-    """Each part as a matrix, with a row for each entry of the first `dimensions`."""
-    return [
-        part.reshape(math.prod(part.shape[:dimensions]), math.prod(part.shape[dimensions:]))
-        for part in parts.values()
-    ]
+def as_rows(parts: Parts) -> list[Array]:
+    """Each part as a matrix, with a row for each step."""
+    return [part.reshape(len(part), math.prod(part.shape[1:])) for part in parts.values()]
 
 
 def require_numbers(parts: Parts) -> None:

@@ -4,10 +4,10 @@ import numpy as np
 
 from diskreplay.errors import UsageError
 from diskreplay.formats.job import Job
-from diskreplay.formats.names import MARKERS, top
+from diskreplay.formats.names import MARKERS, top, usual_name
 from diskreplay.formats.recording import FLAGS, Recording, chosen, ending_flags, split_observations
 
-_OF_THE_ACTION = ("action", "reward", "discount", "info", "done", *FLAGS)
+_OF_THE_ACTION = ("action", "reward", "discount", "info", *FLAGS)
 
 
 class Alignment:
@@ -67,7 +67,7 @@ def _shifted(episode: Recording, job: Job) -> Recording:
     """Row 0 is the reset. Each later one has a step's action and the observation that it led to."""
     result, has_obs = Recording(episode.name, {}, episode.metadata), bool(episode.under("obs"))
     for name, rows in episode.columns.items():
-        if top(name) in _OF_THE_ACTION:
+        if usual_name(top(name).removeprefix("source_")) in _OF_THE_ACTION:
             result.columns[name] = rows[1:]
         elif top(name) == "obs":
             result.columns |= split_observations(name, rows)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 from diskreplay.errors import UsageError
 from diskreplay.formats import endings, limits
-from diskreplay.formats.containers.text import by_number
+from diskreplay.formats.containers.folders import by_number
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import EPISODE_NAME, EPISODE_WORD, top, usual_name, usual_names
 from diskreplay.formats.recording import Recording

@@ -8,12 +8,13 @@ import numpy as np
 from diskreplay.formats.arrays import Tables
 from diskreplay.formats.containers.text import read_json
 from diskreplay.formats.job import Job
+from diskreplay.formats.stacked import unstack
 from diskreplay.formats.table import FlatTable
 
 
 def applied(tables: Tables, file: Path, job: Job) -> Tables:
     for table in _maniskill(tables, file, job):
-        for convention in () if job.declared else (_aloha, _d3rlpy, _imitation):
+        for convention in () if job.declared else (_aloha, _d3rlpy, _imitation, unstack):
             convention(table, job)
         yield table
 

@@ -1,6 +1,7 @@
 """CSV and TSV with a row a step: a file, or a folder of them. Numbered columns make vectors."""
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,7 +13,8 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats.containers import delimited
 from diskreplay.formats.containers.cells import Cells
-from diskreplay.formats.containers.text import files_with, is_series, plain
+from diskreplay.formats.containers.folders import files_with, is_series
+from diskreplay.formats.containers.text import plain
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import MARKERS, SPELLINGS, top, usual_name, usual_names
 from diskreplay.formats.recording import Recording
@@ -57,7 +59,20 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
         table, start = FlatTable(file.name, own, _field_names(own)), stop
         if len(files) > 1:
             table.is_part, table.metadata = True, {"file": str(file.relative_to(path))}
-        yield from table.episodes(job)
+        for episode in table.episodes(job):
+            _note_other_columns(episode, job)
+            yield episode
+
+
+def _note_other_columns(episode: Recording, job: Job) -> None:
+    """A sheet often has remarks and sums beside the steps, or a misspelt heading."""
+    for name in episode.columns:
+        is_copy = name.startswith("source_")
+        if not (top(name) in SPELLINGS or is_copy or name in (*job.map.values(), *job.ends_at)):
+            job.note(
+                f"the column {name!r} has no usual name, and is kept as a field; --map renames "
+                f"it, and --exclude {shlex.quote(name)} leaves it out"
+            )
 
 
 def _files(folder: Path) -> list[Path]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from diskreplay.errors import UsageError
 from diskreplay.formats.containers import npy
-from diskreplay.formats.containers.text import files_in
+from diskreplay.formats.containers.folders import files_in
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import (
     Columns,
@@ -23,7 +23,7 @@ from diskreplay.formats.recording import (
     ending_flags,
     split_observations,
 )
-from diskreplay.formats.rows import Shelf
+from diskreplay.formats.rows import Pieces
 from diskreplay.schema.nesting import is_under
 
 _NAME = re.compile(r"\d{8}T\d{6}[^-]*-([^-]+)-([^-]+)-(\d+)\.npz")
@@ -72,14 +72,14 @@ def _chain(name: str, chunks: dict[str, _Chunk]) -> Iterator[_Chunk]:
 
 
 def _episode_rows(chain: Iterator[_Chunk], job: Job) -> Iterator[tuple[str, Columns]]:
-    pieces, label, has_ended = Shelf(), "", False
+    pieces, label, has_ended = Pieces(), "", False
     for chunk in chain:
         rows = _load(chunk, job)
         is_start = rows["is_first"][1:] | rows["is_last"][:-1] if rows else np.zeros(0)
         for start, stop in pairwise([0, *(np.flatnonzero(is_start) + 1), chunk.length]):
             if label and (not rows or rows["is_first"][start] or has_ended):
                 yield label, pieces.columns()
-                pieces, label = Shelf(), ""
+                pieces, label = Pieces(), ""
             if rows:
                 label = label or f"{chunk.path.name}, row {start}"
                 pieces.add({key: values[start:stop] for key, values in rows.items()})

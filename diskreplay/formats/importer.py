@@ -129,19 +129,20 @@ def import_dataset(
     a download or a write fails.
     """
     job = Job(
-        names.listed("exclude", exclude),
-        derive_next_obs,
-        progress,
-        complete_only,
-        None if episode_length is None else checks.whole("episode_length", episode_length),
-        names.listed("ends_at", ends_at),
-        checks.one_of("last_row", last_row, ("step", "observation", None)),
+        exclude=names.listed("exclude", exclude),
+        derive_next_obs=derive_next_obs,
+        progress=progress,
+        complete_only=complete_only,
+        ends_at=names.listed("ends_at", ends_at),
+        last_row=checks.one_of("last_row", last_row, ("step", "observation", None)),
         map=names.checked_map(map),
         observed=checks.one_of("observed", observed, ("before", "after", None)),
         bgr=bgr,
         evict=evict,
         dry_run=dry_run,
     )
+    if episode_length is not None:
+        job.episode_length = checks.whole("episode_length", episode_length)
     Rules.checked(compression)
     format = None if format is None else registry.format_name(format, registry.READERS)
     with remote.fetched(source, source_options, job) as path, lfs.explained(path, job):

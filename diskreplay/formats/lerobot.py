@@ -14,12 +14,13 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats.containers import arrow, pictures
-from diskreplay.formats.containers.text import files_in, json_records, plain, read_json, text_column
+from diskreplay.formats.containers.folders import files_in
+from diskreplay.formats.containers.text import json_records, plain, read_json, text_column
 from diskreplay.formats.containers.video import Clip
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import way_without
 from diskreplay.formats.recording import Columns, Recording, as_flags, chosen
-from diskreplay.formats.rows import Rows, Values, Window
+from diskreplay.formats.rows import ReadAhead, Rows, Values
 from diskreplay.schema.casts import object_column
 
 INDEXES = ("frame_index", "episode_index", "index", "task_index")
@@ -154,7 +155,7 @@ class _Dataset:
                 job.note("'next.done' does not tell a time-out apart, and counts as terminated")
         return columns
 
-    def _large_columns(self) -> dict[str, Window]:
+    def _large_columns(self) -> dict[str, ReadAhead]:
         """Images and the like, which are read apart from the rest of the table."""
         keys = [key for key, feature in self._features.items() if _is_large(feature)]
         parts = [arrow.schema_and_rows([file]) for file in self.files if keys]
@@ -162,7 +163,7 @@ class _Dataset:
         for key in (key for key in keys if parts and key in parts[0][0].names):
             is_image = self._features[key]["dtype"] == "image"
             convert = self._encoded_images if is_image else partial(arrow.to_numpy, key)
-            large[key] = Window(arrow.Column(self.files, key, rows, convert))
+            large[key] = ReadAhead(arrow.Column(self.files, key, rows, convert))
         return large
 
     def _values(self, key: str, table: Any, start: int) -> Values:
@@ -226,7 +227,7 @@ class _Dataset:
             )
             if clip.bits and (not self._job.complete_only or clip.is_whole()):
                 _check_bits(key, clip.bits, depths is not None, self._job)
-                return Window(clip).rows()
+                return ReadAhead(clip).rows()
         self._job.incomplete(problem, key)
         return None
 

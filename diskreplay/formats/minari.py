@@ -12,11 +12,12 @@ import numpy as np
 from diskreplay.errors import UsageError
 from diskreplay.formats import layout, limits, spaces
 from diskreplay.formats.containers import arrow, hdf5, pictures
-from diskreplay.formats.containers.text import by_number, files_in, parse_json, plain, read_json
+from diskreplay.formats.containers.folders import by_number, files_in
+from diskreplay.formats.containers.text import parse_json, plain, read_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import usual_names
 from diskreplay.formats.recording import Columns, Recording, nested, split_observations
-from diskreplay.formats.rows import Values, Window
+from diskreplay.formats.rows import ReadAhead, Values
 
 DATA_FILE = "main_data.hdf5"
 SPACES = {"observation_space": "observations", "action_space": "actions"}
@@ -90,7 +91,7 @@ def _from_hdf5(folder: Path, job: Job) -> Iterator[_Stored]:
 
 
 def _hdf5_rows(column: hdf5.Column) -> Values:
-    return Window(column).rows()
+    return ReadAhead(column).rows()
 
 
 def _from_arrow(folder: Path, job: Job) -> Iterator[_Stored]:
@@ -126,7 +127,7 @@ def _shapes(part: Any, name: str) -> dict[str, tuple[int, ...]]:
 
 def _arrow_rows(name: str, column: arrow.Column, shape: tuple[int, ...] | None) -> Values:
     is_padded = not name.startswith(("observations", "infos"))
-    values = Window(column).rows(0, column.shape[0] - is_padded)
+    values = ReadAhead(column).rows(0, column.shape[0] - is_padded)
     return values if shape is None else values.reshape(len(values), *shape)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import layout, spaces
 from diskreplay.formats.containers import hdf5
@@ -17,7 +18,7 @@ from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.minari import DATA_FILE, SPACES
 from diskreplay.formats.recording import FLAGS, Columns, Recording, flattened, gather_facts, nested
-from diskreplay.formats.rows import joined
+from diskreplay.formats.rows import Values, joined
 from diskreplay.schema.field import is_text
 from diskreplay.schema.nesting import is_under
 
@@ -99,28 +100,28 @@ def _places(columns: Mapping[str, str]) -> dict[str, str]:
 
 def _rows(episode: Recording, columns: Mapping[str, str], job: Job) -> Columns:
     rows: Columns = {"rewards": np.zeros(len(episode), np.float32)}
-    at_reset = episode.fact("reset_info")
     for name, column in columns.items():
         values = episode.columns[name]
         if is_under(name, "obs"):
             values = joined([values, episode.columns[f"next_{name}"][-1:]])
         elif is_under(column, "infos"):
-            first = np.full(
-                (1, *values.shape[1:]), "" if values.dtype == object else 0, values.dtype
+            values = joined(
+                [_reset_row(episode, column.removeprefix("infos/"), values, job), values]
             )
-            if (
-                isinstance(at_reset, dict)
-                and np.shape(at_reset.get(column[6:], [[[]]])) == first.shape[1:]
-            ):
-                first[0] = at_reset[column[6:]]
-            else:
-                job.note(
-                    "fields that Minari has no place for are infos, after a first row of zeros"
-                )
-            values = joined([first, values])
         rows[column] = values
     flags = layout.flags_that_end(episode, job)
     return rows | {_NAMES[name]: values for name, values in flags.items()}
+
+
+def _reset_row(episode: Recording, key: str, values: Values, job: Job) -> Array:
+    """Minari's infos begin with that of the reset, which an import keeps in the metadata."""
+    row = np.full((1, *values.shape[1:]), "" if values.dtype == object else 0, values.dtype)
+    known = episode.fact("reset_info")
+    if isinstance(known, dict) and key in known and np.shape(known[key]) == row.shape[1:]:
+        row[0] = known[key]
+    else:
+        job.note("fields that Minari has no place for are infos, after a first row of zeros")
+    return row
 
 
 def _attributes(episode: Recording, number: int) -> dict[str, Any]:

@@ -56,16 +56,12 @@ def usual_name(column: str) -> str:
     return usual_names([column])[column]
 
 
-def can_be_spared(column: str) -> bool:
-    """Whether a store without it is still the dataset."""
-    name = usual_name(column)
-    return name not in ("obs", "terminated", "truncated", *MARKERS) and not is_under(name, "action")
-
-
 def way_without(column: str) -> str:
-    """The end of a refusal that is about one column."""
-    advice = f"; pass --exclude {shlex.quote(column)} to import without it"
-    return advice if can_be_spared(column) else ""
+    """Advice to end a refusal with, unless the dataset would be useless without the column."""
+    name = usual_name(column)
+    if name in ("obs", "terminated", "truncated", *MARKERS) or is_under(name, "action"):
+        return ""
+    return f"; pass --exclude {shlex.quote(column)} to import without it"
 
 
 def listed(option: str, given: Any) -> tuple[str, ...]:

@@ -10,7 +10,8 @@ from pathlib import Path
 from diskreplay.errors import UsageError
 from diskreplay.formats import arrays, conventions, layout
 from diskreplay.formats.containers import npy
-from diskreplay.formats.containers.text import files_with, is_series, parse_json, text_column
+from diskreplay.formats.containers.folders import files_with, is_series
+from diskreplay.formats.containers.text import parse_json, text_column
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording
 

@@ -12,10 +12,12 @@ import numpy as np
 from diskreplay.errors import UsageError
 from diskreplay.formats import layout
 from diskreplay.formats.containers import arrow
-from diskreplay.formats.containers.text import files_in, parse_json
+from diskreplay.formats.containers.folders import files_in
+from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import MARKERS, usual_names
 from diskreplay.formats.recording import Recording
+from diskreplay.formats.stacked import unstack
 from diskreplay.formats.table import FlatTable
 from diskreplay.schema.field import is_ragged
 from diskreplay.schema.schema import fields_from_json
@@ -47,9 +49,10 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
         fields = fields_from_json(listed["fields"])
         ragged = {c for c, name in listed["columns"].items() if is_ragged(fields[name])}
     columns = arrow.columns(files, ragged)
-    episodes = FlatTable(path.name, columns, usual_names(columns)).episodes(job)
-    metadata = _episode_metadata(files) if manifest else iter(())
-    for episode in episodes:
+    table = FlatTable(path.name, columns, usual_names(columns))
+    unstack(table, job, arrow.Column.whole_shape)
+    metadata = _episode_metadata(files, job) if manifest else iter(())
+    for episode in table.episodes(job):
         episode.metadata = next(metadata, episode.metadata)
         yield episode
 
@@ -94,7 +97,9 @@ def _kind(value: Any) -> str:
 
 
 def _common_kind(kinds: set[str]) -> str:
-    return min(kinds) if len(kinds) == 1 or kinds == {"float64", "int64"} else "json"
+    if kinds == {"float64", "int64"}:
+        return "float64"
+    return next(iter(kinds)) if len(kinds) == 1 else "json"
 
 
 def _repeated(value: Any, kind: str, count: int) -> Any:
@@ -110,8 +115,12 @@ def _repeated(value: Any, kind: str, count: int) -> Any:
     return pa.repeat(pa.scalar(value, kind), count)
 
 
-def _episode_metadata(files: list[Path]) -> Iterator[Any]:
-    """It is in each episode's first row."""
-    for batch in arrow.batches(files, [_METADATA]):
-        for text in batch.column(_METADATA).drop_null().to_pylist():
-            yield parse_json(text, "episode metadata")
+def _episode_metadata(files: list[Path], job: Job) -> Iterator[Any]:
+    """It is in each episode's first row, which a filter may have removed since the export."""
+    previous = -1
+    for batch in arrow.batches(files, [_EPISODE, _METADATA]):
+        numbers = np.append(previous, arrow.to_numpy(_EPISODE, batch.column(_EPISODE)))
+        for text in batch.column(_METADATA).filter(np.diff(numbers) != 0).to_pylist():
+            job.count("episodes that have lost their first row, and so their metadata", not text)
+            yield parse_json(text or "{}", "episode metadata")
+        previous = numbers[-1]

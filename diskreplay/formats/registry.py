@@ -24,7 +24,7 @@ from diskreplay.formats import (
     robomimic,
     robomimic_export,
 )
-from diskreplay.formats.containers.text import by_number
+from diskreplay.formats.containers.folders import by_number
 from diskreplay.store.overview import is_store_folder
 
 # A reader has `matches(path)` and `read(path, job)`. The more particular ones come first.

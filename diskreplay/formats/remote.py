@@ -71,7 +71,7 @@ def _listing(files: Any, root: str, path: Path, url: str) -> dict[str, tuple[Pat
         if (about := files.info(root))["type"] == "file":
             found = {root: (path, about.get("size") or 0)}
             needs_folder = path.name == "main_data.hdf5" or ".tfrecord-" in path.name
-            names = [f"{path.stem}.json"] if path.suffix == ".h5" else []
+            names = [f"{path.stem}.json"] if path.suffix in (".h5", ".hdf5") else []
             for name in _COMPANIONS if needs_folder else names:
                 if files.isfile(beside := f"{root.rpartition('/')[0]}/{name}"):
                     found[beside] = path.with_name(name), 0

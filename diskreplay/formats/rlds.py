@@ -14,7 +14,8 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import limits
 from diskreplay.formats.containers import pictures, tfrecord
-from diskreplay.formats.containers.text import files_in, plain, read_json, text_column
+from diskreplay.formats.containers.folders import files_in
+from diskreplay.formats.containers.text import plain, read_json, text_column
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import usual_names, way_without
 from diskreplay.formats.recording import (

@@ -13,7 +13,8 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import layout
 from diskreplay.formats.containers import arrow, pickles
-from diskreplay.formats.containers.text import files_in, json_records, open_text, plain, text_column
+from diskreplay.formats.containers.folders import files_in
+from diskreplay.formats.containers.text import json_records, open_text, plain, text_column
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import SPELLINGS, usual_names, way_without
 from diskreplay.formats.recording import (
@@ -26,7 +27,7 @@ from diskreplay.formats.recording import (
     flattened,
     split_observations,
 )
-from diskreplay.formats.rows import Shelf
+from diskreplay.formats.rows import Pieces
 from diskreplay.schema.schema import common_length
 
 _PATTERNS = ("*.json", "*.jsonl", "*.JSON", "*.JSONL", "*.parquet")
@@ -57,7 +58,7 @@ def matches(path: Path) -> bool:
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
     """Episodes run on across lines and files, and may take turns, so the open ones are held."""
-    waiting: dict[Key, Shelf] = defaultdict(Shelf)
+    waiting: dict[Key, Pieces] = defaultdict(Pieces)
     for file in _files(path):
         for key, piece in (_parquet_pieces if arrow.is_parquet(file) else _json_pieces)(file, job):
             waiting[key].add(piece)
@@ -212,7 +213,7 @@ def _packed_episode(state: dict[str, Any], job: Job) -> Iterator[Piece]:
             continue
         data = buffer["data"] if isinstance(buffer, dict) and "lookback" in buffer else buffer
         is_batched = isinstance(buffer, dict) and buffer.get("finalized")
-        parts = _arrays(top, _tuples(data) if is_batched else _steps(data))
+        parts = _arrays(top, _tuples(data) if is_batched else [_tuples(row) for row in data])
         for name, rows in _fields(top, top, parts, job).items():
             rows = rows[buffer["lookback"] :] if data is not buffer else rows
             if len(rows) != length + (top == "obs"):
@@ -237,11 +238,7 @@ def _tuples(node: Any) -> Any:
     return node
 
 
-def _steps(rows: list[Any]) -> list[Any]:
-    return [_tuples(row) for row in rows]
-
-
-def _joined(key: Key, pieces: Shelf, job: Job) -> Recording:
+def _joined(key: Key, pieces: Pieces, job: Job) -> Recording:
     metadata = {name: value for name, value in key if value is not None}
     label = f"episode {metadata.get('eps_id', job.done)}"
     if odd := pieces.uneven():

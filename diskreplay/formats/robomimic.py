@@ -9,10 +9,11 @@ from typing import Any
 from diskreplay.errors import UsageError
 from diskreplay.formats import arrays, layout
 from diskreplay.formats.containers import hdf5
-from diskreplay.formats.containers.text import by_number, parse_json
+from diskreplay.formats.containers.folders import by_number
+from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording, as_flags
-from diskreplay.formats.rows import Window
+from diskreplay.formats.rows import ReadAhead
 from diskreplay.formats.table import FlatTable
 
 
@@ -51,7 +52,7 @@ def _exported(file: Path, job: Job) -> Iterator[Recording]:
             wanted = {name: found[key] for key in found if (name := job.choose(key, key))}
             if len({column.shape[:1] for column in wanted.values()}) > 1:
                 raise UsageError(f"the arrays of {demo} differ in length")
-            columns = {name: Window(c).rows(0, c.shape[0]) for name, c in wanted.items()}
+            columns = {name: ReadAhead(c).rows(0, c.shape[0]) for name, c in wanted.items()}
             text = group.attributes().get(layout.MANIFEST, "{}")
             yield Recording(demo, columns, parse_json(text, "episode metadata"))
 

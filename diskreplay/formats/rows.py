@@ -107,7 +107,7 @@ def in_blocks(values: Values) -> Iterator[Array]:
     return (np.asarray(values[span]) for span in spans(len(values), [values]))
 
 
-class Window:
+class ReadAhead:
     """Keeps the rows that it last read from a column, and reads ahead.
 
     So short episodes do not each decode the same chunk, and the row that `obs` and `next_obs`
@@ -134,7 +134,7 @@ class Window:
         return self._rows[start - self._start : stop - self._start]
 
 
-class Shelf:
+class Pieces:
     """Holds the pieces of an episode until its end is found: in RAM at first, then in a file."""
 
     def __init__(self) -> None:

@@ -52,7 +52,7 @@ def describe(layout: Any, name: str, known: Mapping[str, Space], texts: Mapping[
     if isinstance(layout, tuple):
         members = [describe(v, f"{name}/{k}", known, texts) for k, v in enumerate(layout)]
         return {"type": "Tuple", "subspaces": members}
-    if fits(space := known.get(name, {}), layout):
+    if _fits(space := known.get(name, {}), layout):
         bounds = [bound for bound in ("low", "high") if bound in space]
         return space | {b: np.broadcast_to(space[b], layout.shape).tolist() for b in bounds}
     if is_text(layout):
@@ -64,7 +64,7 @@ def describe(layout: Any, name: str, known: Mapping[str, Space], texts: Mapping[
     return {"type": "Box", "dtype": dtype, "shape": shape, "low": low, "high": high}
 
 
-def fits(space: Space, field: Field) -> bool:
+def _fits(space: Space, field: Field) -> bool:
     if "type" not in space or is_text(field) or space["type"] == "Text":
         return is_text(field) and space.get("type") == "Text"
     return shape_of(space) == field.shape

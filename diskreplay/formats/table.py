@@ -24,7 +24,7 @@ from diskreplay.formats.recording import (
     ending_flags,
     split_observations,
 )
-from diskreplay.formats.rows import Column, Values, Window
+from diskreplay.formats.rows import Column, ReadAhead, Values
 from diskreplay.schema.nesting import is_under
 
 
@@ -281,9 +281,9 @@ class _Reader:
         job: Job,
     ) -> None:
         self._table, self._flags, self._job = table, flags, job
-        self._texts = table.episode_metadata and Window(table.episode_metadata)
+        self._texts = table.episode_metadata and ReadAhead(table.episode_metadata)
         self._columns = {
-            name: (column, extents[column], Window(table.columns[column]))
+            name: (column, extents[column], ReadAhead(table.columns[column]))
             for column, name in wanted.items()
             if name not in flags and extents[column] is not _Extent.NOTHING
         }

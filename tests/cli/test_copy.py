@@ -1,3 +1,4 @@
+import signal
 import threading
 
 import numpy as np
@@ -143,6 +144,18 @@ def test_damage_is_named_and_leaves_no_destination(run, store, command, fault, p
     targets = [store.parent / place, *[store.parent / "other"] * (command == "split")]
     assert run(command, store, *targets).refused(str(shard))
     assert sorted(store.parent.rglob("*")) == before
+
+
+@pytest.mark.parametrize("command", ["copy", "merge", "split", "rewrite"])
+def test_a_schedulers_sigterm_leaves_no_destination(run, store, command, monkeypatch):
+    monkeypatch.setattr(LocalBackend, "create", lambda *_: signal.raise_signal(signal.SIGTERM))
+    targets = [store.with_name("a"), *[store.with_name("b")] * (command == "split")]
+    handler = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("it would have been killed"))
+    try:
+        assert run(command, store, *targets).status == 130
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert list(store.parent.iterdir()) == [store]
 
 
 def test_a_copy_does_not_open_until_its_last_commit_is_there(run, busy, monkeypatch):

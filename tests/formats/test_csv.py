@@ -111,6 +111,14 @@ def test_vectors_go_by_number_and_large_integers_stay_exact(tmp_path, path):
     assert (episode["obs/y"][0], episode["time"][0]) == (1.5, 2**62 + 1)
 
 
+def test_a_column_with_no_usual_name_is_noted(tmp_path, path):
+    text = f"episode,obs,action,rewrd,Run id\n0,1,2,0.5,{2**64 - 1}\n"
+    report, (episode,) = imported(saved(tmp_path, text), path, map={"Run id": "run"})
+    (note,) = [note for note in report.notes if "no usual name" in note]
+    assert "'rewrd'" in note and "--exclude rewrd" in note
+    assert (episode["rewrd"].tolist(), episode["run"].tolist()) == ([0.5], [2**64 - 1])
+
+
 def test_a_folders_files_share_their_types(tmp_path, path):
     (folder := tmp_path / "logs").mkdir()
     saved(folder, "obs,action\n1,0.5\n", "run_10.csv")

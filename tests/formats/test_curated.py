@@ -120,6 +120,14 @@ def test_every_row_of_parquet_has_its_episodes_metadata(tagged, tmp_path):
     assert chosen["action"].to_pylist() == [3, 4]
 
 
+def test_filtered_parquet_gives_no_episode_anothers_metadata(tagged, tmp_path, path):
+    export_dataset(tagged, out := tmp_path / "out", "parquet")
+    pq.write_table(pq.read_table(out, filters=[("action", ">", 0)]), out)
+    report, episodes = imported(out, path)
+    assert [episode.metadata.get("score") for episode in episodes] == [None, 2.5, None]
+    assert mentions(report, "lost their first row", ": 1")
+
+
 def test_robomimic_gets_its_own_layout(tagged, tmp_path, path):
     export_dataset(tagged, out := tmp_path / "out.hdf5", "robomimic")
     with h5py.File(out, "r+") as file:

@@ -37,6 +37,11 @@ def test_a_demonstration_is_one_episode_however_often_it_succeeds(demos, path):
     assert mentions(report, "11 steps", "10")
 
 
+def test_dones_move_with_their_actions(demos, path):
+    _, (second, _) = imported(demos, path, exclude="next_obs", observed="after")
+    assert (second["reward"].tolist(), second["dones"].tolist()) == ([1, 2, 3, 4], [1, 1, 1, 1])
+
+
 def test_a_short_column_names_its_demonstration(demos, path):
     with h5py.File(demos, "r+") as file:
         del file["data/demo_10/states"]

@@ -25,7 +25,10 @@ from tests.formats.support import (
 
 
 def write_parquet(path, columns):
-    lists = {name: pa.array(list(values)) for name, values in columns.items()}
+    lists = {
+        name: pa.array(list(values) if values.ndim < 3 else values.tolist())
+        for name, values in columns.items()
+    }
     pq.write_table(pa.table(lists), path, row_group_size=3)
     return path
 
@@ -90,6 +93,45 @@ def test_a_time_limit_counts_from_each_episodes_start(write, path):
     _, episodes = imported(write(columns), path, episode_length=4)
     assert sizes(episodes) == [2, 4, 4, 2]
     assert endings(episodes) == ["terminated", "terminated", "truncated", "cut"]
+
+
+def stacked_columns(final=0, **more):
+    """Three episodes of 4 steps, one a row. The action counts the steps."""
+    seen = 10 * np.arange(3)[:, None] + np.arange(4 + final)
+    columns = {"obs": np.stack([seen, -seen], axis=2), "action": np.arange(12).reshape(3, 4)}
+    return columns | {"seed": np.array([7, 8, 9]), **more}
+
+
+@pytest.mark.parametrize("final", [0, 1])
+def test_an_episode_a_row_is_noted_and_the_option_reads_it(write, tmp_path, path, final):
+    source = write(columns := stacked_columns(final))
+    report = import_dataset(source, path, dry_run=True)
+    assert report.steps == 3 and mentions(report, "whole episode, pass --episode-length 4")
+    report, episodes = imported(source, path, episode_length=4)
+    assert endings(episodes) == ["truncated"] * 3 and not mentions(report, "--episode-length")
+    assert [episode.metadata["seed"] for episode in episodes] == [7, 8, 9]
+    for episode, seen, actions in zip(episodes, columns["obs"], columns["action"], strict=True):
+        same(episode["obs"], seen[:4])
+        same(episode["action"], actions)
+        if final:
+            same(episode["next_obs"], seen[1:])
+
+
+def test_flags_in_an_episode_a_row_must_be_at_its_end(write, path):
+    padded = write(stacked_columns(terminals=flag(12, 5).reshape(3, 4)))
+    with pytest.raises(dr.UsageError, match="may be padding"):
+        import_dataset(padded, path, episode_length=4)
+    source = write(stacked_columns(terminals=flag(12, 7).reshape(3, 4)))
+    with pytest.raises(dr.UsageError, match=r"'terminals' has 4 values.*--episode-length 4"):
+        import_dataset(source, path)
+    _, episodes = imported(source, path, episode_length=4)
+    assert endings(episodes) == ["truncated", "terminated", "truncated"]
+
+
+def test_vectors_of_one_size_are_not_taken_for_episodes(write, path):
+    source = write({"obs": np.ones((6, 3)), "action": np.ones((6, 3))})
+    report, episodes = imported(source, path, episode_length=3)
+    assert sizes(episodes) == [3, 3] and not mentions(report, "whole episode")
 
 
 def test_hdf5_that_marks_no_ending_asks_for_the_time_limit(tmp_path, path):

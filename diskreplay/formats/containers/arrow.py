@@ -128,6 +128,10 @@ class Column:
                 return np.concatenate(parts) if parts else self._rows[:0]
             self._start, self._rows = end, self._convert(next(self._batches).column(self._name))
 
+    def whole_shape(self) -> tuple[int, ...]:
+        """With that of a row, which only reading one tells."""
+        return (*self.shape, *self.read(0, min(self.shape[0], 1)).shape[1:])
+
     def value(self) -> Any:
         return plain(self.read())
 

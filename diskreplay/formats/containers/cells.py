@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,7 @@ class Cells:
         thousands = "," if self._mark == "." else r"\."
         text = _pc().replace_substring_regex(text, rf"^\+|{thousands}|{_SPACES}", "")
         text = _pc().replace_substring(_pc().replace_substring(text, ",", "."), "\u2212", "-")
-        if _matching(text, r"^-?\d{1,19}$").all():
+        if _matching(text, r"^-?\d{1,20}$").all():
             return _whole_numbers(text)
         values = text.cast("float64").to_numpy()
         is_whole = (np.abs(values) < 2**53).all() and (values == np.trunc(values)).all()
@@ -125,10 +126,10 @@ class Cells:
 
 
 def _whole_numbers(text: Any) -> Array:
-    try:
-        return text.cast("int64").to_numpy()
-    except pa().ArrowInvalid:  # Past the range of int64.
-        return text.cast("float64").to_numpy()
+    for dtype in ("int64", "uint64"):
+        with suppress(pa().ArrowInvalid):  # They are past its range.
+            return text.cast(dtype).to_numpy()
+    return text.cast("float64").to_numpy()
 
 
 def _matching(text: Any, pattern: str) -> Array:

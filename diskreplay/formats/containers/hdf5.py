@@ -13,8 +13,9 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
+from diskreplay.formats.containers.folders import files_with, is_series
 from diskreplay.formats.containers.pictures import text_or_images
-from diskreplay.formats.containers.text import files_with, is_series, plain
+from diskreplay.formats.containers.text import plain
 from diskreplay.formats.names import way_without
 from diskreplay.formats.rows import Rows, Values, in_blocks
 
@@ -28,7 +29,7 @@ def h5py() -> Any:
     return import_extra("h5py", "formats")
 
 
-def is_hdf5(path: Path) -> bool:
+def _is_hdf5(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -45,7 +46,7 @@ def files(path: Path) -> list[Path]:
 def series(path: Path) -> list[Path]:
     """The file, or a folder's files if they belong together."""
     if not path.is_dir():
-        return [path] if is_hdf5(path) else []
+        return [path] if _is_hdf5(path) else []
     found = files_with(path, _SUFFIXES)
     return found if is_series(found) else []
 

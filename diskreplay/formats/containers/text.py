@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -12,8 +12,6 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats import limits
-from diskreplay.formats.names import EPISODE_NAME
-from diskreplay.multi.discovery import natural_order
 from diskreplay.schema.casts import object_column
 
 _PADDING = " \t\r\n\ufeff\x1a"
@@ -76,32 +74,6 @@ def plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def by_number(name: Any) -> list[Any]:
-    """A sort key that puts episode_2 before episode_10."""
-    return natural_order(str(name))[0]
-
-
-def files_in(folder: Path, *patterns: str) -> list[Path]:
-    """Matching files in order of number, without hidden ones such as macOS leaves."""
-    found = {path for pattern in patterns for path in folder.glob(pattern)}
-    return sorted((p for p in found if p.is_file() and p.name[0] != "."), key=by_number)
-
-
-def files_with(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """Those in a folder, or else in its folders such as `episode_3`."""
-    found = [path for path in files_in(folder, "*.*") if path.suffix.lower() in suffixes]
-    return found or [
-        path
-        for path in files_in(folder, "*[0-9]/*.*")
-        if path.suffix.lower() in suffixes and EPISODE_NAME.fullmatch(path.parent.name)
-    ]
-
-
-def is_series(files: Collection[Path]) -> bool:
-    """Whether they are several, and their names differ only in numbers."""
-    return len(files) > 1 and len({re.sub(r"\d+", "0", file.name) for file in files}) == 1
 
 
 def _indented(text: str, where: str) -> list[Any]:

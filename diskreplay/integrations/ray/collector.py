@@ -2,16 +2,15 @@
 
 import sys
 import threading
-import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from diskreplay.buffer import Buffer
-from diskreplay.errors import LockedError, explaining_failures
+from diskreplay.errors import explaining_failures
+from diskreplay.integrations.ray.restarts import reopened
 from diskreplay.urls import shown_url
-
-_LOCK_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,11 @@ class Collector:
         self._is_open = False
         sys.path += [folder for folder in recipe.import_path if folder not in sys.path]
 
-    def open(self, patience: float) -> int:
-        """Become the writer, waiting this many seconds for a dead one's lease to run out."""
+    def open(self, is_restart: bool) -> int:
+        """Become the store's writer. Returns its count."""
         from diskreplay.integrations.gymnasium import make_env, rollout, wrappers
 
-        recipe, deadline = self._recipe, time.monotonic() + patience
+        recipe = self._recipe
         with self._explaining():  # A wrong name must fail before any store is made.
             if recipe.policy is not None:
                 rollout.load_policy(recipe.policy)
@@ -58,14 +57,8 @@ class Collector:
         options: dict[str, Any] = {"capacity": recipe.capacity, "seed": recipe.seed}
         options |= {"storage_options": recipe.storage_options, "flush_every": None}
         options["compression"] = recipe.compression
-        while not self._is_open:
-            try:
-                self._buffer = wrappers.open_for(recipe.url, *spaces, **options)
-                self._is_open = True
-            except LockedError:
-                if time.monotonic() >= deadline:
-                    raise
-                time.sleep(_LOCK_POLL_SECONDS)
+        open_store = partial(wrappers.open_for, recipe.url, *spaces, **options)
+        self._buffer, self._is_open = reopened(open_store) if is_restart else open_store(), True
         self._added = self._buffer.stats()["added"]
         return self._added
 

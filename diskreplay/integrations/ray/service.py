@@ -11,17 +11,14 @@ import ray
 
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
-from diskreplay.errors import Error, LockedError
+from diskreplay.errors import Error
+from diskreplay.integrations.ray.restarts import reopened
 from diskreplay.server.session import Session, Sessions
 from diskreplay.server.wire import Message
-from diskreplay.store.overview import dead_writer_seconds
 from diskreplay.view import store_of
 
 # Ray does not say when a caller dies, so a client that is silent for this long is taken to have.
 SILENCE_SECONDS = 10.0
-
-_LOCK_POLL_SECONDS = 0.2
-_LEASE_MARGIN_SECONDS = 10
 
 
 class Service:
@@ -79,11 +76,4 @@ def _opened(url: str, options: dict[str, Any]) -> Buffer:
         return open_store(url, **options)
     # A restart goes on from the last commit. It must neither rewind again, nor refuse the store.
     options |= {"mode": "a", "checkpoint": None}
-    deadline = time.monotonic() + dead_writer_seconds() + _LEASE_MARGIN_SECONDS
-    while True:
-        try:
-            return open_store(url, **options)
-        except LockedError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(_LOCK_POLL_SECONDS)
+    return reopened(lambda: open_store(url, **options))

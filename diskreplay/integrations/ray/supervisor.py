@@ -10,13 +10,11 @@ from ray.exceptions import RayError, RayTaskError
 
 from diskreplay.errors import CorruptionError, Error, StorageError
 from diskreplay.integrations.ray.collector import Collector, Recipe
-from diskreplay.store.overview import dead_writer_seconds
 from diskreplay.urls import shown_url
 
 POLL_SECONDS = 0.2
 
 _MOST_FRUITLESS_TRIES = 4
-_LEASE_MARGIN_SECONDS = 10
 
 _logger = logging.getLogger("diskreplay")
 
@@ -59,8 +57,7 @@ class Supervisor:
         options = {"num_cpus": 1, **self._actor_options, "max_concurrency": 2, "max_restarts": 0}
         actor: Any = ray.remote(Collector).options(**options).remote(self._recipe)
         try:
-            patience = 0 if self._start is None else dead_writer_seconds() + _LEASE_MARGIN_SECONDS
-            opening = actor.open.remote(patience)
+            opening = actor.open.remote(is_restart=self._start is not None)
             while not _is_ready(opening):  # The cluster may have no room for it yet.
                 if self._stopping.is_set():
                     return

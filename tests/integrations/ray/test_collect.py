@@ -175,11 +175,11 @@ def test_a_prefix_that_cannot_hold_the_stores_is_refused(path, no_cluster):
 def test_a_restarted_collector_waits_for_the_last_writer_to_let_go(path):
     recipe = Recipe("CartPole-v1", str(path), 1, 0, None, None, {}, ())
     first, second = Collector(recipe), Collector(recipe)
-    assert first.open(patience=0) == 0
+    assert first.open(is_restart=False) == 0
     with pytest.raises(dr.LockedError):
-        second.open(patience=0)
+        second.open(is_restart=False)
     with ThreadPoolExecutor(1) as pool:
-        opening = pool.submit(second.open, patience=120)
+        opening = pool.submit(second.open, is_restart=True)
         assert first.run(goal=30) == opening.result() == 30
     assert second.run(goal=50) == len(dr.open(path, "r")) == 50
 
