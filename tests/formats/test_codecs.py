@@ -10,7 +10,7 @@ from PIL import Image
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
 from tests.formats.support import episodes_of, imported, joined, same, write_aloha, write_npz
-from tests.support import cli, need
+from tests.support import need
 
 need("simplejpeg")
 RAMP = np.add.outer(np.arange(32), np.arange(48))[..., None] * [1, 2, 3]
@@ -78,15 +78,14 @@ def test_a_store_keeps_its_codec(tmp_path, path):
     assert len(episodes_of(path)) == 2 and not (tmp_path / "other").exists()
 
 
-@pytest.mark.slow
-def test_the_commands_take_codecs(tmp_path, path):
+def test_the_commands_take_codecs(run, tmp_path, path):
     need("gymnasium")
     write_aloha(source := tmp_path / "task")
     options = ["--compression", "obs/images/*=jpeg", "--compression", "action=none"]
-    assert cli("import", source, path, *options).returncode == 0
+    assert run("import", source, path, *options).status == 0
     assert (codec_of(path, "obs/images/top"), codec_of(path, "action")) == ("jpeg", None)
-    assert cli("import", source, path, "--compression", "mp3").returncode == 2
-    run = cli(
+    assert run("import", source, path, "--compression", "mp3").status == 2
+    result = run(
         "collect", "CartPole-v1", tmp_path / "run", "--steps", 9, "--compression", "obs=delta"
     )
-    assert run.returncode == 0 and codec_of(tmp_path / "run", "obs") == "delta"
+    assert result.status == 0 and codec_of(tmp_path / "run", "obs") == "delta"

@@ -10,7 +10,7 @@ import pytest
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
 from tests.formats.support import imported, joined, mentions, same
-from tests.support import cli, dataset, episode, need
+from tests.support import dataset, episode, need
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 
@@ -32,7 +32,7 @@ def tasks_of(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_old", [False, True])
-def test_every_part_of_a_dataset_has_its_joint_names(path, tmp_path, is_old):
+def test_every_part_of_a_dataset_has_its_joint_names(run, path, tmp_path, is_old):
     source = dataset("lerobot-v2-gr00t")
     import_dataset(source, path, exclude="obs/images")
     with dr.open(path) as buffer:
@@ -41,7 +41,7 @@ def test_every_part_of_a_dataset_has_its_joint_names(path, tmp_path, is_old):
         if is_old:  # Release 1.0 gave a store no metadata.
             buffer.update_metadata(dict.fromkeys(buffer.metadata))
         export_dataset(buffer.view(episodes=[3]), tmp_path / "view.out", "lerobot")
-    assert not cli("split", path, tmp_path / "a", tmp_path / "b", "--fractions", "60/40").returncode
+    assert not run("split", path, tmp_path / "a", tmp_path / "b", "--fractions", "60/40").status
     for part in "ab":
         export_dataset(tmp_path / part, tmp_path / f"{part}.out", "lerobot")
     for part in ("a", "b", "view"):
@@ -97,14 +97,13 @@ def test_collect_describes_the_environment_in_the_stores_metadata(path):
         assert buffer.metadata.items() <= buffer.episodes[0].metadata.items()
 
 
-@pytest.mark.slow
-def test_the_command_exports_the_chosen_episodes(tagged, tmp_path, path):
+def test_the_command_exports_the_chosen_episodes(run, tagged, tmp_path, path):
     choice = "--episodes", "1-2", "--where", "masks~train", "--format", "npz"
-    assert not cli("export", tagged, tmp_path / "out", *choice).returncode
+    assert not run("export", tagged, tmp_path / "out", *choice).status
     assert joined(imported(tmp_path / "out", path)[1], "action").tolist() == [3, 4]
-    result = cli("export", tagged, tmp_path / "none", "--where", "score>9", "--format", "npz")
-    assert "no episode" in result.stderr and not (tmp_path / "none").exists()
-    assert "inside the store" in cli("export", tagged, tagged / "out", *choice).stderr
+    result = run("export", tagged, tmp_path / "none", "--where", "score>9", "--format", "npz")
+    assert "no episode" in result.err and not (tmp_path / "none").exists()
+    assert "inside the store" in run("export", tagged, tagged / "out", *choice).err
 
 
 def test_every_row_of_parquet_has_its_episodes_metadata(tagged, tmp_path):

@@ -11,7 +11,7 @@ import zarr
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
 from tests.formats.support import endings, episodes_of, imported, joined, mentions, same, sizes
-from tests.support import cli, episode, fingerprint, need
+from tests.support import episode, fingerprint, need
 
 FORMATS = ["minari", "hdf5", "zarr", "lerobot", "parquet", "npz", "robomimic"]
 LEFT_OUT = {
@@ -92,9 +92,10 @@ def test_every_kind_of_field_comes_back_or_is_reported(varied, tmp_path, path, f
 @pytest.fixture(scope="module")
 def collected(tmp_path_factory):
     need("gymnasium")
+    from diskreplay.integrations.gymnasium import collect
+
     path = tmp_path_factory.mktemp("collected") / "store"
-    result = cli("collect", "CartPole-v1", path, "--steps", 300, "--envs", 3, "--seed", 0)
-    assert result.returncode == 0, result.stderr
+    collect("CartPole-v1", path, 300, envs=3, seed=0)
     return path
 
 

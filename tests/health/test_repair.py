@@ -10,6 +10,7 @@ import pytest
 import diskreplay as dr
 from diskreplay import health
 from diskreplay.index.records import STEP
+from tests.cli.runner import run  # noqa: F401
 from tests.s3 import moto_server  # noqa: F401
 from tests.stores import (
     SCHEMA,
@@ -22,7 +23,7 @@ from tests.stores import (
     forge,
     ticks_in,
 )
-from tests.support import cli, fingerprint
+from tests.support import fingerprint
 
 pytestmark = pytest.mark.usefixtures("no_sync")
 
@@ -231,26 +232,25 @@ def test_a_store_in_a_bucket_is_verified_and_repaired(moto_server):  # noqa: F81
     assert health.verify(url, **options).ok
 
 
-@pytest.mark.slow
-def test_the_commands_name_the_damage_and_destroy_nothing_without_yes(tmp_path):
+def test_the_commands_name_the_damage_and_destroy_nothing_without_yes(run, tmp_path):  # noqa: F811
     build(tmp_path / "good")
     shard = build(tmp_path / "bad") / "x/c.0.0"
     flip(shard, at=chunk_start(shard.read_bytes(), 0) + 30)
     before = fingerprint(tmp_path)
-    found = cli("verify", tmp_path)
-    assert found.returncode == 1
-    assert "good: OK, 4,000 steps" in found.stdout
-    assert "x/c.0.0 is damaged: it fails its checksum\n    holds episodes 0-39" in found.stdout
-    refused = cli("repair", tmp_path / "bad")
-    assert refused.returncode == 1
-    assert "ids 0-255\n  in episodes 0-2" in refused.stdout
-    assert "--yes" in refused.stderr
+    found = run("verify", tmp_path)
+    assert found.status == 1
+    assert "good: OK, 4,000 steps" in found.out
+    assert "x/c.0.0 is damaged: it fails its checksum\n    holds episodes 0-39" in found.out
+    refused = run("repair", tmp_path / "bad")
+    assert refused.status == 1
+    assert "ids 0-255\n  in episodes 0-2" in refused.out
+    assert "--yes" in refused.err
     assert fingerprint(tmp_path) == before
-    repaired = cli("repair", tmp_path / "bad", "--yes", "--json")
-    assert repaired.returncode == 0
-    assert json.loads(repaired.stdout)["lost"]["episodes"] == {"0": 100, "1": 100, "2": 56}
-    checked = cli("verify", tmp_path / "bad", "--json")
-    assert (checked.returncode, json.loads(checked.stdout)["stores"][0]["steps"]) == (0, 3744)
+    repaired = run("repair", tmp_path / "bad", "--yes", "--json")
+    assert repaired.status == 0
+    assert json.loads(repaired.out)["lost"]["episodes"] == {"0": 100, "1": 100, "2": 56}
+    checked = run("verify", tmp_path / "bad", "--json")
+    assert (checked.status, json.loads(checked.out)["stores"][0]["steps"]) == (0, 3744)
 
 
 def test_a_folder_that_is_no_store_is_refused_untouched(tmp_path):

@@ -1,14 +1,13 @@
 """RLlib's own trainers on the buffer and the connector."""
 
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import diskreplay as dr
 from tests.integrations.ray.isolation import cluster, isolated
+from tests.integrations.trainers.snippets import run, run_here
 from tests.support import ROOT, need
 
 need("ray")
@@ -16,19 +15,18 @@ need("ray")
 pytestmark = pytest.mark.timeout(900)
 
 
-def run_snippet(code, folder):
-    """The suite does not let RLlib start Ray by itself."""
-    with cluster() as address:
-        command = [sys.executable, "-c", f"import ray; ray.init({address!r})\n{code}"]
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-
-
 @isolated
-def test_the_manuals_dqn_trains_stops_and_resumes_in_a_new_process(tmp_path):
+def test_the_manuals_dqn_resumes_in_a_new_process_and_sac_and_a_recurrent_dqn_train(tmp_path):
+    """They share a cluster, since starting one and importing RLlib take most of the time."""
+    with cluster() as address:
+        check_the_manual(tmp_path, address)
+        check_sac_and_a_recurrent_dqn(tmp_path)
+
+
+def check_the_manual(tmp_path, address):
     page = (ROOT / "docs" / "rllib.md").read_text()
     train, resume, curious = re.findall(r"```python\n(.*?)```", page, re.S)
-    run_snippet(train, tmp_path)
+    run_here(train, tmp_path)
     with dr.open(tmp_path / "runs" / "cartpole") as store:
         saved = store.get(store.ids())
         assert len(set(store.priorities(saved.ids))) > 50
@@ -40,16 +38,15 @@ kept = again.learner_group.get_state()["learner"]["diskreplay_curiosity"]["curio
 assert len(state["memory"]) > 5 and (kept["memory"] == state["memory"]).all()
 assert result["learners"]["intrinsic_reward_mean"] > 0
 """
-    run_snippet(resume + curious + check, tmp_path)
+    # The suite does not let RLlib start Ray by itself.
+    run(f"import ray; ray.init({address!r})\n{resume}{curious}{check}", tmp_path)
     with dr.open(tmp_path / "runs" / "cartpole", "r") as store:
         assert len(store) >= saved.size + 200
         np.testing.assert_array_equal(store.get(saved.ids)["obs"], saved["obs"])
         assert len(store.episodes) < len(store) / 8
 
 
-@isolated
-@cluster()
-def test_sac_and_a_recurrent_dqn_train_on_it(tmp_path):
+def check_sac_and_a_recurrent_dqn(tmp_path):
     from ray.rllib.algorithms.dqn import DQNConfig
     from ray.rllib.algorithms.sac import SACConfig
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig

@@ -1,8 +1,9 @@
-"""Running the manual's examples as a user would: each in a new process."""
+"""Running the manual's examples in this process or in a new one."""
 
 import re
 import subprocess
 import sys
+from contextlib import chdir
 
 from tests.support import ROOT
 
@@ -11,6 +12,14 @@ def snippet(page, containing):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     (block,) = [block for block in blocks if containing in block]
     return block
+
+
+def run_here(code, folder):
+    """The code's variables. This saves the seconds that a trainer takes to import."""
+    variables = {"__name__": "__main__"}
+    with chdir(folder):
+        exec(code, variables)
+    return variables
 
 
 def run(code, folder):

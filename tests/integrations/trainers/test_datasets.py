@@ -11,7 +11,14 @@ from tests.support import dataset as real_data
 
 torch = need("torch")
 
-from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset  # noqa: E402
+from torch.utils.data import (  # noqa: E402
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+)
 
 from diskreplay.integrations.torch import IterableReplayDataset, ReplayDataset  # noqa: E402
 
@@ -136,11 +143,34 @@ def test_workers_and_epochs_draw_differently_and_a_seed_repeats_them(buf, option
 
 
 @pytest.mark.slow
-def test_a_spawned_worker_draws_what_a_forked_one_does(buf):
-    options = {"num_workers": 1, "persistent_workers": True}
-    view = buf.view(last=20)
-    spawned = epochs(view, 0, multiprocessing_context="spawn", **options)
-    assert spawned == epochs(view, 0, multiprocessing_context="fork", **options)
+def test_a_spawned_worker_reads_what_a_forked_one_does(buf, tmp_path):
+    """One worker is given every kind of dataset, since spawning it takes seconds."""
+    with dr.open(tmp_path / "other", sampler=dr.Epochs(pool="4kB")) as other:
+        other.extend(episode(300, 60))
+    buf.flush()
+    view, pooled = buf.view(last=20), dr.open(other.url, "r")
+    many = dr.open_many([buf.url, other.url], sampler=dr.Uniform())
+    drawn = [IterableReplayDataset(s, 16, batches=1) for s in (view, many, dr.mix([buf, pooled]))]
+    drawn.append(IterableReplayDataset(buf, 3, batches=1, length=4, transform=doubled))
+    drawn.append(IterableReplayDataset(pooled, 20, batches=1, rank=1, world_size=3))
+    listed = [ReplayDataset(buf, transform=doubled), ReplayDataset(many, length=3)]
+
+    def read(method):
+        torch.manual_seed(0)
+        options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": method}
+        loader = DataLoader(ChainDataset([*drawn, Items(listed)]), batch_size=None, **options)
+        return [batch["action"].tolist() for _ in range(2) for batch in loader]
+
+    spawned = read("spawn")
+    assert spawned == read("fork") and len(spawned) == 2 * (5 + sum(map(len, listed)))
+
+
+class Items(IterableDataset):
+    def __init__(self, datasets):
+        self.datasets = datasets
+
+    def __iter__(self):
+        return (each[row] for each in self.datasets for row in range(len(each)))
 
 
 def draw_as_rank(rank, path, results):

@@ -17,7 +17,7 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer  # noqa: E402
 from torchrl.envs import GymEnv, RewardScaling, SerialEnv, StepCounter, TransformedEnv  # noqa: E402
 
 from diskreplay.integrations.torchrl import DiskReplayBuffer  # noqa: E402
-from tests.integrations.trainers.snippets import run, snippet  # noqa: E402
+from tests.integrations.trainers.snippets import run, run_here, snippet  # noqa: E402
 
 EXACT = dr.Prioritized(alpha=1, beta=1, eps=0)
 
@@ -160,8 +160,9 @@ def test_any_store_reads_in_torchrls_layout(path):
 
 @pytest.mark.slow
 def test_the_manuals_trainer_resumes_in_a_new_process(tmp_path):
-    code = snippet("torchrl.md", "DQNTrainer") + "print(trainer.collected_frames)"
-    assert [run(code, tmp_path) for _ in range(2)] == ["100", "200"]
+    code = snippet("torchrl.md", "DQNTrainer")
+    assert run_here(code, tmp_path)["trainer"].collected_frames == 100
+    assert run(code + "print(trainer.collected_frames)", tmp_path) == "200"
     store = dr.open(tmp_path / "cartpole", "r")
     assert len(store) == 200
     assert len(np.unique(store.priorities(store.ids()))) > 20
