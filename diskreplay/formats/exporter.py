@@ -62,7 +62,7 @@ def export_dataset(
     Returns: a `Report`, whose notes list what the format could not hold.
 
     Raises: `UsageError` if `dest` exists or is inside the store, or if the store is empty or lacks
-    a field that the format needs; `CorruptionError` if the store is damaged; `StorageError` if a
+    a field that the format needs; `CorruptionError` if the store is damaged; `OSError` if a
     write or an upload fails.
     """
     format, url = registry.format_name(format, registry.WRITERS), absolute_url(dest)
