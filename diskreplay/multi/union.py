@@ -328,13 +328,18 @@ def require_same_fields(parts: Iterable[StorePopulation]) -> None:
     known = [part for part in parts if part.state.schema]
     for part in known[1:]:
         first, fields = known[0].schema.fields, part.schema.fields
-        for name in first | fields:
+        for name in () if _layout(first) == _layout(fields) else first | fields:
             a, b = (_describe(each.get(name)) for each in (first, fields))
             if a != b:
                 raise SchemaError(
                     f"the stores' schemas differ: field {name!r} is {a} in "
                     f"{known[0].store.backend.url}, and {b} in {part.store.backend.url}"
                 )
+
+
+def _layout(fields: dict[str, Field]) -> dict[str, object]:
+    """Far quicker to make than descriptions, and a set compares them whenever a store changes."""
+    return {name: (field.dtype, field.shape) for name, field in fields.items()}
 
 
 def _describe(field: Field | None) -> str:
