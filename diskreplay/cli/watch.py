@@ -12,6 +12,7 @@ import typer
 
 from diskreplay.cli import terminal
 from diskreplay.cli.terminal import StoresArgument
+from diskreplay.errors import UsageError
 
 _USUAL_PORT = 8642
 
@@ -31,12 +32,17 @@ def view(
     episodes: terminal.EpisodesOption = None,
     where: terminal.WhereOption = None,
 ) -> None:
-    """Browse and play episodes in a local web page."""
+    """Browse and play episodes in a local web page.
+
+    It follows the stores as they grow, and waits for one that does not exist yet. Among several
+    stores, --episodes chooses those ids in each.
+    """
     from diskreplay.viewer import Viewer
 
     ids = _episode_ids(stores, terminal.selection(episodes, where).episodes)
     port = _usual_port() if port is None else port
     with Viewer(stores, port=port, episodes=ids, where=where) as viewer:
+        _note_absence(stores)
         print(f"Viewing at {viewer.url} (Ctrl+C stops)", flush=True)
         if browser and _has_desktop():
             import webbrowser
@@ -90,13 +96,29 @@ def render(
 
 
 def _episode_ids(stores: list[str], wanted: Sequence[range]) -> Any:
+    import numpy as np
+
+    import diskreplay as dr
     from diskreplay.curation.steps import chosen
-    from diskreplay.viewer.sources import open_stores
+    from diskreplay.multi import find_stores
 
     if not wanted:
         return None
-    with open_stores(stores, None) as source:
-        return chosen(source.episodes.ids(), wanted, "episode")
+    known = []
+    for url in find_stores(stores):
+        with dr.open(url, "r") as store:
+            known.append(store.episodes.ids())
+    return chosen(np.unique(np.concatenate(known)), wanted, "episode")
+
+
+def _note_absence(stores: list[str]) -> None:
+    """The address may be mistyped."""
+    from diskreplay.multi import find_stores
+
+    try:
+        find_stores(stores)
+    except UsageError as error:
+        print(terminal.safe_text(f"Waiting for a store: {error}"), file=sys.stderr, flush=True)
 
 
 def _usual_port() -> int:

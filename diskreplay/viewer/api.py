@@ -2,11 +2,21 @@
 
 import re
 import threading
-from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import parse_qs
 
+import numpy as np
+
+from diskreplay import conditions
+from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.viewer.charts import charts
+from diskreplay.viewer.listing import Listing, Page
+from diskreplay.viewer.numbers import Report
 from diskreplay.viewer.playback import Playback
+from diskreplay.viewer.stores import Stores
+from diskreplay.viewer.tracker import Tracker
 from diskreplay.viewer.watcher import Watcher
 
 _MAX_PAGE = 500
@@ -14,11 +24,17 @@ _OPEN_EPISODES = 8
 
 
 class Query:
-    def __init__(self, values: Mapping[str, str]) -> None:
-        self._values = values
+    def __init__(self, text: str) -> None:
+        self._values = parse_qs(text)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def all(self, name: str) -> list[str]:
+        return self._values.get(name, [])
 
     def text(self, name: str, default: str | None = None) -> str:
-        value = self._values.get(name, default)
+        value = self._values[name][-1] if name in self else default
         if value is None:
             raise UsageError(f"the parameter {name!r} is missing")
         return value
@@ -26,20 +42,28 @@ class Query:
     def whole(self, name: str, default: str | None = None) -> int:
         return _whole(name, self.text(name, default))
 
+    def flag(self, name: str) -> bool:
+        return bool(self.whole(name, "0"))
+
 
 class Api:
-    """`routes` maps each name to a function that returns JSON values, or bytes."""
+    """`routes` maps each name to a function that returns JSON values, or bytes.
 
-    def __init__(self, source: Any, title: str) -> None:
-        self._source = source
-        self._watcher = Watcher(source)
+    An episode is named `STORE:ID`, with its store's own id, or by its id in the whole set.
+    """
+
+    def __init__(self, stores: Stores) -> None:
+        self._stores = stores
+        self._watcher = Watcher(stores)
         self._playbacks: dict[str, Playback] = {}
         self._lock = threading.Lock()
         self.routes: dict[str, Any] = {
-            "summary": lambda query: {**self._watcher.summary(), "title": title},
-            "charts": lambda query: self._watcher.listing.charts(),
+            "summary": lambda query: self._watcher.summary(),
+            "charts": self._charts,
             "episodes": self._episodes,
             "episode": self._episode,
+            "steps": lambda query: self._playback(query).step_ids(query.whole("start", "0")),
+            "not_finite": lambda query: self._playback(query).not_finite(),
             "frames": lambda query: self._playback(query).frames(*_place(query)),
             "texts": lambda query: self._playback(query).texts(*_place(query)),
             "values": lambda query: self._playback(query).values(
@@ -53,28 +77,61 @@ class Api:
     def close(self) -> None:
         self._watcher.stop()
 
-    def _episodes(self, query: Query) -> Any:
+    def _charts(self, query: Query) -> Report:
+        listing = self._watcher.listing
+        return charts(listing.table, self._rows(listing, query, "episode", descending=False))
+
+    def _episodes(self, query: Query) -> Report:
         limit = query.whole("limit", "50")
         if not 0 < limit <= _MAX_PAGE:
             raise UsageError(f"limit must be from 1 to {_MAX_PAGE}, not {limit}")
-        order = query.text("sort", "id"), bool(query.whole("descending", "0"))
-        offset = query.whole("offset", "0")
-        return self._watcher.listing.page(*order, query.text("ended", ""), offset, limit)
+        first, holding = (self._id_in_set(query.text(name, "")) for name in ("first", "holding"))
+        listing = self._watcher.listing
+        rows = self._rows(listing, query, query.text("sort", "id"), query.flag("descending"))
+        page = listing.page(rows, Page(query.whole("offset", "0"), limit, first, holding))
+        where = conditions.checked(query.all("where"))
+        return page | {"doubt": "" if len(rows) else self._stores.doubt_about(where)}
 
-    def _episode(self, query: Query) -> Any:
-        episode_id = query.whole("id")
-        row = self._watcher.listing.describe(episode_id) or {}
-        return {**row, **self._open(episode_id).describe()}
+    def _rows(self, listing: Listing, query: Query, sort: str, descending: bool) -> Array:
+        ids = None
+        if where := conditions.checked(query.all("where")):
+            found = [store.matching(where) for store in self._stores.shown.values()]
+            ids = np.concatenate([np.zeros(0, np.int64), *found])
+        return listing.rows(sort, descending, query.text("ended", ""), ids)
+
+    def _episode(self, query: Query) -> Report:
+        """With `step_id`, it also gives that step's number, or that of the nearest one."""
+        store, own_id = self._locate(query.text("id"))
+        playback = self._open(store, own_id, query.flag("final"))
+        id_in_set = store.in_set(own_id)
+        report = self._watcher.listing.describe(id_in_set) | playback.describe(query.all("switch"))
+        if "step_id" in query:
+            step = playback.timeline.nearest(step_id := query.whole("step_id"))
+            report |= {"step": step, "has_step": bool(playback.timeline.ids[step] == step_id)}
+        return report | {"id": str(id_in_set)}
+
+    def _locate(self, ref: str) -> tuple[Tracker, int]:
+        name, _, digits = ref.rpartition(":")
+        return self._stores.locate(name, _whole("an episode's id", digits))
+
+    def _id_in_set(self, ref: str) -> int:
+        """-1 if it names nothing."""
+        with suppress(KeyError, UsageError):
+            store, own_id = self._locate(ref)
+            return store.in_set(own_id)
+        return -1
 
     def _playback(self, query: Query) -> Playback:
         key = query.text("key")
-        playback = self._playbacks.get(key) or self._open(_whole("key", key.partition(":")[0]))
+        if (playback := self._playbacks.get(key)) is None:
+            ref, *rest = key.rsplit(":", 3)
+            playback = self._open(*self._locate(ref), with_final=rest[:1] == ["1"])
         if playback.key != key:
             raise KeyError("the episode has changed")
         return playback
 
-    def _open(self, episode_id: int) -> Playback:
-        playback = Playback(self._source, episode_id)
+    def _open(self, store: Tracker, episode_id: int, with_final: bool) -> Playback:
+        playback = Playback(store, episode_id, with_final)
         with self._lock:
             self._playbacks.pop(playback.key, None)
             self._playbacks[playback.key] = playback

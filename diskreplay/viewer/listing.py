@@ -1,109 +1,107 @@
-"""The episodes at one moment, as a sorted table and as charts."""
+"""The episodes at one moment, as a sorted table."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.multi.discovery import natural_order
-from diskreplay.viewer.numbers import bucket_starts, plottable, shown
-from diskreplay.viewer.sources import short_names
+from diskreplay.viewer.labels import reference, tags_of
+from diskreplay.viewer.numbers import Report, shown
+from diskreplay.viewer.tracker import NO_EPISODES
 
-_CHART_POINTS = 400
+_SORTS = ("id", "episode", "return", "length", "ended", "stream", "store")
 
-Report = dict[str, Any]
+
+class Page(NamedTuple):
+    """Which rows are wanted. `first` and `holding` are episodes' ids in the whole set, or -1.
+
+    Attributes:
+        first: while this episode is listed, the page starts with it, whatever comes before.
+        holding: if this episode is listed on another page, that page is given instead.
+    """
+
+    offset: int
+    limit: int
+    first: int
+    holding: int
 
 
 class Listing:
-    """Never changes once made, so that any thread may read it. Ids leave as text: they can be
-    too large for JavaScript's numbers.
+    """Never changes once made, so that any thread may read it. A set's ids leave as text: they
+    can be too large for JavaScript's numbers.
     """
 
-    def __init__(self, table: Mapping[str, Array], returns: Array, known: Array) -> None:
-        self._table = table
-        self._returns = np.where(known, returns, np.nan)
-        self._known = known.copy()
-        self._finished = np.flatnonzero(table["ended"] != "open")
-        self._stores = short_names(set(table.get("store", ())))
+    def __init__(self, stores: list[Mapping[str, Array]], is_set: bool) -> None:
+        self.table = {
+            name: np.concatenate([empty, *(columns[name] for columns in stores)])
+            for name, empty in NO_EPISODES.items()
+        }
+        self._is_set = is_set
         self._orders: dict[tuple[str, bool], Array] = {}
 
     def totals(self) -> Report:
-        returns = self._returns[self._finished]
-        returns, lengths = returns[np.isfinite(returns)], self._table["length"]
+        lengths, is_finished = self.table["length"], self.table["is_finished"]
+        returns = self.table["return"][is_finished]
+        returns = returns[np.isfinite(returns)]
         return {
             "steps": int(lengths.sum()),
             "episodes": len(lengths),
             "mean_return": shown(returns.mean()) if len(returns) else None,
-            "mean_length": shown(lengths[self._finished].mean()) if len(self._finished) else None,
+            "mean_length": shown(lengths[is_finished].mean()) if is_finished.any() else None,
         }
 
-    def page(self, sort: str, descending: bool, ended: str, offset: int, limit: int) -> Report:
-        order = self._order(sort, descending)
+    def rows(self, sort: str, descending: bool, ended: str, ids: Array | None) -> Array:
+        """In order, the rows that have this ending and one of these ids, where either is given."""
+        rows = self._order(sort, descending)
         if ended:
-            order = order[(self._table["ended"] == ended)[order]]
-        offset = min(offset, max(len(order) - 1, 0) // limit * limit)
-        rows = [self._row(row) for row in order[offset : offset + limit]]
-        return {"total": len(order), "offset": offset, "rows": rows}
+            rows = rows[(self.table["ended"] == ended)[rows]]
+        return rows if ids is None else rows[np.isin(self.table["id"], ids)[rows]]
 
-    def charts(self) -> Report:
-        """Of the episodes that have ended, since an open one's figures are not final."""
-        return {
-            "count": len(self._finished),
-            "return": self._chart(self._returns),
-            "length": self._chart(self._table["length"].astype(np.float64)),
-        }
+    def page(self, rows: Array, page: Page) -> Report:
+        ids, limit = self.table["id"][rows], page.limit
+        offset = page.offset if page.offset < len(ids) else max(len(ids) - 1, 0) // limit * limit
+        for place in np.flatnonzero(ids == page.first).tolist():
+            offset = place
+        for place in np.flatnonzero(ids == page.holding).tolist():
+            offset = offset if 0 <= place - offset < limit else place // limit * limit
+        found = [self._row(row) for row in rows[offset : offset + limit]]
+        return {"total": len(rows), "offset": offset, "rows": found}
 
-    def describe(self, episode_id: int) -> Report | None:
-        rows = np.flatnonzero(self._table["id"] == episode_id)
-        return self._row(rows[0]) if len(rows) else None
-
-    def _chart(self, column: Array) -> Report:
-        """Each point covers a run of episodes, and names the one with the highest value."""
-        values = column[self._finished]
-        starts = bucket_starts(len(values), _CHART_POINTS)
-        if not len(values):
-            return {"start": [], "low": [], "mean": [], "high": [], "id": []}
-        finite = np.isfinite(values)
-        values, ranked = np.where(finite, values, np.nan), np.where(finite, values, -np.inf)
-        with np.errstate(all="ignore"):
-            sums = np.add.reduceat(np.where(finite, values, 0), starts)
-            means = sums / np.add.reduceat(finite.astype(np.int64), starts)
-        highest = starts + [run.argmax() for run in np.split(ranked, starts[1:])]
-        return {
-            "start": starts.tolist(),
-            "low": plottable(np.fmin.reduceat(values, starts)),
-            "mean": plottable(means),
-            "high": plottable(np.fmax.reduceat(values, starts)),
-            "id": [str(value) for value in self._table["id"][self._finished[highest]]],
-        }
+    def describe(self, episode_id: int) -> Report:
+        rows = np.flatnonzero(self.table["id"] == episode_id)
+        return self._row(rows[0]) if len(rows) else {}
 
     def _order(self, sort: str, descending: bool) -> Array:
-        checks.one_of("sort", sort, ("id", "return", "length", "ended", "stream", "store"))
+        checks.one_of("sort", sort, _SORTS)
         if (sort, descending) not in self._orders:
-            keys = self._keys(sort)
+            keys = _ranks(self.table[sort])
             # NaN sorts last whatever its sign, so unknown returns do in both directions.
             self._orders[sort, descending] = np.argsort(
                 -keys if descending else keys, kind="stable"
             )
         return self._orders[sort, descending]
 
-    def _keys(self, sort: str) -> Array:
-        column = self._returns if sort == "return" else self._table.get(sort, self._table["id"])
-        if column.dtype != object:
-            return column
-        names = sorted(set(column), key=lambda name: natural_order(str(name)))
-        ranks = {name: rank for rank, name in enumerate(names)}
-        return np.array([ranks[name] for name in column], np.int64)
-
     def _row(self, row: int) -> Report:
-        table = self._table
+        cells = {name: column[row] for name, column in self.table.items()}
         return {
-            "id": str(table["id"][row]),
-            "return": shown(self._returns[row]) if self._known[row] else None,
-            "length": int(table["length"][row]),
-            "ended": table["ended"][row],
-            "stream": str(table["stream"][row]),
-            "store": self._stores[table["store"][row]] if "store" in table else None,
+            "id": str(cells["id"]),
+            "episode": int(cells["episode"]),
+            "ref": reference(cells["store"], cells["episode"]),
+            "return": shown(cells["return"]) if cells["is_known"] else None,
+            "length": int(cells["length"]),
+            "ended": cells["ended"],
+            "stream": str(cells["stream"]),
+            "store": cells["store"] if self._is_set else None,
+            "tags": tags_of(cells["metadata"]),
         }
+
+
+def _ranks(column: Array) -> Array:
+    if column.dtype != object:
+        return column
+    names = sorted(set(column), key=lambda name: natural_order(str(name)))
+    ranks = {name: rank for rank, name in enumerate(names)}
+    return np.array([ranks[name] for name in column], np.int64)

@@ -6,14 +6,17 @@ import numpy as np
 
 from diskreplay.batch import Array
 
+Report = dict[str, Any]
+
 
 def shown(value: Any) -> str:
-    """Whole numbers in full, and others to five digits."""
+    """Whole numbers in full. Others get five digits, or more if that leaves under two decimals."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, int):
         return str(value).lower()
-    if isinstance(value, float) and 1e5 <= abs(value) < 1e15:
-        return f"{value:.0f}"
+    if isinstance(value, float) and 1e3 <= abs(value) < 1e15:
+        decimals = 3 if abs(value) >= 1e9 else 2  # A Unix time keeps its milliseconds.
+        return f"{value:.{decimals}f}".rstrip("0").rstrip(".")
     return f"{value:.5g}"
 
 

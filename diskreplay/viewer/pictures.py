@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.schema.field import Field, varies
+from diskreplay.schema.field import Field, is_lossy, varies
 from diskreplay.schema.nesting import is_under
 from diskreplay.viewer import sources
 
@@ -25,14 +25,12 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(field: Field) -> Geometry | None:
-    """None if the field does not look like a picture."""
-    shape = field.shape
+    """None if the field cannot be drawn. Any matrix can."""
+    shape, least = field.shape, _least_side(field)
     if varies(field) or field.dtype.kind == "c" or 0 in shape or not 2 <= len(shape) <= 4:
         return None
-    # Small float matrices are poses and key points. Small integer ones are grid worlds.
-    least = 16 if field.dtype.kind == "f" else 5
     if len(shape) == 2:
-        return Geometry(*shape, None) if min(shape) >= least else None
+        return Geometry(*shape, None)
     a, b, c = shape[-3:]
     if c <= min(a, _MAX_CHANNELS) and min(a, b) >= least:
         return Geometry(a, b, -1, len(shape) == 4)
@@ -41,12 +39,14 @@ def geometry_of(field: Field) -> Geometry | None:
     return None
 
 
+def is_camera(field: Field) -> bool:
+    """Whether the field looks like a picture."""
+    geometry = geometry_of(field)
+    return geometry is not None and min(geometry[:2]) >= _least_side(field)
+
+
 def camera_names(schema: Mapping[str, Field]) -> list[str]:
-    return [
-        name
-        for name, field in schema.items()
-        if geometry_of(field) and not repeats_obs(name, schema)
-    ]
+    return [name for name in schema if is_camera(schema[name]) and not repeats_obs(name, schema)]
 
 
 def repeats_obs(name: str, schema: Mapping[str, Field]) -> bool:
@@ -70,6 +70,9 @@ class Camera:
         field = source.schema[name]
         geometry = geometry_of(field)
         assert geometry is not None
+        if is_lossy(field):  # Its pictures are plain grey or RGB, so no frame need be decoded.
+            depth = field.shape[geometry.channel_axis] if geometry.channel_axis else 1
+            return cls(name, geometry, slice(0, depth), 0, 255, "")
         count = min(len(ids), _PROBED_FRAMES, sources.steps_in(4 * sources.PIECE_BYTES, field))
         chosen = ids[np.linspace(0, len(ids) - 1, count).astype(np.int64)]
         frames = _channels_last(sources.read(source, name, chosen), geometry)
@@ -94,6 +97,11 @@ class Camera:
         with np.errstate(all="ignore"):
             scaled = (frames.astype(np.float64) - self.low) * (255 / (self.high - self.low))
             return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8, order="C")
+
+
+def _least_side(field: Field) -> int:
+    """Small float matrices are poses and key points. Small integer ones are grid worlds."""
+    return 16 if field.dtype.kind == "f" else 5
 
 
 def _channels_last(values: Array, geometry: Geometry) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import CorruptionError
+from diskreplay.errors import CorruptionError, Error
 from diskreplay.schema.field import Field, varies
 from diskreplay.viewer import sources
 
@@ -22,11 +22,12 @@ def sum_rewards(source: Any, episode_ids: Array) -> Array:
     """The sum of all reward values in each episode. `KeyError` if one is gone."""
     order = np.argsort(episode_ids)
     totals = np.zeros(len(episode_ids))
-    for ids in sources.pieces(source.view(episodes=episode_ids).ids(), source.schema["reward"]):
-        batch = source.get(ids, fields=["reward"])
+    ids = source.view(episodes=episode_ids).ids()
+    for piece in sources.pieces(0, len(ids), source.schema["reward"]):
+        batch = source.get(ids[piece], fields=["reward"])
         rows = order[np.searchsorted(episode_ids, batch.episode_ids, sorter=order)]
         with np.errstate(all="ignore"):
-            rewards = batch["reward"].reshape(len(ids), -1).sum(axis=1, dtype=np.float64)
+            rewards = batch["reward"].reshape(batch.size, -1).sum(axis=1, dtype=np.float64)
             totals += np.bincount(rows, rewards, len(totals))
     return totals
 
@@ -57,15 +58,15 @@ class Returns:
 
     def follow(self, table: Mapping[str, Array]) -> None:
         """Keep the returns of the episodes that had ended, and have lost no step since."""
-        ids, lengths = table["id"], table["length"]
+        ids, lengths, is_open = table["id"], table["length"], table["ended"] == "open"
+        schema = self._source.schema
         _, new, old = np.intersect1d(ids, self._ids, assume_unique=True, return_indices=True)
         values, known, stale = np.zeros(len(ids)), np.zeros(len(ids), bool), np.ones(len(ids), bool)
         values[new], known[new] = self.values[old], self.known[old]
         stale[new] = self._stale[old] | self._open[old] | (lengths[new] != self._lengths[old])
-        known &= ~stale | (table["ended"] == "open")  # An open one shows its last figure meanwhile.
-        self._ids, self._lengths, self._open = ids, lengths, table["ended"] == "open"
+        known &= ~stale | is_open  # An open one shows its last figure meanwhile.
+        self._ids, self._lengths, self._open = ids, lengths, is_open
         self.values, self.known, self._stale = values, known, stale
-        schema = self._source.schema
         if not has_returns(schema):
             stale[:] = known[:] = False
         elif schema["reward"].mutable or not self._still_agree():
@@ -99,6 +100,6 @@ class Returns:
         rows = np.union1d(turn, settled[-_RECHECKED:])
         try:
             again = sum_rewards(self._source, self._ids[rows])
-        except (CorruptionError, KeyError):
+        except (Error, OSError, KeyError):
             return False
         return np.allclose(again, self.values[rows], rtol=1e-9, atol=0, equal_nan=True)

@@ -5,18 +5,24 @@ import re
 import socketserver
 import sys
 import threading
+import warnings
 import zlib
+from collections.abc import Iterable
 from contextlib import ExitStack
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
 from typing import Any, Self
-from urllib.parse import parse_qsl
 
-from diskreplay import checks
-from diskreplay.errors import Error, UsageError
-from diskreplay.viewer import sources
+import numpy as np
+from numpy.typing import ArrayLike
+
+from diskreplay import checks, conditions
+from diskreplay.errors import Error, NoSuchEpisode, UsageError
+from diskreplay.multi.discovery import Addresses, Options
 from diskreplay.viewer.api import Api, Query
+from diskreplay.viewer.stores import Stores
+from diskreplay.viewer.tracker import Choice
 
 # Any port, since a tunnel may forward another one. A rebound DNS name is what must not pass.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
@@ -36,26 +42,37 @@ _PROBE_BYTES = 2**14
 
 
 class Viewer:
-    """Serves the page on 127.0.0.1, from background threads, until it is closed.
+    """Serves a web page that browses and plays episodes, until it is closed.
+
+    It listens on 127.0.0.1, answers from background threads, and only reads. It waits for a store
+    that does not exist yet, and leaves out one whose fields differ from the others'.
 
     Args:
-        stores: a store's path or URL, a glob, or a list of them. They are only read.
+        stores: a store's path or URL, a folder of stores, a glob, or a list of these.
         port: 0 takes any free one.
-        storage_options: passed to fsspec.
-        episodes, where: show only these episodes, as in `view`.
+        storage_options: passed to fsspec, as in `open`.
+        episodes: show only the episodes that have these ids in their own stores.
+        where: show only the episodes that meet these conditions, as in `episodes.find`.
+
+    Raises: `UsageError` if the port is taken, a condition is malformed, or no store has one of the
+    episodes; `StorageError` or `CorruptionError` if no store that is found can be read.
     """
 
     def __init__(
         self,
-        stores: Any,
+        stores: Addresses,
         *,
         port: int = 0,
-        storage_options: sources.Options = None,
-        episodes: Any = None,
-        where: Any = None,
+        storage_options: Options = None,
+        episodes: ArrayLike | None = None,
+        where: str | Iterable[str] | None = None,
     ) -> None:
         if checks.whole("port", port, least=0) > 65535:
             raise UsageError(f"port must be at most 65535, not {port}")
+        choice = Choice(
+            None if episodes is None else checks.id_array("episodes", episodes),
+            () if where is None else conditions.checked(where),
+        )
         try:
             self._server = _Server(("127.0.0.1", port), _Handler)
         except OSError as error:
@@ -64,19 +81,20 @@ class Viewer:
             ) from error
         with ExitStack() as undo:
             undo.callback(self._server.server_close)
-            source = self._stores = undo.enter_context(sources.open_stores(stores, storage_options))
-            if episodes is not None or where is not None:
-                source = source.view(episodes=episodes, where=where)
-            self._server.api = Api(source, sources.title_of(stores))
+            self._stores = Stores(stores, storage_options, choice)
+            undo.callback(self._stores.close)
+            _check_choice(self._stores, choice)
+            self._server.api = Api(self._stores)
             undo.pop_all()
         threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
 
     @property
     def url(self) -> str:
+        """The address at which a browser finds the page."""
         return f"http://127.0.0.1:{self._server.server_address[1]}/"
 
     def close(self) -> None:
-        """Stop serving, and let go of the stores. Safe to repeat."""
+        """Stop serving, and close the stores. Calling it again does nothing."""
         self._server.is_closed = True
         self._server.shutdown()
         self._server.server_close()
@@ -88,6 +106,16 @@ class Viewer:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _check_choice(stores: Stores, choice: Choice) -> None:
+    if (unknown := choice.episodes) is not None:
+        for tracker in stores.shown.values():
+            unknown = np.setdiff1d(unknown, tracker.reader.episodes.ids())
+        if len(unknown):
+            raise NoSuchEpisode(f"there is no episode {unknown[0]}")
+    if doubt := stores.doubt_about(choice.where):
+        warnings.warn(doubt, stacklevel=3)
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -143,7 +171,7 @@ class _Handler(BaseHTTPRequestHandler):
         if route is None:
             return self._refuse(HTTPStatus.NOT_FOUND, "there is no such page")
         try:
-            result = route(Query(dict(parse_qsl(query))))
+            result = route(Query(query))
         except KeyError as error:
             return self._refuse(HTTPStatus.GONE, str(error.args[0]))
         except UsageError as error:

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+import diskreplay as dr
 from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData, StorageError, UsageError, import_extra
+from diskreplay.multi.discovery import Addresses, Options, addresses, find_stores
 from diskreplay.viewer import sources
-from diskreplay.viewer.pictures import Camera, camera_names, geometry_of
+from diskreplay.viewer.pictures import Camera, camera_names, is_camera
 from diskreplay.viewer.returns import has_returns, sum_rewards
 
 _MAX_FPS = {".gif": 50, ".mp4": 1000}  # Browsers slow a faster GIF down to 10 frames a second.
@@ -23,13 +25,13 @@ _CHOICES = ("first", "last", "best", "worst", "longest")
 _MAX_SIDE = 8192
 _COMFORTABLE_SIDE = 256
 _PALETTE_SAMPLES = 16
+_GREYS = np.arange(256, dtype=np.uint32) * 0x010101
 
 Progress = Callable[[int, int], None] | None
-_GREYS = np.arange(256, dtype=np.uint32) * 0x010101
 
 
 def render(
-    stores: Any,
+    stores: Addresses,
     path: str | os.PathLike[str],
     *,
     episode: int | str = "first",
@@ -37,24 +39,37 @@ def render(
     fps: float = 30.0,
     scale: float | None = None,
     overwrite: bool = False,
-    storage_options: sources.Options = None,
+    storage_options: Options = None,
     progress: Progress = None,
 ) -> dict[str, Any]:
-    """Write an episode to a `.gif` or `.mp4` file, a frame a step, and report what was written.
+    """Write an episode to a `.gif` or `.mp4` file, with one frame for each step.
+
+    The file appears whole or not at all. This needs the extra `formats`.
 
     Args:
-        stores: a store's path or URL, a glob, or a list of them.
-        episode: an id, or "first", "last", "longest", or by return "best" or "worst".
+        stores: a store's path or URL, a folder of stores, a glob, or a list of these.
+        path: the file to write. Its ending chooses the format.
+        episode: an id, or "first", "last", "longest", or by return "best" or "worst". Among
+            several stores, an id is one that `open_many` gives.
         fields: the cameras, which go side by side. By default, all of them.
+        fps: steps a second, at most 50 in a GIF.
         scale: by default, the least whole factor that makes the picture 256 pixels high.
+        overwrite: whether a file that exists may be replaced.
+        storage_options: passed to fsspec, as in `open`.
         progress: called with the frames done and their total.
+
+    Returns: a dict with the `path`, `episode`, `fields`, `frames`, `width`, `height`, `fps` and
+    `bytes` of what was written.
+
+    Raises: `UsageError` for an unknown episode, a field that holds no pictures, or a file that
+    exists; `NotEnoughData` if there is no episode yet; `StorageError` if writing fails.
     """
     target = _checked_target(path, overwrite)
     fps = checks.number("fps", fps, 0.1, _MAX_FPS[target.suffix.lower()])
     scale = None if scale is None else checks.number("scale", scale, 0.01, 100)
-    with closing(sources.open_stores(stores, storage_options)) as source:
+    with closing(_open(stores, storage_options)) as source:
         episode_id = _choose_episode(source, episode)
-        ids = sources.steps_of(source, episode_id)
+        ids = source.episodes.get(episode_id, fields=[]).ids
         cameras = [Camera.probe(source, name, ids) for name in _choose_fields(source, fields)]
         is_gif = target.suffix.lower() == ".gif"
         size = _output_size(cameras, scale, even=not is_gif)
@@ -71,6 +86,14 @@ def render(
         "fps": fps,
         "bytes": target.stat().st_size,
     }
+
+
+def _open(stores: Addresses, options: Options) -> Any:
+    """A lone store keeps its own ids, which a set would not."""
+    named, cache = addresses(stores), sources.CACHE_BYTES
+    if len(named) == 1 and find_stores(named, options) == named:
+        return dr.open(named[0], "r", cache=cache, storage_options=options)
+    return dr.open_many(named, refresh_every=None, cache=cache, storage_options=options)
 
 
 def _checked_target(path: str | os.PathLike[str], overwrite: bool) -> Path:
@@ -113,7 +136,7 @@ def _choose_fields(source: Any, fields: Iterable[str] | str | None) -> list[str]
     cameras = camera_names(schema)
     names = [fields] if isinstance(fields, str) else list(fields or cameras)
     for name in names:
-        if name not in schema or not geometry_of(schema[name]):
+        if name not in schema or not is_camera(schema[name]):
             why = f"has shape {schema[name].shape}" if name in schema else "does not exist"
             raise UsageError(
                 f"the field {name!r} {why}; fields with pictures: {', '.join(cameras) or 'none'}"

@@ -2,35 +2,36 @@
 
 import threading
 import time
-from typing import Any
 
-import numpy as np
-
-from diskreplay.viewer.listing import Listing, Report
-from diskreplay.viewer.returns import Returns, has_returns
+from diskreplay.viewer.listing import Listing
+from diskreplay.viewer.numbers import Report
+from diskreplay.viewer.stores import Stores
 
 _PAUSE = 0.5
 _PAUSE_PER_SECOND_OF_WORK = 3  # The run being watched needs the processor more than we do.
 _LONGEST_PAUSE = 10.0
-_ROUNDS_BETWEEN_CHECKS = 15
+_BETWEEN_LISTINGS = 0.2
+_PATIENCE = 10.0
 
 
 class Watcher:
-    def __init__(self, source: Any) -> None:
-        self._source = source
-        self._returns = Returns(source)
+    def __init__(self, stores: Stores) -> None:
+        self._stores = stores
         self._wanted, self._stopping = threading.Event(), threading.Event()
         self._problem = ""
+        self._asking_since: float | None = None
         self._revision = time.time_ns() // 10**6  # A page left open notices a restart too.
-        self._list_episodes()
+        self._publish()
         self._wanted.set()
         self._thread = threading.Thread(target=self._follow, name="viewer-watcher", daemon=True)
         self._thread.start()
 
     def summary(self) -> Report:
-        """`revision` changes whenever the table or the charts may have."""
+        """Never waits for a store. `revision` changes whenever the table or the charts may have."""
         self._wanted.set()
-        return {**self._summary, "problem": self._problem or self._returns.damage}
+        problems = [self._silence(), self._problem]
+        problems += [tracker.problem for tracker in self._stores.shown.values()]
+        return {**self._summary, "problem": next(filter(None, problems), "")}
 
     def stop(self) -> None:
         self._stopping.set()
@@ -38,47 +39,49 @@ class Watcher:
         self._thread.join()
 
     def _follow(self) -> None:
-        behind, rounds = False, 0
         while self._wanted.wait() and not self._stopping.is_set():
             self._wanted.clear()
-            started, rounds = time.monotonic(), rounds + 1
+            started = self._asking_since = time.monotonic()
             try:
-                if self._source.refresh() or behind or self._has_moved_unseen(rounds):
-                    self._list_episodes()
-                self._read_returns()
-                self._problem, behind = "", False
-            except KeyError:  # The writer evicted an episode as we read it.
-                behind = True
+                if self._stores.refresh():
+                    self._publish()
+                self._problem = ""
             except Exception as error:  # The page shows it, and the next round tries again.
-                self._problem, behind = str(error) or type(error).__name__, True
+                self._problem = str(error) or type(error).__name__
+            self._asking_since = None
+            self._read_returns()
             worked = time.monotonic() - started
             self._stopping.wait(min(_PAUSE + worked * _PAUSE_PER_SECOND_OF_WORK, _LONGEST_PAUSE))
 
-    def _has_moved_unseen(self, rounds: int) -> bool:
-        """A read that meets an evicted step catches up by itself, and `refresh` never says so."""
-        if rounds % _ROUNDS_BETWEEN_CHECKS:
-            return False
-        table = self._source.episodes.table()
-        return not all(np.array_equal(table[n], self._table[n]) for n in ("id", "length", "ended"))
-
-    def _list_episodes(self) -> None:
-        self._table = self._source.episodes.table()
-        self._returns.follow(self._table)
-        self._publish()
+    def _silence(self) -> str:
+        since = self._asking_since
+        is_late = since is not None and time.monotonic() - since > _PATIENCE
+        return "the store is slow to answer, so this page may be out of date" if is_late else ""
 
     def _read_returns(self) -> None:
-        for _ in self._returns.catch_up():
+        is_unpublished = False
+        for tracker in self._stores.shown.values():
+            for _ in tracker.read_returns():
+                if self._stopping.is_set():
+                    return
+                is_unpublished = time.monotonic() - self._published < _BETWEEN_LISTINGS
+                if not is_unpublished:
+                    self._publish()
+        if is_unpublished:
             self._publish()
-            if self._stopping.is_set():
-                return
 
     def _publish(self) -> None:
-        self.listing = Listing(self._table, self._returns.values, self._returns.known)
+        stores, trackers = self._stores, self._stores.shown.values()
+        self.listing = Listing([tracker.columns() for tracker in trackers], stores.is_set)
         self._revision += 1
+        self._published = time.monotonic()
         self._summary = {
             **self.listing.totals(),
+            "title": stores.title,
             "revision": self._revision,
-            "pending": self._returns.pending,
-            "has_returns": has_returns(self._source.schema),
-            "has_stores": "store" in self._table,
+            "pending": sum(tracker.returns.pending for tracker in trackers),
+            "has_returns": any(tracker.has_returns for tracker in trackers),
+            "has_stores": stores.is_set,
+            "warnings": stores.warnings,
+            "awaited": stores.awaited,
         }

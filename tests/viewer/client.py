@@ -2,8 +2,26 @@
 
 import http.client
 import json
+import re
+import signal
+import subprocess
+import sys
 import time
+from contextlib import contextmanager
 from urllib.parse import urlencode, urlsplit
+
+
+@contextmanager
+def command(*arguments):
+    """A process that runs `diskreplay view`, and the address that it prints."""
+    line = [sys.executable, "-m", "diskreplay", "view", *map(str, arguments), "--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    hear_interrupts = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(line, preexec_fn=hear_interrupts, **pipes) as process:
+        try:
+            yield process, re.search(r"http://\S+", process.stdout.readline())[0]
+        finally:
+            process.kill()
 
 
 def request(url, path, method="GET", headers=None):
@@ -17,7 +35,7 @@ def request(url, path, method="GET", headers=None):
 
 
 def ask(viewer, name, expect=200, **parameters):
-    status, headers, body = request(viewer.url, f"/api/{name}?{urlencode(parameters)}")
+    status, headers, body = request(viewer.url, f"/api/{name}?{urlencode(parameters, doseq=True)}")
     assert status == expect, body
     if headers["Content-Type"] != "application/json":
         return body

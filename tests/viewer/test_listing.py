@@ -5,7 +5,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.viewer import returns
-from diskreplay.viewer.sources import short_names, title_of
+from diskreplay.viewer.stores import name_of, title_of
 from tests.support import episode
 from tests.viewer.client import ask, column, settled, until
 
@@ -166,4 +166,27 @@ def test_several_stores_read_as_one(serve, tmp_path, form):
 def test_the_names_of_stores_hold_no_credentials(login):
     urls = [f"s3://{login}bucket/run", f"s3://{login}other/run"]
     assert title_of(urls) == "s3://bucket/run and 1 more"
-    assert list(short_names(urls).values()) == ["bucket/run", "other/run"]
+    assert [name_of(url, urls) for url in urls] == ["bucket/run", "other/run"]
+
+
+def test_each_tag_comes_with_a_condition_that_finds_its_episode(serve, path):
+    tags = {"a": "true", "b": " x", "c": "=1", "d": None, "e": 0.1, "f": ["up", [1]], "g<h": 1}
+    with dr.open(path) as buf:
+        buf.add_episode(episode(0, 1), metadata=tags | {"fps": 30, "nested": {"x": 1}})
+        buf.add_episode(episode(0, 1), metadata={"a": True, "b": "x", "f": ["down"]})
+    (found, _) = column(viewer := serve(path), "tags")
+    assert [tag["key"] for tag in found] == list(tags)
+    assert found.pop()["where"] is None
+    for tag in found:
+        assert column(viewer, "id", where=tag["where"]) == ["0"], tag
+
+
+def test_the_most_common_fields_are_shown_whatever_the_stores_samplers(serve, tmp_path):
+    with dr.open(tmp_path / "a") as buf:
+        add_rewards(buf, [1])
+    for name, sampler in [("b", dr.Uniform()), ("c", dr.Prioritized())]:
+        with dr.open(tmp_path / name, sampler=sampler) as buf:
+            buf.add_episode(episode(0, 2))
+    (warning,) = settled(viewer := serve(tmp_path))["warnings"]
+    assert "'action' is absent in it, and int64 in the stores shown" in warning
+    assert column(viewer, "store") == ["b", "c"]

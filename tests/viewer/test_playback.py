@@ -104,3 +104,40 @@ def test_eviction_never_shifts_the_steps_of_an_opened_episode(serve, path):
     assert ask(viewer, "values", key=key, field="action", start=8) == [["8"], ["9"]]
     assert ask(viewer, "episode", id=0)["length"] == 7
     ask(viewer, "episode", 410, id=5)
+
+
+def test_nan_is_counted_in_every_kind_of_field(serve, path, monkeypatch):
+    monkeypatch.setattr("diskreplay.viewer.playback._MAX_SEARCHED_BYTES", 1000)
+    steps = {
+        "wave": np.array([0, complex(1, np.inf), 0]),
+        "points": [np.zeros(0), np.ones(4), np.array([np.nan, 1, np.nan])],
+        "depth": np.zeros((3, 16, 16)),
+        "clean": np.ones(3),
+    }
+    _, fetch = open_episode(serve, path, steps, schema={"points": dr.Field((None,), float)})
+    assert fetch("not_finite") == {
+        "wave": {"count": 1, "steps": [1], "lines": [0]},
+        "points": {"count": 2, "steps": [2], "lines": [0]},
+        "depth": None,
+    }
+
+
+def test_a_flood_of_nan_is_counted_in_full_and_hides_no_lone_one(serve, path):
+    values = np.ones((20_000, 3))
+    values[:9000], values[17_777, 2] = np.nan, np.nan
+    found = open_episode(serve, path, {"obs": values})[1]("not_finite")["obs"]
+    assert found["count"] == 27_001 and len(found["steps"]) <= 2000
+    assert (found["steps"][-1], found["lines"][-1]) == (17_777, 2)
+
+
+@pytest.mark.parametrize(
+    "names", [["x", "y"], [["x", "y"]], {"motors": ["x", "y"]}, {"y": 1, "x": 0}]
+)
+def test_joint_names_come_in_any_form_and_from_a_first_episode_too(serve, path, names):
+    about = {"dataset": {"features": {"observation.state": {"names": names}, "action": None}}}
+    with dr.open(path) as buf:
+        buf.add_episode(episode(0, 2), metadata=about)
+        buf.add_episode(episode(0, 2))
+    key = ask(viewer := serve(path), "episode", id=1)["key"]
+    assert ask(viewer, "series", key=key, field="obs", stop=2)["names"] == ["x", "y"]
+    assert ask(viewer, "series", key=key, field="action", stop=2)["names"] == [""]

@@ -1,8 +1,8 @@
 import re
+import shutil
 import signal
 import socket
-import subprocess
-import sys
+import threading
 import zlib
 from urllib.parse import urlsplit
 
@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.backends.backend import FOLDER
 from diskreplay.viewer import Viewer
 from tests.support import ROOT, cli, episode, fingerprint
-from tests.viewer.client import ask, request, settled
+from tests.viewer.client import ask, command, request, settled, until
 
 
 @pytest.fixture
@@ -113,25 +114,42 @@ def test_a_taken_port_is_refused_and_a_closed_viewer_frees_its_own(store):
     socket.create_server(("127.0.0.1", port)).close()
 
 
-def test_the_command_serves_until_interrupted(store):
-    command = [sys.executable, "-m", "diskreplay", "view", store, "--port", "0"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    hear_interrupts = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(command, preexec_fn=hear_interrupts, **pipes) as process:
-        try:
-            url = re.search(r"http://\S+", process.stdout.readline())[0]
-            assert b'"steps":5' in request(url, "/api/summary")[2]
-            process.send_signal(signal.SIGINT)
-            assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
-        finally:
-            process.kill()
+def test_the_command_serves_the_chosen_episodes_of_each_store_until_interrupted(tmp_path):
+    for name in ("run-1", "run-2"):
+        with dr.open(tmp_path / name) as buf:
+            for length in (1, 2, 4, 8):
+                buf.add_episode(episode(0, length))
+    with command(tmp_path, "--episodes", "1-9", "--where", "length<8") as (process, url):
+        assert b'"steps":12,' in request(url, "/api/summary")[2]
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
 
 
-def test_the_command_refuses_what_is_no_store(path):
-    result = cli("view", path, "--port", 0, timeout=60)
-    assert result.returncode == 1
-    assert result.stderr.startswith("error: ") and str(path) in result.stderr
-    assert not path.exists()
+def test_a_store_that_cannot_be_read_is_refused_alone_and_left_out_among_others(serve, store):
+    broken = shutil.copytree(store, store.with_name("broken"))
+    for file in (broken / FOLDER).rglob("*"):
+        if file.is_file():
+            file.write_bytes(b"damaged")
+    with pytest.raises(dr.CorruptionError):
+        Viewer(broken)
+    (warning,) = settled(serve(store.parent), steps=5)["warnings"]
+    assert warning.startswith("broken is left out: ")
+
+
+def test_a_choice_of_unknown_episodes_is_refused_and_an_unknown_key_warns(serve, store):
+    with pytest.raises(dr.UsageError, match="no episode 9"):
+        Viewer(store, episodes=[0, 9])
+    with pytest.warns(UserWarning, match="no episode has the key 'god'"):
+        serve(store, where="god=true")
+
+
+def test_a_store_that_does_not_answer_is_named_as_a_problem(serve, store, monkeypatch):
+    monkeypatch.setattr("diskreplay.viewer.watcher._PATIENCE", 0.05)
+    viewer, answers = serve(store), threading.Event()
+    monkeypatch.setattr(dr.Buffer, "refresh", lambda buffer: answers.wait(60))
+    until(lambda: ask(viewer, "summary")["problem"], lambda text: "slow to answer" in text)
+    answers.set()
+    settled(viewer, problem="")
 
 
 def test_a_filtered_viewer_lists_the_episodes_that_match_and_follows_tags(path):

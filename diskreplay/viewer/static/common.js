@@ -1,8 +1,12 @@
 // Building elements and asking the server. Stored text only ever becomes text nodes.
 
+const NAME_TAIL = 10;
+
 export const byId = (id) => document.getElementById(id);
 export const count = (number) => number.toLocaleString("en-US");
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
+export const isSame = (one, other) => JSON.stringify(one) === JSON.stringify(other);
 
 export function make(tag, className = "", ...children) {
   const element = document.createElement(tag);
@@ -11,13 +15,35 @@ export function make(tag, className = "", ...children) {
   return element;
 }
 
-export function button(text, label, onclick) {
-  return Object.assign(make("button", "icon", text), { ariaLabel: label, onclick });
+export function button(className, text, onclick, label = null) {
+  return Object.assign(make("button", className, text), { onclick, ariaLabel: label });
 }
 
-// Leaves the same text be, so that a selection lasts and a screen reader is not told twice.
+// A listener, since an `onkeydown` that happens to return false cancels every other key.
+export function onEnter(element, act) {
+  element.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.isComposing) return;
+    event.preventDefault(); // Or it would also press a button that `act` moves the focus to.
+    act(event.target);
+  });
+}
+
+// Gives way in the middle when it does not fit, since names tend to differ at their ends.
+export function longName(text) {
+  const letters = [...text];
+  const tail = letters.splice(-NAME_TAIL).join("");
+  const name = make("bdi", "long", make("span", "", letters.join("")), make("span", "", tail));
+  return Object.assign(name, { title: text });
+}
+
+// These leave the same content be, so that a selection, a click or the focus outlasts an update.
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
+}
+
+export function setChildren(element, ...children) {
+  const text = children.map((child) => child.textContent ?? child).join("");
+  if (element.textContent !== text) element.replaceChildren(...children);
 }
 
 export function showIfAny(element, text) {
@@ -25,12 +51,35 @@ export function showIfAny(element, text) {
   element.hidden = !text;
 }
 
+// An array repeats its parameter.
+export function queryOf(parameters) {
+  const pairs = ([name, value]) => [value].flat().map((each) => [name, each]);
+  return new URLSearchParams(Object.entries(parameters).flatMap(pairs));
+}
+
 export async function ask(name, parameters = {}, signal = null) {
-  const response = await fetch(`api/${name}?${new URLSearchParams(parameters)}`, { signal });
-  if (!response.ok) {
-    const { error } = await response.json();
-    throw Object.assign(new Error(error), { isGone: response.status === 410 });
-  }
+  const response = await fetch(`api/${name}?${queryOf(parameters)}`, { signal });
+  if (!response.ok) throw new Error((await response.json()).error);
   const isJson = response.headers.get("Content-Type") === "application/json";
   return isJson ? response.json() : new Uint8Array(await response.arrayBuffer());
+}
+
+// Runs one call at a time, and one more if any came meanwhile. A slow call is never cut short, or
+// a busy writer could keep it from finishing.
+export function serially(work) {
+  let [running, isDue] = [null, false];
+  const run = async () => {
+    try {
+      while (isDue) {
+        isDue = false;
+        await work();
+      }
+    } finally {
+      running = null;
+    }
+  };
+  return () => {
+    isDue = true;
+    return (running ??= run());
+  };
 }

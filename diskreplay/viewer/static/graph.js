@@ -1,8 +1,8 @@
 // A canvas with axes and a cursor. Null values leave gaps.
 
-import { clamp, make } from "./common.js";
+import { clamp, count, make, showIfAny } from "./common.js";
 
-const LEFT = 52, RIGHT = 8, TOP = 8, BOTTOM = 20;
+const LEFT = 58, RIGHT = 8, TOP = 8, BOTTOM = 20;
 const graphs = new WeakMap();
 const resizing = new ResizeObserver((entries) => {
   for (const { target } of entries) graphs.get(target).redraw();
@@ -32,6 +32,11 @@ function label(value) {
   return String(Number.isInteger(value) ? value : brief(value));
 }
 
+// Values far from zero for their spread, such as Unix times, are labelled from a base.
+function baseOf(levels) {
+  return Math.abs(levels[0]) > 1e4 * (levels.at(-1) - levels[0]) ? levels[0] : 0;
+}
+
 function extent(columns) {
   let low = Infinity, high = -Infinity;
   for (const value of columns.flat()) {
@@ -45,14 +50,17 @@ function extent(columns) {
 export class Graph {
   #canvas = make("canvas");
   #cursor = make("div", "cursor");
+  #base = make("span", "base");
   #scene = null;
   #at = null;
   #width = 0;
   #pen = this.#canvas.getContext("2d");
   #y = null;
-  element = make("div", "graph", this.#canvas, this.#cursor);
+  element = make("div", "graph", this.#canvas, this.#base, this.#cursor);
 
-  constructor() {
+  constructor(xName) {
+    this.element.append(make("span", "axis", xName));
+    this.#base.hidden = true;
     graphs.set(this.element, this);
     resizing.observe(this.element);
     this.point(null);
@@ -70,9 +78,25 @@ export class Graph {
 
   point(x) {
     this.#at = x;
-    const scene = this.#scene;
-    this.#cursor.hidden = x === null || !scene || x < scene.first || x > scene.last;
-    if (!this.#cursor.hidden) this.#cursor.style.left = `${this.#x(x)}px`;
+    this.#cursor.hidden = !this.#covers(x);
+    if (this.#covers(x)) this.#cursor.style.left = `${this.#x(x)}px`;
+  }
+
+  // Puts a child element over a dot, or hides it.
+  place(element, dot) {
+    element.hidden = !dot || !this.#covers(dot.x);
+    if (element.hidden) return;
+    const top = clamp(this.#y(dot.y), 0, this.element.clientHeight - BOTTOM);
+    Object.assign(element.style, { left: `${this.#x(dot.x)}px`, top: `${top}px` });
+  }
+
+  // Which dot is closest to the pointer on the screen, or -1.
+  nearest({ clientX, clientY }, xs, ys) {
+    if (!this.#y) return -1;
+    const { left, top } = this.element.getBoundingClientRect();
+    const away = (x, i) => Math.hypot(left + this.#x(x) - clientX, top + this.#y(ys[i]) - clientY);
+    const distances = xs.map(away);
+    return distances.indexOf(Math.min(...distances));
   }
 
   xOf(event) {
@@ -129,12 +153,27 @@ export class Graph {
 
   dots(xs, ys, name, opacity) {
     const pen = this.#start(name, opacity);
+    const radius = xs.length > 600 ? 1.3 : xs.length > 60 ? 1.8 : 2.8;
     ys.forEach((y, i) => {
       if (y === null) return;
       pen.moveTo(this.#x(xs[i]), this.#y(y));
-      pen.arc(this.#x(xs[i]), this.#y(y), xs.length > 60 ? 1.8 : 2.8, 0, 2 * Math.PI);
+      pen.arc(this.#x(xs[i]), this.#y(y), radius, 0, 2 * Math.PI);
     });
     pen.fill();
+  }
+
+  // Flags the places that hold a NaN or an infinity.
+  marks(xs) {
+    const pen = this.#start("bad", 1);
+    for (const left of xs.filter((x) => this.#covers(x)).map((x) => this.#x(x))) {
+      pen.rect(left - 0.5, 0, 1, this.element.clientHeight - BOTTOM);
+      pen.rect(left - 2.5, 0, 5, 5);
+    }
+    pen.fill();
+  }
+
+  #covers(x) {
+    return x !== null && this.#y !== null && x >= this.#scene.first && x <= this.#scene.last;
   }
 
   #start(name, opacity) {
@@ -158,12 +197,18 @@ export class Graph {
     this.#start("muted", 1);
     pen.font = `10px ${getComputedStyle(document.body).fontFamily}`;
     pen.textAlign = "right";
-    for (const level of levels) pen.fillText(label(level), LEFT - 7, this.#y(level) + 4, LEFT - 8);
+    const base = levels.length > 1 ? baseOf(levels) : 0;
+    showIfAny(this.#base, base ? `${Number(base.toPrecision(15))} +` : "");
+    for (const level of levels) {
+      const text = label(base ? Number((level - base).toPrecision(3)) : level);
+      pen.fillText(text, LEFT - 7, this.#y(level) + 4, LEFT - 8);
+    }
     pen.textAlign = "center";
     const { first, last } = this.#scene;
-    for (const tick of ticks(first, last, Math.ceil(this.#width / 80), 1)) {
-      const half = pen.measureText(label(tick)).width / 2;
-      pen.fillText(label(tick), Math.min(this.#x(tick), this.#width - half), height - 5);
+    for (const tick of ticks(first, last, Math.ceil(this.#width / 90), 1)) {
+      const half = pen.measureText(count(tick)).width / 2;
+      const middle = clamp(this.#x(tick), LEFT - 3 + half, this.#width - half);
+      pen.fillText(count(tick), middle, height - 5);
     }
   }
 }

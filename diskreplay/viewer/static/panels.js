@@ -1,57 +1,64 @@
-// The player's panels. `prepare(step, window)` fetches what a step needs and returns a function
-// that paints it, so that the player can paint them all at once.
+// One panel for each field. `prepare(step, window)` fetches what a step needs, and returns a
+// function that paints it, so that the player can paint them all at once.
 
-import { ask, button, count, make, setText } from "./common.js";
+import { Answers } from "./answers.js";
+import { button, count, make, setText, showIfAny } from "./common.js";
 import { Graph } from "./graph.js";
+import { change, view } from "./view.js";
 
-const KEPT_ANSWERS = 12;
+const isOf = (name) => (entry) => entry.slice(0, entry.lastIndexOf(":")) === name;
+
+// Turns a field's plot to the page that holds one of its lines.
+export function showLine({ name, page }, line) {
+  const others = view.line.filter((entry) => !isOf(name)(entry));
+  const first = line - (line % page);
+  change({ line: first ? [...others, `${name}:${first}`] : others });
+}
 
 class Panel {
-  #answers = new Map();
+  marks = [];
 
-  constructor(field) {
+  // `actions` has `seek(step)`, and `visitOdd(name)`, which goes to a field's next NaN.
+  constructor(field, actions) {
     this.field = field;
+    this.warning = button("warning", "", () => actions.visitOdd(field.name));
+    this.warning.hidden = true;
   }
 
-  bind(episode, field, signal) {
-    Object.assign(this, { episode, field, signal });
-    this.#answers.clear();
+  bind(key, field, signal) {
+    this.field = field;
+    this.answers = new Answers({ key, field: field.name }, field, signal);
+  }
+
+  // `found` tells of the field's NaN and infinities, if it has any.
+  flag(found) {
+    this.marks = found?.steps ?? [];
+    showIfAny(this.warning, found ? `${count(found.count)} NaN or infinite` : "");
   }
 
   dispose() {}
 
   heading(tag) {
-    return [make(tag, "", this.field.name), " ", make("span", "muted", this.field.type)];
+    const { name, type, kind, can_switch } = this.field;
+    const parts = [make(tag, "", name), make("span", "type muted", type), this.warning];
+    if (!can_switch) return parts;
+    const flip = () => {
+      const others = view.switch.filter((other) => other !== name);
+      change({ switch: view.switch.includes(name) ? others : [...others, name] });
+    };
+    const other = kind === "plot" ? "picture" : "plot";
+    return [...parts, button("switch", `as ${other}`, flip, `Show ${name} as a ${other}`)];
   }
 
-  fetch(route, parameters) {
-    const name = route + JSON.stringify(parameters);
-    let answer = this.#answers.get(name);
-    if (!answer) {
-      const { key } = this.episode;
-      answer = ask(route, { key, field: this.field.name, ...parameters }, this.signal);
-      answer.catch(() => this.#answers.get(name) === answer && this.#answers.delete(name));
-    }
-    this.#answers.delete(name);
-    this.#answers.set(name, answer);
-    if (this.#answers.size > KEPT_ANSWERS) this.#answers.delete(this.#answers.keys().next().value);
-    return answer;
-  }
-
-  // The block of steps that holds `step`, and its place there. The next block is fetched ahead.
-  async block(route, step, parameters = {}) {
-    const size = this.field.block;
-    const start = step - (step % size);
-    const block = this.fetch(route, { start, ...parameters });
-    const next = { start: start + size, ...parameters };
-    if (next.start < this.episode.length && step % size >= (size - 1) / 2) this.fetch(route, next);
-    return [await block, step - start];
+  // Only observations go on to the final one.
+  lacks(step) {
+    return step >= this.field.length;
   }
 }
 
 class CameraPanel extends Panel {
-  constructor(field) {
-    super(field);
+  constructor(field, actions) {
+    super(field, actions);
     const { width, height, name } = field;
     this.canvas = make("canvas", height < 256 ? "small" : "");
     Object.assign(this.canvas, { width, height, role: "img", ariaLabel: name });
@@ -64,7 +71,9 @@ class CameraPanel extends Panel {
 
   async prepare(step) {
     const { width, height, depth, note } = this.field;
-    const [bytes, place] = await this.block("frames", step);
+    const pen = this.canvas.getContext("2d");
+    if (this.lacks(step)) return () => pen.clearRect(0, 0, width, height);
+    const [bytes, place] = await this.answers.block("frames", step);
     return () => {
       const pixels = this.image.data;
       const next = depth === 3 ? 1 : 0;
@@ -75,22 +84,23 @@ class CameraPanel extends Panel {
         pixels[to + 2] = bytes[from + 2 * next];
         pixels[to + 3] = 255;
       }
-      this.canvas.getContext("2d").putImageData(this.image, 0, 0);
-      setText(this.note, note && `, ${note}`);
+      pen.putImageData(this.image, 0, 0);
+      showIfAny(this.note, note);
     };
   }
 }
 
 class TextPanel extends Panel {
-  constructor(field) {
-    super(field);
+  constructor(field, actions) {
+    super(field, actions);
     this.text = make("p", "stored");
     this.element = make("section", "panel", make("header", "", ...this.heading("h3")), this.text);
   }
 
   async prepare(step) {
-    const [texts, place] = await this.block("texts", step);
+    const [texts, place] = this.lacks(step) ? [[""], 0] : await this.answers.block("texts", step);
     return () => {
+      if (this.text.textContent === texts[place]) return;
       setText(this.text, texts[place]);
       // It only grows, so that the plots below hold still during play.
       this.text.style.minHeight = `${this.text.offsetHeight}px`;
@@ -99,25 +109,30 @@ class TextPanel extends Panel {
 }
 
 class PlotPanel extends Panel {
-  line = 0;
-  graph = new Graph();
+  graph = new Graph("step");
   values = make("div", "values");
-  warning = make("span", "warning");
+  range = make("span", "muted push");
 
-  constructor(field, player) {
-    super(field);
-    const header = make("header", "", ...this.heading("h3"), this.values, this.warning);
-    if (field.lines > field.page) header.append(...this.#pager(player));
+  constructor(field, actions) {
+    super(field, actions);
+    const header = make("header", "", ...this.heading("h3"), this.values);
+    if (field.lines > field.page) header.append(...this.#pager());
     const kind = field.lines > 1 ? "panel wide" : "panel";
     this.element = make("section", kind, header, this.graph.element);
     const area = this.graph.element;
+    const seek = (event) => actions.seek(this.graph.xOf(event));
     area.onpointerdown = (event) => {
       area.setPointerCapture(event.pointerId);
-      player.seek(this.graph.xOf(event));
+      if (event.pointerType !== "touch") seek(event); // A finger may have come to scroll.
     };
-    area.onpointermove = (event) => {
-      if (area.hasPointerCapture(event.pointerId)) player.seek(this.graph.xOf(event));
+    area.onpointermove = area.onpointerup = (event) => {
+      if (area.hasPointerCapture(event.pointerId)) seek(event);
     };
+  }
+
+  flag(found) {
+    super.flag(found);
+    this.graph.redraw();
   }
 
   dispose() {
@@ -125,59 +140,65 @@ class PlotPanel extends Panel {
   }
 
   async prepare(step, window) {
-    const line = this.line;
+    const line = this.#firstLine();
     const [series, [values, place]] = await Promise.all([
-      this.fetch("series", { ...window, line }),
-      this.block("values", step, { line }),
+      this.answers.fetch("series", { ...window, line }),
+      this.lacks(step) ? [[], 0] : this.answers.block("values", step, { line }),
     ]);
     return () => {
       if (series !== this.drawn) this.#draw(series, window, line);
-      values[place].forEach((value, i) => setText(this.values.children[i], value));
+      [...this.values.children].forEach((readout, i) => {
+        setText(readout, values[place]?.[i] ?? "–");
+        readout.classList.toggle("odd", /nan|inf/.test(readout.textContent));
+      });
       this.graph.point(step);
     };
   }
 
-  #pager(player) {
+  #firstLine() {
+    const line = parseInt(view.line.find(isOf(this.field.name))?.split(":").at(-1), 10);
+    return line >= 0 && line < this.field.lines ? line : 0;
+  }
+
+  #pager() {
     const { lines, page } = this.field;
-    const pages = Math.ceil(lines / page);
-    const turn = (by) => {
-      this.line = ((this.line / page + by + pages) % pages) * page;
-      player.repaint();
-    };
-    this.range = make("span", "muted push");
-    const [back, on] = [() => turn(-1), () => turn(1)];
-    return [this.range, button("‹", "Previous values", back), button("›", "Next values", on)];
+    const round = Math.ceil(lines / page) * page;
+    const turn = (by) => () => showLine(this.field, (this.#firstLine() + by + round) % round);
+    const back = button("icon", "‹", turn(-page), "Previous values");
+    return [this.range, back, button("icon", "›", turn(page), "Next values")];
   }
 
   #draw(series, window, line) {
-    const { step, low, high } = (this.drawn = series);
+    const { step, low, high, names } = (this.drawn = series);
     const stepped = this.field.name === "reward" || /^(u?int|bool)/.test(this.field.type);
     const paintLine = (values, i) => {
       if (!high) return this.graph.line(step, values, `line-${i}`, { stepped });
       this.graph.band(step, values, high[i], `line-${i}`, low.length > 1 ? 0.55 : 1);
       return this.graph.line(step, values, `line-${i}`, { stepped: true, width: 0.8 });
     };
-    const [first, last] = [window.start, window.stop - 1];
+    const paint = () => {
+      low.forEach(paintLine);
+      this.graph.marks(this.marks);
+    };
     const columns = [...low, ...(high ?? [])];
-    this.graph.show({ first, last, columns, paint: () => low.forEach(paintLine) });
-    this.values.replaceChildren(...low.map((_, i) => this.#readout(line, i)));
-    setText(this.warning, series.not_finite ? `${count(series.not_finite)} NaN or infinite` : "");
-    if (this.range) {
-      setText(this.range, `${line}–${line + low.length - 1} of ${count(this.field.lines)}`);
-    }
+    this.graph.show({ first: window.start, last: window.stop - 1, columns, paint });
+    this.values.replaceChildren(...names.map((name, i) => this.#readout(name, i)));
+    const longest = Math.max(...names.map((name) => name.length));
+    this.values.style.setProperty("--name", `${longest}ch`);
+    setText(this.range, `${line}–${line + low.length - 1} of ${count(this.field.lines)}`);
   }
 
-  #readout(first, i) {
+  #readout(name, i) {
     const readout = make("span");
-    readout.style.color = `var(--line-${i})`;
-    if (this.field.lines > 1) readout.dataset.line = first + i;
+    readout.style.setProperty("--colour", `var(--line-${i})`);
+    if (this.field.lines > 1) readout.dataset.line = name;
     return readout;
   }
 }
 
-export function makePanel(field, player) {
+export function makePanel(field, actions) {
   const Kind = { camera: CameraPanel, text: TextPanel, plot: PlotPanel }[field.kind];
-  const panel = new Kind(field, player);
+  const panel = new Kind(field, actions);
   panel.element.dataset.field = field.name;
   return panel;
 }

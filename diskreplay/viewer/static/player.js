@@ -1,215 +1,226 @@
-// Plays one episode. It owns the time cursor that all panels share.
+// Plays the open episode. It owns the time cursor that all panels share.
 
-import { ask, byId, clamp, count, setText, showIfAny } from "./common.js";
-import { makePanel } from "./panels.js";
+import { Answers } from "./answers.js";
+import {
+  ask, byId, clamp, count, isSame, onEnter, serially, setText, showIfAny,
+} from "./common.js";
+import { showFacts, showNameAlone } from "./facts.js";
+import { Stage } from "./stage.js";
+import { change, openEpisode, openRef, partsOf, record, view, watch } from "./view.js";
 
-const PANELS_AT_FIRST = 24;
 const NARROWEST_WINDOW = 8;
-const KINDS = ["camera", "text", "plot"];
 
-export class Player {
-  id = null;
+const whole = (text) => (/^\d+$/.test(text) ? Number(text) : null);
+
+class Player {
   step = 0;
+  onEpisode = () => {};
   #episode = null;
-  #panels = [];
-  #shape = "";
-  #panelLimit = PANELS_AT_FIRST;
+  #stage = new Stage(this);
+  #ids = null;
   #requests = new AbortController();
-  #asked = 0;
-  #loading = Promise.resolve();
-  #window = null; // The steps that the plots cover, when zoomed in.
+  #openings = 0;
+  #recordedStep = 0; // The number, in `#episode`, of the step that the view names.
+  #windowStart = 0;
   #playing = null;
-  #painting = null;
-  #isStale = false;
+  #load = serially(() => this.#fetch());
+  // One painting at a time: a quick drag skips the steps that it has already passed.
+  repaint = serially(() => this.#paint());
 
-  constructor(onRest) {
-    this.onRest = onRest;
+  constructor() {
     byId("play").onclick = () => this.toggle();
     byId("seek").oninput = ({ target }) => this.seek(target.valueAsNumber);
     byId("zoom-in").onclick = () => this.zoom(0.5);
     byId("zoom-out").onclick = () => this.zoom(2);
-    byId("more").onclick = () => {
-      this.#panelLimit += PANELS_AT_FIRST;
-      this.#adopt(this.#episode);
-    };
+    byId("speed").onchange = ({ target }) => change({ speed: target.value });
+    this.#takeTyped(byId("step-number"), (step) => this.seek(step));
+    this.#takeTyped(byId("step-id"), (id) => change({ step_id: String(id), final: "" }));
+    watch(["store", "episode", "step_id", "step", "final"], () => this.#open());
+    watch(["switch"], this.#load);
+    watch(["zoom", "line"], this.repaint);
+    watch(["speed"], () => (byId("speed").value = view.speed));
+    byId("speed").value = view.speed;
   }
 
-  open(id, step) {
-    this.#stop();
-    this.#requests.abort();
-    [this.id, this.step, this.#window, this.#episode] = [id, step, null, null];
-    this.#loading = this.#load();
+  get lastStep() {
+    return (this.#episode?.length ?? 1) - 1;
   }
 
   // The episode may have grown, lost its oldest steps, or had its values updated.
-  // A slow load is never cut short by the next, or a busy writer could keep it from finishing.
-  follow() {
-    const next = this.#loading.then(() => {
-      if (this.#loading === next) return this.#load();
-    });
-    this.#loading = next;
+  update() {
+    this.#load();
   }
 
-  async #load() {
-    const asked = ++this.#asked;
-    try {
-      const episode = await ask("episode", { id: this.id });
-      const isSame = JSON.stringify(episode) === JSON.stringify(this.#episode);
-      if (asked === this.#asked && !(isSame && this.#playing)) await this.#adopt(episode);
-    } catch (error) {
-      if (asked === this.#asked) this.#close(error);
-    }
+  // Opens an episode for a reader who wants to see it now. A narrow page has the player below.
+  present(ref) {
+    openEpisode(ref);
+    byId("player").scrollIntoView({ block: "start" });
   }
 
   seek(step) {
     if (!this.#episode) return;
-    this.step = clamp(step, 0, this.#episode.length - 1);
+    this.step = clamp(step, 0, this.#rows - 1);
+    showIfAny(byId("step-note"), "");
     this.repaint();
   }
 
   zoom(factor) {
     if (!this.#episode) return;
-    const { start, stop } = this.#visible();
-    const span = Math.max(Math.round((stop - start) * factor), NARROWEST_WINDOW);
-    this.#window = { start: this.step - Math.floor(span / 2), span };
-    if (span >= this.#episode.length) this.#window = null;
-    this.repaint();
+    const span = Math.max(Math.round(this.#span * factor), NARROWEST_WINDOW);
+    this.#windowStart = this.step - Math.floor(span / 2);
+    change({ zoom: span < this.#rows ? String(span) : "" });
   }
 
   toggle() {
-    if (this.#playing) {
-      this.#stop();
-      this.onRest();
-    } else if (this.#episode) {
-      this.#play();
-    }
+    if (this.#playing) this.pause();
+    else if (this.#episode) this.#play();
   }
 
-  // One painting at a time: a quick drag skips the steps that it has already passed.
-  repaint() {
-    this.#isStale = true;
-    this.#painting ??= this.#paintWhileStale().finally(() => (this.#painting = null));
-    return this.#painting;
+  pause() {
+    this.#playing = null;
+    setText(byId("play"), "Play");
   }
 
-  async #paintWhileStale() {
-    while (this.#isStale && this.#episode) {
-      this.#isStale = false;
-      const [episode, step, window] = [this.#episode, this.step, this.#visible()];
-      const panels = this.#panels;
-      const results = await Promise.allSettled(panels.map((p) => p.prepare(step, window)));
-      if (episode !== this.#episode) continue;
-      // A panel that cannot show this step must not go on showing another.
-      results.forEach(({ value: paint }, i) => {
-        panels[i].element.style.visibility = paint ? "" : "hidden";
-        paint?.();
-      });
-      this.#showStep(step, window, results.find((result) => result.reason)?.reason);
-    }
+  // The steps, and the final observation if there is one.
+  get #rows() {
+    return Math.max(this.#episode.length, ...this.#episode.panels.map((field) => field.length));
   }
 
-  #showStep(step, window, error) {
-    const { id, length } = this.#episode;
-    const last = count(length - 1);
-    setText(byId("step"), `step ${count(step).padStart(last.length)} / ${last}`);
-    byId("seek").value = this.step;
-    byId("zoom-out").disabled = !this.#window;
-    byId("zoom-in").disabled = window.stop - window.start <= NARROWEST_WINDOW;
-    Object.assign(byId("player").dataset, { episode: id, step });
+  get #span() {
+    return Math.min(Math.max(whole(view.zoom) ?? Infinity, NARROWEST_WINDOW), this.#rows);
+  }
+
+  #takeTyped(input, go) {
+    input.onfocus = () => this.pause();
+    input.onblur = this.repaint;
+    onEnter(input, () => {
+      const number = whole(input.value.replace(/[\s,]/g, ""));
+      if (number === null) return;
+      go(number);
+      byId("play").focus();
+    });
+  }
+
+  #open() {
+    this.pause();
+    this.#requests.abort();
+    this.#openings += 1;
+    [this.#episode, this.step, this.#recordedStep] = [null, 0, 0];
+    showIfAny(byId("step-note"), "");
+    this.#load();
+  }
+
+  async #fetch() {
+    if (!view.episode) return;
+    const [openings, before, { step_id, step, final }] = [this.#openings, this.#recordedStep, view];
+    const query = { id: openRef(), final: 1, switch: view.switch, step_id };
+    const answer = await ask("episode", query).catch((error) => error);
+    if (openings !== this.#openings) return;
+    if (answer instanceof Error) return this.#close(answer);
+    if (answer.ref !== openRef()) return change(partsOf(answer.ref));
+    const { step: found = whole(step) ?? 0, has_step = true, ...episode } = answer;
+    if (this.#playing && isSame(episode, this.#episode)) return;
+    const nearest = `This episode has no step with id ${step_id}, so this is the nearest one.`;
+    if (!has_step) showIfAny(byId("step-note"), nearest);
+    await this.#adopt(episode, found + (final && has_step ? 1 : 0) - before);
+  }
+
+  // `shift` is how far the steps' numbers have moved.
+  async #adopt(episode, shift) {
+    this.#requests.abort();
+    const { signal } = (this.#requests = new AbortController());
+    const { key, length, id_block: block } = (this.#episode = episode);
+    this.#ids = new Answers({ key }, { length, block }, signal);
+    this.#recordedStep += shift;
+    this.step = clamp(this.step + shift, 0, this.#rows - 1);
+    byId("seek").max = this.#rows - 1;
+    byId("controls").hidden = byId("stage").hidden = false;
+    showFacts(episode);
+    this.onEpisode(episode);
+    this.#stage.show(episode, signal);
+    await this.repaint();
+    await this.#stage.search();
+  }
+
+  #close(error) {
+    this.pause();
+    this.#episode = null;
+    this.onEpisode(null);
+    showNameAlone(`Episode ${view.episode}`);
+    showIfAny(byId("player-problem"), `It cannot be shown: ${error.message}.`);
+    showIfAny(byId("step-note"), "");
+    byId("controls").hidden = byId("stage").hidden = true;
+    delete byId("player").dataset.episode;
+  }
+
+  async #paint() {
+    if (!this.#episode) return;
+    const [episode, step, window] = [this.#episode, this.step, this.#window()];
+    const { panels } = this.#stage;
+    const [ids, ...results] = await Promise.allSettled([
+      this.#ids.block("steps", Math.min(step, this.lastStep)),
+      ...panels.map((panel) => panel.prepare(step, window)),
+    ]);
+    if (episode !== this.#episode) return;
+    // A panel that cannot show this step must not go on showing another.
+    results.forEach(({ value: paint }, i) => {
+      panels[i].element.style.visibility = paint ? "" : "hidden";
+      paint?.();
+    });
+    const error = [ids, ...results].find((result) => result.reason)?.reason;
     showIfAny(byId("player-problem"), error?.message ?? "");
-    if (error) this.#stop();
-    if (!this.#playing) this.onRest();
+    if (error) this.pause();
+    const [block, place] = ids.value ?? [];
+    if (block) this.#showStep(step, String(block[place]));
   }
 
-  #visible() {
-    const { length } = this.#episode;
-    const window = this.#window;
-    if (!window || window.span >= length) return { start: 0, stop: length };
-    if (this.step < window.start || this.step >= window.start + window.span) {
-      window.start = this.step - Math.floor(window.span / 4);
+  #showStep(step, id) {
+    const isFinal = step > this.lastStep;
+    const typed = [[byId("step-number"), String(step)], [byId("step-id"), isFinal ? "" : id]];
+    for (const [input, text] of typed) {
+      if (input !== document.activeElement) input.value = text;
     }
-    window.start = clamp(window.start, 0, length - window.span);
-    return { start: window.start, stop: window.start + window.span };
+    byId("step-number").style.setProperty("--digits", String(this.#rows).length);
+    byId("step-id").style.setProperty("--digits", String(this.#episode.last_id).length);
+    setText(byId("last-step"), `/ ${count(this.lastStep)}`);
+    byId("final").hidden = !isFinal;
+    byId("id-label").hidden = isFinal;
+    byId("seek").value = this.step;
+    byId("zoom-out").ariaDisabled = this.#span === this.#rows;
+    byId("zoom-in").ariaDisabled = this.#span <= NARROWEST_WINDOW;
+    Object.assign(byId("player").dataset, { episode: this.#episode.id, step });
+    this.#recordedStep = step;
+    record({ step_id: id, step: "", final: isFinal ? "1" : "" });
+  }
+
+  // The steps that the plots cover. It moves on when the cursor leaves it.
+  #window() {
+    const span = this.#span;
+    const isLeft = this.step < this.#windowStart || this.step >= this.#windowStart + span;
+    const start = isLeft ? this.step - Math.floor(span / 4) : this.#windowStart;
+    this.#windowStart = clamp(start, 0, this.#rows - span);
+    return { start: this.#windowStart, stop: this.#windowStart + span };
   }
 
   async #play() {
     const playing = (this.#playing = {});
-    const isAtEnd = () => this.step >= this.#episode.length - 1;
     setText(byId("play"), "Pause");
-    if (isAtEnd()) this.seek(0);
+    this.seek(this.step < this.lastStep ? this.step : 0);
     let [before, due] = [performance.now(), 0];
     for (;;) {
       await new Promise(requestAnimationFrame);
       if (this.#playing !== playing) return;
       const now = performance.now();
       // After a slow read, go on from where we were and skip nothing much.
-      due += (Math.min(now - before, 100) / 1000) * byId("speed").value;
+      due += (Math.min(now - before, 100) / 1000) * (whole(view.speed) || 30);
       before = now;
       if (due < 1) continue;
-      this.seek(this.step + Math.floor(due));
+      this.step = Math.min(this.step + Math.floor(due), this.#rows - 1);
       due %= 1;
-      if (isAtEnd() && this.#episode.ended !== "open") this.#stop();
-      await this.#painting;
+      if (this.step === this.#rows - 1 && this.#episode.ended !== "open") this.pause();
+      await this.repaint();
     }
-  }
-
-  #stop() {
-    this.#playing = null;
-    setText(byId("play"), "Play");
-  }
-
-  #adopt(episode) {
-    this.#requests.abort();
-    this.#requests = new AbortController();
-    this.#episode = episode;
-    const fields = KINDS.flatMap((kind) => episode.panels.filter((field) => field.kind === kind));
-    const shown = fields.slice(0, this.#panelLimit);
-    this.#arrange(shown);
-    this.#panels.forEach((panel, i) => panel.bind(episode, shown[i], this.#requests.signal));
-    const rest = fields.length - shown.length;
-    showIfAny(byId("more"), rest ? `Show more fields (${count(rest)} left)` : "");
-    this.#describe(episode);
-    this.step = clamp(this.step, 0, episode.length - 1);
-    return this.repaint();
-  }
-
-  #arrange(fields) {
-    const shape = JSON.stringify(fields.map(({ name, type }) => [name, type]));
-    if (shape === this.#shape) return;
-    this.#shape = shape;
-    for (const panel of this.#panels) panel.dispose();
-    this.#panels = fields.map((field) => makePanel(field, this));
-    byId("cameras").replaceChildren();
-    byId("panels").replaceChildren();
-    for (const { field, element } of this.#panels) {
-      byId(field.kind === "camera" ? "cameras" : "panels").append(element);
-    }
-  }
-
-  #describe(episode) {
-    const facts = [
-      `${count(episode.length)} ${episode.length === 1 ? "step" : "steps"}`,
-      episode.return && `return ${episode.return}`,
-      episode.ended,
-      episode.stream && `stream ${episode.stream}`,
-      episode.store,
-    ];
-    setText(byId("episode-name"), `Episode ${episode.id}`);
-    setText(byId("episode-facts"), facts.filter(Boolean).join(" · "));
-    setText(byId("metadata"), episode.metadata);
-    byId("about").hidden = !episode.metadata;
-    byId("seek").max = episode.length - 1;
-    byId("controls").hidden = byId("stage").hidden = false;
-  }
-
-  #close(error) {
-    this.#stop();
-    this.#episode = null;
-    setText(byId("episode-name"), `Episode ${this.id}`);
-    setText(byId("episode-facts"), "");
-    const gone = "This episode is not in the store. It may have been evicted or deleted.";
-    showIfAny(byId("player-problem"), error.isGone ? gone : error.message);
-    byId("controls").hidden = byId("stage").hidden = true;
-    delete byId("player").dataset.episode;
   }
 }
+
+export const player = new Player();

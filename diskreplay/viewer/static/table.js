@@ -1,116 +1,222 @@
 // The episode table. The server sorts and pages it, so its size does not matter here.
 
-import { ask, byId, count, make } from "./common.js";
+import {
+  ask, button, byId, clamp, count, isSame, longName, make, onEnter, serially, setChildren,
+  setText, showIfAny,
+} from "./common.js";
+import { FILTER, filter } from "./filter.js";
+import { player } from "./player.js";
+import { change, openEpisode, openRef, record, view, watch } from "./view.js";
 
 const PAGE = 50;
-const NAMES = {
-  id: "Id", return: "Return", length: "Length", ended: "Ended", store: "Store", stream: "Stream",
+const NO_PAGE = { total: 0, offset: 0, rows: [] };
+const column = (name, sort, content) => ({ name, sort, content });
+const COLUMNS = {
+  store: column("Store", "store", (row) => longName(row.store)),
+  id: column("Id", "episode", (row) => String(row.episode)),
+  return: column("Return", "return", (row) => row.return ?? "…"),
+  length: column("Length", "length", (row) => count(row.length)),
+  ended: column("Ended", "ended", (row) => row.ended),
+  tags: column("Tags", null, (row, rows) => longName(tellingTags(row, rows))),
+  stream: column("Stream", "stream", (row) => longName(row.stream)),
 };
 
-export class Table {
-  #query = { sort: "id", descending: 1, ended: "", offset: 0, limit: PAGE };
-  #columns = [];
-  #page = { total: 0, offset: 0, rows: [] };
-  #asked = 0;
-  #chosen = null;
+const tagsOf = (row) => row.tags.map(({ key, value }) => `${key}=${value}`);
 
-  constructor(choose, report) {
-    this.choose = choose;
-    this.report = report;
-    byId("ended").onchange = ({ target }) => this.#change({ ended: target.value, offset: 0 });
+// There is little room, so the tags that every row has give way to any others.
+function tellingTags(row, rows) {
+  const own = tagsOf(row).filter((tag) => !rows.every((other) => tagsOf(other).includes(tag)));
+  return (own.length ? own : tagsOf(row)).join(" ");
+}
+
+class Table {
+  #summary = null;
+  #page = NO_PAGE;
+  #columns = [];
+  #body = byId("rows");
+  #offset = 0; // Where the page starts if it has no first row yet, or that row is gone.
+  #mustReveal = !view.from;
+  #isNewPage = false;
+  #changes = 0;
+  #moving = Promise.resolve();
+  #load = serially(() => this.#fetch());
+
+  constructor() {
     byId("page-back").onclick = () => this.turn(-1);
     byId("page-on").onclick = () => this.turn(1);
+    onEnter(byId("go-to"), (input) => this.#goTo(input));
+    this.#body.onclick = ({ target }) => this.#choose(target);
+    onEnter(this.#body, (row) => this.#choose(row));
+    watch(["store", "episode", "sort", "order", "from", ...FILTER], (changed, isFromAddress) => {
+      const isOpened = changed.includes("episode") || changed.includes("store");
+      this.#mustReveal = isFromAddress ? !view.from : isOpened;
+      this.#mark();
+      this.#reload(isFromAddress || view.from === "top" ? 0 : this.#offset);
+    });
   }
 
-  get rows() {
-    return this.#page.rows;
+  update(summary) {
+    this.#summary = summary;
+    this.#load();
   }
 
-  async update(summary) {
-    const optional = { return: summary.has_returns, store: summary.has_stores };
-    const columns = Object.keys(NAMES).filter((column) => optional[column] ?? true);
-    if (String(columns) !== String(this.#columns)) {
-      this.#columns = columns;
-      byId("columns").replaceChildren(...columns.map((column) => this.#heading(column)));
-    }
-    await this.#load();
-  }
-
-  mark(id) {
-    this.#chosen = id;
-    const rows = [...byId("rows").children];
-    const chosen = rows.find((row) => row.dataset.id === id);
-    for (const row of rows) {
-      row.ariaCurrent = row === chosen ? "true" : null;
-      row.tabIndex = row === (chosen ?? rows[0]) ? 0 : -1;
-    }
-    return chosen;
-  }
-
-  async turn(by) {
+  turn(by) {
     const offset = this.#page.offset + by * PAGE;
-    if (offset < 0 || offset >= this.#page.total) return false;
-    await this.#change({ offset });
-    return true;
+    if (offset <= -PAGE || offset >= this.#page.total) return;
+    record({ from: "top" });
+    this.#mustReveal = false;
+    this.#reload(Math.max(offset, 0));
   }
 
-  async move(by) {
-    const at = this.rows.findIndex((row) => row.id === this.#chosen);
-    let row = this.rows[at < 0 ? 0 : at + by];
-    if (!row && (await this.turn(by))) row = this.rows.at(by > 0 ? 0 : -1);
-    if (!row) return;
-    this.choose(row.id);
-    this.mark(row.id).focus();
+  // Opens the episode above or below the open one, on whichever page that is.
+  move(by) {
+    this.#moving = this.#moving.then(() => this.#openNeighbour(by)).catch(() => {});
   }
 
-  async #change(change) {
-    Object.assign(this.#query, change);
-    await this.#load().catch(this.report);
-    byId("rows").closest(".scroll").scrollTop = 0;
+  async #openNeighbour(by) {
+    this.#mustReveal = true;
+    await this.#reload(this.#offset);
+    const { rows, offset, total } = this.#page;
+    const at = rows.findIndex((row) => row.ref === openRef());
+    const place = at < 0 ? offset : offset + at + by;
+    if (place < 0 || place >= total) return;
+    const beyond = () => ask("episodes", { ...this.#query(), offset: place, limit: 1 });
+    openEpisode((rows[place - offset] ?? (await beyond()).rows[0]).ref);
+    await this.#load();
+    this.#mark()?.focus({ preventScroll: true });
   }
 
-  async #load() {
-    const asked = ++this.#asked;
-    const page = await ask("episodes", this.#query);
-    if (asked !== this.#asked) return;
-    this.#page = page;
-    const { total, offset, rows } = page;
+  #choose(target) {
+    const row = target.closest("tr");
+    if (row) player.present(row.dataset.ref);
+  }
+
+  // An id alone names an episode of the store that is open.
+  #goTo(input) {
+    const text = input.value.trim();
+    if (text) player.present(text.includes(":") ? text : `${view.store}:${text}`);
+    input.value = "";
+    input.blur();
+  }
+
+  #query() {
+    return { sort: view.sort, descending: Number(view.order === "descending"), ...filter() };
+  }
+
+  #reload(offset) {
+    this.#offset = offset;
+    this.#isNewPage = true;
+    this.#changes += 1;
+    return this.#load();
+  }
+
+  async #fetch() {
+    if (!this.#summary) return;
+    const changes = this.#changes;
+    const holding = this.#mustReveal ? openRef() : "";
+    const place = { offset: this.#offset, limit: PAGE, first: view.from, holding };
+    const page = await ask("episodes", { ...this.#query(), ...place }).catch((error) => error);
+    if (changes !== this.#changes) return;
+    if (page instanceof Error) return this.#show(NO_PAGE, page.message);
+    this.#show(page, page.total ? "" : this.#whyEmpty(page.doubt));
+    this.#pin();
+    if (holding) this.#scrollTo(this.#mark());
+    else if (this.#isNewPage) byId("scroll").scrollTop = 0;
+    this.#isNewPage = false;
+    this.#mustReveal &&= !page.total;
+    const newest = page.rows.find((row) => row.ended !== "open") ?? page.rows[0];
+    if (newest && !view.episode) openEpisode(newest.ref);
+  }
+
+  // A later page keeps its first row while the store grows. The first page shows what is new.
+  #pin() {
+    const { offset, rows, total } = this.#page;
+    this.#offset = offset;
+    const isPlain = !view.episode || rows.some((row) => row.ref === openRef());
+    if (total) record({ from: offset ? rows[0].ref : isPlain ? "" : "top" });
+  }
+
+  #whyEmpty(doubt) {
+    if (!this.#summary.episodes) return "There are no episodes yet.";
+    return `No episode matches this filter${doubt && `: ${doubt}`}.`;
+  }
+
+  #show(page, note) {
+    const { total, offset, rows } = (this.#page = page);
     const range = `${count(offset + 1)}–${count(offset + rows.length)} of ${count(total)}`;
-    byId("range").textContent = total ? range : "none";
-    byId("page-back").disabled = offset === 0;
-    byId("page-on").disabled = offset + PAGE >= total;
-    const direction = this.#query.descending ? "descending" : "ascending";
-    for (const heading of byId("columns").children) {
-      heading.ariaSort = heading.className === this.#query.sort ? direction : null;
-    }
-    this.#fill(rows);
+    setText(byId("range"), total ? range : "none");
+    showIfAny(byId("no-rows"), note);
+    // Not `disabled`, which would take the focus from a reader who pages by keyboard.
+    byId("page-back").ariaDisabled = offset === 0;
+    byId("page-on").ariaDisabled = offset + PAGE >= total;
+    this.#showHeadings();
+    this.#showRows();
+    this.#mark();
   }
 
-  #fill(rows) {
-    const body = byId("rows");
-    const focused = body.contains(document.activeElement) && document.activeElement.dataset.id;
-    body.replaceChildren(...rows.map((row) => this.#row(row)));
-    this.mark(this.#chosen);
-    [...body.children].find((row) => row.dataset.id === focused)?.focus({ preventScroll: true });
-  }
-
-  #heading(column) {
-    const sorter = make("button", "", NAMES[column]);
-    sorter.onclick = () => {
-      const descending = this.#query.sort === column ? 1 - this.#query.descending : 1;
-      this.#change({ sort: column, descending, offset: 0 });
+  #showHeadings() {
+    const { has_returns, has_stores } = this.#summary;
+    // Once a row has needed a column, it stays, so that the table keeps its shape between pages.
+    const isUsed = (key, test) => this.#columns.includes(key) || this.#page.rows.some(test);
+    const optional = {
+      store: has_stores,
+      return: has_returns,
+      tags: isUsed("tags", (row) => row.tags.length),
+      stream: view.sort === "stream" || isUsed("stream", (row) => row.stream !== "0"),
     };
-    return make("th", column, sorter);
+    const columns = Object.keys(COLUMNS).filter((key) => optional[key] ?? true);
+    if (!isSame(columns, this.#columns)) {
+      this.#columns = columns;
+      byId("columns").replaceChildren(...columns.map(heading));
+      this.#body.replaceChildren();
+    }
+    for (const th of byId("columns").children) {
+      th.ariaSort = COLUMNS[th.className].sort === view.sort ? view.order : null;
+    }
+    byId("go-to").placeholder = has_stores ? "go to store:id" : "go to id";
   }
 
-  #row(row) {
-    const texts = { ...row, return: row.return ?? "…", length: count(row.length) };
-    const cells = this.#columns.map((column) => make("td", column, texts[column]));
-    const element = make("tr", "", ...cells);
-    Object.assign(element.dataset, { id: row.id, ended: row.ended });
-    // Not `click`, which is lost if a live update replaces the row before the button is released.
-    element.onpointerdown = (event) => event.button === 0 && this.choose(row.id);
-    element.onkeydown = (event) => event.key === "Enter" && this.choose(row.id);
-    return element;
+  // Rows that stay keep their elements, and so the focus and any click that is under way.
+  #showRows() {
+    const { rows } = this.#page;
+    const old = new Map([...this.#body.children].map((tr) => [tr.dataset.ref, tr]));
+    for (const [ref, tr] of old) if (!rows.some((row) => row.ref === ref)) tr.remove();
+    rows.forEach((row, at) => {
+      const tr = old.get(row.ref) ?? make("tr", "", ...this.#columns.map((c) => make("td", c)));
+      Object.assign(tr.dataset, { id: row.id, ref: row.ref, ended: row.ended });
+      for (const td of tr.children) setChildren(td, COLUMNS[td.className].content(row, rows));
+      const next = this.#body.children[at] ?? null;
+      if (next !== tr) this.#body.insertBefore(tr, next);
+    });
+  }
+
+  // The table is one stop for the Tab key: the open episode's row, or else the first.
+  #mark() {
+    const rows = [...this.#body.children];
+    const open = rows.find((row) => row.dataset.ref === openRef());
+    for (const row of rows) {
+      row.ariaCurrent = row === open ? "true" : null;
+      row.tabIndex = row === (open ?? rows[0]) ? 0 : -1;
+    }
+    return open;
+  }
+
+  // Moves the table alone, where `scrollIntoView` would take a narrow page away from the player.
+  #scrollTo(row) {
+    if (!row) return;
+    const box = byId("scroll");
+    const least = row.offsetTop + row.offsetHeight - box.clientHeight;
+    box.scrollTop = clamp(box.scrollTop, least, row.offsetTop - byId("columns").offsetHeight);
   }
 }
+
+function heading(key) {
+  const { name, sort } = COLUMNS[key];
+  const sortBy = () => {
+    const isTurned = view.sort === sort && view.order === "descending";
+    change({ sort, order: isTurned ? "ascending" : "descending", from: "top" });
+  };
+  return make("th", key, sort ? button("", name, sortBy) : name);
+}
+
+export const table = new Table();

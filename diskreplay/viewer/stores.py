@@ -1,0 +1,153 @@
+"""The stores that a viewer's addresses name, as they come and go.
+
+Each has a reader of its own, unlike those of `open_many`, so that one store that is damaged or
+has other fields does not hold up the rest.
+"""
+
+import glob
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any
+
+import diskreplay as dr
+from diskreplay.conditions import Conditions
+from diskreplay.errors import Error, UsageError
+from diskreplay.multi.discovery import Addresses, Options, addresses, nothing_at, stores_at
+from diskreplay.multi.numbering import LOCAL, MAX_STORES, SHIFT, Numbering
+from diskreplay.multi.union import each
+from diskreplay.urls import shown_url
+from diskreplay.viewer import sources
+from diskreplay.viewer.tracker import Choice, Tracker
+
+
+class Stores:
+    """One thread refreshes, and any may read: each attribute is replaced whole.
+
+    Attributes:
+        shown: the stores by name, in the order of their numbers.
+        fields: what they all have.
+        is_set: false if the one address is that of a store.
+        warnings: which stores are left out, and why.
+        awaited: the addresses that name no store yet.
+    """
+
+    def __init__(self, given: Addresses, options: Options, choice: Choice) -> None:
+        self._addresses, self._options, self._choice = addresses(given), options, choice
+        self._is_remote = any("://" in address for address in self._addresses)
+        self._numbering = Numbering()
+        self._trackers: dict[str, Tracker] = {}
+        self._failures: dict[str, Error] = {}
+        self.title = title_of(given)
+        self.shown: dict[str, Tracker] = {}
+        self.fields: Mapping[str, str] = {}
+        self.warnings: list[str] = []
+        self.awaited: list[str] = []
+        self.is_set = False
+        self.refresh()
+        for error in () if self._trackers else self._failures.values():
+            if not isinstance(error, UsageError):  # Such as that of a store still being made.
+                raise error
+
+    def refresh(self) -> bool:
+        """Catch up with every store, and look for new ones. True if anything changed."""
+        before = self.shown, self.warnings, self.awaited
+        urls = self._find()
+        for url, tracker in list(self._trackers.items()):
+            if url not in urls or tracker.is_closed:
+                self._trackers.pop(url).close()
+        self._admit([url for url in urls if url not in self._trackers], len(urls))
+        changes = each(Tracker.refresh, list(self._trackers.values()), self._is_remote)
+        self._arrange()
+        return any(changes) or before != (self.shown, self.warnings, self.awaited)
+
+    def locate(self, name: str, episode_id: int) -> tuple[Tracker, int]:
+        """A store and its own id for an episode. With no name, the id is that of the whole set."""
+        for tracker in self.shown.values():
+            if tracker.name == name if name else tracker.number == episode_id >> SHIFT:
+                return tracker, episode_id if name else episode_id & LOCAL
+        if name:
+            raise KeyError(f"this viewer shows no store named {name!r}")
+        raise KeyError(f"episode {episode_id} is in none of this viewer's stores")
+
+    def doubt_about(self, where: Conditions) -> str:
+        """A warning, if no store's episodes have one of the keys."""
+        doubts = [one.doubt_about(where) for one in self.shown.values() if where and one.fields]
+        return str(doubts[0]) if doubts and all(doubts) else ""
+
+    def close(self) -> None:
+        for tracker in self._trackers.values():
+            tracker.close()
+
+    def _find(self) -> list[str]:
+        def look(address: str) -> list[str]:
+            return stores_at(address, self._options, self._trackers)
+
+        found = each(look, self._addresses, self._is_remote)
+        empty = [at for at, urls in zip(self._addresses, found, strict=True) if not urls]
+        self.awaited = [str(nothing_at(address)) for address in empty]
+        self.is_set = len(found) > 1 or found[0] not in ([], self._addresses)
+        return list(dict.fromkeys(url for urls in found for url in urls))
+
+    def _admit(self, urls: list[str], total: int) -> None:
+        def open_reader(url: str) -> Any:
+            cache = sources.CACHE_BYTES // total
+            try:
+                return dr.open(url, "r", cache=cache, storage_options=self._options)
+            except Error as error:
+                return error
+
+        opened = dict(zip(urls, each(open_reader, urls, self._is_remote), strict=True))
+        self._failures = {url: error for url, error in opened.items() if isinstance(error, Error)}
+        for url, number in self._number([url for url in urls if url not in self._failures]):
+            name = name_of(url, self._addresses)
+            self._trackers[url] = Tracker(opened[url], name, number, self._choice)
+
+    def _number(self, urls: list[str]) -> list[tuple[str, int]]:
+        """As `open_many` numbers them, since the bookmarks of release 1.0 hold its ids."""
+        is_first, wanted = not self._numbering.numbers, {}
+        for url in urls:
+            match = re.search(r"([0-9]+)(\.zarr)?$", url)
+            if match and int(match[1]) < MAX_STORES:
+                wanted[url] = int(match[1]) if self.is_set else 0
+        for url in urls:
+            checksum = zlib.crc32(shown_url(url).encode(errors="replace"))
+            wanted.setdefault(url, 0 if is_first else checksum)
+        return [(url, self._numbering.assign(url, number)) for url, number in wanted.items()]
+
+    def _arrange(self) -> None:
+        """The fields stay while any store has them, and are otherwise the most common ones."""
+        trackers = sorted(self._trackers.values(), key=lambda tracker: tracker.number)
+        kinds = Counter(frozenset(tracker.fields.items()) for tracker in trackers if tracker.fields)
+        if frozenset(self.fields.items()) not in kinds:
+            self.fields = dict(kinds.most_common(1)[0][0]) if kinds else {}
+        reasons = {name_of(url, self._addresses): str(why) for url, why in self._failures.items()}
+        for tracker in trackers:
+            if tracker.fields and tracker.fields != self.fields:
+                reasons[tracker.name] = _difference(tracker.fields, self.fields)
+        self.shown = {tracker.name: tracker for tracker in trackers if tracker.name not in reasons}
+        self.warnings = [f"{name} is left out: {reason}" for name, reason in reasons.items()]
+
+
+def title_of(stores: Any) -> str:
+    """The addresses as they were given, less any credentials."""
+    given = [stores] if isinstance(stores, str | bytes | os.PathLike) else list(stores)
+    first = shown_url(os.fsdecode(given[0]))
+    return first if len(given) == 1 else f"{first} and {len(given) - 1} more"
+
+
+def name_of(url: str, given: list[str]) -> str:
+    """A store's path below the folder that the addresses share. Other stores never change it."""
+    levels = zip(*(shown_url(address).split("/") for address in given), strict=False)
+    shared = takewhile(lambda names: len(set(names)) == 1 and not glob.has_magic(names[0]), levels)
+    parts = shown_url(url).split("/")
+    return "/".join(parts[min(len(list(shared)), len(parts) - 1) :])
+
+
+def _difference(own: Mapping[str, str], usual: Mapping[str, str]) -> str:
+    name = min(name for name in {*own, *usual} if own.get(name) != usual.get(name))
+    here, there = own.get(name, "absent"), usual.get(name, "absent")
+    return f"its fields differ ({name!r} is {here} in it, and {there} in the stores shown)"
