@@ -104,7 +104,7 @@ class Table:
         self.is_paged = False
         self._memory = Sparse(self._scratch, self.record_bytes << self.shift)
         self.pages = np.zeros(0, np.uint8)
-        self._patches = Patches()
+        self._patches, self._passed = Patches(), range(0)
         self.moves += 1
         self._view()
 
@@ -176,6 +176,14 @@ class Table:
         self.load_pages(first + wanted)
         with suppress(CorruptionError):  # Damage is reported to whoever needs the page.
             self.load_pages(first + pages_ahead(states, len(wanted)))
+            if len(wanted) == 1:
+                self._read_on(first + int(wanted[0]))
+
+    def _read_on(self, page: int) -> None:
+        """A pass in order asks for one page after another, so load as many again as it has had."""
+        start = self._passed.start if page == self._passed.stop else page
+        self._passed = range(start, page + 1 + min(page - start, _PAGES_A_TURN))
+        self.load_range(page << self.shift, self._passed.stop << self.shift)
 
     def load_pages(self, pages: Array) -> None:
         """Load some absent pages, which are sorted."""

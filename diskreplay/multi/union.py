@@ -81,7 +81,7 @@ class Union(Population):
         return self._translated(ids, StorePopulation.find)
 
     def proposer(self) -> Proposer:
-        scopes = {number: part.scope for number, part in self.parts.items() if part.size}
+        scopes = {n: scope for n, part in self.parts.items() if (scope := part.scope).size}
         spans = {n: s.hi - s.lo if s.members is None else s.size for n, s in scopes.items()}
 
         def locate(number: int, shares: Array) -> Array:

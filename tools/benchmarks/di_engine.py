@@ -1,7 +1,7 @@
 """DI-engine's buffer benchmark, beside DI-engine itself.
 
 Every item is distinct, both sides are timed up to the same stacked and padded tensor, and each
-side's draw is checked. DI-engine needs an old NumPy, so this makes an environment of its own.
+side's draw is checked. DI-engine pins old libraries, so this makes an environment of its own.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from tools.benchmarks.timing import duration, print_setting, print_table, take_t
 DRAW, GROUPS = 128, 256
 # Its own list of requirements conflicts with torch's. These are the ones that its buffer imports.
 REQUIREMENTS = """
-    numpy<2 torch gym==0.25.1 gymnasium DI-treetensor DI-toolkit trueskill tensorboardX easydict
+    torch gym==0.25.1 gymnasium DI-treetensor DI-toolkit trueskill tensorboardX easydict
     pyyaml tabulate hickle pynng sniffio redis mpire einops scipy matplotlib requests responses
     URLObject flask<=2.0.3 werkzeug<=2.0.3 enum-tools yapf==0.29.0 cloudpickle
 """
@@ -33,7 +33,7 @@ def in_own_environment() -> None:
     if not (venv / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
         pinned = ["--constraint", recordings.ROOT / "tools" / "constraints.txt"]
-        install = [venv / "bin" / "pip", "install", "--quiet", *pinned]
+        install = [venv / "bin" / "pip", "install", "--quiet", "--no-compile", *pinned]
         subprocess.run([*install, *REQUIREMENTS.split(), "-e", recordings.ROOT], check=True)
         subprocess.run([*install, "--no-deps", "DI-engine==0.5.3"], check=True)
         (venv / "ready").touch()
