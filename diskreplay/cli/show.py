@@ -80,11 +80,11 @@ def show(
 
 
 def _print_steps(rows: list[dict[str, Any]], names: list[str]) -> None:
-    headings = "id", "episode", "priority"
+    headings = "id", "episode", "step", "priority"
     room = _ALONE if len(rows) == 1 else _IN_A_TABLE
     cells = [
         (
-            *(row["id"], row["episode"], figure(row["priority"])),
+            *(row["id"], row["episode"], row["step"], figure(row["priority"])),
             *(_value(row["fields"][name], *room) for name in names),
         )
         for row in rows
@@ -111,4 +111,6 @@ def _value(value: Any, most_numbers: int, most_characters: int) -> str:
 def _spelled(value: Any) -> str:
     if isinstance(value, list):
         return f"[{' '.join(map(_spelled, value))}]"
+    if isinstance(value, float) and 1000 <= abs(value) < 1e15:  # Such as a Unix time.
+        return f"{value:.3f}".rstrip("0").rstrip(".")
     return f"{value:.4g}" if isinstance(value, float | complex) else str(value)

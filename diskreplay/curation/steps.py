@@ -62,10 +62,13 @@ def most_urgent(source: Scan, count: int) -> StepList:
 
 
 def read_steps(source: Scan, steps: StepList, names: list[str]) -> list[dict[str, Any]]:
+    """A row's `step` counts its episode's live steps from 0, as the viewer does."""
+    ids_of = {each: source.steps(np.array([each])).ids for each in set(steps.episodes.tolist())}
     return [
         {
             "id": int(steps.ids[row]),
             "episode": int(steps.episodes[row]),
+            "step": int(np.searchsorted(ids_of[steps.episodes[row]], steps.ids[row])),
             "priority": float(steps.priorities[row]),
             "fields": {name: columns[name][at] for name in names},
         }

@@ -1,9 +1,7 @@
 """Keeping the stores of `open_many` open, up to date, and complete as new ones appear."""
 
-import re
 import threading
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +11,7 @@ from diskreplay.errors import UsageError
 from diskreplay.handle import Origin, follow_forks, leave_to_parent
 from diskreplay.legacy import Unpickled
 from diskreplay.multi.discovery import nothing_at, stores_at
-from diskreplay.multi.numbering import MAX_STORES, Numbering
+from diskreplay.multi.numbering import Numbering
 from diskreplay.multi.projection import Projection
 from diskreplay.multi.union import Parts, each
 from diskreplay.native.rng import derive_seed
@@ -22,7 +20,6 @@ from diskreplay.options import Request, SamplerOption
 from diskreplay.storage.log import Log
 from diskreplay.store.population import StorePopulation
 from diskreplay.store.recovery import open_store
-from diskreplay.urls import shown_url
 
 # Catching up unasked takes at most about this share of the time.
 _REFRESH_SHARE = 0.1
@@ -192,15 +189,8 @@ class Members(Unpickled):
         return None
 
     def _number(self, by_url: dict[str, StorePopulation]) -> Parts:
-        """Numbers follow from names where they can, so that all processes agree on them."""
-        is_first = not self._numbering.numbers
-        parts = {}
-        for url in sorted(by_url, key=lambda url: _number_in(url) is None):
-            wanted = _number_in(url)
-            if wanted is None:
-                wanted = 0 if is_first else zlib.crc32(shown_url(url).encode(errors="replace"))
-            parts[self._numbering.assign((url, by_url[url].state.uid), wanted)] = by_url[url]
-        return parts
+        keys = {url: (url, part.state.uid) for url, part in by_url.items()}
+        return {n: by_url[url] for url, n in self._numbering.assign_by_name(keys).items()}
 
     def _arrange(self) -> None:
         self.parts = dict(sorted(self._number(self._by_url).items()))
@@ -209,11 +199,6 @@ class Members(Unpickled):
         for part in self.parts.values():
             if part.store.cache.budget != share:
                 part.store.resize_cache(share)
-
-
-def _number_in(url: str) -> int | None:
-    match = re.search(r"([0-9]+)(\.zarr)?$", url)
-    return int(match[1]) if match and int(match[1]) < MAX_STORES else None
 
 
 def _common_sampler(parts: list[StorePopulation]) -> SamplerOption:

@@ -1,11 +1,14 @@
 """The numbers of a set's stores, and the ids that tell their steps apart."""
 
-from collections.abc import Hashable, Iterator
+import re
+import zlib
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.urls import shown_url
 
 # In a set, an id or a position has its store's number above this many bits.
 SHIFT = 52
@@ -18,6 +21,15 @@ class Numbering:
 
     def __init__(self) -> None:
         self.numbers: dict[Hashable, int] = {}
+
+    def assign_by_name(self, keys: Mapping[str, Hashable]) -> dict[str, int]:
+        """For stores by URL. Numbers follow from names where they can, so all processes agree."""
+        is_first, numbers = not self.numbers, {}
+        for url in sorted(keys, key=lambda url: _number_in(url) is None):
+            if (wanted := _number_in(url)) is None:
+                wanted = 0 if is_first else zlib.crc32(shown_url(url).encode(errors="replace"))
+            numbers[url] = self.assign(keys[url], wanted)
+        return numbers
 
     def assign(self, key: Hashable, wanted: int) -> int:
         """The store's number: if it is new, the first free one from `wanted` on."""
@@ -53,3 +65,8 @@ def apportion(total: int, shares: Array) -> Array:
         counts[np.where(counts > 0, shares - counts, np.inf).argmin()] -= 1
     counts[(counts - shares).argsort(kind="stable")[: total - counts.sum()]] += 1
     return counts
+
+
+def _number_in(url: str) -> int | None:
+    match = re.search(r"([0-9]+)(\.zarr)?$", url)
+    return int(match[1]) if match and int(match[1]) < MAX_STORES else None

@@ -6,8 +6,6 @@ has other fields does not hold up the rest.
 
 import glob
 import os
-import re
-import zlib
 from collections import Counter
 from collections.abc import Mapping
 from itertools import takewhile
@@ -17,7 +15,7 @@ import diskreplay as dr
 from diskreplay.conditions import Conditions
 from diskreplay.errors import Error, UsageError
 from diskreplay.multi.discovery import Addresses, Options, addresses, nothing_at, stores_at
-from diskreplay.multi.numbering import LOCAL, MAX_STORES, SHIFT, Numbering
+from diskreplay.multi.numbering import LOCAL, SHIFT, Numbering
 from diskreplay.multi.union import each
 from diskreplay.urls import shown_url
 from diskreplay.viewer import sources
@@ -108,15 +106,9 @@ class Stores:
 
     def _number(self, urls: list[str]) -> list[tuple[str, int]]:
         """As `open_many` numbers them, since the bookmarks of release 1.0 hold its ids."""
-        is_first, wanted = not self._numbering.numbers, {}
-        for url in urls:
-            match = re.search(r"([0-9]+)(\.zarr)?$", url)
-            if match and int(match[1]) < MAX_STORES:
-                wanted[url] = int(match[1]) if self.is_set else 0
-        for url in urls:
-            checksum = zlib.crc32(shown_url(url).encode(errors="replace"))
-            wanted.setdefault(url, 0 if is_first else checksum)
-        return [(url, self._numbering.assign(url, number)) for url, number in wanted.items()]
+        if not self.is_set:
+            return [(url, 0) for url in urls]
+        return list(self._numbering.assign_by_name({url: url for url in urls}).items())
 
     def _arrange(self) -> None:
         """The fields stay while any store has them, and are otherwise the most common ones."""

@@ -154,16 +154,17 @@ def test_top_priorities_are_listed_beside_a_writer_and_no_file_changes(run, path
 )
 def test_show_gives_the_values_of_the_steps_asked_for(run, store, options, counts):
     rows = run("show", store, *options.split(), "--fields", "action,next_obs", "--json").json
-    assert [(row["episode"], row["priority"], row["fields"]) for row in rows] == [
-        (n // 100, n + 1, {"action": n, "next_obs": [n + 1, -n - 1]}) for n in counts
+    assert [(row["episode"], row["step"], row["priority"], row["fields"]) for row in rows] == [
+        (n // 100, n % 100, n + 1, {"action": n, "next_obs": [n + 1, -n - 1]}) for n in counts
     ]
 
 
 def test_show_prints_small_values_and_outlines_large_ones(run, path):
     with dr.open(path) as buffer:
         for n in (1, 2):
-            buffer.add(image=np.arange(n, n + 81, dtype=np.uint8).reshape(9, 9), at=[n / 3, 2**60])
-    assert run("show", path).lines[3] == "1 0 1 uint8[9x9] 2..82 [0.6667 1.153e+18]"
+            image = np.arange(n, n + 81, dtype=np.uint8).reshape(9, 9)
+            buffer.add(image=image, at=[n / 3, 2**60, 1_700_000_000.25])
+    assert run("show", path).lines[3] == "1 0 1 1 uint8[9x9] 2..82 [0.6667 1.153e+18 1700000000.25]"
     assert "image uint8[9x9] 1..81" in run("show", path, "--id", 0).lines
 
 
