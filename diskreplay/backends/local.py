@@ -3,6 +3,7 @@
 import builtins
 import errno
 import fcntl
+import mmap
 import os
 import socket
 import threading
@@ -26,7 +27,7 @@ from diskreplay.backends.backend import (
 )
 from diskreplay.batch import Array
 from diskreplay.errors import LockedError, StorageError, UsageError
-from diskreplay.native.maps import map_file
+from diskreplay.native.maps import libc, map_file
 
 LOCK = "_log/lock"
 RESERVE = "_log/reserve"
@@ -65,10 +66,12 @@ class LocalBackend:
             yield content
 
     def map(self, wanted: Sequence[Ranges]) -> builtins.list[Mapped]:
+        """The disk starts on every range at once. Left to page faults, it would go one by one."""
         found = []
         for ranges in wanted:
             with self._doing("read", ranges.key):
                 content = map_file(self.path(ranges.key), random_access=True)
+            _read_ahead(content, ranges.bounds)
             found.append(Mapped(content, np.array([[0, len(content)]]), b"", Permit()))
         return found
 
@@ -278,6 +281,15 @@ def sync_name(path: str) -> None:
     """Make a new name durable, unless the folder that holds it is closed to listing."""
     with suppress(PermissionError):
         _sync_folder(os.path.dirname(path))
+
+
+def _read_ahead(content: Array, bounds: Array) -> None:
+    address, end = content.ctypes.data, 0
+    for start, stop in bounds.tolist():
+        start, stop = max(start - start % mmap.PAGESIZE, end), min(stop, len(content))
+        if start < stop:
+            libc.madvise(address + start, stop - start, mmap.MADV_WILLNEED)
+            end = stop + -stop % mmap.PAGESIZE
 
 
 def _open_in_place(path: str, flags: int) -> int:
