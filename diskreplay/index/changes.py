@@ -1,5 +1,6 @@
 """Which records of a table have changed, and who has yet to hear of it."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakSet
@@ -56,9 +57,9 @@ class Changes:
 
     def forget(self) -> None:
         """For a table that is empty again, and that no commit holds."""
-        self.dirty, self._unsent, self._loose = Marks(), Marks(), Marks()
+        self.dirty, self._unsent, self._unconfirmed, self._loose = (Marks() for _ in range(4))
         self.loose_counts = np.zeros(0, np.int64)
-        self._unconfirmed, self._room, self._noted_to = _NO_POSITIONS, 0, 0
+        self._room = self._noted_to = 0
         self._durable, self._captured = _Baseline(), _Baseline()
         for watch in self._watches:
             watch.give_up()
@@ -71,8 +72,8 @@ class Changes:
         self._room = room
         groups = (room >> self._group_shift) + 1
         self.loose_counts = np.pad(self.loose_counts, (0, groups - len(self.loose_counts)))
-        self.dirty.grow(room)
-        self._unsent.grow(room)
+        for marks in (self.dirty, self._unsent, self._unconfirmed):
+            marks.grow(room)
         self._loose.grow(room * is_paged)
 
     def watch(self) -> Watch:
@@ -104,7 +105,7 @@ class Changes:
     def squeeze(self, keep: Array) -> None:
         """Follow a table that is not paged, as it closes the gaps of what `keep` does not mark."""
         changed = np.zeros(len(keep), bool)
-        changed[self.unsent(range(len(keep)))] = changed[self._unconfirmed] = True
+        changed[self.unsent(range(len(keep)))] = changed[self._unconfirmed.listed()] = True
         baselines = self._durable, self._captured
         self.forget()
         self.grow(int(np.count_nonzero(keep)), is_paged=False)
@@ -126,10 +127,13 @@ class Changes:
 
     def count_loose(self, held: range) -> None:
         """Count as loose all that is dirty or new."""
+        self.note_new(held)
+        self._loose.absorb(self._unsent, self._group_shift, self.loose_counts)
+
+    def note_new(self, held: range) -> None:
         self.collect(held)
         self._unsent.add_range(max(self._noted_to, held.start), held.stop)
         self._noted_to = held.stop
-        self._loose.absorb(self._unsent, self._group_shift, self.loose_counts)
 
     def loosen(self, positions: Array, stretch: range) -> None:
         fresh = Marks(self._room)
@@ -145,20 +149,17 @@ class Changes:
             self.loose_counts[group] -= self._loose.remove_range(*part)
         self.collect(held)
         self._unsent.remove_range(lo, hi)
-        first, stop = self._unconfirmed.searchsorted([lo, hi])
-        if first < stop:
-            self._unconfirmed = np.delete(self._unconfirmed, slice(first, stop))
+        self._unconfirmed.remove_range(lo, hi)
 
     # Commits
 
     def capture(self, whole: bool, held: range, is_paged: bool) -> Delta:
         """The loose records, or what differs from the last confirmed capture."""
-        self._unsent.add(self._unconfirmed)
+        self._unsent.absorb(self._unconfirmed)
         if is_paged:
             self.count_loose(held)
-        changed = self._unconfirmed = self.unsent(held)
-        if len(changed):
-            self._unsent.clear()
+        if len(changed := self.unsent(held)):
+            self._unconfirmed, self._unsent = self._unsent, Marks(self._room)
         self._captured = _Baseline(held.stop)
         first = 0 if whole else self._durable.count
         if is_paged:
@@ -171,7 +172,8 @@ class Changes:
     def confirm(self) -> None:
         """Note that the last capture is durable."""
         self._durable, self._captured = self._captured, _Baseline()
-        self._unconfirmed = _NO_POSITIONS
+        if len(self._unconfirmed.blocks()):
+            self._unconfirmed.clear()
 
     def follow(self, count: int) -> None:
         """Note that the table is as a commit has it."""
@@ -180,5 +182,5 @@ class Changes:
 
 def _start_of_last_run(positions: Array, count: int) -> int:
     """The position from which all that are below `count` are among these sorted ones."""
-    gaps = positions - np.arange(len(positions))
-    return count - len(positions) + int(gaps.searchsorted(count - len(positions)))
+    size = len(positions)
+    return count - size + bisect_left(range(size), count - size, key=lambda i: positions[i] - i)

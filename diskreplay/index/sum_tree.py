@@ -62,7 +62,7 @@ class SumTree:
             dropped = np.arange(self._first, min(first, self._stop))
             self._sums[dropped] = self._least[dropped] = 0
             self._states[dropped] = _SUMMED
-            self._memory.release(self._first, first)
+            self._memory.release(self._first, first, for_good=True)
             self._raise(dropped)
         self._is_settled &= stop == self._stop
         self._first, self._stop = first, stop

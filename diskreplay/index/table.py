@@ -248,7 +248,7 @@ class Table:
             self._settle(self.start, stop << self.shift)
             self.absent -= int(np.count_nonzero(self.pages[first:stop]))
             self.pages[first:stop] = LOADED
-            self._memory.release(first, stop)
+            self._memory.release(first, stop, for_good=True)
             self.directory.drop(range(first // self.directory.per_file, self._group_of(stop)))
             self.start = stop << self.shift
 
@@ -347,7 +347,7 @@ class Table:
             return range(0)
         lo, hi = first << self.shift, stop << self.shift
         is_new = draft.group not in self.directory.files
-        self._changes.count_loose(self.held)
+        self._changes.note_new(self.held)
         self._settle(lo, hi)
         self.directory.put(draft.group, file)
         self._extend_fences(stop)

@@ -7,6 +7,8 @@ import os
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
+from threading import Thread
 
 import numpy as np
 
@@ -58,14 +60,20 @@ class Sparse:
         self._is_claimed[fresh] = True
         self.claimed_bytes += len(fresh) * self.rows.shape[1]
 
-    def release(self, first: int, stop: int) -> None:
+    def release(self, first: int, stop: int, for_good: bool = False) -> None:
+        """Rows that are released `for_good` must never be claimed again."""
         self.claimed_bytes -= int(self._is_claimed[first:stop].sum()) * self.rows.shape[1]
         self._is_claimed[first:stop] = False
         # A system page is often shared with the row before, and can go only with the second.
         first -= (
             first > 0 and self.rows.shape[1] >= mmap.PAGESIZE and not self._is_claimed[first - 1]
         )
-        maps.release(self.rows[first:stop], self._is_file)
+        give_back = partial(maps.release, self.rows[first:stop], self._is_file)
+        if for_good and self._is_file:  # Freeing part of a file may wait long for the disk.
+            with suppress(RuntimeError):  # The interpreter is exiting.
+                Thread(target=give_back, name="diskreplay-release", daemon=True).start()
+        else:
+            give_back()
 
     def _move_to_heap(self) -> None:
         self._move_to(maps.zero_bytes(len(self._is_claimed) * self.rows.shape[1]), is_file=False)

@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,6 +26,7 @@ from tools.benchmarks import long_store, recordings
 from tools.benchmarks.timing import duration, print_setting, print_table, take_turns
 
 MODES = {"a": "Writer", "r": "Reader"}
+WORKING_COPIES = {"The default": "", "In RAM": "/dev/shm"}
 
 
 def job(*arguments: Any, release: Path = recordings.ROOT) -> dict[str, Any]:
@@ -95,13 +97,15 @@ def opening(options: argparse.Namespace) -> None:
 
 def pauses(options: argparse.Namespace) -> None:
     rows = []
-    for adds in (1, 256):
+    for adds, (place, cache_dir) in product((1, 256), WORKING_COPIES.items()):
         with recordings.workspace() as folder:
             copy = shutil.copytree(store(options.steps // 10), Path(folder) / "store")
-            found = job("train", copy, options.seconds, adds)
+            os.sync()  # Or the first commits would wait for the copy.
+            found = job("train", copy, options.seconds, adds, cache_dir)
         slowest = ", ".join(map(duration, found["slowest"]))
-        rows.append([str(adds), f"{found['calls']:,}", f"{found['added']:,}", slowest])
-    print_table(["Steps added for each draw", "Calls", "Steps evicted", "Slowest calls"], rows)
+        rows.append([str(adds), place, f"{found['calls']:,}", f"{found['added']:,}", slowest])
+    headings = ["Steps added for each batch", "`cache_dir`", "Calls", "Steps evicted"]
+    print_table([*headings, "Slowest calls"], rows)
 
 
 def sequences(options: argparse.Namespace) -> None:
@@ -157,7 +161,7 @@ def main() -> None:
         "--cpu", action="store_true", help="time openings by CPU, on a busy machine"
     )
     parser.add_argument("--runs", type=int, default=3, help="of each opening")
-    parser.add_argument("--seconds", type=float, default=40, help="of each run for pauses")
+    parser.add_argument("--seconds", type=float, default=25, help="of each run for pauses")
     options = parser.parse_args()
     for name in options.only:
         PARTS[name](options)

@@ -92,7 +92,7 @@ def read(path: str, mode: str, later: str = "0") -> dict[str, float]:
     return {"open": spans[0], "first": spans[1], "later": np.median(spans[-100:]), "cpu": cpu}
 
 
-def train(path: str, seconds: str, adds: str) -> dict[str, float]:
+def train(path: str, seconds: str, adds: str, cache_dir: str = "") -> dict[str, float]:
     """Add, draw and update without rest, while commits run by the clock. Times every call."""
     warm_up()
     random, spans = np.random.default_rng(0), []
@@ -103,7 +103,7 @@ def train(path: str, seconds: str, adds: str) -> dict[str, float]:
         spans.append(time.perf_counter() - start)
         return result
 
-    with dr.open(path) as buffer:
+    with dr.open(path, cache_dir=cache_dir or None) as buffer:
         next_id, size = int(buffer.view(last=1).ids()[0]) + 1, len(buffer)
         first_id, end = next_id, time.perf_counter() + float(seconds)
         while time.perf_counter() < end:
