@@ -137,7 +137,7 @@ def billion(options: argparse.Namespace) -> None:
     row = [
         f"{10 * options.steps:,}",
         *sizes,
-        duration(written["cpu"]),
+        f"{written['cpu'] / 60:.0f} minutes",
         f"{written['heap'] / 1e6:.0f} MB",
     ]
     print_table(["Steps", "Disk", "Of that, index", "CPU to write", "Heap, writing"], [row])

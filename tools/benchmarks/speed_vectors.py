@@ -143,6 +143,8 @@ def _filled(path: Path, steps: Steps, repeats: int = 1, **options: Any) -> dr.Bu
     buf = dr.open(path, **options)
     for ids in np.array_split(buf.ids(), 10 * repeats):  # Warm the page cache, as a peer's is.
         buf.get(ids)
+    for _ in range(100 * repeats):  # These load the pages of the index that count uses.
+        buf.sample(BATCH)
     return buf
 
 
