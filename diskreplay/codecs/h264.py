@@ -16,7 +16,9 @@ from diskreplay.errors import UsageError, import_extra
 _LONGEST_SIDE = 8192
 _FRAME_RATE = 30  # It scales what a `crf` means, and has nothing to do with the steps' own rate.
 # Without `fastdecode`, which leaves out CABAC and deblocking, reads take over twice as long.
-_OPTIONS = {"preset": "veryfast", "tune": "fastdecode", "x264-params": "bframes=0:scenecut=0"}
+_OPTIONS = {"preset": "veryfast", "tune": "fastdecode"}
+# Without `cpu-independent`, the bytes depend on the CPU, and with AVX-512 even differ between runs.
+_X264_PARAMS = "bframes=0:scenecut=0:cpu-independent=1"
 # The encoder's 600 bytes about itself, which it would repeat in every group.
 _SIGNATURE = re.compile(rb"\x00\x00\x01\x06\x05.*?(?=\x00\x00\x01)", re.DOTALL)
 
@@ -44,7 +46,7 @@ class H264Codec(LossyCodec):
         encoder.height, encoder.width = _even(pictures[0].shape)
         encoder.pix_fmt, encoder.thread_count, encoder.gop_size = "yuv420p", 1, settings.MAX_GROUP
         encoder.time_base, encoder.framerate = Fraction(1, _FRAME_RATE), Fraction(_FRAME_RATE)
-        encoder.options = _OPTIONS | {"crf": str(self._crf)}
+        encoder.options = _OPTIONS | {"crf": str(self._crf), "x264-params": _X264_PARAMS}
         for number, picture in enumerate(pictures):
             # Before PyAV 18, `from_numpy_buffer` can crash on an odd size.
             frame = av.VideoFrame.from_ndarray(_planes_of(picture), "yuv420p")

@@ -120,7 +120,7 @@ def _episode_metadata(files: list[Path], job: Job) -> Iterator[Any]:
     previous = -1
     for batch in arrow.batches(files, [_EPISODE, _METADATA]):
         numbers = np.append(previous, arrow.to_numpy(_EPISODE, batch.column(_EPISODE)))
-        for text in batch.column(_METADATA).filter(np.diff(numbers) != 0).to_pylist():
+        for text in batch.column(_METADATA).take(np.flatnonzero(np.diff(numbers))).to_pylist():
             job.count("episodes that have lost their first row, and so their metadata", not text)
             yield parse_json(text or "{}", "episode metadata")
         previous = numbers[-1]

@@ -9,6 +9,7 @@ import zarr
 
 import diskreplay as dr
 from diskreplay import codecs
+from diskreplay.codecs import h264
 from diskreplay.storage import shard
 from diskreplay.storage.array import ArraySpec
 from tests.codecs.scenes import assert_like, scene
@@ -128,6 +129,13 @@ def test_threads_share_a_codec(name):
 
     with ThreadPoolExecutor(4) as pool:
         assert np.array_equal(list(pool.map(round_trip, chunks)), list(map(round_trip, chunks)))
+
+
+def test_h264_gives_the_same_bytes_on_any_cpu(monkeypatch):
+    chunk = scene(8)
+    usual = bytes(codecs.for_field("h264").fitted(chunk).encode(chunk))
+    monkeypatch.setattr(h264, "_X264_PARAMS", h264._X264_PARAMS + ":asm=0")
+    assert bytes(codecs.for_field("h264").fitted(chunk).encode(chunk)) == usual
 
 
 @every_codec
