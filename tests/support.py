@@ -5,6 +5,7 @@ import importlib
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -104,7 +105,11 @@ def fingerprint(folder):
 
 
 def disk_use(folder):
-    return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
+    total = 0
+    for file in Path(folder).rglob("*"):
+        with suppress(FileNotFoundError):  # A writer's thread has just renamed it.
+            total += file.stat().st_size if file.is_file() else 0
+    return total
 
 
 def episode(start, length, ending="terminated"):

@@ -216,4 +216,4 @@ def _clean_up(backend: Backend, head: State) -> None:
     checkpoints.sweep_orphans(backend, head)
     log.delete(checkpoints.unneeded_commits(head, log.numbers(), head.base))
     backend.keep_reserve(CLOSED_RESERVE)
-    zarr_metadata.write(backend, head)
+    zarr_metadata.write(backend, head, afresh=True)  # The damage may be in one of these files.

@@ -41,10 +41,13 @@ def is_current(backend: Backend, state: State) -> bool:
     return False
 
 
-def write(backend: Backend, state: State) -> None:
-    """Bring the derived data up to the state, which is committed, and note that it is."""
-    if not is_current(backend, state):
-        _rewrite(backend, state)
+def write(backend: Backend, state: State, afresh: bool = False) -> None:
+    """Bring the derived data up to the state, which is committed, and note that it is.
+
+    Only the shards of segments that changed are written again, unless `afresh`.
+    """
+    if afresh or not is_current(backend, state):
+        _rewrite(backend, state, afresh)
     log, note = Log(backend), Note(state.number, is_closed=True)
     if log.note() != note:
         log.leave_note(note)
@@ -57,10 +60,9 @@ def documents(state: State) -> dict[str, bytes]:
     return {key: json.dumps(document, indent=1).encode() for key, document in metadata.items()}
 
 
-def _rewrite(backend: Backend, state: State) -> None:
-    """Only the shards of segments that changed are written again."""
+def _rewrite(backend: Backend, state: State, afresh: bool) -> None:
     old, specs = read_manifest(backend), derived_specs(state)
-    same_rows = _unchanged_segments(state, old)
+    same_rows = set() if afresh else _unchanged_segments(state, old)
     same_values = same_rows & _unedited_segments(state, old)
     mark_stale(backend)
     _remove_arrays(backend, old.get("mutable"), [*specs.values(), *stored_specs(state)])
