@@ -22,6 +22,19 @@ from tests.viewer.page import (
 )
 
 
+def test_a_slow_first_episode_is_said_to_be_opening(page, serve, path):
+    with dr.open(path) as buf:
+        buf.add_episode(film(3))
+    held = []
+    page.route(re.compile(r"/episode\?"), lambda route: held.append(route), times=1)
+    page.goto(serve(path).url)
+    expect(page.locator("#episode-name")).to_have_text("Opening episode 0…")
+    while not held:
+        page.wait_for_timeout(20)
+    held[0].continue_()
+    expect_episode(page, 0)
+
+
 def test_all_panels_share_one_cursor(page, serve, path):
     with dr.open(path) as buf:
         buf.add_episode(film(1001))

@@ -20,6 +20,7 @@ class Player {
   #ids = null;
   #requests = new AbortController();
   #openings = 0;
+  #hasAsked = false; // Until then, the page says that there are no episodes.
   #recordedStep = 0; // The number, in `#episode`, of the step that the view names.
   #windowStart = 0;
   #playing = null;
@@ -112,6 +113,8 @@ class Player {
 
   async #fetch() {
     if (!view.episode) return;
+    if (!this.#hasAsked) showNameAlone(`Opening episode ${view.episode}…`);
+    this.#hasAsked = true;
     const [openings, before, { step_id, step, final }] = [this.#openings, this.#recordedStep, view];
     const query = { id: openRef(), final: 1, switch: view.switch, step_id };
     const answer = await ask("episode", query).catch((error) => error);
