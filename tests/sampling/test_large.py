@@ -47,6 +47,7 @@ def draws(source):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", [dr.Uniform(), dr.Prioritized()], ids=["uniform", "priority"])
 @pytest.mark.parametrize("kind", ["writer", "follower"])
 def test_draws_do_not_depend_on_what_was_kept_from_earlier_ones(kind, sampler, path, monkeypatch):

@@ -218,6 +218,7 @@ def everything_in(buf):
     return [column.tolist() for column in (*columns, buf.priorities(batch.ids))]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:most steps do not continue")
 @pytest.mark.parametrize("capacity", [None, 30])
 @pytest.mark.parametrize(

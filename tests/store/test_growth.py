@@ -58,6 +58,7 @@ def test_a_rewind_leaves_plain_zarr_right_and_full_segments_alone(store, score_a
     assert scores_by_zarr(store) == {i: i for i in range(STEPS) if i != 702} | {900: -1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "shown"),
     [

@@ -161,6 +161,7 @@ def test_the_crash_loop_loses_nothing_on_s3(moto_server, tmp_path):  # noqa: F81
     assert commits > 0
 
 
+@pytest.mark.slow
 def test_the_crash_loop_catches_deleting_before_committing(tmp_path, monkeypatch):
     publish = committer.Committer._publish
 
@@ -173,6 +174,7 @@ def test_the_crash_loop_catches_deleting_before_committing(tmp_path, monkeypatch
         loop.run(tmp_path, kills=400, seed=0)
 
 
+@pytest.mark.slow
 def test_the_crash_loop_catches_a_note_that_runs_ahead_of_its_commit(tmp_path, monkeypatch):
     publish = Log.publish
 

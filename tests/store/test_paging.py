@@ -49,6 +49,7 @@ def act(buffer, seed, rounds, has_windows):
     return add_rounds(buffer, rounds * seed, rounds)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:most steps do not continue", "ignore:the stream has no open")
 @pytest.mark.parametrize("sampler", [dr.Uniform(), dr.Prioritized()], ids=["uniform", "priority"])
 @pytest.mark.parametrize("rule", RULES)
@@ -173,6 +174,7 @@ def test_opening_and_drawing_read_a_small_part_of_the_index(mode, path, monkeypa
         assert sum(touched) < (total - wide) / 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_closed", [True, False], ids=["closed", "crashed"])
 def test_a_damaged_page_file_is_named_when_read_and_repair_keeps_every_step(
     is_closed, tmp_path, path, tiny

@@ -109,6 +109,7 @@ def cut_the_power_throughout(disk, tmp_path, seed, calls):
     return len(cuts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_power_cut_loses_no_acknowledged_step(seed, disk, tmp_path, tiny):
     assert cut_the_power_throughout(disk, tmp_path, seed, calls=25) > 30

@@ -176,6 +176,7 @@ def outcome(fresh, call):
     return result, contents(store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_checkpoints_everywhere_change_no_result(fresh, name):
     expected, store = outcome(fresh, CALLS[name]), fresh()
