@@ -392,6 +392,7 @@ def by_stores(path: Path, size: int) -> Cases:
         play.add(1000)
         play.buffer.flush()
     many, commit = dr.open_many(path, refresh_every=None), plays[0].commit
+    many.get(many.ids())  # The warm-up's batches would open the files of few stores out of many.
     return {
         "sample of 8": Case(lambda: many.sample(8), lambda: (commit(), many.refresh())),
         "refresh": Case(many.refresh, commit, LINEAR),

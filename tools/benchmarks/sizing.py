@@ -111,8 +111,11 @@ def write_costs(steps: Steps, commits: int, url: str, proxy: Any) -> tuple[float
 
 
 def read_costs(url: str, window: dict[str, int], server: Any, proxy: Any) -> tuple[float, ...]:
-    """Steps are read one at a time, since in a huge store no two of a batch share a request."""
-    with dr.open(url, "r", storage_options=proxy.options) as reader:
+    """Steps are read one at a time, since in a huge store no two of a batch share a request.
+
+    Nor would any field of it fit in `cache`, so there is none.
+    """
+    with dr.open(url, "r", cache=0, storage_options=proxy.options) as reader:
         chosen = reader.ids()[100:4000:130]
         requests, sent = [], proxy.sent
         for step in chosen:
@@ -121,7 +124,7 @@ def read_costs(url: str, window: dict[str, int], server: Any, proxy: Any) -> tup
             requests.append(len(proxy.requests))
             sent = proxy.sent if len(requests) == 1 else sent
         fetched = (proxy.sent - sent) / (len(chosen) - 1)
-    with dr.open(url, "r", storage_options=server.options) as reader:
+    with dr.open(url, "r", cache=0, storage_options=server.options) as reader:
         reader.get(chosen[:1], **window)
         spent = cpu_seconds(lambda: [reader.get([step], **window) for step in chosen[1:]])
     return requests[0], float(np.mean(requests[1:])), fetched, spent / sum(requests[1:])
