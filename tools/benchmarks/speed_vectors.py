@@ -102,6 +102,7 @@ def growth(folder: Path, count: int) -> Iterator[Result]:
         "add": lambda buf: [buf.add(**row) for row in rows],
     }
     with small, large:
+        _warm(small)  # The system may have dropped its pages while the other was filled.
         _check(steps, large.sample(BATCH))
         for name, work in works.items():
             sizes = {"diskreplay": large, "a tenth of the steps": small}
@@ -141,11 +142,15 @@ def _filled(path: Path, steps: Steps, repeats: int = 1, **options: Any) -> dr.Bu
         for _ in range(repeats):
             buf.extend(steps)
     buf = dr.open(path, **options)
+    _warm(buf, repeats)
+    return buf
+
+
+def _warm(buf: dr.Buffer, repeats: int = 1) -> None:
     for ids in np.array_split(buf.ids(), 10 * repeats):  # Warm the page cache, as a peer's is.
         buf.get(ids)
     for _ in range(100 * repeats):  # These load the pages of the index that count uses.
         buf.sample(BATCH)
-    return buf
 
 
 def _rows(steps: Steps, count: int) -> list[dict[str, Any]]:
