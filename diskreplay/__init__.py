@@ -3,7 +3,6 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from diskreplay import legacy as _legacy
 from diskreplay.errors import (
     CorruptionError,
     Error,
@@ -28,8 +27,6 @@ if _TYPE_CHECKING:
     from diskreplay.view import View
 
 __version__ = "2.0.0"
-
-_legacy.install()
 
 __all__ = [
     "H264",

@@ -118,7 +118,7 @@ class Handle:
                 self.store.counters()  # Refuses one that is closed.
                 self.store.flush()
             self.copies += 1
-            return _load_copy, (None, self._next_ticket(), Origin.here())
+            return _load_copy, (self._next_ticket(), Origin.here())
 
     def _attach(self, store: Store) -> None:
         self._finalizer = weakref.finalize(self, _close_dropped, store)
@@ -143,10 +143,8 @@ def leave_to_parent(store: Store) -> None:
     _inherited.append(store)
 
 
-def _load_copy(kind: Callable[[Handle], object] | None, ticket: Ticket, origin: Origin) -> object:
-    """Release 1.0 pickled the buffer itself, and gives its class as `kind`."""
-    handle = Handle(ticket.varied(origin.label()))
-    return kind(handle) if kind else handle
+def _load_copy(ticket: Ticket, origin: Origin) -> Handle:
+    return Handle(ticket.varied(origin.label()))
 
 
 def _close_dropped(store: Store) -> None:

@@ -11,19 +11,18 @@ from diskreplay.batch import Array
 from diskreplay.checks import ArrayLike
 from diskreplay.codecs.settings import in_full
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.legacy import Unpickled
 from diskreplay.schema.compression import Rules
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema, checked_declaration, fields_from_json, fields_to_json
 
 
 @dataclass(frozen=True)
-class Fifo(Unpickled):
+class Fifo:
     """Evict the oldest steps first, so that the store keeps exactly the newest `capacity` steps."""
 
 
 @dataclass(frozen=True)
-class Reservoir(Unpickled):
+class Reservoir:
     """Keep a uniform random sample of everything that was ever added, by reservoir sampling.
 
     Args:
@@ -38,12 +37,12 @@ class Reservoir(Unpickled):
 
 
 @dataclass(frozen=True)
-class Uniform(Unpickled):
+class Uniform:
     """Sample every eligible step with equal probability."""
 
 
 @dataclass(frozen=True)
-class Prioritized(Unpickled):
+class Prioritized:
     """Sample steps in proportion to `(priority + eps) ** alpha`, as in prioritized replay.
 
     A step that is sampled with probability `P` gets the importance weight `(P_min / P) ** beta`.
@@ -71,7 +70,7 @@ class Prioritized(Unpickled):
 
 
 @dataclass(frozen=True)
-class Epochs(Unpickled):
+class Epochs:
     """Sample every step once in each pass, in shuffled order. New steps join the next pass.
 
     Args:
@@ -155,7 +154,7 @@ _KINDS = {kind.__name__: kind for kind in (Fifo, Reservoir, Uniform, Prioritized
 
 
 @dataclass(frozen=True)
-class Config(Unpickled):
+class Config:
     """The settings that a store remembers. As a request, None means "whatever the store has".
 
     Attributes:
@@ -280,7 +279,7 @@ class Config(Unpickled):
 
 
 @dataclass(frozen=True)
-class Request(Unpickled):
+class Request:
     """The checked arguments of `open`."""
 
     url: str = field(repr=False)

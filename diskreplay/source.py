@@ -16,7 +16,6 @@ from diskreplay.batch import Array, Batch, Episode, unflattened
 from diskreplay.checks import ArrayLike
 from diskreplay.episodes import Episodes
 from diskreplay.errors import NoSuchEpisode, UsageError
-from diskreplay.legacy import Unpickled
 from diskreplay.prefetch import BatchRequest, prefetched
 from diskreplay.sampling.groups import GroupShape
 from diskreplay.sampling.population import Draw, Drawn, Population, Take
@@ -38,7 +37,7 @@ ViewType = TypeVar("ViewType")
 Choose = Callable[..., tuple[Array, Array]]
 
 
-class Source(ABC, Unpickled, Generic[ViewType]):
+class Source(ABC, Generic[ViewType]):
     """What can be drawn from. `ViewType` is the type of its views."""
 
     @property

@@ -8,7 +8,6 @@ from typing import Any
 
 from diskreplay.errors import UsageError
 from diskreplay.formats.names import mapping_rule, top, way_without
-from diskreplay.legacy import Unpickled
 from diskreplay.schema.field import Field
 from diskreplay.schema.nesting import is_under
 from diskreplay.schema.schema import fields_from_json
@@ -17,7 +16,7 @@ Progress = Callable[[int, int | None], None]
 
 
 @dataclass(frozen=True)
-class Report(Unpickled):
+class Report:
     """Describes what an import or an export did.
 
     Attributes:

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.legacy import Unpickled
 
 
 @dataclass
-class Fault(Unpickled):
+class Fault:
     """Describes one damaged or missing file of a store.
 
     Attributes:
@@ -24,7 +23,7 @@ class Fault(Unpickled):
 
 
 @dataclass
-class Loss(Unpickled):
+class Loss:
     """Lists the steps that a repair cannot recover.
 
     Attributes:
@@ -48,7 +47,7 @@ def loss_of(ids: Array, episodes: Array) -> Loss:
 
 
 @dataclass
-class Report(Unpickled):
+class Report:
     """Describes a store's faults, and what a repair of them would lose.
 
     Attributes:

@@ -9,7 +9,6 @@ from typing import Any
 from diskreplay.backends.registry import open_backend
 from diskreplay.errors import UsageError
 from diskreplay.handle import Origin, follow_forks, leave_to_parent
-from diskreplay.legacy import Unpickled
 from diskreplay.multi.discovery import nothing_at, stores_at
 from diskreplay.multi.numbering import Numbering
 from diskreplay.multi.projection import Projection
@@ -25,7 +24,7 @@ from diskreplay.store.recovery import open_store
 _REFRESH_SHARE = 0.1
 
 
-class Members(Unpickled):
+class Members:
     """Nothing else has these stores open, so a `locked` block stands for a block of each one.
 
     Attributes:
@@ -124,7 +123,7 @@ class Members(Unpickled):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         origin = state.pop("origin")
-        super().__setstate__(state | {"_by_url": {}})
+        vars(self).update(state, _by_url={})
         self.become_copy(origin.label())
 
     def _start(self) -> None:

@@ -10,7 +10,6 @@ from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
 from diskreplay.index.priorities import Scale
 from diskreplay.index.sum_tree import relative_weights
-from diskreplay.legacy import Unpickled
 from diskreplay.native.rng import derive_seed, integers, new_generator
 from diskreplay.options import Epochs, Prioritized, Uniform
 from diskreplay.options import Sampler as OwnSampler
@@ -30,7 +29,7 @@ class Mark(NamedTuple):
     current_pass: Pass
 
 
-class DrawState(Unpickled):
+class DrawState:
     """What one sequence of draws depends on, besides the steps.
 
     Attributes:

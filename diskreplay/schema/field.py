@@ -12,7 +12,6 @@ from diskreplay import codecs
 from diskreplay.codecs import settings
 from diskreplay.codecs.settings import Compression
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.legacy import Unpickled
 
 TEXT = np.dtype(str)
 MAX_VALUE_BYTES = 2**30
@@ -22,7 +21,7 @@ _ASSUMED_RAGGED_BYTES = 64
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Field(Unpickled):
+class Field:
     """The shape, dtype and storage of one step's value of a field.
 
     Args:
