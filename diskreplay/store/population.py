@@ -165,6 +165,10 @@ class StorePopulation(Population):
         index, scope = self.index, self.scope
         index.find(spans)  # The index's pages come in two rounds, and not in one for each span.
         bounds = [[index.position_from(edge) for edge in span] for span in spans.tolist()]
+        if scope.members is not None:  # The steps between a view's own need not be loaded.
+            parts = [scope.members[slice(*scope.members.searchsorted(each))] for each in bounds]
+            index.steps.load(np.concatenate(parts))
+            return [index.describe(positions).ids for positions in parts]
         index.steps.load(np.concatenate([np.arange(lo, hi) for lo, hi in bounds]))
         live = (index.live_positions(lo, hi) for lo, hi in bounds)
         return [index.describe(positions[scope.holds(positions)]).ids for positions in live]
