@@ -4,8 +4,9 @@ import inspect
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
+from operator import methodcaller
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
@@ -29,6 +30,7 @@ from diskreplay.store import connectors
 from diskreplay.store.limiter import Held
 
 BLOCK_BYTES = 2**24
+_LISTED_IDS = 2**17
 
 Result = TypeVar("Result")
 Connector = TypeVar("Connector", bound=Callable[..., Any])
@@ -368,7 +370,7 @@ class Source(ABC, Generic[ViewType]):
         """Compute the statistics of numeric fields, or of all of them by default.
 
         It reads every step, in bounded memory. NaN is left out, and so are steps that are removed
-        meanwhile.
+        meanwhile. Quantiles are exact up to two million values, and then within 0.1% in rank.
 
         Returns: for each field, a dict of `count`, `min`, `max`, `mean`, `std`, and the quantiles
         `q01`, `q10`, `q50`, `q90` and `q99`. Each has a value for each element of a vector, or each
@@ -376,16 +378,16 @@ class Source(ABC, Generic[ViewType]):
 
         Raises: `UsageError` if a field that is named does not exist, or is text.
         """
-        known, ids, fields = self.schema, self.ids(), checks.reusable(fields)
-        names = self._run(lambda each: each.schema.select(fields)) if len(ids) else []
+        known, steps, fields = self.schema, len(self), checks.reusable(fields)
+        names = self._run(lambda each: each.schema.select(fields)) if steps else []
         texts = [name for name in names if is_text(known[name])]
         asked = [fields] if fields is None or isinstance(fields, str) else fields
         if named := set(texts).intersection(asked):
             raise UsageError(f"field {min(named)!r} is text, which has no statistics")
-        found = {name: Statistics(known[name]) for name in names if name not in texts}
+        found = {name: Statistics(known[name], steps) for name in names if name not in texts}
         size = max(BLOCK_BYTES // max(step_bytes([known[name] for name in found]), 128), 1)
-        for start in range(0, len(ids) if found else 0, size):
-            batch = self._run(partial(_read_present, ids[start : start + size], list(found)))
+        for ids in _id_blocks(self, size) if found else ():
+            batch = self._run(partial(_read_present, ids, list(found)))
             columns = Given.many(batch).columns if batch else {}
             for name, column in columns.items():
                 found[name].add(column)
@@ -444,6 +446,15 @@ def narrow(source: Source[ViewType], choice: Subset, seed: int | None) -> ViewTy
         return source._narrow(population, choice, seed)  # noqa: SLF001
 
     return run(source, make)
+
+
+def _id_blocks(source: Source[Any], size: int) -> Iterator[Array]:
+    """The ids of the steps that are held now, `size` at most at a time, and never all listed."""
+    for first, end in run(source, lambda population: population.id_spans()):
+        for start in range(first, end, _LISTED_IDS):
+            span = np.array([[start, min(start + _LISTED_IDS, end)]])
+            (ids,) = run(source, methodcaller("ids_within", span))
+            yield from (ids[at : at + size] for at in range(0, len(ids), size))
 
 
 def _read_present(ids: Array, names: list[str], population: Population) -> Batch | None:

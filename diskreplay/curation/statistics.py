@@ -25,7 +25,7 @@ def statistics(
     names, records = source.fields(fields), selection.records(source)
     returns = with_returns(source, records)[1] if has_returns(source) else None
     steps = source.steps(records["id"] if selection else None)
-    found = {name: Statistics(source.known_fields[name]) for name in names}
+    found = {name: Statistics(source.known_fields[name], len(steps.ids)) for name in names}
     for rows, columns in source.blocks(np.sort(steps.ids), names):
         for name, each in found.items():
             each.add(columns[name])
@@ -46,7 +46,7 @@ def statistics(
 
 def _distribution(values: Array, bins: int) -> dict[str, Any]:
     """A bin holds its lower edge, and the last also its upper one."""
-    report = Statistics(Field((), values.dtype)).add(values).overall()
+    report = Statistics(Field((), values.dtype), len(values)).add(values).overall()
     values = values[np.isfinite(values)]
     if not len(values):
         return report | {"median": None, "edges": [], "counts": []}
