@@ -62,7 +62,8 @@ def trim(
         ),
     ] = None,
     tolerance: Annotated[
-        float, typer.Option(min=0, metavar="X", help="Count a change of at most X as idle.")
+        float,
+        typer.Option(min=0, metavar="X", help="Count values within X of the resting one as idle."),
     ] = 0,
     yes: YesFlag = False,
 ) -> None:

@@ -21,7 +21,8 @@ class Ends(NamedTuple):
 
 
 class Idle(NamedTuple):
-    """Keeps the steps from just before the field's first change to just after its last."""
+    """Keeps the steps from just before the field leaves its first value to just after it reaches
+    its last. Neighbouring steps are not compared, as a slow movement would pass for rest."""
 
     field: str
     tolerance: float
@@ -30,25 +31,34 @@ class Idle(NamedTuple):
         names = source.fields([self.field])
         if any(varies(source.known_fields[name]) for name in names):
             raise UsageError(f"--idle needs numbers of one shape, which {self.field!r} is not")
-        ids = source.steps(records["id"]).ids
-        has_moved = np.zeros(len(ids), bool)  # Since the step before.
-        last: dict[str, Array] = {}
-        for rows, columns in source.blocks(ids, names):
-            for name, column in columns.items():
-                values = np.concatenate([last.get(name, column[:1]), column])
-                has_moved[rows] |= self._changes(values.reshape(len(values), -1))
-                last[name] = column[-1:]
-        ends = np.cumsum(records["live"], dtype=np.int64)
-        spans = np.zeros((len(records), 2), np.int64)
-        for span, moved in zip(spans, np.split(has_moved, ends[:-1]), strict=False):
-            if len(moves := np.flatnonzero(moved[1:])):
-                span[:] = moves[0], moves[-1] + 2
-        return spans
+        ids, lengths = source.steps(records["id"]).ids, records["live"].astype(np.int64)
+        head = self._resting(source, names, ids, lengths)
+        tail = self._resting(source, names, ids[::-1], lengths[::-1])[::-1]
+        # The later steps of the first movement and of the last. A small one may be found from one
+        # end alone, or the two may be in either order.
+        first = np.where(head < lengths, head, lengths - tail)
+        last = np.where(tail < lengths, lengths - tail, head)
+        spans = np.stack([np.minimum(first, last) - 1, np.maximum(first, last) + 1], axis=1)
+        return spans * (np.minimum(head, tail) < lengths)[:, None]
 
-    def _changes(self, values: Array) -> Array:
-        """To or from NaN is a change."""
-        values = values.astype(np.result_type(values, np.float64))
+    def _resting(self, source: Scan, names: list[str], ids: Array, lengths: Array) -> Array:
+        """How many steps each episode begins with that are near its first."""
+        starts, counts = np.cumsum(lengths) - lengths, lengths.copy()
+        carried: dict[str, Array] = {}  # The first value of an episode that spans two blocks.
+        for rows, columns in source.blocks(ids, names):
+            owners = starts.searchsorted(rows, "right") - 1
+            origins = np.where(starts[owners] < rows[:1], 0, rows.searchsorted(starts[owners]) + 1)
+            for name, column in columns.items():
+                rest = np.concatenate([carried.get(name, column[:1]), column])[origins]
+                is_away = self._differs(column, rest)
+                np.minimum.at(counts, owners[is_away], (rows - starts[owners])[is_away])
+                carried[name] = rest[-1:]
+        return counts
+
+    def _differs(self, values: Array, rest: Array) -> Array:
+        """NaN differs from every number."""
+        wide = np.result_type(values, np.float64)
         with np.errstate(all="ignore"):
-            before, after = values[:-1], values[1:]
-            is_still = (np.abs(after - before) <= self.tolerance) | (after == before)
-        return ~(is_still | (np.isnan(before) & np.isnan(after))).all(axis=1)
+            is_near = (np.abs(values.astype(wide) - rest) <= self.tolerance) | (values == rest)
+        is_near |= np.isnan(values) & np.isnan(rest)
+        return ~is_near.all(axis=tuple(range(1, values.ndim)))

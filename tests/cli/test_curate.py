@@ -81,6 +81,23 @@ def test_trim_removes_idle_ends_and_keeps_pauses(run, path, monkeypatch):
     np.testing.assert_array_equal(everything(path)["arm"][:, 0], [0, 1, 1, 2, 5, 6, 7, 3, np.nan])
 
 
+@pytest.mark.parametrize("block_bytes", [56, 2**24])
+def test_trim_keeps_a_movement_that_is_slower_than_the_tolerance(
+    run, path, monkeypatch, block_bytes
+):
+    monkeypatch.setattr("diskreplay.store.scan.BLOCK_BYTES", block_bytes)
+    creep = np.concatenate([np.zeros(30), np.arange(1, 201) * 0.005, np.ones(40)])
+    slight = [0, 0, 0, 0.004, 0.008, 0.012, 0.012, 0.012]
+    with dr.open(path) as buffer:
+        for joint in creep, 5 - creep, slight:
+            buffer.add_episode({"joint": joint})
+    assert run("trim", path, "--idle", "joint", "--tolerance", 0.011, "--yes").status == 0
+    # Of the steps that are within the tolerance of either end's value, the innermost one stays.
+    moving = np.arange(2, 199) * 0.005
+    assert lengths(path) == [197, 197, 4]
+    np.testing.assert_allclose(everything(path)["joint"], [*moving, *(5 - moving), *slight[2:6]])
+
+
 def test_fields_drops_renames_and_adds_in_one_commit(run, store):
     before = everything(store)
     edits = "--drop", "reward", "--rename", "action=reward", "--add", "day=2", "--add", "lab=east"
