@@ -18,11 +18,7 @@ _DISAGREES = "is damaged: it disagrees with the newest commit"
 
 
 def check(backend: Backend, state: State, report: Report) -> Iterator[Fault]:
-    documents = zarr_metadata.documents(state)
-    for key, content in zip(documents, salvage.load_each(backend, [*documents]), strict=True):
-        _count(report, content)
-        if content is None or content.tobytes() != documents[key]:
-            yield Fault(key, salvage.MISSING if content is None else _DISAGREES)
+    yield from _check_documents(backend, state, report)
     for name, spec in zarr_metadata.derived_specs(state).items():
         numbers = list(state.live_segments()) if spec.row_bytes else []
         keys = [spec.key(number) for number in numbers]
@@ -34,6 +30,23 @@ def check(backend: Backend, state: State, report: Report) -> Iterator[Fault]:
             problem, rows = _read(spec, number, content)
             if problem or rows[: len(expected)].tobytes() != expected.tobytes():
                 yield Fault(spec.key(number), problem or _DISAGREES)
+
+
+def _check_documents(backend: Backend, state: State, report: Report) -> Iterator[Fault]:
+    manifest, withheld = (
+        zarr_metadata.read_manifest(backend),
+        zarr_metadata.withheld_documents(state),
+    )
+    if manifest and "withheld" not in manifest:  # Release 2.0 withheld none, which is no damage.
+        withheld = []
+    documents = zarr_metadata.documents(state, withheld)
+    for key, content in zip(documents, salvage.load_each(backend, [*documents]), strict=True):
+        _count(report, content)
+        if content is None or content.tobytes() != documents[key]:
+            yield Fault(key, salvage.MISSING if content is None else _DISAGREES)
+    for key, content in zip(withheld, salvage.load_each(backend, withheld), strict=True):
+        if content is not None:
+            yield Fault(key, _DISAGREES)
 
 
 def read_live_steps(backend: Backend, state: State) -> dict[str, Array] | None:

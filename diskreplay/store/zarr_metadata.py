@@ -1,6 +1,7 @@
 """What `close` writes so that plain zarr can read the store. We never read it back.
 
-That is every `zarr.json`, the `_index` arrays, and the arrays of mutable fields.
+That is every `zarr.json`, the `_index` arrays, and the arrays of mutable fields. An array that zarr
+would misread gets no `zarr.json`, so that asking for it is an error.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ import numpy as np
 from diskreplay import codecs
 from diskreplay.backends.backend import Backend, Upload
 from diskreplay.batch import Array
-from diskreplay.schema.field import varies
+from diskreplay.schema.field import Field, varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.array import ArraySpec, field_path, row_types
 from diskreplay.storage.catalog import Segment
@@ -37,7 +38,8 @@ def mark_stale(backend: Backend) -> None:
 
 def is_current(backend: Backend, state: State) -> bool:
     with suppress(FileNotFoundError):
-        return bool(backend.read(_LIVE_METADATA, 1)) and read_manifest(backend) == _manifest(state)
+        due = _manifest(state, withheld_documents(state))
+        return bool(backend.read(_LIVE_METADATA, 1)) and read_manifest(backend) == due
     return False
 
 
@@ -53,11 +55,36 @@ def write(backend: Backend, state: State, afresh: bool = False) -> None:
         log.leave_note(note)
 
 
-def documents(state: State) -> dict[str, bytes]:
-    """Every `zarr.json`, by key."""
+def documents(state: State, withheld: list[str]) -> dict[str, bytes]:
+    """Every `zarr.json` but some, by key."""
     metadata = _metadata(state)
-    metadata[_MANIFEST]["attributes"] = _manifest(state)
-    return {key: json.dumps(document, indent=1).encode() for key, document in metadata.items()}
+    metadata[_MANIFEST]["attributes"] = _manifest(state, withheld)
+    kept = (key for key in metadata if key not in withheld)
+    return {key: json.dumps(metadata[key], indent=1).encode() for key in kept}
+
+
+def withheld_documents(state: State) -> list[str]:
+    """Those of the fields that lie under another's name, or whose fill zarr cannot be told."""
+    if (schema := state.schema) is None:
+        return []
+    keys = {name: _own_documents(name, field) for name, field in schema.fields.items()}
+    named, withheld = set().union(*keys.values()), set()
+    for name in [*schema.stored, *schema.mutable]:
+        home = schema.home(name)
+        own = _own_documents(home, schema.fields[name])
+        if (home != name and own & named - keys[name]) or _needs_untold_fill(state, name):
+            withheld |= own
+    return sorted(withheld)
+
+
+def _needs_untold_fill(state: State, name: str) -> bool:
+    schema = state.require_schema()
+    field, fill = schema.fields[name], schema.fills.get(name, b"")
+    is_blank = not fill if varies(field) else not any(fill)
+    if field.mutable or is_blank or _fill_value(field, fill) is not None:
+        return False
+    segments = (state.catalog.segments[number] for number in state.live_segments())
+    return not all(segment.holds(schema.home(name), field) for segment in segments)
 
 
 def _rewrite(backend: Backend, state: State, afresh: bool) -> None:
@@ -66,7 +93,8 @@ def _rewrite(backend: Backend, state: State, afresh: bool) -> None:
     same_values = same_rows & _unedited_segments(state, old)
     mark_stale(backend)
     _remove_arrays(backend, old.get("mutable"), [*specs.values(), *stored_specs(state)])
-    backend.delete([_MANIFEST, *_dropped_documents(state)])
+    withheld = withheld_documents(state)
+    backend.delete([_MANIFEST, *_dropped_documents(state), *withheld])
     live = state.live_segments()
     due: dict[int, list[str]] = {number: [] for number in live}
     for name, spec in specs.items():
@@ -77,7 +105,7 @@ def _rewrite(backend: Backend, state: State, afresh: bool) -> None:
             if number not in written or spec.key(number) not in present:
                 due[number].append(name)
     backend.replace_all(_shards(state, specs, due))
-    texts = documents(state)
+    texts = documents(state, withheld)
     last = {key: texts.pop(key) for key in (_LIVE_METADATA, _MANIFEST)}
     backend.replace_all(Upload(key, [text]) for key, text in texts.items())
     for key, text in last.items():
@@ -151,14 +179,14 @@ def derived_rows(state: State, names: list[str], segment: Segment) -> Iterator[A
         yield rows
 
 
-def _manifest(state: State) -> dict[str, Any]:
+def _manifest(state: State, withheld: list[str]) -> dict[str, Any]:
     return {
         "lineage": state.lineage,
         "edits": state.edits,
         "mutable": [state.require_schema().home(name) for name in state.index.mutable],
         "arrays": hashlib.sha256(json.dumps(_metadata(state), sort_keys=True).encode()).hexdigest(),
         "live": {str(number): live for number, live in state.live_segments().items()},
-    }
+    } | ({"withheld": withheld} if withheld else {})
 
 
 def read_manifest(backend: Backend) -> dict[str, Any]:
@@ -223,23 +251,34 @@ def _metadata(state: State) -> dict[str, dict[str, Any]]:
 
 
 def _fill_values(schema: Schema) -> dict[str, dict[str, Any]]:
-    """By path. Zarr has a place only for a fill that is one real number."""
-    found = {}
-    for name, fill in schema.fills.items():
-        field = schema.fields[name]
-        if name in schema.stored and not varies(field) and field.dtype.kind != "c":
-            values = np.unique(np.frombuffer(fill, field.dtype)).tolist()
-            if len(values) == 1:
-                value = values[0] if np.isfinite(values[0]) else json.dumps(values[0])
-                found[field_path(schema.home(name))] = {"fill_value": value}
-    return found
+    """By path."""
+    stored = (name for name in schema.fills if name in schema.stored)
+    values = {name: _fill_value(schema.fields[name], schema.fills[name]) for name in stored}
+    return {
+        field_path(schema.home(name)): {"fill_value": value}
+        for name, value in values.items()
+        if value is not None
+    }
+
+
+def _fill_value(field: Field, fill: bytes) -> Any:
+    """None unless the fill is one real number."""
+    if varies(field) or field.dtype.kind == "c":
+        return None
+    values = np.unique(np.frombuffer(fill, field.dtype)).tolist()
+    if len(values) != 1:
+        return None
+    return values[0] if np.isfinite(values[0]) else json.dumps(values[0])
 
 
 def _dropped_documents(state: State) -> list[str]:
     """Those of the arrays of fields that are gone. Their shards go with their segments."""
     gone = state.dropped_fields().items()
-    paths = {path for home, field in gone for path in [field_path(home), *row_types(home, field)]}
-    return [f"{path}/zarr.json" for path in sorted(paths)]
+    return sorted(key for home, field in gone for key in _own_documents(home, field))
+
+
+def _own_documents(home: str, field: Field) -> set[str]:
+    return {f"{path}/zarr.json" for path in [field_path(home), *row_types(home, field)]}
 
 
 def _group(attributes: dict[str, Any]) -> dict[str, Any]:

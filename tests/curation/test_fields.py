@@ -180,7 +180,9 @@ def test_a_rename_and_a_drop_write_no_shard_and_zarr_is_told_the_paths(buffer, p
     }
     assert "obs/count" not in group and "task" not in group
     live = group["_index/live"][:]
-    assert np.array_equal(group[paths["value"]][:][live], group["obs/state"][:, 0][live] + 1)
+    assert "score" not in group  # Its array has the values of `value`.
+    assert np.array_equal(group[paths["obs/arm/joints"]][:, 0][live], group["tick"][:][live])
+    assert set(group[paths["score"]][:][live]) == {5}
     assert not any(name.startswith(("obs/count", "task/")) for name in shards(path))
 
 
