@@ -92,10 +92,12 @@ class _Curiosity(Configurable, ABC):
             self._shapes = shapes
 
     def _needs_reading(self, batch: Batch) -> bool:
-        """`fields=` may leave a step's own observation out of a draw, and so may `offsets=`."""
+        """`fields=` may leave a step's own observation out of a draw, and so may `offsets=`. A
+        normalized one cannot be compared with those remembered, which are as they were stored."""
         is_shifted = observations.has_offsets(batch, self.field)
         if self._reader is not None and batch.ids is not None:
-            return is_shifted or not all(name in batch for name in self._shapes or [self.field])
+            is_changed = is_shifted or observations.is_rescaled(batch, self.field)
+            return is_changed or not all(name in batch for name in self._shapes or [self.field])
         if is_shifted:
             raise UsageError(f"to score {self.field!r} with offsets, pass this connector to use()")
         return False

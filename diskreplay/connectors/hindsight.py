@@ -11,7 +11,7 @@ from diskreplay.batch import Array, Batch, Episode
 from diskreplay.connectors import observations, trees
 from diskreplay.connectors.config import Configurable, register
 from diskreplay.errors import UsageError
-from diskreplay.store.connectors import Undo, restorer
+from diskreplay.store.connectors import SCORERS, Undo, restorer
 
 
 @register
@@ -87,6 +87,9 @@ class HindsightGoals(Configurable):
             goals = self._reader.get(goal_ids[goal_ids >= 0], fields=self._outcome)[self._outcome]
             if "reward" in batch:
                 rewards = self._rewards(batch, ids[goal_ids >= 0], goals)
+                # An earlier curiosity's bonus is part of the reward that is being replaced.
+                if vars(batch).get(SCORERS) and "intrinsic_reward" in batch:
+                    rewards = rewards + batch["intrinsic_reward"][chosen].ravel()
                 _fill(batch, "reward", chosen, rewards, ())
             for name in (f"obs/{self.desired}", f"next_obs/{self.desired}"):
                 if name in batch:
@@ -105,6 +108,11 @@ class HindsightGoals(Configurable):
             raise UsageError("HindsightGoals relabels draws: pass it to use(), with on='sample'")
         if observations.has_offsets(batch, "reward"):
             raise UsageError("HindsightGoals cannot recompute 'reward' with offsets; use n_step")
+        goals = f"obs/{self.desired}", f"next_obs/{self.desired}"
+        if any(observations.is_rescaled(batch, name) for name in goals):
+            raise UsageError(
+                "HindsightGoals writes unscaled goals; use it before NormalizeObservations"
+            )
         schema, shapes = self._reader.schema, set()
         for name in (self._outcome, f"obs/{self.desired}"):
             if name not in schema:

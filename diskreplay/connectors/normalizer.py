@@ -81,6 +81,8 @@ class NormalizeObservations(Configurable):
                     scaled[path][~batch.mask] = 0
         for top in [key for key in batch if any(is_under(path, key) for path in scaled)]:
             batch[top] = trees.map_leaves(scaled.get, top, batch[top])
+        if not batch.arriving:
+            observations.mark_rescaled(batch, names)
         return batch
 
     def normalize(self, obs: Any) -> Any:

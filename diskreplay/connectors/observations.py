@@ -14,6 +14,9 @@ from diskreplay.schema.nesting import is_under
 Parts = dict[str, Array]
 Shapes = dict[str, tuple[int, ...]]
 
+# A hidden attribute of a batch: the fields that a connector has put on another scale.
+_RESCALED = "_rescaled"
+
 
 def field_name(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
@@ -41,6 +44,15 @@ def parts_in(batch: Batch, field: str) -> Parts:
 
 def has_offsets(batch: Batch, field: str) -> bool:
     return any(is_under(name, field) or is_under(field, name) for name in batch.valid)
+
+
+def mark_rescaled(batch: Batch, fields: list[str]) -> None:
+    vars(batch)[_RESCALED] = (*vars(batch).get(_RESCALED, ()), *fields)
+
+
+def is_rescaled(batch: Batch, field: str) -> bool:
+    names = vars(batch).get(_RESCALED, ())
+    return any(is_under(name, field) or is_under(field, name) for name in names)
 
 
 def shapes_of(parts: Parts) -> Shapes:
