@@ -21,6 +21,7 @@ from diskreplay import checks, conditions
 from diskreplay.errors import Error, NoSuchEpisode, UsageError
 from diskreplay.multi.discovery import Addresses, Options
 from diskreplay.viewer.api import Api, Query
+from diskreplay.viewer.peers import is_stranger
 from diskreplay.viewer.stores import Stores
 from diskreplay.viewer.tracker import Choice
 
@@ -139,11 +140,17 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 60
     server: _Server
 
+    def setup(self) -> None:
+        super().setup()
+        self._is_stranger = is_stranger(self.client_address, self.connection.getsockname())
+
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
         hosts = self.headers.get_all("Host", [])
         if self.server.is_closed:
             self.close_connection = True
+        elif self._is_stranger:
+            self._refuse(HTTPStatus.FORBIDDEN, "the viewer answers only to the user who started it")
         elif len(hosts) != 1 or not _OWN_HOST.fullmatch(hosts[0]):
             self._refuse(HTTPStatus.FORBIDDEN, "the viewer answers only to 127.0.0.1 and localhost")
         elif not path.startswith("/api/"):

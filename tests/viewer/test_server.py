@@ -1,7 +1,9 @@
+import os
 import re
 import shutil
 import signal
 import socket
+import sys
 import threading
 import zlib
 from urllib.parse import urlsplit
@@ -37,6 +39,27 @@ def test_only_loopback_names_are_answered(serve, store):
             "",
         ):
             assert request(url, page, headers={"Host": host})[0] == 403
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs a second user")
+@pytest.mark.parametrize("host", ["127.0.0.1", "::ffff:127.0.0.1"])
+def test_another_user_of_the_machine_is_refused(serve, store, host):
+    port = urlsplit(serve(store).url).port
+
+    def status_for(user):
+        os.seteuid(user)
+        try:
+            client = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except OSError:
+            pytest.skip("needs IPv6")
+        finally:
+            os.seteuid(0)
+        with client, client.makefile("rb") as answer:
+            client.connect((host, port))
+            client.sendall(b"GET /api/summary HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            return int(answer.readline().split()[1])
+
+    assert (status_for(0), status_for(65534)) == (200, 403)
 
 
 def test_other_sites_get_no_data(serve, store):
