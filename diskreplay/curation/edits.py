@@ -103,9 +103,15 @@ def change_fields(
 
 
 def _field_of(name: str, value: Any) -> Field:
-    """A fraction on a command line has no width, and training goes by float32."""
+    """A fraction on a command line has no width. Training goes by float32, if that keeps every
+    digit that was typed."""
     field = usual_field(name, [value])
-    return Field(field.shape, np.float32) if field.dtype.kind == "f" else field
+    if field.dtype.kind != "f":
+        return field
+    typed = np.asarray(value, np.float64)
+    with np.errstate(over="ignore"):
+        printed = typed.astype(np.float32).astype(str).astype(np.float64)
+    return Field(field.shape, np.float32 if np.array_equal(printed, typed, True) else np.float64)
 
 
 def compact(url: str) -> None:

@@ -109,6 +109,14 @@ def test_fields_drops_renames_and_adds_in_one_commit(run, store):
     assert (after["day"][0], after["lab"][-1], after["offset"][5].tolist()) == (2, "east", [0.5, 1])
 
 
+def test_an_added_number_keeps_every_digit(run, store):
+    adding = "--add", "began=1700000000.25", "--add", "place=[37.774929, 0]", "--add", "gain=0.1"
+    assert run("fields", store, *adding).status == 0
+    found = everything(store)
+    assert (found["began"][0].item(), found["place"][0].tolist()) == (1700000000.25, [37.774929, 0])
+    assert found["gain"].dtype == np.float32
+
+
 def test_stats_gives_each_element(run, store):
     obs = everything(store)["obs"]
     found = run("stats", store, "--json", "--elements").json["elements"]["obs"]
