@@ -2,9 +2,8 @@
 
 import os
 import shutil
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import permutations
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from diskreplay.backends.registry import open_backend
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.errors import Error, UsageError
+from diskreplay.scratch import fresh_name, scratch_folder
 from diskreplay.storage.log import Log
 from diskreplay.urls import absolute_url, shown_url
 from diskreplay.view import store_of
@@ -40,7 +40,7 @@ class Destination:
         if stage or not ("://" in self.url or os.path.lexists(self.url)):
             path = Path(self.url)
             self._new_folders = [each for each in path.parents if not os.path.lexists(each)]
-            hidden = f".{path.name[:100]}.partial-{uuid.uuid4().hex[:8]}"
+            hidden = fresh_name(f".{path.name[:100]}.partial-")
             self.workplace = str(path.parents[len(self._new_folders)] / hidden / path.name)
 
     def claim(self) -> None:
@@ -76,10 +76,6 @@ class Destination:
         for folder in self._new_folders:
             with suppress(OSError):
                 folder.rmdir()
-
-    def remove_staging(self) -> None:
-        if self.workplace != self.url:
-            shutil.rmtree(os.path.dirname(self.workplace), ignore_errors=True)
 
 
 @contextmanager
@@ -131,23 +127,23 @@ def new_path(path: Path) -> Iterator[Path]:
     _require_free(path)
     destination = Destination(path, stage=True)
     with _published([destination]):
-        Path(destination.workplace).parent.mkdir()
         yield Path(destination.workplace)
 
 
 @contextmanager
 def _published(destinations: Sequence[Destination]) -> Iterator[None]:
-    try:
-        yield
-        for destination in destinations:
-            destination.publish()
-    except BaseException:
-        for destination in reversed(destinations):
-            destination.withdraw()
-        raise
-    finally:
-        for destination in destinations:
-            destination.remove_staging()
+    with ExitStack() as staging:
+        try:
+            for destination in destinations:
+                if destination.workplace != destination.url:
+                    staging.enter_context(scratch_folder(Path(destination.workplace).parent))
+            yield
+            for destination in destinations:
+                destination.publish()
+        except BaseException:
+            for destination in reversed(destinations):
+                destination.withdraw()
+            raise
 
 
 @contextmanager

@@ -55,3 +55,12 @@ def test_a_file_takes_the_place_of_an_empty_folder_only_at_the_end(tmp_path, pat
     with transaction.new_path(path) as scratch:
         scratch.write_text("whole")
     assert list(tmp_path.rglob("*")) == [path] and path.read_text() == "whole"
+
+
+def test_work_in_progress_and_lookalike_folders_are_not_taken_for_abandoned(tmp_path, path):
+    (lookalike := tmp_path / f".{path.name}.partial-0123abcd").mkdir()
+    with transaction.new_path(path) as scratch:
+        scratch.write_text("whole")
+        with pytest.raises(KeyboardInterrupt), transaction.new_path(path):
+            raise KeyboardInterrupt
+    assert path.read_text() == "whole" and set(tmp_path.iterdir()) == {path, lookalike}

@@ -1,19 +1,19 @@
 """How large a store will be, judged by writing a sample of its steps to a temporary one."""
 
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from diskreplay import buffer
 from diskreplay.buffer import Buffer
+from diskreplay.scratch import temporary_folder
 
 
 @contextmanager
 def trial_store(settings: Mapping[str, Any], cache: str) -> Iterator[Buffer]:
     with (
-        tempfile.TemporaryDirectory(prefix="diskreplay-") as folder,
-        buffer.open(folder, flush_every=None, cache=cache, **settings) as trial,
+        temporary_folder() as folder,
+        buffer.open(folder / "trial", flush_every=None, cache=cache, **settings) as trial,
     ):
         yield trial
 

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -12,6 +11,7 @@ from typing import Any
 from diskreplay import transaction
 from diskreplay.errors import Error, StorageError, UsageError
 from diskreplay.formats.job import Job
+from diskreplay.scratch import temporary_folder
 from diskreplay.urls import Secrets, absolute_url, shown_url
 
 Options = Mapping[str, Any] | None
@@ -28,11 +28,11 @@ def fetched(source: Any, options: Options, job: Job) -> Iterator[Path]:
     if "://" not in (url := absolute_url(source)):
         yield Path(url)
         return
-    with tempfile.TemporaryDirectory(prefix="diskreplay-") as folder:
+    with temporary_folder() as folder:
         with _requests("read", url, options):
             files, root = _connect(url, options)
             path = Path(folder, PurePosixPath(root.partition("?")[0]).name or "dataset")
-            _download(files, _listing(files, root, path, url), url, folder)
+            _download(files, _listing(files, root, path, url), url, str(folder))
         job.aliases[str(path)] = shown_url(url)
         try:
             yield path
@@ -50,7 +50,7 @@ def new_dataset(dest: Any, options: Options) -> Iterator[Path]:
     with _requests("write", url, options):
         files, root = _connect(url, options)
         _require_free(files, root, url)
-    with tempfile.TemporaryDirectory(prefix="diskreplay-") as folder:
+    with temporary_folder() as folder:
         yield (path := Path(folder, PurePosixPath(root).name or "dataset"))
         with _requests("write", url, options):
             _require_free(files, root, url)

@@ -1,7 +1,6 @@
 """An episode as a GIF or an MP4 file."""
 
 import os
-import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from fractions import Fraction
@@ -16,6 +15,7 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData, StorageError, UsageError, import_extra
 from diskreplay.multi.discovery import Addresses, Options, addresses, find_stores
+from diskreplay.scratch import fresh_name, scratch_folder
 from diskreplay.viewer import sources
 from diskreplay.viewer.pictures import Camera, camera_names, is_camera
 from diskreplay.viewer.returns import has_returns, sum_rewards
@@ -241,19 +241,18 @@ class Gif(Encoder):
 
 def _write(target: Path, encoder: Gif | Mp4, frames: Iterable[Array]) -> None:
     """The file appears whole or not at all."""
-    partial = target.absolute().with_name(f".{secrets.token_hex(8)}.partial")
+    hidden = target.absolute().with_name(fresh_name(f".{target.name[:50]}.partial-"))
     try:
-        container, stream = encoder.open(partial)
-        with container:
-            stream.width, stream.height = encoder.size
-            for frame in frames:
-                container.mux(stream.encode(encoder.convert(frame)))
-            container.mux(stream.encode())
-        partial.replace(target)
+        with scratch_folder(hidden):
+            container, stream = encoder.open(hidden / "partial")
+            with container:
+                stream.width, stream.height = encoder.size
+                for frame in frames:
+                    container.mux(stream.encode(encoder.convert(frame)))
+                container.mux(stream.encode())
+            (hidden / "partial").replace(target)
     except encoder.av.FFmpegError as error:
         raise StorageError(f"could not write {target}: {error.strerror}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _codes(rgb: Array) -> Array:

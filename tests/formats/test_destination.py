@@ -135,3 +135,16 @@ def test_a_bucket_gets_all_or_nothing(tiny, source, tmp_path, moto_server, monke
     export_dataset(url, tmp_path / "back.npz", "npz", **reach)
     with np.load(tmp_path / "back.npz") as file:
         assert file["action"].tolist() == [500, 501, 502, *range(0, 1000, 10)]
+
+
+def test_the_next_import_removes_what_a_killed_one_left(source, tmp_path, path, monkeypatch):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    for options in "", ", dry_run=True":
+        program = KILLED.replace("progress=stop", "progress=stop" + options)
+        assert subprocess.run([sys.executable, "-c", program, source, path]).returncode == -9
+    assert len([*tmp_path.glob(".*.partial-*"), *temporary.iterdir()]) == 2
+    import_dataset(source, path, dry_run=True)
+    import_dataset(source, path)
+    assert {*tmp_path.iterdir(), *temporary.iterdir()} == {source, temporary, path}
