@@ -24,10 +24,8 @@ class Tally:
     def add(self, values: Array) -> Array:
         """Returns the counts of these rows alone, with a row for each possible value."""
         counts = np.zeros((256**values.itemsize, values.shape[1]), np.int64)
-        for start in range(0, len(values), 4 * _BATCH_VALUES):
-            for own, column in zip(
-                counts.T, values[start : start + 4 * _BATCH_VALUES].T, strict=True
-            ):
+        for start in range(0, len(values), _BATCH_VALUES):
+            for own, column in zip(counts.T, values[start : start + _BATCH_VALUES].T, strict=True):
                 own += np.bincount(column, minlength=len(own))
         self._counts = self._counts + counts
         return counts
