@@ -34,7 +34,6 @@ class Members:
     """
 
     parts: Parts
-    fields: list[str] | None = None
     _by_url: dict[str, StorePopulation]
 
     def __init__(

@@ -79,10 +79,6 @@ class Mix(StoreSet["Mix"]):
     sampling call raises `NotEnoughData`, and samples from none.
     """
 
-    _shuffle = False
-    _chosen: list[str] | None = None
-    _projection: Projection | None = None
-
     def __init__(
         self,
         sources: list[Source[Any]],
@@ -98,6 +94,7 @@ class Mix(StoreSet["Mix"]):
         # The fraction of a row that each source is owed, so that shares are exact in the long run.
         self._owed = np.zeros(len(sources))
         self._schemas: list[object] = []
+        self._projection: Projection | None = None
         self._closed = False
 
     @property

@@ -4,7 +4,6 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -73,9 +72,6 @@ class ReplayDataset(BatchedDataset):
     removed.
     """
 
-    _transform: Transform | None = None
-    left_out: Mapping[str, int] = MappingProxyType({})  # Release 1.0's pickles did not count them.
-
     def __init__(self, source: Any, *, transform: Transform | None = None, **options: Any) -> None:
         self._source, self._transform = readable(source), checked_transform(transform)
         call = self._source.sample_sequences if "length" in options else self._source.get
@@ -118,9 +114,6 @@ class ReplayDataset(BatchedDataset):
 
 class _Sequences:
     """Which steps start a sequence, and which steps follow each."""
-
-    _stack = 1  # Release 1.0's pickles lack these.
-    left_out: dict[str, int] = {}  # noqa: RUF012
 
     def __init__(self, source: Any, length: int, pad: bool, stack: int) -> None:
         self._length, self._stack = length, stack

@@ -50,11 +50,6 @@ class IterableReplayDataset(IterableDataset[Batch]):
     Raises: `UsageError` for an unknown option.
     """
 
-    _world_size: int | None = None
-    _transform: Transform | None = None
-    _progress: _Progress | None = None
-    _resumed: dict[str, Any] | None = None
-
     def __init__(
         self,
         source: Any,
@@ -80,6 +75,8 @@ class IterableReplayDataset(IterableDataset[Batch]):
         call = getattr(self._source, self._call)
         self._options = checked_options("IterableReplayDataset", call, options)
         self._epochs = 0
+        self._progress: _Progress | None = None
+        self._resumed: dict[str, Any] | None = None
 
     def __len__(self) -> int:
         if self._batches is None:
