@@ -74,6 +74,11 @@ def shown_url(url: str) -> str:
     return "::".join(repr(Address.of(hop)) if "://" in hop else hop for hop in url.split("::"))
 
 
+def is_secret_name(name: object) -> bool:
+    """Whether an option of this name may be a credential."""
+    return bool(_SECRET_NAME.search(str(name)))
+
+
 class Secrets:
     """Whatever in a URL, its options or the environment may be a credential."""
 
@@ -92,13 +97,13 @@ class Secrets:
 def _in_url(url: str) -> Iterator[str]:
     for address in (Address.of(hop) for hop in url.split("::") if "://" in hop):
         yield from (address.query, *address.login.split(":", 1))
-        yield from (value for name, value in parse_qsl(address.query) if _SECRET_NAME.search(name))
+        yield from (value for name, value in parse_qsl(address.query) if is_secret_name(name))
 
 
 def _in_options(value: Any, is_secret: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
-            yield from _in_options(inner, is_secret or bool(_SECRET_NAME.search(str(name))))
+            yield from _in_options(inner, is_secret or is_secret_name(name))
     elif isinstance(value, list | tuple):
         for inner in value:
             yield from _in_options(inner, is_secret)
