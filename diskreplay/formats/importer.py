@@ -325,9 +325,9 @@ def _add_all(blocks: Iterable[_Block], target: _Target, job: Job) -> Mapping[str
                 buffer.end_episode(_STREAM, metadata=metadata)
             _extend(buffer, steps)
             budget -= sum(column.nbytes for column in steps.columns.values())
-        fields, metadata = fields or buffer.schema, steps.metadata
-        _note_rounding(steps, fields, job)
         gather_facts(facts, steps)
+        fields, metadata = fields or buffer.schema, _own_metadata(steps, facts | known, job)
+        _note_rounding(steps, fields, job)
     _give_warnings(job)
     job.count("steps past the store's capacity, so evicted", int(max(job.steps - target.room, 0)))
     if metadata is not None and (job.dropped_steps or job.repeated_observations):
@@ -335,6 +335,14 @@ def _add_all(blocks: Iterable[_Block], target: _Target, job: Job) -> Mapping[str
     buffer.end_episode(_STREAM, metadata=metadata)
     _describe(buffer, known, job.metadata if job.has_metadata else facts, job)
     return fields
+
+
+def _own_metadata(episode: Recording, facts: dict[str, Any], job: Job) -> Any:
+    """An episode describes its dataset only if the store's metadata describes another."""
+    about = episode.fact("dataset")
+    if job.has_metadata or about is None or about != facts.get("dataset"):
+        return episode.metadata
+    return {key: value for key, value in episode.metadata.items() if key != "dataset"}
 
 
 def _describe(buffer: Buffer, known: dict[str, Any], facts: dict[str, Any], job: Job) -> None:

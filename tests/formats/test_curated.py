@@ -36,9 +36,11 @@ def test_every_part_of_a_dataset_has_its_joint_names(run, path, tmp_path, is_old
     source = dataset("lerobot-v2-gr00t")
     import_dataset(source, path, exclude="obs/images")
     with dr.open(path) as buffer:
-        assert buffer.metadata["dataset"] == buffer.episodes[0].metadata["dataset"]
+        assert "features" in buffer.metadata["dataset"]
+        assert "dataset" not in buffer.episodes[0].metadata
         assert (buffer.metadata["fps"], buffer.metadata["robot_type"]) == (20, "GR1ArmsOnly")
-        if is_old:  # Release 1.0 gave a store no metadata.
+        if is_old:  # Release 1.0 gave a store no metadata, and described it in its first episode.
+            buffer.update_episodes(0, {"dataset": buffer.metadata["dataset"]})
             buffer.update_metadata(dict.fromkeys(buffer.metadata))
         export_dataset(buffer.view(episodes=[3]), tmp_path / "view.out", "lerobot")
     assert not run("split", path, tmp_path / "a", tmp_path / "b", "--fractions", "60/40").status

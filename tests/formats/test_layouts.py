@@ -65,7 +65,7 @@ def test_every_layout_gives_the_same_episodes(write, tmp_path, path, place, fina
         if final:
             same(episode["next_obs"], columns["observations"][1:])
     assert ("next_obs" in episodes[0]) == final != mentions(report, "--observed after")
-    assert in_files or episodes[0].metadata["dataset"] == {"version": 3}
+    assert in_files or dr.open(path, "r").metadata["dataset"] == {"version": 3}
 
 
 @pytest.mark.parametrize("listing", [{"episode_ends": [4, 7, 12]}, {"traj_lengths": [4, 3, 5]}])

@@ -178,7 +178,18 @@ def test_a_column_of_the_wrong_length_is_named(tmp_path, path):
 def test_scalars_and_small_extras_become_metadata(tmp_path, path):
     extras = {"metadata/algorithm": "SAC", "metadata/bias": np.arange(10), "version": 2}
     _, episodes = imported(write_hdf5(tmp_path / "a.h5", flat_columns() | extras), path)
-    assert episodes[0].metadata["dataset"] == extras | {"metadata/bias": list(range(10))}
+    assert dr.open(path, "r").metadata["dataset"] == extras | {"metadata/bias": list(range(10))}
+    assert "dataset" not in episodes[0].metadata
+
+
+def test_a_second_datasets_facts_stay_with_its_first_episode(tmp_path, path):
+    for version in (1, 2, 1):
+        source = write_hdf5(tmp_path / f"{version}.h5", flat_columns() | {"version": version})
+        import_dataset(source, path)
+    with dr.open(path, "r") as buffer:
+        assert buffer.metadata["dataset"] == {"version": 1}
+        facts = [(each.metadata or {}).get("dataset") for each in buffer.episodes]
+    assert list(filter(None, facts)) == [facts[len(facts) // 3]] == [{"version": 2}]
 
 
 def test_a_folder_of_npz_episodes_is_read_in_order_with_final_observations(tmp_path, path):
