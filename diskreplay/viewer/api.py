@@ -49,7 +49,7 @@ class Query:
 class Api:
     """`routes` maps each name to a function that returns JSON values, or bytes.
 
-    An episode is named `STORE:ID`, with its store's own id, or by its id in the whole set.
+    An episode is named `STORE:ID`, with its store's own id, or by that id alone in a lone store.
     """
 
     def __init__(self, stores: Stores) -> None:
@@ -112,7 +112,8 @@ class Api:
 
     def _locate(self, ref: str) -> tuple[Tracker, int]:
         name, _, digits = ref.rpartition(":")
-        return self._stores.locate(name, _whole("an episode's id", digits))
+        own_id = _whole("an episode's id", digits)
+        return self._stores.named(name), own_id
 
     def _id_in_set(self, ref: str) -> int:
         """-1 if it names nothing."""

@@ -15,7 +15,7 @@ import diskreplay as dr
 from diskreplay.conditions import Conditions
 from diskreplay.errors import Error, UsageError
 from diskreplay.multi.discovery import Addresses, Options, addresses, nothing_at, stores_at
-from diskreplay.multi.numbering import LOCAL, SHIFT, Numbering
+from diskreplay.multi.numbering import Numbering
 from diskreplay.multi.union import each
 from diskreplay.urls import shown_url
 from diskreplay.viewer import sources
@@ -62,14 +62,14 @@ class Stores:
         self._arrange()
         return any(changes) or before != (self.shown, self.warnings, self.awaited)
 
-    def locate(self, name: str, episode_id: int) -> tuple[Tracker, int]:
-        """A store and its own id for an episode. With no name, the id is that of the whole set."""
+    def named(self, name: str) -> Tracker:
+        """A lone store needs no name."""
         for tracker in self.shown.values():
-            if tracker.name == name if name else tracker.number == episode_id >> SHIFT:
-                return tracker, episode_id if name else episode_id & LOCAL
+            if tracker.name == name or not (name or self.is_set):
+                return tracker
         if name:
             raise KeyError(f"this viewer shows no store named {name!r}")
-        raise KeyError(f"episode {episode_id} is in none of this viewer's stores")
+        raise KeyError("no store is named; write the episode as STORE:ID")
 
     def doubt_about(self, where: Conditions) -> str:
         """A warning, if no store's episodes have one of the keys."""
@@ -100,15 +100,9 @@ class Stores:
 
         opened = dict(zip(urls, each(open_reader, urls, self._is_remote), strict=True))
         self._failures = {url: error for url, error in opened.items() if isinstance(error, Error)}
-        for url, number in self._number([url for url in urls if url not in self._failures]):
-            name = name_of(url, self._addresses)
+        for url in (url for url in urls if url not in self._failures):
+            name, number = name_of(url, self._addresses), self._numbering.assign(url, 0)
             self._trackers[url] = Tracker(opened[url], name, number, self._choice)
-
-    def _number(self, urls: list[str]) -> list[tuple[str, int]]:
-        """As `open_many` numbers them, since the bookmarks of release 1.0 hold its ids."""
-        if not self.is_set:
-            return [(url, 0) for url in urls]
-        return list(self._numbering.assign_by_name({url: url for url in urls}).items())
 
     def _arrange(self) -> None:
         """The fields stay while any store has them, and are otherwise the most common ones."""

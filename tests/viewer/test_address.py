@@ -108,18 +108,10 @@ def test_a_bookmark_keeps_its_step_through_eviction_or_says_that_it_is_gone(page
     expect_step(page, 0, first=15)
 
 
-def test_the_bookmarks_of_release_1_open_the_same_steps(page, serve, tmp_path):
-    for first, name in enumerate(["run-0", "run-7", "other", "more"]):
+def test_an_address_may_leave_out_the_store_only_if_there_is_one(page, serve, tmp_path):
+    for first, name in enumerate(["run-0", "run-7"]):
         write(tmp_path / name, film(5), film(5, first=100 * first))
-    with dr.open_many(tmp_path) as many:
-        firsts = {each.id: -each["action"][0] for each in many.episodes if each.id % 2}
-        homes = {number: many.locate(number)[0].rpartition("/")[2] for number in firsts}
-    assert max(firsts) > 2**53
-    url = serve(tmp_path).url
-    for number, first in firsts.items():
-        page.goto(f"{url}#episode={number}&step=3")
-        expect_address(page, store=homes[number], episode=1, step_id=8)
-        expect_step(page, 3, first)
-        expect(page.locator("tr[aria-current]")).to_have_attribute("data-id", str(number))
+    page.goto(f"{serve(tmp_path).url}#episode=1&step=2")
+    expect(page.locator("body")).to_contain_text("write the episode as STORE:ID")
     page.goto(f"{serve(tmp_path / 'run-7').url}#episode=1&step=2")
     expect_step(page, 2, first=100)

@@ -154,7 +154,7 @@ def test_several_stores_read_as_one(serve, tmp_path, form):
     settled(viewer, steps=6)
     rows = ask(viewer, "episodes", sort="return")["rows"]
     assert [(row["store"], row["return"]) for row in rows] == [("run-0", "3"), ("run-1", "33")]
-    key = ask(viewer, "episode", id=rows[1]["id"])["key"]
+    key = ask(viewer, "episode", id=rows[1]["ref"])["key"]
     assert ask(viewer, "values", key=key, field="action") == [["10"], ["11"], ["12"]]
     with dr.open(tmp_path / ("run-0" if form == "list" else "run-2")) as buf:
         buf.add_episode(episode(100, 2))

@@ -6,7 +6,7 @@ import { isSame, queryOf } from "./common.js";
 const WRITE_MS = 350; // Browsers limit how often the address may change.
 const DEFAULTS = {
   store: "",
-  episode: "", // The store's own id. With no store, an id in the whole set.
+  episode: "", // The store's own id. A lone store need not be named.
   step_id: "",
   step: "", // A step's number. It gives way to the id, which eviction does not shift.
   final: "", // Set on the observation that follows the step.
