@@ -74,7 +74,7 @@ def collect(
         options |= {"storage_options": storage_options, "seed": seed}
         buffer = open_for(store, plain[0].observation_space, plain[0].action_space, **options)
         stack.callback(buffer.flush if buffer is store else buffer.close)
-        recorded = [_Recorded(env, buffer, stream=row) for row, env in enumerate(plain)]
+        recorded = [_Recorded(env, buffer) for env in plain]
         for env in reversed(recorded):
             stack.callback(env.close)
         recorded[0].describe_store()

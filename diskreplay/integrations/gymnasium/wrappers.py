@@ -1,6 +1,9 @@
 """Wrappers that store each transition as it happens."""
 
+import itertools
 import os
+import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -24,6 +27,9 @@ Store = Buffer | str | os.PathLike[str]
 # episodes they go with only one in this many steps, which any sizeable part of a store still has.
 DESCRIBED_EPISODES = 256
 DESCRIBED_EVERY = 1000
+
+_open: weakref.WeakSet["_Recording"] = weakref.WeakSet()
+_claiming = threading.Lock()
 
 
 def open_for(store: Store, observation_space: Any, action_space: Any, **options: Any) -> Buffer:
@@ -75,6 +81,17 @@ class _Recording:
         self.begun: set[int | str] = set()
         self.buffer = open_for(store, observation_space, action_space)
         self._owns_buffer = self.buffer is not store
+        self._streams: list[int | str] = []
+
+    def claim(self, given: Sequence[int | str] | None, count: int) -> list[int | str]:
+        """The given streams, or the lowest numbers that no other wrapper of the buffer has."""
+        with _claiming:
+            others = [each for each in _open if each.buffer is self.buffer]
+            taken = {stream for each in others for stream in each._streams}  # noqa: SLF001
+            free = (number for number in itertools.count() if number not in taken)
+            self._streams = list(given or itertools.islice(free, count))
+            _open.add(self)
+        return self._streams
 
     def restart(self, stream: int | str, seed: Any) -> None:
         """Also cuts an episode that an earlier run left open, which the next step might match."""
@@ -95,6 +112,8 @@ class _Recording:
                 for stream in sorted(self.begun, key=str):
                     self.finish(stream)
         finally:
+            with _claiming:
+                _open.discard(self)
             if self._owns_buffer:
                 self.buffer.close()
 
@@ -115,7 +134,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     Args:
         store: an open buffer, or a path or URL, which is opened here and closed by `close`.
-        stream: a name that tells this environment apart from others that share the buffer.
+        stream: a name that tells this environment apart from others that share the buffer. The
+            default, 0, stands for the lowest number that no other open wrapper of it has.
         metadata: more JSON to keep with each episode.
 
     Raises: `UsageError` for a vector environment, or a space that cannot be stored; `SchemaError`
@@ -133,9 +153,10 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise UsageError("this is a vector environment; wrap it in RecordVector")
         super().__init__(env)
-        self._stream = checks.label("a stream", stream)
+        stream = checks.label("a stream", stream)
         self._spaces = env.observation_space, env.action_space
         self._recording = _Recording(store, _origin(env), *self._spaces, metadata)
+        (self._stream,) = self._recording.claim(None if stream == 0 else [stream], 1)
         self._obs: Any = None
 
     @property
@@ -196,7 +217,8 @@ class RecordVector(gymnasium.vector.VectorWrapper):
     It works as `Record` does, in any autoreset mode. Each environment is a stream.
 
     Args:
-        streams: a name for each environment. By default they are 0 to `num_envs` - 1.
+        streams: a name for each environment. By default they are the lowest numbers that no
+            other open wrapper of the buffer has.
 
     Raises: the errors of `Record`, and `UsageError` if `env` is not a vector environment.
     """
@@ -212,11 +234,12 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         if not isinstance(env, gymnasium.vector.VectorEnv):
             raise UsageError("this is not a vector environment; wrap it in Record")
         super().__init__(env)
-        self._names = checked_names(streams, env.num_envs)
-        self._streams = None if streams is None else self._names
+        given = None if streams is None else checked_names(streams, env.num_envs)
         self._is_same_step = _autoreset_mode(env) == "SameStep"
         self._spaces = env.single_observation_space, env.single_action_space
         self._recording = _Recording(store, _vector_origin(env), *self._spaces, metadata)
+        self._names = self._recording.claim(given, env.num_envs)
+        self._streams = None if self._names == list(range(env.num_envs)) else self._names
         self._obs: Any = None
         self._resetting = np.zeros(env.num_envs, bool)  # Whose next row is not a transition.
 

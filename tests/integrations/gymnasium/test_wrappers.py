@@ -195,6 +195,25 @@ def test_a_long_run_of_short_episodes_repeats_the_spaces_only_now_and_then(path)
     assert {each["v"] for each in found} == {3}
 
 
+def test_wrappers_that_share_a_buffer_keep_their_episodes_apart(path):
+    logged = counting(4)
+    with dr.open(path) as buffer:
+        singles = [start(Record(env, buffer)) for env in logged[:2]]
+        several = start(RecordVector(vector(logged[2:], "NextStep"), buffer))
+        for _ in range(9):
+            play(several, "NextStep", 1)
+            for env in singles:
+                if any(env.step(1)[2:4]):
+                    env.reset()
+        for env in (*singles, several):
+            env.close()
+        for stream, env in enumerate(logged):
+            assert_stored(buffer, stream, env.episodes)
+        with Record(Counting(), buffer) as later:
+            later.reset(), later.step(0)
+        assert buffer.episodes.table()["stream"][-1] == 0
+
+
 def test_closing_works_after_the_buffer_has_closed(path):
     with dr.open(path) as buffer:
         env = start(Record(Counting(), buffer))
