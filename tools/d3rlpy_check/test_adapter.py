@@ -14,7 +14,7 @@ from d3rlpy.dataset import TransitionMiniBatch as MiniBatch
 import diskreplay as dr
 from diskreplay.formats import import_dataset
 from diskreplay.integrations.d3rlpy import DiskReplayBuffer
-from tests.support import ROOT, dataset, fingerprint
+from tests.support import ROOT, dataset, fingerprint, python
 
 QUIET = {"show_progress": False, "logger_adapter": d3rlpy.logging.NoopAdapterFactory()}
 
@@ -144,3 +144,18 @@ def test_the_manuals_example_runs_and_the_signature_is_kept(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     exec((ROOT / "docs/d3rlpy.md").read_text().split("```")[1].removeprefix("python"), {})
     assert list(inspect.signature(DiskReplayBuffer).parameters) == ["source", "env", "options"]
+
+
+@pytest.mark.parametrize("ending", ["del replay", ""])
+def test_the_newest_step_is_stored_though_the_adapter_is_never_closed(tmp_path, ending):
+    python(f"""
+import numpy as np
+from diskreplay.integrations.d3rlpy import DiskReplayBuffer
+
+replay = DiskReplayBuffer({str(tmp_path / "store")!r})
+for t in range(3):
+    replay.append(np.float32([t]), t, 1.0)
+{ending}
+""")
+    (episode,) = dr.open(tmp_path / "store", "r").episodes
+    assert (episode["action"].tolist(), episode.ended) == ([0, 1, 2], "truncated")

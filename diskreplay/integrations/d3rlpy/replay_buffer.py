@@ -2,7 +2,9 @@
 
 import inspect
 import os
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any, BinaryIO, NoReturn
 
@@ -52,7 +54,7 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
         self._source: Any = None if is_address else source
         self._is_writing = not is_address
         self._reading: Reader | None = None
-        self._last: dict[str, Any] | None = None  # It waits until we know how it ends.
+        self._held: _Held | None = None
         self._info: d3.DatasetInfo | None = None
         self._unfinished: tuple[int, int] | None = None  # Episodes: all, and not terminated.
 
@@ -78,22 +80,16 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
         writer.
         """
         store = self._writer()
+        if self._held is None or self._held.store is not store:
+            self._held = _Held(store)
+            weakref.finalize(self, self._held.end_if_open)  # Also at exit, before the store closes.
         observation = tuple(observation) if isinstance(observation, list) else observation
-        step = deepcopy({"obs": observation, "action": action, "reward": reward})
-        if self._last is not None:
-            store.add(_fitted(store.schema, self._last, step["obs"], None))
-        self._last = step
+        self._held.replace(deepcopy({"obs": observation, "action": action, "reward": reward}))
 
     def clip_episode(self, terminated: bool) -> None:
         """Ends the open episode, as terminated or else as truncated."""
-        if self._last is None:
-            return
-        store, ending = self._writer(), "terminated" if terminated else "truncated"
-        if terminated or not _has_next(store.schema):
-            zeros = map_leaves(np.zeros_like, self._last["obs"])
-            store.add(_fitted(store.schema, self._last, zeros, ending))
-        store.end_episode()
-        self._last = self._unfinished = None
+        if self._held is not None and self._held.end(terminated):
+            self._unfinished = None
 
     def append_episode(self, episode: Any) -> None:
         """Adds a whole d3rlpy episode, after ending any open one."""
@@ -223,6 +219,37 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
             size = 1 + int(max(source.get(ids, fields="action")["action"].max() for ids in blocks))
         signatures = first.observation_signature, first.action_signature, first.reward_signature
         return d3.DatasetInfo(*signatures, space, size)
+
+
+class _Held:
+    """The newest step, which waits until we know whether it ends its episode."""
+
+    def __init__(self, store: dr.Buffer) -> None:
+        self.store, self._pid = store, os.getpid()
+        self._step: dict[str, Any] | None = None
+
+    def replace(self, step: dict[str, Any]) -> None:
+        if self._step is not None:
+            self.store.add(_fitted(self.store.schema, self._step, step["obs"], None))
+        self._step = step
+
+    def end(self, terminated: bool) -> bool:
+        """False if no episode was open."""
+        if self._step is None:
+            return False
+        store, ending = self.store, "terminated" if terminated else "truncated"
+        if terminated or not _has_next(store.schema):
+            zeros = map_leaves(np.zeros_like, self._step["obs"])
+            store.add(_fitted(store.schema, self._step, zeros, ending))
+        store.end_episode()
+        self._step = None
+        return True
+
+    def end_if_open(self) -> None:
+        """A forked child leaves the step to its parent."""
+        if os.getpid() == self._pid:
+            with suppress(dr.UsageError):  # The caller has closed its own buffer.
+                self.end(False)
 
 
 def _has_next(schema: dict[str, dr.Field]) -> bool:
