@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from ray.rllib.algorithms.dqn import DQN
 
 from diskreplay.errors import UsageError
+from diskreplay.integrations import credentials
 from diskreplay.integrations.rllib.checkpoints import SavesPart, extended
 from diskreplay.integrations.rllib.replay_buffer import DiskEpisodeReplayBuffer
 from diskreplay.urls import absolute_url
@@ -22,7 +23,7 @@ def on_disk(config: Config, path: str | os.PathLike[str], **options: Any) -> Con
     `beta` come from the config, so call this after `training`. `options` are those of
     `DiskEpisodeReplayBuffer`.
 
-    Returns: a copy of the config.
+    Returns: a copy of the config. It holds no credentials, which stay in this process.
 
     Raises: `UsageError` for another algorithm or type of buffer, for a multi-agent, offline or
     old-stack config, or for an unknown option.
@@ -32,8 +33,9 @@ def on_disk(config: Config, path: str | os.PathLike[str], **options: Any) -> Con
         name = getattr(algorithm, "__name__", type(config).__name__)
         raise UsageError(f"on_disk takes the config of DQN, SAC or a subclass, not of {name}")
     config = config.copy(copy_frozen=False)
-    given = {"path": absolute_url(path), **options}
-    config.replay_buffer_config = {"seed": config.seed, **config.replay_buffer_config, **given}
+    given = {**config.replay_buffer_config, "path": absolute_url(path), **options}
+    # Tune writes the config to its logs before any algorithm is built.
+    config.replay_buffer_config = credentials.withhold({"seed": config.seed, **given})
     _buffer_for(config)  # Refuse now what would fail at the build.
     config.algo_class = extended(algorithm, OnDisk)
     return config

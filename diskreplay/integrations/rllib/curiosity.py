@@ -114,7 +114,10 @@ class Curiosity(ConnectorV2):
 
 
 class CuriousLearner(SavesPart):
-    """Goes before a learner among a class's bases. RLlib saves no learner connector by itself."""
+    """Goes before a learner among a class's bases. Checkpoints name this class.
+
+    RLlib saves no learner connector by itself.
+    """
 
     config: Any
     _learner_connector: Any

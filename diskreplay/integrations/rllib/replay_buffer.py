@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils import metrics as names
 from ray.rllib.utils.replay_buffers.episode_replay_buffer import EpisodeReplayBuffer
 from ray.rllib.utils.replay_buffers.prioritized_episode_buffer import PrioritizedEpisodeReplayBuffer
@@ -16,13 +17,15 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.errors import NotEnoughData, UsageError
-from diskreplay.integrations import saves
+from diskreplay.integrations import credentials, saves
+from diskreplay.integrations.attachment import Attachment, Trainer, builder
 from diskreplay.integrations.rllib import episodes as convert
-from diskreplay.integrations.rllib.attachment import Attachment
 from diskreplay.options import Prioritized, Uniform
-from diskreplay.urls import absolute_url
 from diskreplay.view import store_of
 
+_RLLIB = Trainer(
+    "rllib", "build the algorithm from on_disk(config, NEW_PATH), and call its restore_from_path"
+)
 _LEAST_PRIORITY = 1e-12  # As in the stock buffer.
 _MOST_FRUITLESS_DRAWS = 10_000
 # RLlib hands TD errors only to this class's instances. Its signatures disagree with its bases'.
@@ -81,7 +84,8 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         options: dict[str, Any] = {"sampler": prioritized if self._is_prioritized else Uniform()}
         options |= {"cache": cache, "cache_dir": cache_dir, "flush_every": flush_every}
         options |= {"seed": seed, "compression": compression, "storage_options": storage_options}
-        self._attachment = Attachment(absolute_url(path), self.capacity, options, list(connectors))
+        self._attachment = Attachment(_RLLIB, path, options, connectors)
+        _withhold_from_checkpoints()
         self._keep_saves = saves.checked_keep_saves(keep_saves)
         self.rng = np.random.default_rng(None if seed is None else checks.seed(seed))
         self._streams: dict[str, tuple[int, int]] = {}  # Open episodes: their stream and next `t`.
@@ -100,7 +104,7 @@ class DiskEpisodeReplayBuffer(_Prioritized):
         Raises: `UsageError` for anything but a `SingleAgentEpisode`; `LockedError` if the store has
         another writer.
         """
-        fragments, store = convert.single_agent(episodes), self._attachment.writer()
+        fragments, store = convert.single_agent(episodes), self._attachment.writer(self.capacity)
         for fragment in fragments:
             stream, t = self._streams.get(fragment.id_) or (self._free_stream(), -1)
             if t != fragment.t_started:
@@ -166,18 +170,16 @@ class DiskEpisodeReplayBuffer(_Prioritized):
 
         Returns: a small dict that names the checkpoint, for `set_state`.
         """
-        state: dict[str, Any] = self._attachment.save(self._keep_saves)
+        state = self._attachment.save(self.capacity, self._keep_saves)
         state["rng"] = json.dumps(self.rng.bit_generator.state)  # Too wide for msgpack.
         return state | {"sampled_timesteps": self.sampled_timesteps}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Restores a state from `get_state`. The store is rewound to it at the next `add`.
 
-        Raises: `UsageError` if the state was saved by another kind of buffer.
+        Raises: `UsageError` if the state was saved by another kind of buffer, or a later release.
         """
-        if not {"url", "checkpoint"} <= state.keys():
-            raise UsageError("this state was not saved by a DiskEpisodeReplayBuffer")
-        self._attachment.restore(dict(state))
+        self._attachment.load(saves.checked(state, "DiskEpisodeReplayBuffer"))
         self.rng.bit_generator.state = json.loads(state["rng"])
         self.sampled_timesteps = state["sampled_timesteps"]
         self._streams, self._drawn = {}, self._drawn[:0]
@@ -265,6 +267,15 @@ class DiskEpisodeReplayBuffer(_Prioritized):
             if fruitless > _MOST_FRUITLESS_DRAWS:
                 raise NotEnoughData(f"no sequence is longer than the burn-in of {longer_than}")
         return drawn
+
+
+def _withhold_from_checkpoints() -> None:
+    """An algorithm saves its config, as do the env runners and learners that it builds next."""
+    algorithm = builder(Algorithm, "setup")
+    config: Any = algorithm and algorithm.config
+    if config is not None and "path" in config.replay_buffer_config:
+        # The config is frozen, and is the algorithm's own copy.
+        vars(config)["replay_buffer_config"] = credentials.withhold(config.replay_buffer_config)
 
 
 def _is_whole_float(value: Any) -> bool:

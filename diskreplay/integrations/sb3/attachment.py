@@ -1,7 +1,4 @@
-"""When a replay buffer opens its store: late, and as the writer only once it must write.
-
-Stable-Baselines3 builds a replay buffer whenever it loads a model, even one that only plays.
-"""
+"""How the models of one process share a store, since a loaded buffer is not told its model."""
 
 import itertools
 import weakref
@@ -9,101 +6,78 @@ from typing import Any
 
 import diskreplay as dr
 from diskreplay.integrations import saves
-from diskreplay.urls import absolute_url
+from diskreplay.integrations.attachment import Attachment, Trainer
+from diskreplay.urls import shown_url
 
+_SB3 = Trainer(
+    "sb3",
+    "point the model at it, as in SAC.load(file, env, replay_buffer_kwargs={'path': NEW_PATH}), "
+    "and call load_replay_buffer again",
+)
 _serials = itertools.count()
-_attachments: weakref.WeakValueDictionary[int, "Attachment"] = weakref.WeakValueDictionary()
+_attachments: weakref.WeakValueDictionary[int, "SharedAttachment"] = weakref.WeakValueDictionary()
 
 
-class Attachment:
-    """The tie between one replay buffer and its store.
+class SharedAttachment(Attachment):
+    """`is_displaced` says whether another model in this process has taken the store over."""
 
-    Attributes:
-        options: arguments of `dr.open` that suit a reader and a writer alike.
-        checkpoint: what a loaded buffer reads, until its first write rewinds the store to it.
-        is_displaced: whether another model in this process has taken the store over.
-    """
-
-    def __init__(self, url: Any, options: dict[str, Any], checkpoint: str | None = None) -> None:
-        self.url = absolute_url(url)
-        self.options = options
-        self.checkpoint = checkpoint
-        self.store: dr.Buffer | None = None
-        self.is_writing = False
+    def __init__(self, path: Any, options: dict[str, Any]) -> None:
+        super().__init__(_SB3, path, options)
         self.is_displaced = False
         _attachments[next(_serials)] = self
 
     @classmethod
-    def find(cls, url: str, options: dict[str, Any], checkpoint: str) -> "Attachment":
+    def find(cls, save: saves.Save) -> "SharedAttachment":
         """The store that has a saved checkpoint.
 
         The paths of this process's models come first. That finds a store that has moved, prefers
         a copy that the user chose to its original, and supplies the credentials that no save holds.
         """
         places = [(each.url, each.options) for _, each in sorted(_attachments.items())[::-1]]
-        reasons: dict[str, Exception] = {}
-        for place, its_options in [*places, (url, options)]:
-            found = cls(place, its_options, checkpoint)
+        reasons: dict[str, str] = {}
+        for url, options in [*places, (save["url"], save["options"])]:
+            found = cls(url, options)
+            found.load(save)
             try:
                 found.reader()
             except dr.Error as error:
-                if place == url and isinstance(error, dr.CorruptionError):
+                is_saved_place = shown_url(url) == shown_url(save["url"])
+                if is_saved_place and isinstance(error, dr.CorruptionError):
                     raise
-                reasons[place] = error
+                is_explained = isinstance(error, dr.UsageError)
+                reasons.setdefault(url, str(error.__cause__ if is_explained else error))
             else:
                 return found
-        raise dr.UsageError(
-            f"this replay buffer was saved as checkpoint {checkpoint!r} of the store at {url}, "
-            f"which cannot be read ({'; '.join(map(str, reasons.values()))}). If the store has "
-            "moved, point the model at it, as in SAC.load(file, env, replay_buffer_kwargs="
-            "{'path': NEW_PATH}), and call load_replay_buffer again"
-        )
+        raise _SB3.cannot_read(save, "; ".join(reasons.values()))
 
     def reader(self) -> dr.Buffer:
-        """The open store, which may be the writer."""
-        if self.store is None:
-            self._require_undisplaced()
-            # With no seed, a checkpoint's own generator goes on.
-            options: dict[str, Any] = self.options | ({"seed": None} if self.checkpoint else {})
-            self.store = dr.open(self.url, "r", checkpoint=self.checkpoint, **options)
-        return self.store
-
-    def writer(self, capacity: int, schema: dict[str, dr.Field] | None = None) -> dr.Buffer:
-        """Open the store to write, taking it over from any other model in this process."""
         self._require_undisplaced()
-        self.close()
-        rivals = self._writers()
+        return super().reader()
+
+    def start_writing(self, **settings: Any) -> dr.Buffer:
+        """Takes the store over from any other model in this process."""
+        self._require_undisplaced()
+        rivals = [each for each in self._writers() if each is not self]
         for rival in rivals:
             rival.close()
-        self.store = dr.open(
-            self.url, capacity=capacity, schema=schema, checkpoint=self.checkpoint, **self.options
-        )
-        self.is_writing, self.checkpoint = True, None
+        store = super().start_writing(**settings)
         for rival in rivals:
             rival.is_displaced = True
-        return self.store
+        return store
 
-    def save(self, capacity: int, keep_saves: int | None) -> str:
-        """The name of a checkpoint that holds the present steps."""
-        if self.checkpoint is not None:
-            return self.checkpoint
+    def save(self, capacity: int, keep_saves: int | None) -> saves.Save:
+        """Copying a model that only plays must not take the store from one that trains."""
         self._require_undisplaced()
-        # Copying a model that only plays must not take the store from one that trains.
-        writers = self._writers()
-        store = writers[0].reader() if writers else self.writer(capacity)
-        return saves.save(store, "sb3", keep_saves)
+        writers = [] if self.loaded else self._writers()
+        return Attachment.save(writers[0] if writers else self, capacity, keep_saves)
 
-    def close(self) -> None:
-        store, self.store, self.is_writing = self.store, None, False
-        if store is not None:
-            store.close()
-
-    def _writers(self) -> list["Attachment"]:
-        return [each for each in _attachments.values() if each.is_writing and each.url == self.url]
+    def _writers(self) -> list["SharedAttachment"]:
+        writers = (each for each in _attachments.values() if each.is_writing)
+        return [each for each in writers if shown_url(each.url) == shown_url(self.url)]
 
     def _require_undisplaced(self) -> None:
         if self.is_displaced:
             raise dr.LockedError(
-                f"another model in this process has taken over the store at {self.url}; "
-                "give each model a path of its own"
+                "another model in this process has taken over the store at "
+                f"{shown_url(self.url)}; give each model a path of its own"
             )

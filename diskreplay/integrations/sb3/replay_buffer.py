@@ -1,6 +1,5 @@
 """The class that Stable-Baselines3 takes as `replay_buffer_class`."""
 
-import inspect
 import os
 import warnings
 from collections.abc import Mapping
@@ -15,14 +14,16 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 import diskreplay as dr
 from diskreplay import checks
 from diskreplay.batch import Array
-from diskreplay.integrations.saves import checked_keep_saves
-from diskreplay.integrations.sb3.attachment import Attachment
+from diskreplay.integrations import credentials, saves
+from diskreplay.integrations.attachment import builder
+from diskreplay.integrations.sb3.attachment import SharedAttachment
 from diskreplay.integrations.sb3.layout import Layout, Parts, shaped
 from diskreplay.integrations.sb3.recorder import Recorder
 from diskreplay.integrations.sb3.stacks import DEEPEST
+from diskreplay.urls import shown_url
 
 _STOCK_ARRAYS = {"observations", "next_observations", "actions", "rewards", "dones", "timeouts"}
-_NOT_SAVED = {"_attachment", "_layout", "_recorder", "_fitted"}
+_PRIVATE = {"_attachment", "_layout", "_recorder", "_fitted", "_frame_stack", "_keep_saves"}
 _UNSTATED_GAMMA = float("0.99")  # Known by its identity from a 0.99 that the user gives.
 
 
@@ -32,10 +33,10 @@ class DiskReplayBuffer(ReplayBuffer):
     Pass it as `replay_buffer_class`, with its options in `replay_buffer_kwargs`. The store is
     created or resumed at the first `add`. Pickling the buffer makes a checkpoint in the store and
     saves only its name. A loaded buffer reads that checkpoint, and rewinds the store to it at its
-    first `add`.
+    first `add`. Neither that pickle nor the model's own save holds the store's credentials.
 
     Args:
-        n_steps, gamma: the length and discount of n-step returns. By default `gamma` is the
+        n_steps, gamma: the length and discount of n-step returns. By default they are the
             model's.
         frame_stack: how many frames each observation stacks, so that each is stored once. By
             default it is detected, and 1 means no stacking.
@@ -47,6 +48,7 @@ class DiskReplayBuffer(ReplayBuffer):
     unsupported space or option.
     """
 
+    __module__ = "diskreplay.integrations.sb3"  # Saves name the class by its public name.
     _recorder: Recorder | None
 
     def __init__(
@@ -79,10 +81,11 @@ class DiskReplayBuffer(ReplayBuffer):
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps = checks.whole("n_steps", n_steps)
-        self.gamma = _gamma_for(self.n_steps, gamma)
+        model = builder(OffPolicyAlgorithm, "_setup_model")
+        self.n_steps = _n_steps_for(model, n_steps)
+        self.gamma = _gamma_for(model, self.n_steps, gamma)
         self._frame_stack = _checked_frame_stack(frame_stack)
-        self._keep_saves = checked_keep_saves(keep_saves)
+        self._keep_saves = saves.checked_keep_saves(keep_saves)
         options = {
             "seed": _peek_seed() if seed is None else checks.seed(seed),
             "compression": compression,
@@ -91,7 +94,9 @@ class DiskReplayBuffer(ReplayBuffer):
             "flush_every": flush_every,
             "storage_options": storage_options,
         }
-        self._attach(Attachment(path, options))
+        self._attach(SharedAttachment(path, options))
+        if model and "path" in model.replay_buffer_kwargs:  # `model.save` writes all of them.
+            model.replay_buffer_kwargs = credentials.withhold(model.replay_buffer_kwargs)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Adds one transition from each environment.
@@ -120,7 +125,8 @@ class DiskReplayBuffer(ReplayBuffer):
         """
         store, layout = self._readable(), self._layout
         if store is None:
-            raise dr.NotEnoughData(f"there are no steps to draw from at {self._attachment.url}")
+            url = shown_url(self._attachment.url)
+            raise dr.NotEnoughData(f"there are no steps to draw from at {url}")
         window: dict[str, Any] = {"n_step": self.n_steps, "stack": layout.depth}
         batch = store.sample(batch_size, fields=layout.sampled_fields, **window)
         rewards, discounts, ahead = self._returns(store, batch, env)
@@ -158,15 +164,19 @@ class DiskReplayBuffer(ReplayBuffer):
         attachment = self._attachment
         if not attachment.is_writing:
             self._recorder = None
-        checkpoint = attachment.save(self._capacity, self._keep_saves)
-        options = attachment.options | {"storage_options": None}
-        state = {name: value for name, value in vars(self).items() if name not in _NOT_SAVED}
-        return state | {"saved": (attachment.url, options, checkpoint)}
+        return attachment.save(self._capacity, self._keep_saves) | {
+            "options": attachment.options | {"storage_options": None},
+            "frame_stack": self._frame_stack,
+            "keep_saves": self._keep_saves,
+            "attributes": {name: each for name, each in vars(self).items() if name not in _PRIVATE},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        save = saves.checked(state if "version" in state else _upgraded(state), "DiskReplayBuffer")
+        vars(self).update(save["attributes"])
+        self._frame_stack, self._keep_saves = save["frame_stack"], save["keep_saves"]
         self._layout = Layout(self.observation_space, self.action_space)
-        self._attach(Attachment.find(*vars(self).pop("saved")))
+        self._attach(SharedAttachment.find(save))
 
     def __getattr__(self, name: str) -> Any:
         hint = "; its steps are on disk, where dr.open(path, 'r') reads them"
@@ -178,7 +188,7 @@ class DiskReplayBuffer(ReplayBuffer):
     def _capacity(self) -> int:
         return self.buffer_size * self.n_envs
 
-    def _attach(self, attachment: Attachment) -> None:
+    def _attach(self, attachment: SharedAttachment) -> None:
         self._attachment = attachment
         self._recorder = None
         self._fitted: dr.Buffer | None = None
@@ -188,7 +198,7 @@ class DiskReplayBuffer(ReplayBuffer):
         try:
             store = self._attachment.reader()
         except dr.UsageError:
-            if self._attachment.checkpoint:
+            if self._attachment.loaded:
                 raise
             return None
         if store is not self._fitted and not store.schema:
@@ -213,7 +223,9 @@ class DiskReplayBuffer(ReplayBuffer):
         self._recorder = None
         if self._readable() is None:
             self._layout.detect(obs, next_obs, self._frame_stack)
-        store = self._attachment.writer(self._capacity, self._layout.schema())
+        store = self._attachment.start_writing(
+            capacity=self._capacity, schema=self._layout.schema()
+        )
         return Recorder(self._fit(store), self._layout)
 
     def _count(self, rows: int) -> None:
@@ -259,12 +271,23 @@ def _checked_frame_stack(frame_stack: Any) -> int | None:
     return frame_stack
 
 
-def _gamma_for(n_steps: int, given: float) -> float:
-    """A model does not pass its gamma to a custom buffer, so we look for it among our callers."""
-    gamma, frame = checks.number("gamma", given, 0, 1), inspect.currentframe()
-    while frame and frame.f_code is not OffPolicyAlgorithm._setup_model.__code__:  # noqa: SLF001
-        frame = frame.f_back
-    models = frame.f_locals["self"].gamma if frame else None
+def _upgraded(state: dict[str, Any]) -> saves.Save:
+    """Releases 1.0 and 2.0 saved the attributes as they were."""
+    attributes = dict(state)
+    save = dict(zip(("url", "options", "checkpoint"), attributes.pop("saved"), strict=True))
+    save |= {name: attributes.pop(f"_{name}") for name in ("frame_stack", "keep_saves")}
+    return save | {"attributes": attributes}
+
+
+def _n_steps_for(model: Any, given: int) -> int:
+    """A model passes neither its n_steps nor its gamma to a custom buffer."""
+    if model and given == 1 and "n_steps" not in model.replay_buffer_kwargs:
+        given = model.n_steps
+    return checks.whole("n_steps", given)
+
+
+def _gamma_for(model: Any, n_steps: int, given: float) -> float:
+    gamma, models = checks.number("gamma", given, 0, 1), model.gamma if model else None
     if models is not None and given is _UNSTATED_GAMMA:
         return float(models)
     if n_steps > 1 and (given is _UNSTATED_GAMMA or models not in (None, gamma)):

@@ -72,12 +72,12 @@ class StoreStorage(Storage):
 
     def state_dict(self) -> dict[str, Any]:
         if not self._is_reader:
-            self._checkpoint = saves.save(self.store, "torchrl", self._keep_saves)
-        name = self._checkpoint or ""
-        return {"url": self.store.url, "checkpoint": name, "write_count": self.write_count}
+            self._checkpoint = saves.checkpoint(self.store, "torchrl", self._keep_saves)
+        save = saves.naming(self.store.url, self._checkpoint or "")
+        return save | {"write_count": self.write_count}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        name, url = state_dict["checkpoint"], self.store.url
+        name, url = saves.checked(state_dict, "DiskReplayBuffer")["checkpoint"], self.store.url
         if not name:  # A reader of the newest commit saved it.
             return
         if name not in self.store.checkpoints and name != self._checkpoint:
@@ -131,12 +131,10 @@ class _Stateless:
 
 
 class StoreWriter(_Stateless, Writer):
-    _traj_key: Any = None
-    _trajectories: Trajectories | None = None
-
     def __init__(self, priority_key: Any, traj_key: Any) -> None:
         Writer.__init__(self)
         self._priority_key, self._traj_key = priority_key, traj_key
+        self._trajectories: Trajectories | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_trajectories": None}

@@ -280,6 +280,14 @@ except Exception as error:
     assert f"pip install 'diskreplay[{extra}]'" in python(code)
 
 
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+def test_n_step_returns_use_the_models_n_steps_unless_the_buffer_has_its_own(tmp_path):
+    model = make(tmp_path / "a", gamma=0.5, n_steps=3).learn(15)
+    assert set(model.replay_buffer.sample(200).discounts.ravel().tolist()) == {0.125, 0.25, 0.5}
+    model = make(tmp_path / "b", n_steps=3, replay={"n_steps": 1}).learn(15)
+    assert model.replay_buffer.sample(1).discounts is None
+
+
 def test_n_step_returns_use_the_models_gamma(tmp_path):
     model = make(tmp_path / "a", gamma=0.9, replay={"n_steps": 3}).learn(15)
     discounts = model.replay_buffer.sample(200).discounts

@@ -1,0 +1,1 @@
+"""The saves of earlier releases, and their tests."""
