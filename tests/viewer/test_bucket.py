@@ -17,7 +17,7 @@ def test_a_bucket_is_played_rendered_and_left_unchanged(page, serve, moto_server
     for viewer in viewers:
         settled(viewer, steps=4)
         assert column(viewer, "return") == ["20"]
-        key = ask(viewer, "episode", id=column(viewer, "id")[0])["key"]
+        key = ask(viewer, "episode", id=column(viewer, "ref")[0])["key"]
         assert ask(viewer, "frames", key=key, field="obs/front") == steps["obs"]["front"].tobytes()
         page.goto(f"{viewer.url}#store=run-0&episode=0&step_id=1")
         expect_step(page, 1, first=1)
