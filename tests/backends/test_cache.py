@@ -313,3 +313,19 @@ def test_workers_that_fetch_the_same_blocks_do_not_use_up_the_room(tmp_path):
         cache.drop(whole)
         cache.write(whole, bytes(16), 0, bytes(BLOCK_BYTES))
     assert cache.room() > 13 * BLOCK_BYTES
+
+
+def test_the_cache_gives_way_to_a_quota(bucket, monkeypatch):
+    frames, quota, write = fill_with_frames(bucket), 4_000_000, os.pwrite
+
+    def write_within_quota(file, content, at):
+        if len(content) > 99 and space_in(bucket.cache_dir) + len(content) > quota:
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        return write(file, content, at)
+
+    monkeypatch.setattr(os, "pwrite", write_within_quota)
+    for seed in range(4):
+        batch = bucket.open("r", seed=seed).sample(256)
+        assert np.array_equal(batch["frame"], frames[batch["number"]])
+        assert space_in(bucket.cache_dir) < 0.6 * quota
+    assert space_in(bucket.cache_dir) > BLOCK_BYTES

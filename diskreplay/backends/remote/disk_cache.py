@@ -8,8 +8,10 @@ The cache is only ever a help: when the disk fails, reads miss and writes are sk
 no content, as every chunk has its own checksum.
 """
 
+import errno
 import fcntl
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -39,6 +41,7 @@ _KEPT_SHARE = 0.9  # Eviction lists the folder, so it makes room for many blocks
 _TOUCH_SECONDS = 10
 _IN_USE_SECONDS = 60
 _LOCK_TRIES = 100
+_CEILING_SECONDS = 3600  # Then the cache finds out again how much it may have.
 
 Parts = list[tuple[int, int]]
 
@@ -123,10 +126,11 @@ class DiskCache:
             if used is None or used + cost > self._bound(used):
                 used = self._evict(cost)
             fits = used + cost <= self._bound(used)
-            # Counted first: a kill leaves the tally too high, which the next eviction mends.
-            _write_tally(tally, used + cost * fits)
-            if fits and (grown := self._add(whole, version, number, block)) > cost:
-                _write_tally(tally, used + grown)  # This disk has no sparse files.
+            with self._giving_way(tally, used):
+                # Counted first: a kill leaves the tally too high, which the next eviction mends.
+                _write_tally(tally, used + cost * fits)
+                if fits and (grown := self._add(whole, version, number, block)) > cost:
+                    _write_tally(tally, used + grown)  # This disk has no sparse files.
 
     def drop(self, whole: Ranges) -> None:
         try:
@@ -147,7 +151,26 @@ class DiskCache:
 
     def _bound(self, used: int) -> int:
         """Never more than half of the space that the disk would have without us."""
-        return min(self._limit, (shutil.disk_usage(self._folder).free + used) // 2)
+        return min(self._ceiling(), (shutil.disk_usage(self._folder).free + used) // 2)
+
+    def _ceiling(self) -> int:
+        """The limit, or the lower one that any process has lately set on meeting a quota."""
+        with suppress(OSError, ValueError), open(f"{self._folder}/ceiling", "rb") as file:
+            if abs(time.time() - os.fstat(file.fileno()).st_mtime) < _CEILING_SECONDS:
+                return min(self._limit, int(file.read(20)))
+        return self._limit
+
+    @contextmanager
+    def _giving_way(self, tally: int, used: int) -> Iterator[None]:
+        """A quota does not show in the free space. On meeting one, give half of our share back."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno != errno.EDQUOT:
+                raise
+            _write_tally(tally, self._evict(0, most=used // 2))
+            with open(f"{self._folder}/ceiling", "wb") as file:
+                file.write(b"%d" % (used // 2))
 
     def _name(self, whole: Ranges) -> str:
         identity = repr((self._url, whole.key, whole.tag, whole.size, BLOCK_BYTES))
@@ -178,18 +201,18 @@ class DiskCache:
         """Write a block, and then its flag. Returns the space that a new file took."""
         with suppress(FileNotFoundError), self._opened(whole, os.O_RDWR) as (file, known, _):
             if known == version:
-                if os.pwrite(file, block, number * BLOCK_BYTES) == len(block):
-                    os.pwrite(file, b"\1", whole.size + _FLAGS_AT + number)
+                _write_all(file, block, number * BLOCK_BYTES)
+                _write_all(file, b"\1", whole.size + _FLAGS_AT + number)
                 return 0
         self.drop(whole)
         name, flags = self._name(whole), bytes(n == number for n in range(_blocks(whole)))
         with open(f"{self._folder}/{name}", "xb", buffering=0) as new:
-            if os.pwrite(new.fileno(), block, number * BLOCK_BYTES) == len(block):
-                os.pwrite(new.fileno(), bytes.fromhex(name) + version + flags, whole.size)
+            _write_all(new.fileno(), block, number * BLOCK_BYTES)
+            _write_all(new.fileno(), bytes.fromhex(name) + version + flags, whole.size)
             return 512 * os.fstat(new.fileno()).st_blocks
 
-    def _evict(self, needed: int) -> int:
-        """Make room, and return the bytes to count as used.
+    def _evict(self, needed: int, most: float = math.inf) -> int:
+        """Make room within the bound and within `most`, and return the bytes to count as used.
 
         The least recently used files leave first. Of those in use the largest do, as each of their
         bytes serves the fewest reads.
@@ -200,8 +223,8 @@ class DiskCache:
                 status = os.stat(f"{self._folder}/{name}")
                 files.append((min(status.st_mtime, in_use), -512 * status.st_blocks, name))
         used = -sum(size for _, size, _ in files)
-        target = int(self._bound(used) * _KEPT_SHARE) - needed
-        if used + needed <= self._bound(used) * _KEPT_SHARE:  # The tally was too high.
+        target = int(min(self._bound(used), most) * _KEPT_SHARE) - needed
+        if used <= target:  # The tally was too high.
             return used
         for _, size, name in sorted(files):
             if used <= target:
@@ -237,6 +260,13 @@ class DiskCache:
 def _covers(flags: bytes, wanted: Ranges) -> bool:
     spans = (flags[lo // BLOCK_BYTES : -(-hi // BLOCK_BYTES)] for lo, hi in wanted.bounds.tolist())
     return all(span and not span.strip(b"\1") for span in spans)
+
+
+def _write_all(file: int, content: Bytes, at: int) -> None:
+    """Only the write after a short one says what is wrong."""
+    done = 0
+    while done < len(content):
+        done += os.pwrite(file, memoryview(content)[done:], at + done)
 
 
 def _read_tally(tally: int) -> int | None:
