@@ -10,7 +10,7 @@ from diskreplay.errors import UsageError
 
 # A password pasted as it is may hold slashes. Where hosts have ports, digits alone are one.
 _LOGIN = re.compile(r"[^/@]*:(?![0-9]+/)[^@]*@(?:[^/]*@)?|[^/]*@")
-_BUCKET_LOGIN = re.compile(r"[^/@]*:[^@]*@(?:[^/]*@)?|[^/]*@")
+_BUCKET_LOGIN = re.compile(r"(?!arn:aws)[^/@]*:[^@]*@(?:[^/]*@)?|[^/]*@")
 _AZURE_LOGIN = re.compile(r"[^/@]*:[^@]*@")  # Its addresses start with container@account.
 _LOGINS = dict.fromkeys(["s3", "s3a"], _BUCKET_LOGIN)
 _LOGINS |= dict.fromkeys(["az", "abfs", "abfss"], _AZURE_LOGIN)

@@ -2,6 +2,7 @@
 
 import http.client
 import re
+import socket
 import threading
 import time
 from contextlib import closing, suppress
@@ -48,7 +49,7 @@ class Fault:
 class Proxy(ThreadingHTTPServer):
     """Use it in a `with` block. It lists `requests`, and counts the bytes `received` and `sent`.
 
-    `refuse(request, body)` may give a status and an S3 error code to answer with.
+    `refuse(request, body)` may give a status, an S3 error code and any headers to answer with.
     """
 
     request_queue_size = 512
@@ -66,6 +67,7 @@ class Proxy(ThreadingHTTPServer):
         self.sent = self.received = self.under_way = 0
         self.turn = threading.Lock()
         self._faults = []
+        self._rate, self._free_at = None, 0.0
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -93,6 +95,26 @@ class Proxy(ThreadingHTTPServer):
         """
         self._faults.append(fault := Fault(action, method, path, times, skip, after, once_each))
         return fault
+
+    def throttle(self, rate):
+        """Make request bodies share a link of so many bytes a second. Call it before any come."""
+        self._rate = rate
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**13)
+
+    def receive(self, stream, size):
+        if not self._rate:
+            return stream.read(size)
+        body = bytearray()
+        while piece := stream.read(min(size - len(body), 2**13)):
+            body += piece
+            time.sleep(self._turn_on_link(len(piece)))
+        return bytes(body)
+
+    def _turn_on_link(self, size):
+        """How long until these bytes have passed, after those that are already waiting."""
+        with self.turn:
+            self._free_at = max(self._free_at, time.monotonic()) + size / self._rate
+            return max(self._free_at - time.monotonic(), 0)
 
     def heal(self):
         faults, self._faults = self._faults, []
@@ -132,7 +154,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         size = int(self.headers.get("Content-Length", 0))
-        body = self.rfile.read(size)
+        body = self.server.receive(self.rfile, size)
+        if self.headers["Transfer-Encoding"] == "chunked":  # As botocore uploads over TLS.
+            del self.headers["Transfer-Encoding"]
+            size = len(body := b"".join(self._chunks()))
         if len(body) < size:  # The client died while sending.
             self.close_connection = True
             return
@@ -160,6 +185,12 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         """Requests are listed in the proxy."""
 
+    def _chunks(self):
+        size = None
+        while size != 0:
+            size = int(self.rfile.readline(), 16)
+            yield self.server.receive(self.rfile, size + 2)[:size]
+
     def _broken(self, fault, body):
         if fault.action == "unconditional":
             del self.headers["If-None-Match"]
@@ -176,11 +207,15 @@ class _Handler(BaseHTTPRequestHandler):
             return self._error(fault.action, _ERRORS[fault.action])
         return reply or self._forward(body)
 
-    def _error(self, status, code):
+    def _error(self, status, code, headers=None):
         """Like S3, it quotes the caller's credentials."""
         about = f"injected for {self.headers.get('Authorization', '').partition('/')[0]}"
         text = f"<Error><Code>{code}</Code><Message>{about}</Message></Error>"
-        return status, [("Content-Type", "application/xml")], text.encode()
+        return (
+            status,
+            [("Content-Type", "application/xml"), *(headers or {}).items()],
+            text.encode(),
+        )
 
     def _forward(self, body):
         del self.headers["Expect"]

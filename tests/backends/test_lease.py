@@ -12,7 +12,7 @@ import pytest
 
 import diskreplay as dr
 from tests.backends.steps import actions, fill
-from tests.support import ROOT, episode
+from tests.support import ROOT, episode, python
 
 WRITER = """if True:
     import sys, diskreplay as dr
@@ -199,3 +199,18 @@ def test_a_bad_lease_setting_is_refused(monkeypatch, seconds):
     monkeypatch.setenv("DISKREPLAY_LEASE_SECONDS", seconds)
     with pytest.raises(dr.UsageError, match="DISKREPLAY_LEASE_SECONDS"):
         dr.open("memory://unused")
+
+
+def test_the_next_writer_discards_the_parts_that_a_killed_one_left(bucket):
+    code = """if True:
+        import os, sys, diskreplay as dr
+        buffer = dr.open(sys.argv[1], storage_options={"endpoint_url": sys.argv[2]})
+        os._exit(0)
+    """
+    python(code, bucket.url, bucket.server.endpoint)
+    client, (name, root) = bucket.server.client, bucket.url.split("/")[2:]
+    for key in f"{root}/frame/c.0.0", f"{root}-other/frame/c.0.0":
+        client.create_multipart_upload(Bucket=name, Key=key)
+    bucket.open().close()
+    left = client.list_multipart_uploads(Bucket=name, Prefix=root)["Uploads"]
+    assert [upload["Key"] for upload in left] == [f"{root}-other/frame/c.0.0"]

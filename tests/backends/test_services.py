@@ -1,11 +1,9 @@
 """What particular servers and file systems do, each imitated by a proxy, an emulator or a site."""
 
 import base64
-import datetime
 import errno
 import fcntl
 import hashlib
-import ipaddress
 import math
 import os
 import signal
@@ -21,6 +19,7 @@ from diskreplay.formats import export_dataset
 from tests.backends.conftest import Bucket
 from tests.backends.emulators import KEY
 from tests.backends.steps import actions, fill, noise
+from tests.backends.tls import certificate
 from tests.backends.web import Site
 from tests.s3 import Proxy, moto
 from tests.support import disk_use, episode, need
@@ -127,25 +126,6 @@ def test_a_writer_says_that_its_store_was_wiped(bucket, monkeypatch, noticed_by,
         with pytest.raises(dr.LockedError, match="was deleted while this writer had it open"):
             call()
     assert bucket.objects() == before
-
-
-def certificate(folder):
-    """A file with a key and its self-signed certificate, for the loopback address."""
-    x509 = need("cryptography.x509")
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
-    name, now = x509.Name.from_rfc4514_string("CN=test"), datetime.datetime.now(datetime.UTC)
-    day = datetime.timedelta(1)
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    made = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    signed = made.add_extension(names, critical=False).sign(key, hashes.SHA256())
-    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    (file := folder / "test.pem").write_bytes(
-        key.private_bytes(pem, *plain) + signed.public_bytes(pem)
-    )
-    return str(file)
 
 
 def ranges_by_botocore(proxy):

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from diskreplay.backends.remote.client import BucketClient
 from diskreplay.backends.remote.disk_cache import DiskCache, bound, local_folder
 from diskreplay.backends.remote.driver import Body, ranges
 from diskreplay.backends.remote.fetcher import Fetcher
+from diskreplay.backends.remote.lagging import LaggingObject
 from diskreplay.backends.remote.lease import Lease, lease_seconds
 from diskreplay.batch import Array
-from diskreplay.errors import UsageError
+from diskreplay.errors import StorageError, UsageError
 from diskreplay.native import maps
 
 PIECE_BYTES = 4 * 2**20
@@ -40,6 +42,7 @@ class BucketBackend:
         self.keeps_in_ram = self._cache is None and not is_in_memory
         self._fetcher = Fetcher(self._client, self._cache, keeps_small=not is_in_memory)
         self._lease: Lease | None = None
+        self._lagging: dict[str, LaggingObject] = {}
 
     def read(self, key: str, limit: int) -> bytes:
         return loop.run(self._client.get(key, 0, limit)).content
@@ -85,7 +88,16 @@ class BucketBackend:
         _upload((create(key, tag, body), body.size) for key, tag, body in _bodies(uploads))
 
     def replace(self, key: str, parts: Sequence[Bytes], durable: bool = True) -> None:
+        """What need not be durable may lag, but never as far as what an earlier writer left."""
+        lagging = self._lagging.get(key)
+        if lagging and not durable:
+            loop.run(lagging.replace(Body(parts), self._guard))
+            return
+        if lagging:
+            loop.run(self._lagging.pop(key).drop())
         loop.run(self._client.replace(key, Body(parts), self._guard))
+        if not durable:
+            self._lagging[key] = LaggingObject(self._client, key)
 
     def replace_all(self, uploads: Iterable[Upload]) -> None:
         replace, guard = self._client.replace, self._guard
@@ -104,13 +116,17 @@ class BucketBackend:
             )
         lease = Lease(self._client, self._lease_seconds)
         try:
-            loop.run(lease.acquire())
+            if loop.run(lease.acquire()):
+                with suppress(StorageError):  # It takes permissions that a writer need not have.
+                    loop.run(self._client.abort_uploads())
         except KeyboardInterrupt:
             loop.start(lease.release())
             raise
         self._lease = lease
 
     def unlock(self) -> None:
+        while self._lagging:
+            loop.run(self._lagging.popitem()[1].drop())
         if self._lease:
             loop.run(self._lease.release())
 
@@ -121,7 +137,7 @@ class BucketBackend:
         """A bucket does not fill up."""
 
     def abandon(self) -> None:
-        self._lease = None
+        self._lease, self._lagging = None, {}
 
     async def _guard(self) -> None:
         if self._lease:

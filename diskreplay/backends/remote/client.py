@@ -88,8 +88,22 @@ class BucketClient:
             return True
         return False
 
-    async def replace(self, key: str, body: Body, guard: Guard) -> None:
-        await self._request("write", key, lambda: self._driver.put(key, body, False, guard))
+    async def replace(
+        self, key: str, body: Body, guard: Guard, on_failure: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_failure` hears of each attempt that fails."""
+
+        async def attempt() -> None:
+            try:
+                await self._driver.put(key, body, False, guard)
+            except Failure:
+                on_failure()
+                raise
+
+        await self._request("write", key, attempt)
+
+    async def abort_uploads(self) -> None:
+        await self._request("tidy", "", self._driver.abort_uploads)
 
     async def delete(self, keys: Sequence[str], guard: Guard) -> None:
         async def attempt() -> None:

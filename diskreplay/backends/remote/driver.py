@@ -4,6 +4,7 @@ import asyncio
 import errno
 import itertools
 import random
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -20,24 +21,48 @@ Guard = Callable[[], Awaitable[None]]
 ATTEMPTS = 8
 FIRST_WAIT = 0.1
 PATIENCE = 60.0
+# How long a request may wait in all when the server asks it to. Quotas often last five minutes.
+LONGEST_WAIT = 330.0
+# For a connection, and then for any byte to move, where a library has no such limits of its own.
+CONNECT_SECONDS, STALL_SECONDS = 30.0, 60.0
 TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}
 
 _jitter = random.SystemRandom()  # The caller's seeded generator must not move.
 
 
 class Failure(Exception):
-    """A request failed. One that is `transient` may yet have been carried out."""
+    """A request failed. One that is `transient` may yet have been carried out.
 
-    def __init__(self, reason: str, code: int = errno.EIO, transient: bool = False) -> None:
+    Attributes:
+        wait: the seconds that the server asked us to leave before trying again.
+    """
+
+    def __init__(
+        self, reason: str, code: int = errno.EIO, transient: bool = False, wait: float = 0
+    ) -> None:
         super().__init__(reason)
         self.code = code
         self.transient = transient
+        self.wait = wait
 
 
-def refusal(status: int, detail: str, transient: bool = False) -> Failure:
+def refusal(status: int, detail: str, transient: bool = False, wait: float = 0) -> Failure:
     code = {401: errno.EACCES, 403: errno.EACCES, 501: errno.ENOTSUP}.get(status, errno.EIO)
     reason = f"the server answered {status} {detail}"
-    return Failure(reason, code, transient or status in TRANSIENT_STATUSES)
+    return Failure(reason, code, transient or status in TRANSIENT_STATUSES, wait)
+
+
+def asked_wait(headers: Mapping[str, str]) -> float:
+    """The seconds in a reply's RateLimit or Retry-After. A date is by the server's clock."""
+    named = {name.lower(): value.strip() for name, value in headers.items()}
+    if spent := re.search(r"\br=0; *t=([0-9]+)", named.get("ratelimit", "")):
+        return float(spent[1])
+    if (text := named.get("retry-after", "")).replace(".", "", 1).isdecimal():
+        return float(text)
+    with suppress(ValueError, OverflowError):
+        now = parsedate_to_datetime(named["date"]).timestamp() if "date" in named else time.time()
+        return max(parsedate_to_datetime(text).timestamp() - now, 0)
+    return 0
 
 
 def timed_out() -> Failure:
@@ -113,6 +138,9 @@ class Driver(ABC):
     async def list(self, folder: str, after: str, page: str | None) -> Page:
         """Some of the objects under a folder. Keys up to `after` may be left out."""
 
+    async def abort_uploads(self) -> None:  # noqa: B027
+        """Discard the parts of unfinished uploads, if the service would keep them for ever."""
+
 
 class Body:
     """An object's bytes, left in the parts that they came in."""
@@ -135,8 +163,8 @@ def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
 
 
 async def retrying(request: Callable[[], Awaitable[Result]], attempts: int) -> Result:
-    """Repeat a request through transient failures, with growing waits."""
-    began = time.monotonic()
+    """Repeat a request through transient failures, with growing waits or those asked for."""
+    began, asked = time.monotonic(), 0.0
     for attempt in itertools.count(1):
         try:
             return await request()
@@ -144,7 +172,10 @@ async def retrying(request: Callable[[], Awaitable[Result]], attempts: int) -> R
             if not failure.transient or attempts == 1:
                 raise
             # One long attempt is no sign of an outage: the process may have been paused.
-            if attempt >= attempts or (attempt > 1 and time.monotonic() - began > PATIENCE):
+            is_late = attempt > 1 and time.monotonic() - began - asked > PATIENCE
+            if attempt >= attempts or is_late:
                 raise Failure(f"{failure} (tried {attempt} times)", failure.code) from None
-        await asyncio.sleep(FIRST_WAIT * 2 ** min(attempt - 1, 6) * _jitter.uniform(0.5, 1))
+            if (asked := asked + (wait := failure.wait)) > LONGEST_WAIT:
+                raise Failure(f"{failure} (try again in {wait:.0f} s)", failure.code) from None
+        await asyncio.sleep(wait + FIRST_WAIT * 2 ** min(attempt - 1, 6) * _jitter.uniform(0.5, 1))
     raise AssertionError("the attempts are counted without end")

@@ -7,14 +7,28 @@ from functools import partial
 from typing import Any
 
 from diskreplay.backends.remote import loop
-from diskreplay.backends.remote.driver import Failure, Page, Piece, piece_of, refusal
-from diskreplay.backends.remote.generic import GenericDriver, translated
+from diskreplay.backends.remote.driver import (
+    TRANSIENT_STATUSES,
+    Body,
+    Failure,
+    Guard,
+    Page,
+    Piece,
+    asked_wait,
+    piece_of,
+    refusal,
+)
+from diskreplay.backends.remote.generic import GenericDriver, stall_timeout, translated
 from diskreplay.errors import UsageError
 
 
 class GcsDriver(GenericDriver):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        super().__init__(url, {**options, "loop": loop.current()})
+        session = {"raise_for_status": _heed_wait, **(options.get("session_kwargs") or {})}
+        # Older releases of gcsfs set no time-out at all.
+        timeout = options.get("requests_timeout") or session.get("timeout") or stall_timeout()
+        ours = {"loop": loop.current(), "session_kwargs": session, "requests_timeout": timeout}
+        super().__init__(url, {**options, **ours})
         self.creates_atomically = True
         self._bucket, _, self._prefix = self._root.partition("/")
         # Its own attempts would wait for half a minute, and repeat a write without the lease.
@@ -34,6 +48,14 @@ class GcsDriver(GenericDriver):
             # The range is past the end, or the bucket is of a kind that only gcsfs can read.
             return await super().get(key, start, stop)
         return piece_of(content, start, stop, headers, "x-goog-generation")
+
+    async def put(self, key: str, body: Body, only_new: bool, guard: Guard) -> str:
+        """Not on a thread: slow uploads would take them all, and keep the lease's waiting."""
+        content, mode = body.cut(0, body.size), "create" if only_new else "overwrite"
+        await guard()
+        with translated(key):
+            await self._files._pipe_file(self._root + key, content, mode=mode)  # noqa: SLF001
+        return await self._written_version(key)
 
     async def list(self, folder: str, after: str, page: str | None) -> Page:
         where = {"prefix": self._prefix + (folder and folder + "/"), "pageToken": page}
@@ -56,6 +78,13 @@ class GcsDriver(GenericDriver):
     @staticmethod
     def _version(about: Mapping[str, Any]) -> str:
         return str(about.get("generation", ""))
+
+
+async def _heed_wait(reply: Any) -> None:
+    """Sees each reply before gcsfs does, whose errors leave out the headers."""
+    if reply.status in TRANSIENT_STATUSES and (wait := asked_wait(reply.headers)):
+        reply.release()
+        raise refusal(reply.status, reply.reason, wait=wait)
 
 
 async def _once(request: Any, *args: Any, **kwargs: Any) -> Any:

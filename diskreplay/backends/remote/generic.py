@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 from fsspec.asyn import AsyncFileSystem
 
-from diskreplay.backends.remote import loop
+from diskreplay.backends.remote import driver, loop
 from diskreplay.backends.remote.driver import (
     TRANSIENT_STATUSES,
     Body,
@@ -36,7 +36,7 @@ _BROKEN = re.compile(
 class GenericDriver(Driver):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         fresh = {"skip_instance_cache": True, "use_listings_cache": False}
-        self._files, root = fsspec.url_to_fs(url, **{**options, **fresh})
+        self._files, root = fsspec.url_to_fs(url, **{**_with_web_timeouts(url, options), **fresh})
         self._connection = loop.Connection(self._files, self._close)
         self._root: str = root.rstrip("/") + "/" if root else ""
         kind = type(self._files)
@@ -71,9 +71,7 @@ class GenericDriver(Driver):
         content, mode = body.cut(0, body.size), "create" if only_new else "overwrite"
         await guard()
         await self._call(lambda path: self._files.pipe_file(path, content, mode=mode), key)
-        with suppress(Failure, FileNotFoundError):  # The write stands. Only caching it needs this.
-            return (await self._call(self._describe, key))[1]
-        return ""
+        return await self._written_version(key)
 
     async def delete(self, keys: Sequence[str]) -> None:
         async def remove(key: str) -> None:
@@ -100,6 +98,11 @@ class GenericDriver(Driver):
 
     async def _remove(self, key: str) -> None:
         await self._call(self._files.rm_file, key)
+
+    async def _written_version(self, key: str) -> str:
+        with suppress(Failure, FileNotFoundError):  # The write stands. Only caching it needs this.
+            return (await self._call(self._describe, key))[1]
+        return ""
 
     def _describe(self, path: str) -> tuple[int | None, str]:
         """An object's size and version."""
@@ -132,6 +135,27 @@ class GenericDriver(Driver):
             return in_turn() if self._is_in_memory else await asyncio.to_thread(in_turn)
 
 
+def stall_timeout() -> Any:
+    """aiohttp's limits for a request that may take any time, so long as it keeps moving."""
+    from aiohttp import ClientTimeout
+
+    return ClientTimeout(sock_connect=driver.CONNECT_SECONDS, sock_read=driver.STALL_SECONDS)
+
+
+def _with_web_timeouts(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Left alone, aiohttp gives a request five minutes, whether it is moving or not."""
+
+    def timed(given: Mapping[str, Any]) -> dict[str, Any]:
+        session = {"timeout": stall_timeout(), **(given.get("client_kwargs") or {})}
+        return {**given, "client_kwargs": session}
+
+    if url.startswith(("http://", "https://")):
+        return timed(options)
+    if hop := re.search(r"::(https?)://", url):  # A chain has options for each scheme.
+        return {**options, hop[1]: timed(options.get(hop[1], {}))}
+    return options
+
+
 @contextmanager
 def translated(key: str) -> Iterator[None]:
     """Turn any library's error into one that a driver may raise."""
@@ -158,7 +182,8 @@ def _translation(error: BaseException, key: str) -> Exception:
     if is_missing and status not in {401, 403, *TRANSIENT_STATUSES}:
         return FileNotFoundError(errno.ENOENT, "no such object", key)
     if status:
-        return refusal(status, f"{type(causes[-1]).__name__}: {causes[-1]}")
+        detail = f"{type(causes[-1]).__name__}: {causes[-1]}"
+        return refusal(status, detail, wait=max(map(_asked_wait, causes)))
     return Failure(f"{type(error).__name__}: {error}", getattr(error, "errno", None) or errno.EIO)
 
 
@@ -169,6 +194,11 @@ def _status(error: BaseException) -> int:
             if isinstance(status := getattr(holder, name, None), int):
                 return status if 400 <= status < 600 else 0
     return 0
+
+
+def _asked_wait(error: BaseException) -> float:
+    reply = getattr(error, "response", error)
+    return driver.asked_wait(getattr(reply, "headers", None) or {})
 
 
 def _raise_unless_missing(error: Exception) -> None:

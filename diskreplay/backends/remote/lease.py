@@ -98,12 +98,13 @@ class Lease:
         term = await self._newest()
         return str(term.process) if term.is_held() else None
 
-    async def acquire(self) -> None:
+    async def acquire(self) -> bool:
+        """Returns whether the last writer was lost, and did not release it."""
         term = await self._newest()
         while not term.is_held():
             if await self._claim(term.number + 1, Process.this()):
                 self._renewer = asyncio.create_task(self._keep_renewing())
-                return
+                return term.process is not None
             term = await self._newest()
         raise LockedError(
             f"{self._client.url} already has a writer ({term.process}); close it, or open with "

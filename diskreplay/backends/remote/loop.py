@@ -17,6 +17,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from diskreplay.backends.remote.progress import WatchfulLoop
 from diskreplay.errors import storage_errors
 from diskreplay.native import signals
 
@@ -131,7 +132,7 @@ def current() -> asyncio.AbstractEventLoop:
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.SelectorEventLoop(selectors.PollSelector())  # A child would share an epoll.
+    loop = WatchfulLoop(selectors.PollSelector())  # A child would share an epoll.
     loop.set_default_executor(_Daemons())
     threading.Thread(target=loop.run_forever, name="diskreplay-io", daemon=True).start()
     return loop

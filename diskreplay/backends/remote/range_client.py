@@ -12,15 +12,17 @@ import re
 import resource
 import ssl
 from collections.abc import Mapping
+from email.parser import HeaderParser
 from typing import NamedTuple, cast
 from urllib.parse import urlsplit
 
-from diskreplay.backends.remote.driver import Failure, Piece, timed_out
+from diskreplay.backends.remote.driver import Failure, Piece, asked_wait, timed_out
 
 MOST_CONNECTIONS = 256
 
 _HEAD_BYTES = 2**14
 _IDLE_SECONDS = 10  # Servers close an idle connection after about 20.
+_NEXT_ADDRESS_SECONDS = 0.25  # As RFC 8305 advises.
 _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)\r", re.I)
 _RANGE = re.compile(rb"\r\ncontent-range: *bytes (\d+)-\d+/(\d+)\r", re.I)
@@ -31,8 +33,8 @@ _LAST = re.compile(rb"^HTTP/1\.0|\r\nconnection: *close", re.I)
 class Declined(Exception):
     """The reply was not the range. `status` is 0 if there was no secure connection or no HTTP."""
 
-    def __init__(self, status: int) -> None:
-        self.status = status
+    def __init__(self, status: int, wait: float = 0) -> None:
+        self.status, self.wait = status, wait
 
 
 class Template(NamedTuple):
@@ -124,7 +126,8 @@ class _Connection(asyncio.BufferedProtocol):
         if status == 206 and (found := _RANGE.search(head)):
             start, size = int(found[1]), int(found[2])
         if start != self._start or not len(body) <= length == min(len(self._target), size - start):
-            self._fail(Declined(status))
+            headers = HeaderParser().parsestr(head.decode("latin-1").partition("\r\n")[2])
+            self._fail(Declined(status, asked_wait(dict(headers.items()))))
             return
         self._target, self._filled = self._target[:length], len(body)
         self._target[: len(body)] = body
@@ -192,7 +195,11 @@ class RangeClient:
         try:
             async with asyncio.timeout(self._connect_timeout):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: _Connection(self._read_timeout), host, port, ssl=tls
+                    lambda: _Connection(self._read_timeout),
+                    host,
+                    port,
+                    ssl=tls,
+                    happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS,
                 )
         except TimeoutError:
             raise timed_out() from None

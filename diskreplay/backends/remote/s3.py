@@ -5,6 +5,7 @@ that a bulk delete refused. So we make the S3 calls ourselves.
 """
 
 import errno
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,8 @@ PART_BYTES = 16 * 2**20
 _MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 4
 _CONNECTIONS = 128
+# An access point's ARN stands for a bucket, and has slashes of its own.
+_BUCKET = re.compile(r"(arn:[^/]*:(?:outpost/[^/]+/)?accesspoint/[^/]+|[^/]*)/?(.*)", re.S)
 _TRANSIENT_CODES = {"RequestTimeout", "InternalError", "SlowDown", "BadDigest", "IncompleteBody"}
 _STALE_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "400"}
 
@@ -42,7 +45,7 @@ class S3Driver(Driver):
     creates_atomically = True
 
     def __init__(self, address: Address, options: Mapping[str, Any]) -> None:
-        self._bucket, _, root = address.location.partition("/")
+        self._bucket, root = _BUCKET.findall(address.location)[0]
         if not self._bucket or address.query or {"", ".", ".."} & {*(root or "-").split("/")}:
             raise UsageError(
                 f"an S3 store's address is s3://bucket/folder, with no query and no empty, '.' or "
@@ -73,7 +76,7 @@ class S3Driver(Driver):
             return await self._session.get_into(self._bucket, self._root + key, start, target)
         except Declined as declined:
             if declined.status in driver.TRANSIENT_STATUSES:  # Asking again at once would not help.
-                raise driver.refusal(declined.status, "to a range") from None
+                raise driver.refusal(declined.status, "to a range", wait=declined.wait) from None
         return await super().get_into(key, start, target)
 
     async def size(self, key: str) -> int:
@@ -114,6 +117,13 @@ class S3Driver(Driver):
         sizes = {entry["Key"].removeprefix(self._root): entry["Size"] for entry in entries}
         return Page(sizes, reply["NextContinuationToken"] if reply.get("IsTruncated") else None)
 
+    async def abort_uploads(self) -> None:
+        """One page is enough: a writer has far fewer than 1,000 uploads under way."""
+        reply = await self._call("list_multipart_uploads", None, Prefix=self._root)
+        for upload in reply.get("Uploads", []):
+            key = upload["Key"].removeprefix(self._root)
+            await self._call("abort_multipart_upload", key, UploadId=upload["UploadId"])
+
     async def _put_in_parts(
         self, key: str, body: Body, condition: dict[str, str], guard: Guard
     ) -> str:
@@ -123,6 +133,7 @@ class S3Driver(Driver):
 
         async def send(part: tuple[int, tuple[int, int]]) -> dict[str, Any]:
             number, content = {"PartNumber": part[0]}, body.cut(*part[1])
+            await guard()
             reply = await driver.retrying(
                 lambda: self._call("upload_part", key, Body=content, **upload, **number),
                 self.attempts,
@@ -171,7 +182,10 @@ class S3Driver(Driver):
             return FileNotFoundError(errno.ENOENT, "no such object", key)
         if status == 412:
             return FileExistsError(errno.EEXIST, "the object exists", key)
-        return _PastTheEnd("no such range") if status == 416 else _refusal(status, about)
+        if status == 416:
+            return _PastTheEnd("no such range")
+        headers = reply["ResponseMetadata"].get("HTTPHeaders", {})
+        return _refusal(status, about, driver.asked_wait(headers))
 
 
 def _attempts(retries: Mapping[str, Any]) -> int:
@@ -179,9 +193,10 @@ def _attempts(retries: Mapping[str, Any]) -> int:
     return retries.get("total_max_attempts", retries.get("max_attempts", driver.ATTEMPTS - 1) + 1)
 
 
-def _refusal(status: int, about: Mapping[str, Any]) -> Failure:
+def _refusal(status: int, about: Mapping[str, Any], wait: float = 0) -> Failure:
     code = about.get("Code")
-    failure = driver.refusal(status, f"{code}: {about.get('Message')}", code in _TRANSIENT_CODES)
+    detail = f"{code}: {about.get('Message')}"
+    failure = driver.refusal(status, detail, code in _TRANSIENT_CODES, wait)
     if status in (401, 403) or code in _STALE_CODES:
         return _Denied(str(failure), errno.EACCES)
     if status in (400, 411, 501) and not failure.transient:

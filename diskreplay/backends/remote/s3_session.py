@@ -6,7 +6,6 @@ Botocore finds the credentials, the region and the address, and signs every requ
 import asyncio
 import base64
 import hashlib
-import io
 import os
 import ssl
 import time
@@ -21,7 +20,6 @@ from diskreplay.backends.remote.driver import Piece
 from diskreplay.backends.remote.range_client import Declined, RangeClient, Template
 from diskreplay.errors import import_extra
 
-_STALLED_SECONDS = 600
 # A signature holds for 15 minutes, and botocore renews credentials 10 minutes before they end.
 _SIGNED_SECONDS = 240
 # Settings of the transport that only botocore's own can follow.
@@ -35,16 +33,6 @@ class _Signed(Exception):
 
     def __init__(self, request: Any) -> None:
         self.request = request
-
-
-class _Upload(io.BytesIO):
-    """A body that notes when it was last read, as botocore's time-outs do not cover sending."""
-
-    read_at = 0.0
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        self.read_at = time.monotonic()
-        return super().read(size)
 
 
 class S3Session:
@@ -66,31 +54,22 @@ class S3Session:
         self._signed_at = 0.0
         self._tls: ssl.SSLContext | None = None
         config = options["config_kwargs"]
-        self._patience = config.get("read_timeout", self._files.read_timeout)
+        read_timeout = config.get("read_timeout", self._files.read_timeout)
         connect_timeout = config.get("connect_timeout", self._files.connect_timeout)
-        self._ranges = RangeClient(connect_timeout, self._patience)
+        self._ranges = RangeClient(connect_timeout, read_timeout)
         self._sends_ranges = not any(config.get(name) for name in _OWN_TRANSPORT)
 
     async def call(self, method: str, **arguments: Any) -> Any:
         """One attempt at an S3 call, with any body read. Raises s3fs's errors."""
         files = self._files
         await self._prepare(files, arguments["Bucket"])
-        async with asyncio.timeout(_STALLED_SECONDS) as deadline:
-            watchdog = None
-            if "Body" in arguments and self._patience:
-                arguments["Body"] = _Upload(arguments["Body"])
-                watchdog = asyncio.create_task(self._watch(arguments["Body"], deadline))
+        reply = await files._call_s3(method, files.req_kw, **arguments)  # noqa: SLF001
+        if stream := reply.get("Body"):
             try:
-                reply = await files._call_s3(method, files.req_kw, **arguments)  # noqa: SLF001
+                reply["Body"] = await stream.read()
             finally:
-                if watchdog:
-                    watchdog.cancel()
-            if stream := reply.get("Body"):
-                try:
-                    reply["Body"] = await stream.read()
-                finally:
-                    stream.close()
-            return reply
+                stream.close()
+        return reply
 
     async def get_into(self, bucket: str, key: str, start: int, target: memoryview) -> Piece:
         """A range by the light client. Raises `Declined` if botocore must be asked instead."""
@@ -137,12 +116,6 @@ class S3Session:
             client.meta.events.unregister("before-call.s3", add_expect_header)
             client.meta.events.register("before-sign.s3.DeleteObjects", self._add_md5)
             client.meta.events.register("before-send.s3.GetObject", _stop_if_signing)
-
-    async def _watch(self, upload: _Upload, deadline: asyncio.Timeout) -> None:
-        upload.read_at = time.monotonic()
-        while (left := upload.read_at + self._patience - time.monotonic()) > 0:
-            await asyncio.sleep(left)
-        deadline.reschedule(0)
 
     async def _sign(self, bucket: str, key: str) -> Template:
         """The range is not part of a signature, so one serves every read of an object."""
