@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import copy, deepcopy
 from enum import Enum
+from functools import partial
 from typing import Any, Self, cast
 
 from diskreplay import checks
 from diskreplay.batch import Array, Episode
 from diskreplay.checks import ArrayLike, Json, Step
 from diskreplay.codecs.settings import Compression
-from diskreplay.errors import UsageError
+from diskreplay.errors import OutOfMemory, UsageError, reporting_memory
 from diskreplay.handle import Handle
 from diskreplay.options import Config, Eviction, RateLimit, Request, SamplerOption
 from diskreplay.sampling.window import Fields
@@ -25,6 +26,7 @@ from diskreplay.source import Connector, Result
 from diskreplay.store import edits, tags
 from diskreplay.store.fields import add_field, annotate, edit_fields
 from diskreplay.store.recovery import open_store
+from diskreplay.store.rewind import warning_about_kept_states
 from diskreplay.store.writer import Writer
 from diskreplay.urls import absolute_url
 from diskreplay.view import StoreSource, View
@@ -75,7 +77,7 @@ def open(
         cache_dir: the folder for the working copy of the index, and for a bucket's disk cache.
         flush_every: a change is committed within this many seconds. None turns that timer off.
         checkpoint: the name of a checkpoint to rewind to or, in mode "r", to read. A rewind saves
-            the state that it leaves as the checkpoint "before-rewind".
+            any steps and edits that it discards in the checkpoint "before-rewind".
         missing_ok: if there is no such checkpoint, open the store as if none were named.
         storage_options: fsspec's options for the URL, such as credentials.
 
@@ -105,6 +107,9 @@ def open(
     )
     store = open_store(request)
     buffer, config = Buffer(Handle(store)), store.run(lambda state: state.config)
+    is_rewound = store.is_writable and store.request.checkpoint is not None
+    if is_rewound and (warning := store.run(partial(warning_about_kept_states, store.log))):
+        warnings.warn(warning, stacklevel=2)
     if config.own_sampler and sampler is None:
         warnings.warn(
             f"this store last drew with {config.own_sampler}, which is not stored; without "
@@ -153,11 +158,14 @@ class Buffer(StoreSource):
         writer = store.writer or store.require_writer()
         if step is not None:
             fields = step if type(step) is dict and not fields else merged_step(step, fields)
-        if store.limiter is None:
-            step_id = writer.add(fields, stream, priority)
-        else:
-            with store.limiter.adding():
+        try:
+            if store.limiter is None:
                 step_id = writer.add(fields, stream, priority)
+            else:
+                with store.limiter.adding():
+                    step_id = writer.add(fields, stream, priority)
+        except MemoryError as error:  # The decorator would take a tenth of this call's time.
+            raise OutOfMemory.like(error) from None
         if writer.advice.due:
             writer.advice.give()
         return step_id
@@ -248,6 +256,7 @@ class Buffer(StoreSource):
         """
         return self._add(lambda writer: writer.add_episode(Given.episode(steps), stream, metadata))
 
+    @reporting_memory
     def end_episode(self, stream: int | str = 0, *, metadata: Json = None) -> None:
         """Cut the stream's open episode, so that its next step begins a new one.
 
@@ -257,8 +266,9 @@ class Buffer(StoreSource):
         """
         writer = self._store().require_writer()
         writer.end_episode(stream, metadata)
-        writer.advice.give()
+        writer.advice.give(depth=4)
 
+    @reporting_memory
     def discard_episode(self, stream: int | str = 0) -> None:
         """Remove the stream's open episode, if any, so that its next step begins a new one."""
         self._store().require_writer().discard_episode(stream)
@@ -277,6 +287,7 @@ class Buffer(StoreSource):
         """
         return Server(self._store(), address, self)
 
+    @reporting_memory
     def update(self, ids: ArrayLike, **fields: ArrayLike) -> int:
         """Set mutable fields of some steps, as in `update(ids, advantage=values)`.
 
@@ -289,6 +300,7 @@ class Buffer(StoreSource):
         """
         return edits.update(self._store(), self._whole_ids(ids), fields)
 
+    @reporting_memory
     def annotate(self, field: str, fn: Callable[[Episode], ArrayLike]) -> None:
         """Fill a mutable field with `fn(episode)` for every episode, creating the field if need be.
 
@@ -300,6 +312,7 @@ class Buffer(StoreSource):
         """
         annotate(self._store(), field, fn)
 
+    @reporting_memory
     def add_field(
         self,
         name: str,
@@ -324,6 +337,7 @@ class Buffer(StoreSource):
         """
         add_field(self._store(), name, field, fill, checks.reusable(fields), bool(replace))
 
+    @reporting_memory
     def drop_field(self, name: str) -> None:
         """Remove a field, or all the fields nested under a name, and commit.
 
@@ -334,6 +348,7 @@ class Buffer(StoreSource):
         """
         edit_fields(self._store(), [name], {}, {})
 
+    @reporting_memory
     def rename_field(self, old: str, new: str) -> None:
         """Rename a field, or all the fields nested under a name, and commit. No data is rewritten.
 
@@ -343,6 +358,7 @@ class Buffer(StoreSource):
         """
         edit_fields(self._store(), [], {changes.checked_name(old): new}, {})
 
+    @reporting_memory
     def update_metadata(self, metadata: Mapping[str, Json]) -> None:
         """Merge keys into the store's own metadata, and commit. A value of None removes its key.
 
@@ -350,6 +366,7 @@ class Buffer(StoreSource):
         """
         tags.update_metadata(self._store(), metadata)
 
+    @reporting_memory
     def update_episodes(self, ids: ArrayLike, metadata: Mapping[str, Json]) -> None:
         """Merge keys into some episodes' metadata, and commit. A value of None removes its key.
 
@@ -358,6 +375,7 @@ class Buffer(StoreSource):
         """
         tags.update_episodes(self._store(), ids, metadata)
 
+    @reporting_memory
     def trim(self, episode_id: int, start: int | None = 0, stop: int | None = None) -> None:
         """Keep only `episode[start:stop]`, as a whole episode, and commit.
 
@@ -371,6 +389,7 @@ class Buffer(StoreSource):
         ]
         edits.trim(self._store(), {checks.whole("episode_id", episode_id, 0): slice(*bounds)})
 
+    @reporting_memory
     def update_priorities(self, ids: ArrayLike, values: ArrayLike) -> int:
         """Set the priorities of some steps, as they are before the sampler's `eps` and `alpha`.
 
@@ -396,6 +415,7 @@ class Buffer(StoreSource):
         ids = self._whole_ids(ids)
         return edits.require_priorities(ids, edits.read_priorities(self._store(), ids))
 
+    @reporting_memory
     def delete(self, ids: ArrayLike) -> int:
         """Remove some steps. Ids of steps that have already been removed are skipped.
 
@@ -403,6 +423,7 @@ class Buffer(StoreSource):
         """
         return edits.delete(self._store(), self._whole_ids(ids))
 
+    @reporting_memory
     def delete_episodes(self, ids: ArrayLike) -> int:
         """Remove some episodes, with all their steps.
 
@@ -412,6 +433,7 @@ class Buffer(StoreSource):
         """
         return edits.delete_episodes(self._store(), ids)
 
+    @reporting_memory
     def expire(self, field: str, *, below: float) -> int:
         """Remove the steps whose `field`, such as a policy's version, is less than `below`.
 
@@ -422,14 +444,17 @@ class Buffer(StoreSource):
         """
         return edits.expire(self._store(), field, below)
 
+    @reporting_memory
     def clear(self) -> None:
         """Remove every step. The schema, the settings and the checkpoints stay."""
         edits.clear(self._store())
 
+    @reporting_memory
     def resize(self, n: int | None) -> None:
         """Change the capacity to `n` steps, evicting at once if need be. None removes the limit."""
         edits.resize(self._store(), n)
 
+    @reporting_memory
     def compact(self) -> None:
         """Run compaction now, to free the disk space of removed steps and dropped fields.
 
@@ -462,6 +487,7 @@ class Buffer(StoreSource):
                 store.writer.leave_short_path()
         return connector
 
+    @reporting_memory
     def checkpoint(self, name: str, *, metadata: Json = None) -> None:
         """Commit, and give that commit a name to which `open` can rewind.
 
@@ -474,6 +500,7 @@ class Buffer(StoreSource):
         """
         self._store().require_writer().committer.checkpoint(name, metadata)
 
+    @reporting_memory
     def delete_checkpoint(self, name: str) -> None:
         """Delete a checkpoint, and free the disk space that only it needed.
 
@@ -531,6 +558,7 @@ class Buffer(StoreSource):
         store = self._store()
         return store.run(store.stats)
 
+    @reporting_memory
     def close(self) -> None:
         """Commit, leave the store readable by plain zarr, and release it.
 
@@ -556,12 +584,13 @@ class Buffer(StoreSource):
             return f"<diskreplay.Buffer, {'not yet opened' if self._handle.ticket else 'closed'}>"
         return f"<diskreplay.Buffer {self.url!r}, {len(self)} steps>"
 
+    @reporting_memory
     def _add(self, call: Callable[[Writer], Result]) -> Result:
         store = self._store()
         writer = store.require_writer()
         with store.limiter.adding() if store.limiter else nullcontext():
             result = call(writer)
-        writer.advice.give(depth=4)
+        writer.advice.give(depth=5)
         return result
 
     def _config(self) -> Config:

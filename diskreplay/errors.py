@@ -1,10 +1,16 @@
 """The errors that diskreplay raises."""
 
+import errno
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from importlib import import_module
 from types import ModuleType
+from typing import ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class Error(Exception):
@@ -44,6 +50,32 @@ class CorruptionError(Error):
 
 class StorageError(Error, OSError):
     """The disk, the bucket or the learner failed a request. What was committed is intact."""
+
+
+class OutOfMemory(StorageError, MemoryError):
+    """The process could not get memory. The call can be made again once there is some."""
+
+    @classmethod
+    def like(cls, error: MemoryError) -> "OutOfMemory":
+        detail = f" ({error})" if str(error) else ""
+        result = cls(errno.ENOMEM, f"the process is out of memory{detail}")
+        vars(result).update(vars(error))  # Its notes.
+        return error if isinstance(error, OutOfMemory) else result
+
+
+def reporting_memory(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Have a call that runs out of memory raise an error of ours."""
+
+    @wraps(call)
+    def reported(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        try:
+            return call(*arguments, **keywords)
+        except OutOfMemory:
+            raise
+        except MemoryError as error:
+            raise OutOfMemory.like(error) from error
+
+    return reported
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 from diskreplay.errors import UsageError
 from diskreplay.native.rng import derive_seed
 from diskreplay.native.signals import Shield
+from diskreplay.native.threads import is_ours
 from diskreplay.options import Config, Request
 from diskreplay.store.connectors import Link
 from diskreplay.store.recovery import open_store
@@ -149,7 +150,7 @@ def _load_copy(ticket: Ticket, origin: Origin) -> Handle:
 
 def _close_dropped(store: Store) -> None:
     """The collector may run this on one of our own threads, which closing would wait for."""
-    if threading.current_thread().name.startswith("diskreplay"):
+    if is_ours():
         threading.Thread(target=store.close).start()
     else:
         store.close()

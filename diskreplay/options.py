@@ -209,6 +209,10 @@ class Config:
         )
 
     @property
+    def evicts(self) -> bool:
+        return bool(self.capacity or self.max_bytes or self.max_uses)
+
+    @property
     def built_in_sampler(self) -> SamplerOption:
         return (self.fallback if isinstance(self.sampler, Sampler) else self.sampler) or Uniform()
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from diskreplay.checks import Json
@@ -13,6 +14,7 @@ from diskreplay.sampling.population import Population
 from diskreplay.sampling.sampler import DrawState
 from diskreplay.sampling.scope import Subset, narrowed
 from diskreplay.source import Result, Source, attempt
+from diskreplay.store.lineage import Witnesses
 from diskreplay.store.population import StorePopulation
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
@@ -87,7 +89,9 @@ class StoreSource(Source["View"]):
         store = self._store()
         # The stored state counts the views that take their seeds from it.
         is_stored = self._draw_state is None and seed is None and type(self._handle) is Handle
-        with store.changing() if is_stored else store.reading():
+        with store.changing() if is_stored else store.reading() as state:
+            if choice.episodes is not None:
+                choice = replace(choice, witnesses=Witnesses.of(state, choice.episodes))
             draw_state = population.draws.child(seed)
         subset = narrowed(self._subset, choice)
         return View(self._handle, subset, draw_state, store.copy_seed)

@@ -63,7 +63,8 @@ class Group:
         self._encode, self._on_close, self._turn = encode, on_close, threading.Lock()
 
     def add(self, pixels: Array, phase: int) -> Frame:
-        frame = Frame(np.array(pixels), b"", self.frames[-1] if self.frames else None, phase)
+        """`pixels` must be ours to keep."""
+        frame = Frame(pixels, b"", self.frames[-1] if self.frames else None, phase)
         frame.group = self
         self.frames.append(frame)
         self.raw_bytes += pixels.nbytes
@@ -81,6 +82,15 @@ class Group:
                 for frame, packet in zip(self.frames, packets, strict=True):
                     frame.packet, frame.pixels, frame.group = packet, None, None
                 self.frames, self.stored_bytes = [], sum(map(len, packets))
+
+
+def copy_pixels(column: Array, room: Array | None = None) -> None:
+    """Put copies, in `room` if given, in place of the frames that have a caller's pixels."""
+    for row, frame in enumerate(column):
+        if frame and (pixels := frame.pixels) is not None:
+            own = np.empty(pixels.shape, pixels.dtype) if room is None else room[row]
+            own[...] = pixels
+            column[row] = Frame(own)
 
 
 def close_groups(frames: Iterable[Frame | None]) -> None:

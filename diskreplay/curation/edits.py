@@ -15,8 +15,9 @@ from diskreplay.errors import UsageError
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import usual_field
 from diskreplay.store import edits, fields
-from diskreplay.store.checkpoints import BEFORE_REWIND, known_checkpoint
+from diskreplay.store.checkpoints import known_checkpoint
 from diskreplay.store.overview import require_no_writer, timestamp
+from diskreplay.store.rewind import BEFORE_REWIND
 from diskreplay.store.scan import Scan
 from diskreplay.view import store_of
 
@@ -157,7 +158,7 @@ def rewind(url: str, name: str, confirm: Confirm) -> None:
             f"This rewinds {source.url} from {source.size:,} steps to "
             f"{_checkpoint(source, name)}. What it leaves becomes checkpoint {BEFORE_REWIND!r}"
         )
-    if BEFORE_REWIND in source.checkpoints and name != BEFORE_REWIND:
+    if BEFORE_REWIND in source.checkpoints and name != BEFORE_REWIND and source.evicts:
         plan += f", replacing the one of {source.checkpoints[BEFORE_REWIND]['steps']:,} steps"
     confirm(plan + ".")
     _writer(source, checkpoint=name).close()

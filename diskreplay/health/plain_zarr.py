@@ -10,7 +10,7 @@ from diskreplay.batch import Array
 from diskreplay.health import salvage
 from diskreplay.health.reports import Fault, Report
 from diskreplay.storage.array import ArraySpec
-from diskreplay.storage.ledger import NONSENSE
+from diskreplay.storage.commit import NONSENSE
 from diskreplay.store import zarr_metadata
 from diskreplay.store.state import State
 

@@ -9,8 +9,7 @@ from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.index.persistence import generation_of
 from diskreplay.index.table import Table
-from diskreplay.storage.commit import Commit
-from diskreplay.storage.ledger import NONSENSE
+from diskreplay.storage.commit import NONSENSE, Commit
 
 UNREADABLE = CorruptionError, *NONSENSE
 

@@ -20,10 +20,11 @@ from diskreplay.index import records as r
 from diskreplay.index.index import Steps
 from diskreplay.storage import labels
 from diskreplay.storage.catalog import Segment
+from diskreplay.storage.commit import blaming
 from diskreplay.storage.log import HEAD, MAX_CHAIN, Log, Note, commit_key
 from diskreplay.storage.pages import PageFile, verify_file
 from diskreplay.store import checkpoints, manifest, zarr_metadata
-from diskreplay.store.state import State, blaming
+from diskreplay.store.state import State
 
 Progress = Callable[[int, int], None]
 

@@ -1,7 +1,6 @@
 """Which records of a table have changed, and who has yet to hear of it."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -14,21 +13,20 @@ from diskreplay.index.watch import Watch
 _NO_POSITIONS = np.zeros(0, np.int64)
 
 
-@dataclass
-class _Baseline:
-    """How the table relates to a commit: its first `count` records are those that `kept` marks."""
+class _Baseline(NamedTuple):
+    """How the table relates to a commit: its first `size` records are those that `kept` marks."""
 
-    count: int = 0
+    size: int = 0
     kept: Array | None = None
 
-    def drop(self, keep: Array) -> None:
-        keep = keep[: self.count]
-        if not keep.all():
-            if self.kept is None:
-                self.kept = keep.copy()
-            else:
-                self.kept[self.kept.copy()] = keep
-            self.count = int(np.count_nonzero(keep))
+    def squeezed(self, keep: Array) -> "_Baseline":
+        keep = keep[: self.size]
+        if keep.all():
+            return self
+        kept = keep.copy() if self.kept is None else self.kept.copy()
+        if self.kept is not None:
+            kept[self.kept] = keep
+        return _Baseline(int(np.count_nonzero(keep)), kept)
 
 
 class Delta(NamedTuple):
@@ -66,7 +64,7 @@ class Changes:
 
     @property
     def durable_count(self) -> int:
-        return self._durable.count
+        return self._durable.size
 
     def grow(self, room: int, is_paged: bool) -> None:
         self._room = room
@@ -109,15 +107,13 @@ class Changes:
         baselines = self._durable, self._captured
         self.forget()
         self.grow(int(np.count_nonzero(keep)), is_paged=False)
-        self._durable, self._captured = baselines
-        for baseline in baselines:
-            baseline.drop(keep)
+        self._durable, self._captured = (baseline.squeezed(keep) for baseline in baselines)
         self._unsent.add(np.flatnonzero(changed[keep]))
 
     # Loose records
 
     def begin_paging(self, count: int) -> None:
-        self._noted_to = self._durable.count
+        self._noted_to = self._durable.size
         self._loose.grow(self._room)
         self.loosen(_NO_POSITIONS, range(count))
 
@@ -143,11 +139,11 @@ class Changes:
 
     def settle(self, lo: int, hi: int, held: range) -> None:
         """No commit need tell of these records any more."""
+        self.collect(held)
         shift = self._group_shift
         for group in range(lo >> shift, -(-hi >> shift)):
             part = max(lo, group << shift), min(hi, group + 1 << shift)
             self.loose_counts[group] -= self._loose.remove_range(*part)
-        self.collect(held)
         self._unsent.remove_range(lo, hi)
         self._unconfirmed.remove_range(lo, hi)
 
@@ -161,7 +157,7 @@ class Changes:
         if len(changed := self.unsent(held)):
             self._unconfirmed, self._unsent = self._unsent, Marks(self._room)
         self._captured = _Baseline(held.stop)
-        first = 0 if whole else self._durable.count
+        first = 0 if whole else self._durable.size
         if is_paged:
             changed = self._loose.listed() if whole else changed
             newer = changed[changed.searchsorted(first) :]

@@ -2,20 +2,22 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.errors import CorruptionError
 from diskreplay.index import links, lookup
 from diskreplay.index import records as r
 from diskreplay.index.numbers import Numbers
 from diskreplay.index.priorities import Priorities, pad_like
 from diskreplay.index.table import Table
+from diskreplay.index.undo import undone_on_failure
 from diskreplay.native.maps import scratch_array
 from diskreplay.native.rng import new_generator
-from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.pages import Shelf
 
@@ -29,6 +31,8 @@ _CROWDED = 7
 _NOTED_REMOVALS = 2**16
 _EVICTIONS_AHEAD = 4096
 _NONE = np.zeros(0, np.int64)
+# A squeeze that meets one of these is left for later.
+_SETBACKS = MemoryError, OSError, CorruptionError
 
 
 class Keeping(NamedTuple):
@@ -36,6 +40,27 @@ class Keeping(NamedTuple):
 
     rule: int
     capacity: int
+
+
+class Offer(NamedTuple):
+    """Steps to be placed, as columns.
+
+    Attributes:
+        events: how each ends its episode. Placing adds where episodes begin.
+        obs, next_obs: their digests, or nothing in a store without `next_obs`.
+        priorities: NaN is the highest seen, and so is nothing for all.
+        ids: placing fills it, with -1 for a step that is turned away.
+    """
+
+    owners: Array
+    events: Array
+    obs: Array
+    next_obs: Array
+    priorities: Array
+    ids: Array
+
+    def part(self, start: int, stop: int | None = None) -> "Offer":
+        return Offer(*(column[start:stop] for column in self))
 
 
 class Steps(NamedTuple):
@@ -55,10 +80,15 @@ class Index:
 
     The steps at the positions that any method returns are loaded, and stay so during a call.
 
+    Each change is all or nothing. It first loads and allocates, which may fail, and then runs
+    kernels, which cannot. What follows them is either derived or can be left undone.
+
     Attributes:
         version: rises when steps come or go.
         layout: rises when positions change.
         segment_shift: log2 of the rows in a segment.
+        removals, uses_at_removal: the steps that `remove` has taken since loading, and their uses.
+        is_torn: Python itself failed in the middle of a change, so no commit may follow.
     """
 
     def __init__(self, scratch: str | None, seed: int = 0, shelf: Shelf | None = None) -> None:
@@ -74,6 +104,8 @@ class Index:
         self.counters[[r.LIMIT, r.THRESHOLD]] = SLACK, r.NO_THRESHOLD
         self.generator = new_generator(seed)
         self.version = self.layout = self.segment_shift = 0
+        self.removals = self.uses_at_removal = 0
+        self.is_torn = False
         self._removed = np.zeros(_NOTED_REMOVALS, np.int64)
         self._key_bounds = _NONE
         self._are_streams_ready = False  # Whether each one's newest step and episode are loaded.
@@ -200,20 +232,25 @@ class Index:
         lookup.list_episode_steps(self.steps.data, self.episodes.data, records, positions)
         return positions
 
-    def add_mutable(self, name: str, home: str, field: Field) -> Table:
-        table = self.new_table(f"fields/{home}", field.dtype, field.shape)
-        self.mutable[name] = pad_like(table, self.steps)
-        return table
-
-    def adopt_mutable(self, schema: Schema) -> None:
-        """Have a table for each of a schema's mutable fields, by its new name, and no other."""
-        tables, self.mutable = {table.name: table for table in self.mutable.values()}, {}
+    def mutable_tables(self, schema: Schema) -> dict[str, Table]:
+        """A table for each of a schema's mutable fields, by its new name. New ones are zero."""
+        known, tables = {table.name: table for table in self.mutable.values()}, {}
         for name in schema.mutable:
-            if (table := tables.pop(f"fields/{schema.home(name)}", None)) is None:
-                table = self.add_mutable(name, schema.home(name), schema.fields[name])
-            self.mutable[name] = table
-        for table in tables.values():
+            key, field = f"fields/{schema.home(name)}", schema.fields[name]
+            tables[name] = known.get(key) or pad_like(
+                self.new_table(key, field.dtype, field.shape), self.steps
+            )
+        return tables
+
+    def adopt_mutable(self, tables: dict[str, Table]) -> None:
+        for table in set(self.mutable.values()) - set(tables.values()):
             table.directory.drop(list(table.directory.files))
+        self.mutable = tables
+
+    def forget_uses(self) -> None:
+        with undone_on_failure(self.uses.parts()):
+            self.uses.replace(_NONE)
+            pad_like(self.uses, self.steps)
 
     def add_stream(self) -> int:
         self.streams.reserve(self.streams.count + 1)
@@ -233,64 +270,51 @@ class Index:
                     table.load_range()
             elif excess > 0:
                 self._prepare_oldest(excess)
-            if self.steps.count + arriving >= self.counters[r.LIMIT] and self._is_due(len(self)):
-                self._prepare_squeeze()
         if keeping.rule == r.EPISODE_RESERVOIR and not len(self._key_bounds):
             self._key_bounds = np.full(1, r.NO_THRESHOLD)
 
     def place(
-        self,
-        keeping: Keeping,
-        owners: Array,
-        events: Array,
-        slot: int,
-        priorities: Array | None,
-        mutable: Mapping[str, Array],
-    ) -> Array:
-        """Offer the steps that lie in the tail from `slot` on, and return their ids."""
-        if priorities is not None:
+        self, keeping: Keeping, offer: Offer, slot: int, columns: Mapping[str, Array]
+    ) -> None:
+        """Offer the steps that lie in the tail from `slot` on, as `columns`."""
+        count, done = len(offer.ids), 0
+        if len(offer.priorities):
             self.priorities.require_table()
-        self.prepare(keeping, len(events))
-        ids, done = np.empty(len(events), np.int64), 0
-        while done < len(ids):
-            start = self._make_room(len(ids) - done)
-            arrivals = owners[done:], events[done:], slot + done, ids[done:]
-            count = links.place(self._for_kernels(), self.generator, *keeping, *arrivals)
+        self.prepare(keeping, count)
+        if self.steps.count + count >= r.MAX_POSITIONS:
+            self._squeeze(count)
+        tables, self.is_torn = self._make_room(count), True
+        while done < count:
+            if self.steps.count == self.counters[r.LIMIT]:
+                self._pass_limit(count - done)
+                tables = self._for_kernels()
+            start, rest = self.steps.count, offer.part(done) if done else offer
+            placed = links.place(tables, self.generator, *keeping, *rest[:4], slot + done, rest.ids)
             end = self.steps.count = self.uses.count = int(self.counters[r.END])
             self.episodes.count = int(self.counters[r.EPISODES])
-            kept: Any = slice(done, done + count)
-            if end - start != count:
-                kept = done + np.flatnonzero(ids[kept] >= 0)
             for name, table in self.mutable.items():
-                table.data[start:end], table.count = mutable[name][kept], end
-            self.priorities.append(start, None if priorities is None else priorities[kept])
+                addresses = table.data[start:].ctypes.data, columns[name][done:].ctypes.data
+                links.copy_admitted(*addresses, table.record_bytes, rest.ids[:placed])
+                table.count = end
+            self.priorities.append(start, rest.priorities, rest.ids[:placed])
             self._note_change()
-            done += count
-        return ids
+            done += placed
+        self.is_torn = False
+
+    def open_streams(self) -> Array:
+        return np.flatnonzero(self.streams.all()["ended"] == r.OPEN)
 
     def cut(self, owners: Array | int) -> None:
         """End the open episode of a stream, or those of several."""
-        self._prepare_streams()
-        links.cut_streams(self._for_kernels(), np.array(owners, np.int64, ndmin=1))
-        self.version += 1
+        if len(owners := np.array(owners, np.int64, ndmin=1)):
+            self._prepare_streams()
+            links.cut_streams(self._for_kernels(), owners)
+            self.version += 1
 
-    def cut_all(self) -> None:
-        if len(owners := np.flatnonzero(self.streams.all()["ended"] == r.OPEN)):
-            self.cut(owners)
-
-    def remove(self, positions: Array, by_hand: bool) -> int:
-        positions = positions.flatten()
-        if not self._is_whole():
-            self._prepare_removal(positions[positions >= 0])
-            if (positions == self.head).any():
-                self._prepare_oldest(len(positions))
-            if self._is_due(len(self) - len(positions)):
-                self._prepare_squeeze()
-        count = links.remove(self._for_kernels(), positions, by_hand)
-        if count:  # There is room again, so the episode reservoir stops turning episodes away.
-            self.counters[r.THRESHOLD] = r.NO_THRESHOLD
-            self.counters[r.OFFERED] *= len(self) > 0
-            self._after_removal()
+    def remove(self, positions: Array, by_hand: bool, cuts: Array = _NONE) -> int:
+        """Remove those of the positions that are live, and end some streams' open episodes."""
+        count = self._remove(positions.flatten(), by_hand, cuts)
+        self._after_removal(count)
         return count
 
     def trim(self, records: Array, spans: Sequence[range]) -> None:
@@ -308,19 +332,29 @@ class Index:
             flags[offsets + stops - 1] & (r.GAP_AFTER | r.LAST) == r.GAP_AFTER
         )
         has_gap = is_kept & (places > starts.repeat(lengths)) & (flags & r.GAP_BEFORE != 0)
-        ids = self.steps.data["id"][positions[np.stack([offsets + starts, offsets + stops - 1])]]
-        self._prepare_streams()
-        self.remove(positions[~is_kept], by_hand=True)  # It may move the positions.
-        self.cut(entries["stream"][has_lost_end & (entries["ended"] == r.OPEN)])
-        firsts, lasts = self.find(ids)
-        for chosen, flag in (firsts, r.FIRST), (lasts[has_lost_end], r.LAST):
-            steps = self.steps.read(chosen)
-            steps["flags"] |= flag
-            self.steps.write(chosen, steps)
-        entries = self.episodes.read(records)
-        entries["length"] = entries["live"] + np.add.reduceat(has_gap, offsets, dtype=np.int64)
-        entries["ended"][has_lost_end] = r.CUT
-        self.episodes.write(records, entries)
+        firsts = positions[offsets + starts]
+        lasts = np.where(has_lost_end, positions[offsets + stops - 1], -1)
+        lengths = stops - starts + np.add.reduceat(has_gap, offsets, dtype=np.int64)
+        cuts = entries["stream"][has_lost_end & (entries["ended"] == r.OPEN)]
+        count = self._remove(positions[~is_kept], True, cuts)
+        links.set_edges(self._for_kernels(), records, firsts, lasts, lengths)
+        self._after_removal(count)
+
+    def _remove(self, positions: Array, by_hand: bool, cuts: Array) -> int:
+        if not self._is_whole():
+            self._prepare_removal(positions[positions >= 0])
+            if (positions == self.head).any():
+                self._prepare_oldest(len(positions))
+        tables = self._for_kernels()
+        self.cut(cuts)
+        self.is_torn = True
+        count, uses = links.remove(tables, positions, by_hand)
+        self.removals, self.uses_at_removal = self.removals + count, self.uses_at_removal + uses
+        if count:  # There is room again, so the episode reservoir stops turning episodes away.
+            self.counters[r.THRESHOLD] = r.NO_THRESHOLD
+        if count and not len(self):  # An empty store starts afresh.
+            self.counters[r.OFFERED], self.priorities.highest = 0, 1.0
+        return count
 
     def count_uses(self, positions: Array) -> None:
         """Add a use to each of these positions that is not padding."""
@@ -332,10 +366,9 @@ class Index:
         """Evict down to a new capacity."""
         if len(self) > keeping.capacity:
             self.prepare(keeping, 0)
-            if self._is_due(keeping.capacity):
-                self._prepare_squeeze()
-            links.evict_down_to(self._for_kernels(), self.generator, *keeping)
-            self._after_removal()
+            tables, before, self.is_torn = self._for_kernels(), len(self), True
+            links.evict_down_to(tables, self.generator, *keeping)
+            self._after_removal(before - len(self))
 
     def relocate(self, segment: int, ids: Array, rows: Array) -> None:
         """Point those of the ids that are still live at their rows in a new segment."""
@@ -375,21 +408,22 @@ class Index:
         keep = _are_needed(records)
         if episodes.start or not keep.all():
             dropped = np.append(dropped, records["id"][~keep])
-            if episodes.is_paged:
-                episodes.replace(episodes.start + np.flatnonzero(keep))
-            else:
-                episodes.keep(keep)
-            self._key_bounds = np.full(len(self._key_bounds), r.NO_THRESHOLD)
-            self.counters[r.EPISODES] = episodes.count
+            key_bounds = np.full(len(self._key_bounds), r.NO_THRESHOLD)
+            with undone_on_failure(episodes.parts()):
+                if episodes.is_paged:
+                    episodes.replace(episodes.start + np.flatnonzero(keep))
+                else:
+                    episodes.keep(keep)
+            self._key_bounds, self.counters[r.EPISODES] = key_bounds, episodes.count
             self.version += 1
         return dropped
 
     def renumber_links(self, keep: Array) -> None:
-        """In an index that is not paged, rewrite every position for a squeeze of the steps."""
+        """In a follower, rewrite every position for a squeeze of an index that is not paged."""
         kept_so_far = np.cumsum(keep, dtype=np.int32)
-        neighbours = [(self.steps, "before"), (self.steps, "after")]
-        for table, name in [*neighbours, (self.episodes, "first"), (self.streams, "last")]:
-            links.renumber(table.all()[name], 0, kept_so_far)
+        ends = self.episodes.all()["first"], self.streams.all()["last"]
+        for column in (*_neighbours(self.steps.all()), *ends):
+            links.renumber(column, 0, kept_so_far)
         self.layout += 1
         self.priorities.drop_tree()
 
@@ -451,27 +485,18 @@ class Index:
             lo, found = hi, found + len(positions)
         self._ready_until = removed + found
 
-    def _prepare_squeeze(self) -> Array:
-        live = self.live_positions()
-        for table in self.step_tables():
-            table.load(live)
-        self.find_episodes(self.steps.data["episode"][live])
-        self.streams.load_range()
-        return live
-
     # Squeezing
 
-    def _make_room(self, arriving: int) -> int:
-        """Prepare for new steps, and return the position of the first."""
-        end = self.steps.count
-        if end == self.counters[r.LIMIT]:
-            if self._is_due(len(self)):
-                self._squeeze()
-            else:
-                self._set_limit()
-        for table in (self.steps, self.uses, *self.mutable.values(), self.episodes):
+    def _make_room(self, arriving: int) -> links.Tables:
+        for table in (*self.step_tables(), self.episodes):
             table.reserve(table.count + arriving)
-        return self.steps.count
+        return self._for_kernels()
+
+    def _pass_limit(self, arriving: int) -> None:
+        if self._is_due(len(self)):
+            with suppress(*_SETBACKS):
+                self._squeeze(arriving)
+        self._set_limit()
 
     def _is_due(self, live: int) -> bool:
         """Whether to squeeze, at a moment for it. That is cheap when small, and rare when large."""
@@ -484,35 +509,39 @@ class Index:
         room = max(len(self) // 2, SLACK)
         self.counters[r.LIMIT] = min(self.steps.count + room, r.MAX_POSITIONS)
 
-    def _squeeze(self) -> None:
-        if len(self) < self.steps.count and self.is_paged:
-            self._rewrite()
-        elif len(self) < self.steps.count:
-            keep = (self.steps.all()["flags"] & r.LIVE).view(bool)
-            self.renumber_links(keep)
-            for table in self.step_tables():
-                table.keep(keep)
-        self.counters[[r.HEAD, r.END]] = 0, len(self)
+    def _squeeze(self, arriving: int) -> None:
+        """Close the gaps that dead steps have left, keeping room for the `arriving` ones."""
+        if len(self) < self.steps.count:
+            live, head = self.live_positions(), self.head
+            records = np.unique(self.find_episodes(self.steps.data["episode"][live]))
+            owners = np.unique(self.episodes.read(records)["stream"]).astype(np.int64)
+            episodes, streams = self.episodes.read(records), self.streams.read(owners)
+            kept_so_far = scratch_array(self.scratch, (self.steps.count - head,), np.int32)
+            np.cumsum(self.steps.data["flags"][head : self.steps.count] & r.LIVE, out=kept_so_far)
+            is_paged = self.is_paged
+            self._gather(live, is_paged, arriving)
+            for column in (*_neighbours(self.steps.all()), episodes["first"], streams["last"]):
+                links.renumber(column, head, kept_so_far)
+            # A follower repeats the squeeze of a small index. It lacks the pages of a large one.
+            self.episodes.put(records, episodes, is_news=is_paged)
+            self.streams.put(owners, streams, is_news=is_paged)
+            self.layout += 1
+            self.priorities.drop_tree()
+        self.counters[r.HEAD], self.counters[r.END] = 0, len(self)
         self._set_limit()
 
-    def _rewrite(self) -> None:
-        """A follower does not have the pages that it would take to repeat this."""
-        live, head = self._prepare_squeeze(), self.head
-        records = np.unique(self.find_episodes(self.steps.data["episode"][live]))
-        owners = np.unique(self.episodes.data["stream"][records])
-        kept_so_far = scratch_array(self.scratch, (self.steps.count - head,), np.int32)
-        np.cumsum(self.steps.data["flags"][head : self.steps.count] & r.LIVE, out=kept_so_far)
-        for table in self.step_tables():
-            table.replace(live)
-        for name in ("before", "after"):
-            links.renumber(self.steps.all()[name], head, kept_so_far)
-        for table, name, at in ((self.episodes, "first", records), (self.streams, "last", owners)):
-            changed = table.read(at)
-            links.renumber(changed[name], head, kept_so_far)
-            table.write(at, changed)
-        self.layout += 1
-        self.priorities.drop_tree()
-        self.priorities.store_masses(None)
+    def _gather(self, live: Array, is_paged: bool, arriving: int) -> None:
+        tables, masses = self.step_tables(), self.priorities.masses
+        for table in tables:
+            table.load(live)
+        keep = _NONE if is_paged else (self.steps.all()["flags"] & r.LIVE).view(bool)
+        parts = [part for table in (*tables, masses) for part in table.parts()]
+        with undone_on_failure([*parts, self.priorities]):
+            for table in tables:
+                table.replace(live) if is_paged else table.keep(keep)
+            self._make_room(arriving)
+            if is_paged:
+                self.priorities.store_masses(None)
 
     def _drop_oldest_episodes(self) -> Array:
         episodes, size = self.episodes, 1 << self.episodes.shift
@@ -527,16 +556,20 @@ class Index:
         _drop_summaries(episodes, episodes.fences)
         return dropped
 
-    def _after_removal(self) -> None:
-        self._note_change()
-        if self.steps.count - len(self) > max(len(self) // 2, SLACK) and self._is_due(len(self)):
-            self._squeeze()
+    def _after_removal(self, count: int) -> None:
+        if count:
+            self._note_change()
+        self.is_torn = False
+        dead = self.steps.count - len(self)
+        if count and dead > max(len(self) // 2, SLACK) and self._is_due(len(self)):
+            with suppress(*_SETBACKS):
+                self._squeeze(0)
 
     def _note_change(self) -> None:
         self.version += 1
         count = self._removed[0]
         if count >= len(self._removed):  # Too many to note, but each is marked as dirty.
-            self.priorities.refresh(self.steps.dirty.listed())
+            self.priorities.refresh_marked(self.steps.dirty)
         elif count:
             self.priorities.refresh(self._removed[1 : count + 1])
         self._removed[0] = 0
@@ -547,6 +580,10 @@ def _drop_summaries(table: Table, *summaries: Table | None) -> None:
     for summary in summaries:
         if summary and summary.is_paged:
             summary.drop_below(table.start >> table.shift)
+
+
+def _neighbours(steps: Array) -> tuple[Array, Array]:
+    return steps["before"], steps["after"]
 
 
 def _are_needed(episodes: Array) -> Array:

@@ -10,7 +10,7 @@ from diskreplay.batch import Array
 from diskreplay.index import records as r
 from diskreplay.index.lookup import find
 from diskreplay.index.marks import mark
-from diskreplay.native.intrinsics import kernel, prefetch
+from diskreplay.native.intrinsics import kernel, memcpy, prefetch
 from diskreplay.native.rng import next_below
 from diskreplay.storage.tail import TAIL
 
@@ -19,6 +19,9 @@ ENDING = 3
 BEGINS = 4
 CUTS_PREVIOUS = 8
 BEGINS_ON_FINAL_OBS = 16
+# A caller may also ask for its stream to be cut just before or just after it.
+CUT_BEFORE = 32
+CUT_AFTER = 64
 
 # The episode reservoir keeps an upper bound on the live keys in each block of this many records.
 KEY_BLOCK = 256
@@ -60,21 +63,28 @@ def _record_of(tables: Tables, episode_id: int) -> int:
 
 
 @kernel
+def _find_boundary(
+    streams: Array, owner: int, obs: Array, after: Array, events: Array, i: int
+) -> None:
+    stream = streams[owner]
+    continues = len(obs) == 0 or obs[i] == stream.digest
+    if stream.ended != r.OPEN:
+        events[i] |= BEGINS
+        if len(obs) and continues and stream.ended != r.CUT:
+            events[i] |= BEGINS_ON_FINAL_OBS
+    elif not continues:
+        events[i] |= BEGINS | CUTS_PREVIOUS
+    stream.ended = events[i] & ENDING
+    stream.awaits_reset = stream.ended != r.OPEN
+    if len(after):
+        stream.digest = after[i]
+
+
+@kernel
 def find_boundaries(streams: Array, owners: Array, obs: Array, after: Array, events: Array) -> None:
     """Complete `events` from the digests of `obs` and `next_obs`, which may be empty."""
     for i in range(len(events)):
-        stream = streams[owners[i]]
-        continues = len(obs) == 0 or obs[i] == stream.digest
-        if stream.ended != r.OPEN:
-            events[i] |= BEGINS
-            if len(obs) and continues and stream.ended != r.CUT:
-                events[i] |= BEGINS_ON_FINAL_OBS
-        elif not continues:
-            events[i] |= BEGINS | CUTS_PREVIOUS
-        stream.ended = events[i] & ENDING
-        stream.awaits_reset = stream.ended != r.OPEN
-        if len(after):
-            stream.digest = after[i]
+        _find_boundary(streams, owners[i], obs, after, events, i)
 
 
 @kernel
@@ -89,12 +99,38 @@ def cut_episode(tables: Tables, owner: int) -> None:
 
 
 @kernel
+def _cut_stream(tables: Tables, owner: int) -> None:
+    if tables.streams[owner].ended == r.OPEN:
+        cut_episode(tables, owner)
+        tables.streams[owner].ended = r.CUT
+    mark(tables.stream_marks, owner)
+
+
+@kernel
 def cut_streams(tables: Tables, owners: Array) -> None:
     for owner in owners:
-        if tables.streams[owner].ended == r.OPEN:
-            cut_episode(tables, owner)
-            tables.streams[owner].ended = r.CUT
-        mark(tables.stream_marks, owner)
+        _cut_stream(tables, owner)
+
+
+@kernel
+def note_resets(streams: Array, marks: Array, owners: Array) -> None:
+    for owner in owners:
+        streams[owner].awaits_reset = r.NO
+        mark(marks, owner)
+
+
+@kernel
+def set_edges(tables: Tables, records: Array, firsts: Array, lasts: Array, lengths: Array) -> None:
+    """Have some episodes begin at a step, and be cut after another, unless that is -1."""
+    for i in range(len(records)):
+        tables.steps[firsts[i]].flags |= r.FIRST
+        mark(tables.step_marks, firsts[i])
+        tables.episodes[records[i]].length = lengths[i]
+        mark(tables.episode_marks, records[i])
+        if lasts[i] >= 0:
+            tables.steps[lasts[i]].flags |= r.LAST
+            mark(tables.step_marks, lasts[i])
+            tables.episodes[records[i]].ended = r.CUT
 
 
 @kernel
@@ -141,18 +177,18 @@ def _evict(tables: Tables, at: int) -> None:
 
 
 @kernel
-def remove(tables: Tables, positions: Array, by_hand: bool) -> int:
-    """Remove those of the positions that are live, and say how many were."""
-    counters = tables.counters
-    before = counters[r.LIVE_STEPS]
+def remove(tables: Tables, positions: Array, by_hand: bool) -> tuple[int, int]:
+    """Remove those of the positions that are live. Returns how many were, and their uses."""
+    count = uses = 0
     for at in positions:
         if at >= 0 and tables.steps[at].flags & r.LIVE:
+            count, uses = count + 1, uses + tables.uses[at]
             if by_hand:
-                counters[r.DELETED] += 1
+                tables.counters[r.DELETED] += 1
                 _unlink(tables, at)
             else:
                 _evict(tables, at)
-    return before - counters[r.LIVE_STEPS]
+    return count, uses
 
 
 @kernel
@@ -253,6 +289,8 @@ def place(
     capacity: int,
     owners: Array,
     events: Array,
+    obs: Array,
+    after: Array,
     slot: int,
     ids: Array,
 ) -> int:
@@ -263,6 +301,9 @@ def place(
             return i
         stream = tables.streams[owners[i]]
         mark(tables.stream_marks, owners[i])
+        if events[i] & CUT_BEFORE:
+            _cut_stream(tables, owners[i])
+        _find_boundary(tables.streams, owners[i], obs, after, events, i)
         if events[i] & CUTS_PREVIOUS:
             cut_episode(tables, owners[i])
         if events[i] & BEGINS:
@@ -286,7 +327,18 @@ def place(
             if stream.last >= 0:
                 tables.steps[stream.last].flags |= r.GAP_AFTER
                 mark(tables.step_marks, stream.last)
+        if events[i] & CUT_AFTER:
+            _cut_stream(tables, owners[i])
     return len(events)
+
+
+@kernel
+def copy_admitted(target: int, source: int, size: int, ids: Array) -> None:
+    """Copy the values of the offered steps that got an id, end to end."""
+    for i in range(len(ids)):
+        if ids[i] >= 0:
+            memcpy(target, source + i * size, size)
+            target += size
 
 
 @kernel

@@ -28,13 +28,15 @@ class Patches:
             order = order[np.append(np.diff(positions[order]) != 0, True)]
             runs.append(_Run(positions[order], records[order]))
 
-    def remove_range(self, lo: int, hi: int) -> None:
-        for number, run in enumerate(self._runs):
+    def without(self, lo: int, hi: int) -> "Patches":
+        """These, less the records in a range of positions."""
+        rest = Patches()
+        for run in self._runs:
             first, stop = run.positions.searchsorted([lo, hi])
             if first < stop:
-                parts = (np.concatenate([each[:first], each[stop:]]) for each in run)
-                self._runs[number] = _Run(*parts)
-        self._runs = [run for run in self._runs if len(run.positions)]
+                run = _Run(*(np.concatenate([each[:first], each[stop:]]) for each in run))
+            rest._runs += [run] * (len(run.positions) > 0)
+        return rest
 
     def lay_over(self, data: Array, starts: Array, length: int) -> None:
         """Write the records that lie in the stretches of a `length` from these `starts`."""

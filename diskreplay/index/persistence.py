@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,33 @@ from diskreplay.index.table import Applied, Table
 from diskreplay.native.intrinsics import kernel
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import MAX_SEGMENTS, bounded
-from diskreplay.storage.commit import Blob, Commit
+from diskreplay.storage.commit import Blob, Commit, blaming
 from diskreplay.storage.tail import TAIL
+
+
+class _Header(NamedTuple):
+    """What a commit's header says of the index."""
+
+    counts: dict[str, int]
+    counters: Array
+    generator: Array
+    highest_priority: float
+    masses: Scale | None
+
+    @classmethod
+    def of(cls, commit: Commit) -> "_Header":
+        stored = commit.header["index"]
+        counts = {"steps": stored["tables"]["steps"], **stored["tables"]}
+        for name, count in counts.items():
+            most = MAX_SEGMENTS if name == "segments" else r.MAX_POSITIONS
+            bounded(f"the length of table {name!r}", count, most)
+        return cls(
+            counts,
+            np.array([int(stored["counters"][name]) for name in r.COUNTERS], np.int64),
+            np.array([int(stored["generator"])], np.uint64),
+            float(stored["highest_priority"]),
+            None if stored.get("masses") is None else Scale(*map(float, stored["masses"])),
+        )
 
 
 def capture(index: Index, whole: bool) -> tuple[dict[str, Any], dict[str, Blob]]:
@@ -35,43 +60,44 @@ def capture(index: Index, whole: bool) -> tuple[dict[str, Any], dict[str, Blob]]
 
 def apply(index: Index, commit: Commit, schema: Schema | None) -> None:
     """Follow a delta, or a snapshot of the same generation of steps. No page is read."""
-    header = commit.header["index"]
-    counts: dict[str, int] = header["tables"]
-    own = _open_tables(index, counts, schema)
-    for name, count in counts.items():
-        most = MAX_SEGMENTS if name == "segments" else r.MAX_POSITIONS
-        bounded(f"the length of table {name!r}", count, most)
-    if any(counts[table.name] != counts["steps"] for table in index.step_tables()):
-        raise ValueError("its tables disagree on the number of steps")
+    with blaming(commit):
+        header = _Header.of(commit)
+    own = _open_tables(index, header.counts, schema)
+    if any(
+        header.counts.get(table.name) != header.counts["steps"] for table in index.step_tables()
+    ):
+        raise commit.damaged("its tables disagree on the number of steps")
     _reset_tables(index, commit)
     if (kept_steps := index.steps.kept_by(commit)) is not None:
         index.renumber_links(kept_steps)
     changes = {table: _apply_table(table, commit) for table in index.tables()}
-    index.counters[:] = [header["counters"][name] for name in r.COUNTERS]
-    index.generator[0] = header["generator"]
+    index.counters[:], index.generator[:] = header.counters, header.generator
     if own is None:
-        index.priorities.highest = float(header["highest_priority"])
+        index.priorities.highest = header.highest_priority
     index.version += 1
-    _check_counts(index)
-    _check_changes(index, changes)
+    with blaming(commit):
+        _check_counts(index, header)
+        _check_changes(index, changes)
     fresh = None if own is None else _extend_own_priorities(index, own, kept_steps)
     _follow_in_tree(index, changes)
     if own is not None and fresh is not None:  # The stored masses know nothing of these.
         index.priorities.refresh(own.changed() if changes[index.steps].unloaded else fresh)
-    index.priorities.adopt_masses(_checked_scale(index, header.get("masses")))
+    index.priorities.adopt_masses(header.masses)
 
 
 def apply_table(table: Table, commit: Commit) -> Applied:
     """Follow a commit in one table, whose positions it has not moved."""
-    header = commit.header["index"]
-    count, start = header["tables"].get(table.name, 0), header.get("paged", {}).get(table.name)
-    return table.apply(commit, count, None if start is None else bounded("a start", start, count))
+    with blaming(commit):
+        header = commit.header["index"]
+        count, start = header["tables"].get(table.name, 0), header.get("paged", {}).get(table.name)
+        start = None if start is None else bounded("a start", start, count)
+    return table.apply(commit, count, start)
 
 
 def generation_of(commit: Commit, name: str) -> int:
-    return bounded(
-        "a generation", commit.header["index"].get("generations", {}).get(name, 0), 2**62
-    )
+    with blaming(commit):
+        generations = commit.header["index"].get("generations", {})
+        return bounded("a generation", generations.get(name, 0), 2**62)
 
 
 def _is_summary(name: str) -> bool:
@@ -96,21 +122,13 @@ def _apply_table(table: Table, commit: Commit) -> Applied:
 
 
 def _follow_in_tree(index: Index, changes: dict[Table, Applied]) -> None:
+    priorities = index.priorities
+    priorities.follow_extent()
     for table, change in changes.items():
         for pages in change.unloaded:
             index.note_unloading(table, pages, has_changed=True)
-    priorities = index.priorities
-    priorities.follow_extent()
     for table in changes.keys() & {index.steps, priorities.table}:
         priorities.follow(changes[table].changed, changes[table].added)
-
-
-def _checked_scale(index: Index, stored: Any) -> Scale | None:
-    if stored is None:
-        return None
-    if index.priorities.masses.count != -(-index.steps.count >> index.steps.shift):
-        raise ValueError("its masses and its steps disagree")
-    return Scale(*map(float, stored))
 
 
 def _check_changes(index: Index, changes: dict[Table, Applied]) -> None:
@@ -222,7 +240,11 @@ def _extend_own_priorities(index: Index, own: Table, kept: Array | None) -> Arra
     return fresh
 
 
-def _check_counts(index: Index) -> None:
+def _check_counts(index: Index, header: _Header) -> None:
+    if header.masses and index.priorities.masses.count != -(
+        -index.steps.count >> index.steps.shift
+    ):
+        raise ValueError("its masses and its steps disagree")
     end, limit, head, live, episodes = index.counters[: r.EPISODES + 1].tolist()
     ordered = (
         index.steps.start <= head <= end <= limit <= min(2 * end + 2**10 + SLACK, r.MAX_POSITIONS)

@@ -3,18 +3,20 @@
 import math
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import UsageError
+from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.index import lookup
-from diskreplay.index.marks import mark
+from diskreplay.index.marks import Marks, mark
 from diskreplay.index.records import LIVE
 from diskreplay.index.sum_tree import LARGEST_LEAF, SMALLEST_LEAF, SUMMARY, SumTree
 from diskreplay.index.table import Table
+from diskreplay.index.undo import undone_on_failure
 from diskreplay.native.intrinsics import kernel
 
 _ALL_ONES = np.zeros(0)  # What a kernel is given in place of a table.
@@ -91,53 +93,56 @@ class Priorities:
 
     def refresh(self, positions: Array) -> None:
         """Tell the tree about steps that came, went or changed."""
-        if self._tree is not None and len(positions):
-            self._tree.refresh(positions)
+        if len(positions):
+            self._tell_tree(lambda tree: tree.refresh(positions))
+
+    def refresh_marked(self, marks: Marks) -> None:
+        self._tell_tree(lambda tree: tree.refresh(marks.listed()))
 
     def follow(self, changed: Array, added: range) -> None:
         """As `refresh`, for what a commit did."""
-        if self._tree is not None:
-            self._tree.refresh(
-                np.append(changed, np.arange(added.start, added.stop)), is_ours=False
-            )
+        self._tell_tree(
+            lambda tree: tree.refresh(np.append(changed, np.arange(added.start, added.stop)), False)
+        )
 
     def follow_extent(self) -> None:
-        if self._tree is not None:
-            self._tree.cover(self._steps.start, self._steps.count)
+        self._tell_tree(lambda tree: tree.cover(self._steps.start, self._steps.count))
 
     def unbuild(self, pages: range, has_changed: bool) -> None:
         """Tell the tree that these pages of steps or of priorities are no longer loaded."""
-        if self._tree is not None:
-            self._tree.unbuild(pages, has_changed)
+        self._tell_tree(lambda tree: tree.unbuild(pages, has_changed))
+
+    def _tell_tree(self, news: Callable[[SumTree], None]) -> None:
+        """The change has been made by now, so a tree that cannot follow it is built again."""
+        tree, self._tree = self._tree, None
+        if tree is not None:
+            with suppress(MemoryError, OSError, CorruptionError):
+                news(tree)
+                self._tree = tree
 
     def read(self, positions: Array) -> Array:
         return np.ones(positions.shape) if self.table is None else self.table.read(positions)
 
-    def append(self, start: int, given: Array | None) -> None:
-        """Set the priorities of new steps. NaN, or None for all, means the highest seen."""
+    def append(self, start: int, given: Array, ids: Array) -> None:
+        """Set the priorities of the offered steps that got `ids`, for which the table has room.
+
+        NaN, or nothing `given`, means the highest seen.
+        """
         count = self._steps.count
-        values: float | Array = self.highest
-        if given is not None and len(given):
-            highest = np.fmax(np.fmax.accumulate(given), self.highest)
-            values, self.highest = np.where(np.isnan(given), highest, given), float(highest[-1])
         if self.table is not None:
-            self.table.reserve(count)
-            self.table.data[start:count], self.table.count = values, count
-        if self._tree is not None:
-            self._tree.cover(self._steps.start, count)
-            self._tree.refresh(np.arange(start, count))
+            self.highest = _append(self.table.data, start, given, ids, self.highest)
+            self.table.count = count
+        self.follow_extent()
+        self._tell_tree(lambda tree: tree.refresh(np.arange(start, count)))
 
     def update(self, ids: Array, values: Array) -> int:
         """Set the priorities of those ids that are live, in order, and say how many were."""
         table, positions = self.require_table(), np.empty(len(ids), np.int64)
         lookup.find_steps(*lookup.sorted_table(self._steps, ids), ids, positions)
         table.load(positions)
-        tree, self._tree = self._tree, None  # If we are interrupted, it is rebuilt.
         count, highest = _update(table.data, table.dirty.bits, positions, values)
         self.highest = max(self.highest, highest)
-        if tree is not None:
-            tree.refresh(positions)
-        self._tree = tree
+        self.refresh(positions)
         return count
 
     # The stored masses
@@ -159,15 +164,17 @@ class Priorities:
         if scale is None:
             self.stored_scale, self._knows_changes = None, False
             if masses.count:
-                masses.replace(np.zeros(0, np.int64))
+                with undone_on_failure(masses.parts()):
+                    masses.replace(np.zeros(0, np.int64))
             return
+        self.follow_extent()
         summaries, first = self._settled(scale).summaries(), self._steps.start >> self._steps.shift
         masses.pad(first + len(summaries))
         masses.load_range(first)
         stored = masses.data[first : masses.count].view(np.float64).reshape(-1, 2)
         changed = np.flatnonzero((stored != summaries).view(np.uint16))
-        stored[changed] = summaries[changed]
         masses.dirty.add(first + changed)
+        stored[changed] = summaries[changed]
         self.stored_scale = scale
 
     def masses_hold(self) -> bool:
@@ -198,9 +205,10 @@ class Priorities:
         self._scale, self._knows_changes = scale, False
         # Held weakly, so that a closed store's memory is freed at once.
         weigh = partial(Priorities.weigh, weakref.proxy(self), Scale(*map(float, scale)))
-        self._tree = SumTree(self._steps.shift, self._scratch, weigh)
-        self.follow_extent()
-        return self._tree
+        self._tree, tree = None, SumTree(self._steps.shift, self._scratch, weigh)
+        tree.cover(self._steps.start, self._steps.count)
+        self._tree = tree
+        return tree
 
     def _out_of_range(self, tree: SumTree, alpha: float, eps: float) -> UsageError:
         if tree.total == math.inf:
@@ -232,6 +240,15 @@ def are_priorities(values: Array) -> bool:
 
 def _are_summaries(records: Array) -> bool:
     return bool(np.all((records["sum"] >= 0) & (records["least"] >= 0)))
+
+
+@kernel
+def _append(stored: Array, at: int, given: Array, ids: Array, highest: float) -> float:
+    for i in range(len(ids)):
+        if ids[i] >= 0:
+            stored[at] = given[i] if len(given) and not np.isnan(given[i]) else highest
+            highest, at = max(highest, stored[at]), at + 1
+    return highest
 
 
 @kernel

@@ -19,9 +19,9 @@ from diskreplay.index.marks import Marks
 from diskreplay.index.patches import Patches
 from diskreplay.index.watch import Watch
 from diskreplay.native import maps
-from diskreplay.native.intrinsics import kernel, load8, load64
+from diskreplay.native.intrinsics import kernel, load8, load64, memcpy
 from diskreplay.native.sparse import Sparse
-from diskreplay.storage.commit import Blob, Commit
+from diskreplay.storage.commit import Blob, Commit, blaming
 from diskreplay.storage.pages import Directory, Encoded, PageFile, Shelf
 
 # The states of a page. A kernel that needs an absent one marks it as wanted.
@@ -140,6 +140,12 @@ class Table:
         self.data[positions] = records
         self.dirty.add(positions)
 
+    def put(self, positions: Array, records: Array, is_news: bool = True) -> None:
+        """As `write`, for loaded positions and records that fit exactly. It cannot fail."""
+        _scatter(self.data.ctypes.data, positions, records.ctypes.data, self.record_bytes)
+        if is_news:
+            self.dirty.add(positions)
+
     def blank(self, count: int) -> Array:
         """Records as they are until they are first set."""
         return np.full((count, *self.data.shape[1:]), self._fill, self.data.dtype)
@@ -206,6 +212,18 @@ class Table:
         self.pages[pages] = LOADED
         self.absent -= len(pages)
 
+    def loose_groups(self) -> set[int]:
+        return set(np.flatnonzero(self._changes.loose_counts).tolist())
+
+    def stretches_unlike(self, other: "Table") -> list[range]:
+        """Where records may differ from this table's in another state, as both were loaded."""
+        if not (self.is_paged and other.is_paged):
+            return [self.held]
+        groups = self.directory.groups_unlike(other.directory)
+        groups |= self.loose_groups() | other.loose_groups()
+        size = 1 << self._group_shift
+        return [range(group * size, min((group + 1) * size, self.count)) for group in groups]
+
     def watch(self) -> Watch:
         return self._changes.watch()
 
@@ -252,6 +270,11 @@ class Table:
             self.directory.drop(range(first // self.directory.per_file, self._group_of(stop)))
             self.start = stop << self.shift
 
+    def parts(self) -> list[object]:
+        """What `keep` and `replace` change, for `undone_on_failure`."""
+        own = [self, self._changes, self.directory, self.directory.shelf]
+        return own + (self.fences.parts() if self.fences else [])
+
     def keep(self, keep: Array) -> None:
         """In a table that is not paged, close the gaps of the records that `keep` does not mark."""
         self._changes.squeeze(keep)
@@ -290,13 +313,13 @@ class Table:
         if pages > len(self.pages):
             self._memory.grow(pages)
             self._view()
-            self.pages = np.pad(self.pages, (0, len(self._memory.rows) - len(self.pages)))
             self._changes.grow(len(self.data), self.is_paged)
+            self.pages = np.pad(self.pages, (0, len(self._memory.rows) - len(self.pages)))
 
     def _claim(self, pages: Array) -> None:
-        rows = self._memory.rows
-        self._memory.claim(pages)
-        if self._memory.rows is not rows:
+        try:
+            self._memory.claim(pages)
+        finally:
             self._view()
 
     def _view(self) -> None:
@@ -313,8 +336,8 @@ class Table:
 
     def begin_paging(self) -> None:
         if not self.is_paged:
-            self.is_paged = True
             self._changes.begin_paging(self.count)
+            self.is_paged = True
 
     def due_groups(self, sparseness: int, limit: int) -> list[int]:
         """Those whose whole pages below `limit` have a loose record in every `sparseness`."""
@@ -347,14 +370,15 @@ class Table:
             return range(0)
         lo, hi = first << self.shift, stop << self.shift
         is_new = draft.group not in self.directory.files
-        self._changes.note_new(self.held)
-        self._settle(lo, hi)
-        self.directory.put(draft.group, file)
-        self._extend_fences(stop)
         differing = np.empty(hi - lo, np.int64)
         addresses = draft.pages[first - draft.first :].ctypes.data, self.data[lo:].ctypes.data
         count = _list_differing(*addresses, self.record_bytes, differing)
-        self._changes.resend(lo + differing[:count])
+        differing = lo + differing[:count]
+        self._changes.note_new(self.held)
+        self._extend_fences(stop)
+        self._settle(lo, hi)
+        self.directory.put(draft.group, file)
+        self._changes.resend(differing)
         if count or not (is_new and may_unload) or self._memory.claimed_bytes <= HELD_BYTES:
             return range(0)
         self._unload(first, stop)
@@ -382,13 +406,14 @@ class Table:
             fences.data[first:stop], fences.count = ids, stop
 
     def _unload(self, first: int, stop: int) -> None:
-        self.absent += int(np.count_nonzero(self.pages[first:stop] == LOADED))
+        self.absent += stop - first - int(np.count_nonzero(self.pages[first:stop]))
         self.pages[first:stop] = ABSENT
         self._memory.release(first, stop)
 
     def _settle(self, lo: int, hi: int) -> None:
+        patches = self._patches.without(lo, hi)
         self._changes.settle(lo, hi, self.held)
-        self._patches.remove_range(lo, hi)
+        self._patches = patches
 
     # Commits
 
@@ -428,7 +453,7 @@ class Table:
         """Which of the records a commit keeps, if it drops any."""
         kept = self.encoding.kept_by(commit, self.count)
         if kept is not None and self.is_paged:
-            raise ValueError(f"it squeezes table {self.name!r}, which is paged")
+            raise commit.damaged(f"it squeezes table {self.name!r}, which is paged")
         return kept
 
     def apply(self, commit: Commit, count: int, start: int | None) -> Applied:
@@ -438,10 +463,11 @@ class Table:
         if is_same and not commit.is_snapshot and not encoding.is_in(commit):
             self._changes.follow(count)
             return Applied(_NO_POSITIONS, range(0), [], [])
-        changed, records = encoding.changed_by(commit), encoding.records_in(commit, "changed")
-        added = encoding.records_in(commit, "added")
+        with blaming(commit):
+            changed, records = encoding.changed_by(commit), encoding.records_in(commit, "changed")
+            added = encoding.records_in(commit, "added")
+            self._check_delta(count, start, changed, records, added)
         first, unloaded = count - len(added), []
-        self._check_delta(count, start, changed, records, added)
         if start is None:
             self.reserve(count)
             self.count = count
@@ -475,7 +501,8 @@ class Table:
         if not self.count:  # Spares a pass over the pages that were dropped long ago.
             self.start = start >> self.shift << self.shift
         self._extend(count, max(self._pages_for(self.count), self.start >> self.shift))
-        groups, unloaded = self.directory.apply(commit), []
+        with blaming(commit):
+            groups, unloaded = self.directory.apply(commit), []
         self.drop_below(start)
         for group in groups if self._changes.durable_count else ():
             file, base = self.directory.files.get(group), group * self.directory.per_file
@@ -544,6 +571,12 @@ def _want_all(pages: Array, shift: int, positions: Array) -> bool:
     for at in positions:
         is_lacking |= want(pages, shift, at)
     return is_lacking
+
+
+@kernel
+def _scatter(target: int, positions: Array, source: int, size: int) -> None:
+    for i in range(len(positions)):
+        memcpy(target + positions[i] * size, source + i * size, size)
 
 
 @kernel

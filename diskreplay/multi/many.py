@@ -5,6 +5,7 @@ import secrets
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from diskreplay.checks import Json
 from diskreplay.errors import UsageError
 from diskreplay.multi import discovery
 from diskreplay.multi.members import Members
-from diskreplay.multi.numbering import LOCAL, SHIFT, apportion
+from diskreplay.multi.numbering import apportion, split
 from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Parts, Union
@@ -27,6 +28,7 @@ from diskreplay.sampling.scope import Subset, narrowed
 from diskreplay.sampling.window import Fields
 from diskreplay.source import Result, attempt
 from diskreplay.store.connectors import Chain
+from diskreplay.store.lineage import Witnesses
 from diskreplay.urls import absolute_url
 
 __all__ = ["Many", "open_many"]
@@ -169,6 +171,10 @@ class Many(StoreSet["Many"]):
                         raise
 
     def _narrow(self, population: Population, choice: Subset, seed: int | None) -> "Many":
+        if choice.episodes is not None:
+            parts, pieces = self._members.parts, split(choice.episodes)
+            witnesses = {n: Witnesses.of(parts[n].state, own) for n, _, own in pieces}
+            choice = replace(choice, witnesses=witnesses)
         subset = narrowed(self._subset, choice)
         return Many(self._members, subset, self._draw_state.child(seed), self._chain)
 
@@ -197,9 +203,11 @@ def _within(parts: Parts, subset: Subset | None) -> Parts:
     parts = _within(parts, subset.parent)
     if subset.where:
         parts = {n: part.narrowed(None, None, subset.where) for n, part in parts.items()}
-    if (ids := subset.episodes) is not None:
+    if subset.episodes is not None:
+        known, none = subset.witnesses, subset.episodes[:0]
         parts = {
-            n: part.narrowed(None, ids[ids >> SHIFT == n] & LOCAL) for n, part in parts.items()
+            n: part.narrowed(None, known[n].same_in(part.state) if n in known else none)
+            for n, part in parts.items()
         }
     sizes = np.array([part.size for part in parts.values()], np.int64)
     if subset.last is None or subset.last >= sizes.sum():

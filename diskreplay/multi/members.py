@@ -97,6 +97,8 @@ class Members:
             for number, part in self.parts.items()
             if f"{part.store.backend.url}/" in str(missing)
         }
+        for number in blamed:
+            self.parts[number].store.require_pinned()
         self.refresh()
         return any(n not in self.parts or self.parts[n].state.digest != blamed[n] for n in blamed)
 

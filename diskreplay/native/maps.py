@@ -1,6 +1,8 @@
 """Memory: maps that hold no file descriptor, so that thousands can stay open, and batches."""
 
 import ctypes
+import errno
+import math
 import mmap
 import os
 import sys
@@ -12,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.errors import OutOfMemory
 
 # Below this size an array is not worth a file.
 HEAP_LIMIT = 8 * 2**20
@@ -108,8 +111,12 @@ def scratch_bytes(folder: str | None, size: int) -> Array:
     return np.asarray(_Region(address, size, True))
 
 
+def zero_array(shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Array:
+    return np.ndarray(shape, dtype, zero_bytes(math.prod(shape) * np.dtype(dtype).itemsize))
+
+
 def scratch_array(folder: str | None, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Array:
-    size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, scratch_bytes(folder, size))
 
 
@@ -148,5 +155,7 @@ def bytes_at(address: int, shape: tuple[int, ...]) -> Array:
 def _mmap(address: int, size: int, protection: int, flags: int, file: int, offset: int) -> int:
     result = libc.mmap(address, size, protection, flags, file, offset)
     if result == -1:
-        raise OSError(ctypes.get_errno(), f"mmap failed: {os.strerror(ctypes.get_errno())}")
+        number = ctypes.get_errno()
+        kind = OutOfMemory if number == errno.ENOMEM else OSError
+        raise kind(number, f"could not map {size:,} bytes: {os.strerror(number)}")
     return result

@@ -8,12 +8,12 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
-from threading import Thread
 
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.native import maps
+from diskreplay.native.threads import in_background
 
 # A scratch file claims to be this long from the start, so that growing it needs no descriptor.
 _FILE_BYTES = 2**42
@@ -39,7 +39,7 @@ class Sparse:
             return
         count += count // 2
         size = count * self.rows.shape[1]
-        self._is_claimed = np.pad(self._is_claimed, (0, count - len(self.rows)))
+        self._is_claimed = np.pad(self._is_claimed[: len(self.rows)], (0, count - len(self.rows)))
         with suppress(OSError):
             if self._is_file:
                 self.rows = _mapped_again(self.rows, size).reshape(count, -1)
@@ -62,7 +62,10 @@ class Sparse:
 
     def release(self, first: int, stop: int, for_good: bool = False) -> None:
         """Rows that are released `for_good` must never be claimed again."""
-        self.claimed_bytes -= int(self._is_claimed[first:stop].sum()) * self.rows.shape[1]
+        if first >= len(self.rows):
+            return
+        claimed = int(np.count_nonzero(self._is_claimed[first:stop]))
+        self.claimed_bytes -= claimed * self.rows.shape[1]
         self._is_claimed[first:stop] = False
         # A system page is often shared with the row before, and can go only with the second.
         first -= (
@@ -70,8 +73,7 @@ class Sparse:
         )
         give_back = partial(maps.release, self.rows[first:stop], self._is_file)
         if for_good and self._is_file:  # Freeing part of a file may wait long for the disk.
-            with suppress(RuntimeError):  # The interpreter is exiting.
-                Thread(target=give_back, name="diskreplay-release", daemon=True).start()
+            in_background("release", give_back)
         else:
             give_back()
 

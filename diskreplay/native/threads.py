@@ -17,14 +17,31 @@ def core_count() -> int:
     return min(cores or 1, _MOST_THREADS)
 
 
+def in_background(name: str, work: Callable[[], None]) -> threading.Thread | None:
+    """Start some work on a thread. If none can be had, as memory is short, do it now."""
+    thread = threading.Thread(target=work, name=f"diskreplay-{name}", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        work()
+        return None
+    return thread
+
+
+def is_ours() -> bool:
+    """Whether this is one of the library's threads, and not the program's."""
+    return threading.current_thread().name.startswith("diskreplay")
+
+
 class _Crew:
     """Daemon threads, as a `ThreadPoolExecutor` refuses work while the interpreter exits."""
 
     def __init__(self) -> None:
         self.size = core_count()
         self.tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        for _ in range(self.size - 1):
-            threading.Thread(target=self._serve, name="diskreplay-read", daemon=True).start()
+        with suppress(RuntimeError):  # Whoever asks for help does what no helper takes.
+            for _ in range(self.size - 1):
+                threading.Thread(target=self._serve, name="diskreplay-read", daemon=True).start()
 
     def _serve(self) -> None:
         while True:

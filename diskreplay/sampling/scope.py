@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,6 +60,7 @@ class Subset:
     episodes: Array | None = None
     parent: "Subset | None" = None
     where: Conditions = ()
+    witnesses: Any = None  # Which episodes those ids meant when they were chosen.
 
     @property
     def names_episodes(self) -> bool:

@@ -242,7 +242,9 @@ class Window:
     def _assign_fields(self) -> None:
         schema = self._schema
         flags = [name for name in ("terminated", "truncated", "done") if name in schema.fields]
-        self._at_last = [*schema.under("next_obs"), *flags]
+        shifted = {name for key in self._offsets for name in schema.select(key)}
+        following = [name for name in schema.following if name not in shifted]
+        self._at_last = list(dict.fromkeys([*schema.under("next_obs"), *following, *flags]))
         shaped: dict[str, str] = {}
         if self.n_step > 1:
             if "reward" not in schema.fields or varies(schema.fields["reward"]):

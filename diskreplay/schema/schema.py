@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -107,6 +108,20 @@ class Schema:
         fills = {name: base64.b64encode(fill).decode() for name, fill in self.fills.items()}
         edits = {key: each for key, each in (("homes", self.homes), ("fills", fills)) if each}
         return {"fields": fields_to_json(self.fields), "nesting": self.outline, **edits}
+
+    @cached_property
+    def following(self) -> list[str]:
+        """Each `next_X` that stands beside an `X`, and all that is nested under it."""
+        split = [name.split("/") for name in self.fields]
+        keys = {tuple(parts[:depth]) for parts in split for depth in range(1, len(parts) + 1)}
+        return [
+            "/".join(parts)
+            for parts in split
+            if any(
+                part.startswith("next_") and (*parts[:at], part[5:]) in keys
+                for at, part in enumerate(parts)
+            )
+        ]
 
     def home(self, name: str) -> str:
         name = self.predecessors.get(name, name)

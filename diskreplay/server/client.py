@@ -1,5 +1,6 @@
 """`connect`, and the client through which an actor adds steps."""
 
+import logging
 import os
 import weakref
 from collections.abc import Callable
@@ -259,8 +260,12 @@ def _leave(outbox: Outbox, patience: float | None) -> None:
 
 
 def _part(outbox: Outbox) -> None:
-    with suppress(Error):
+    try:
         _leave(outbox, _PARTING_SECONDS)
+    except Error as error:
+        logging.getLogger("diskreplay").warning(
+            "an actor that was not closed may have lost its steps since its last flush: %s", error
+        )
 
 
 def _nested(given: Given) -> Any:

@@ -42,6 +42,9 @@ class Sessions:
 
     def __init__(self, store: Store) -> None:
         self.store, self.is_closed = store, False
+        with store.reading():  # Our threads commit, for actors that flush.
+            store.chain.keeps_snapshots = True
+            store.chain.take_snapshots(store.chain.links)
         self._connected: dict[str, Session] = {}
         self._grace = threading.Timer(GRACE_SECONDS, self._cut_absent)
         self._grace.name, self._grace.daemon = "diskreplay-serve", True

@@ -13,9 +13,9 @@ from diskreplay.native.sparse import runs_in
 from diskreplay.schema.field import Field, held_bytes
 from diskreplay.schema.schema import Schema, checked_declaration, fields_from_json, fields_to_json
 from diskreplay.storage.array import ArraySpec, field_path, row_types
-from diskreplay.storage.commit import Commit
+from diskreplay.storage.commit import NONSENSE, Commit
 from diskreplay.storage.labels import label_key
-from diskreplay.storage.ledger import NONSENSE, Ledger
+from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.pages import Shelf
 from diskreplay.storage.shard import Shard
 
@@ -95,12 +95,12 @@ class Segments(Mapping[int, Segment]):
         segment = stored if isinstance(stored, Segment) else Segment.from_json(stored)
         if segment.number != number:
             raise ValueError(f"it lists segment {segment.number} as {number}")
+        if number >= len(self._is_listed):
+            self._is_listed = np.pad(self._is_listed, (0, number + 64 - len(self._is_listed)))
         self.forget(number)
         self._read[number] = stored, segment
         for path, shards in segment.shards.items():
             self.shards.update({(path, shard.number): shard for shard in shards})
-        if number >= len(self._is_listed):
-            self._is_listed = np.pad(self._is_listed, (0, number + 64 - len(self._is_listed)))
         self._is_listed[number] = True
 
     def forget(self, number: int) -> None:
@@ -160,13 +160,13 @@ class Catalog:
         return [*keys, label_key(segment.number)]
 
     def add(self, segment: Segment) -> None:
-        self._count_bytes(segment, 1)
+        """List a segment, in place of any entry that it has."""
+        replaced = self.segments.get(segment.number)
         self.segments.enter(segment.number, segment)
         self.ledger[str(segment.number)] = segment
-
-    def replace(self, segment: Segment) -> None:
-        self._count_bytes(self.segments[segment.number], -1)
-        self.add(segment)
+        self._count_bytes(segment, 1)
+        if replaced:
+            self._count_bytes(replaced, -1)
 
     def stored_fields(self, schema: Schema | None) -> dict[str, Field]:
         """By home, every field that a segment may hold."""

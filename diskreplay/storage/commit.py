@@ -3,7 +3,8 @@
 import hashlib
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from diskreplay.native import maps
 FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 16 * 2**20
 MAX_EXPANSION = 2**29
+# What reading JSON of the wrong form can raise.
+NONSENSE = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 
 _MAGIC = b"DSKRPLAY"
 _PREFIX = struct.Struct("<8sI32s")  # magic, the header's length, the header's SHA-256
@@ -150,6 +153,19 @@ class Commit:
                 f"plus {MAX_EXPANSION} bytes"
             )
         return header
+
+
+@contextmanager
+def blaming(commit: Commit) -> Iterator[None]:
+    """A commit whose checksums hold may still say impossible things.
+
+    Only parse and check in such a block. Other work may have a bug, which is not damage.
+    """
+    try:
+        yield
+    except NONSENSE as error:
+        detail = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        raise commit.damaged(str(detail)) from error
 
 
 def byte_view(content: Bytes) -> Array:

@@ -13,11 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.storage.commit import Blob, Commit
+from diskreplay.storage.commit import NONSENSE, Blob, Commit
 from diskreplay.storage.pages import Directory, Encoded, PageFile, Shelf, encode_page
-
-# What reading JSON of the wrong form can raise.
-NONSENSE = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 
 _RECORDS_AN_ENTRY = 16  # So a page has this many times fewer entries than a table's has records.
 _LEAST_PAGES = 4
@@ -114,10 +111,21 @@ class Ledger(MutableMapping[str, Any]):
             self.directory.put(group, None)
             self._loose.pop(group, None)
 
+    def keys_unlike(self, other: "Ledger") -> list[str]:
+        """Those with another value in another state of the store. No shared file is read."""
+        groups = self.directory.groups_unlike(other.directory)
+        keys = self.loose_keys(groups) | other.loose_keys(groups)
+        return [key for key in keys if self.get(key) != other.get(key)]
+
+    def loose_keys(self, groups: Iterable[int] = ()) -> set[str]:
+        """Those that differ from the files, and all of some groups."""
+        self._load_groups(groups)
+        return set().union(*self._loose.values(), *map(self._entries_of, groups))
+
     def salvage(self) -> dict[str, Any]:
         """All the entries that are loose, or in a page that is intact."""
         found: dict[str, Any] = {}
-        loose = set().union(*self._loose.values())
+        loose = self.loose_keys()
         for _, plain in self.directory.salvage()[0]:
             with suppress(*NONSENSE):
                 found |= {key: each for key, each in json.loads(plain).items() if key not in loose}
@@ -132,7 +140,7 @@ class Ledger(MutableMapping[str, Any]):
         if whole and not self.is_paged:
             entries = self._entries
         else:
-            keys = set().union(*self._loose.values()) if whole else self._captured
+            keys = self.loose_keys() if whole else self._captured
             entries = {key: self._entries.get(key) for key in sorted(keys)}
         blobs = {f"ledger/{self.name}": Blob(json.dumps(entries).encode())} if entries else {}
         return blobs | self.directory.capture(whole)

@@ -133,6 +133,9 @@ class Directory:
         for group in list(groups):
             self._set(group, None)
 
+    def groups_unlike(self, other: "Directory") -> set[int]:
+        return {group for group, _ in self.files.items() ^ other.files.items()}
+
     def capture(self, whole: bool) -> dict[str, Blob]:
         self._captured |= self._changed
         self._changed = set()

@@ -31,6 +31,11 @@ class Spool:
         if self._file:
             self._file.close()
 
+    @property
+    def values(self) -> Array:
+        """All of them, for a field of fixed size."""
+        return self._rows
+
     def put(self, places: Array, column: Array) -> None:
         if self._file is None:
             self._rows[places] = column

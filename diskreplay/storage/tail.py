@@ -26,21 +26,22 @@ _PIECE_BYTES = 2**24
 class Tail:
     """Two halves of `half` slots: steps arrive in one while the other is being sealed.
 
-    If a half takes more than `room` bytes, the columns lie in nameless files in `scratch`.
+    If a half takes more than `room` bytes, the columns lie in nameless files in `scratch`. With no
+    `room`, they take only address space until they are written.
     """
 
     def __init__(
-        self, schema: Schema, half: int, scratch: str | None = None, room: int = _USUAL_ROOM
+        self, schema: Schema, half: int, scratch: str | None = None, room: int | None = _USUAL_ROOM
     ) -> None:
         self.half = half
         self.columns: dict[str, Array] = {}
-        self._scratch, self._spills = scratch, half > max(room // slot_bytes(schema), 1)
+        self._scratch, self._is_spare = scratch, room is None
+        self._spills = room is not None and half > max(room // slot_bytes(schema), 1)
         self._promised: WeakSet[_Copy] = WeakSet()
         self.follow(schema)
 
     def follow(self, schema: Schema) -> None:
         """Add columns for any new fields."""
-        self._schema = schema
         for name, field in schema.fields.items():
             if name in self.columns:
                 continue
@@ -48,11 +49,12 @@ class Tail:
                 self.columns[name] = np.zeros(2 * self.half, object)
             else:
                 self.columns[name] = self.new_rows((2 * self.half, *field.shape), field.dtype)
+        self._schema = schema
 
     def new_rows(self, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Array:
         if self._spills:
             return maps.scratch_array(self._scratch, shape, dtype)
-        return np.zeros(shape, dtype)
+        return maps.zero_array(shape, dtype) if self._is_spare else np.zeros(shape, dtype)
 
     def reuse(self, start: int) -> None:
         """Make the half that begins at a slot free for new steps."""

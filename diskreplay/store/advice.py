@@ -7,6 +7,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.index.links import BEGINS, BEGINS_ON_FINAL_OBS, CUTS_PREVIOUS
+from diskreplay.schema.schema import Schema
 
 _CUTTING = (
     "most steps do not continue from their stream's last next_obs, so each is becoming an episode "
@@ -15,6 +16,11 @@ _CUTTING = (
 _AUTORESET = (
     "episodes keep starting on the final observation of the one before; pass "
     "autoreset='next_step' or final_obs= to add_batch, as your vector environment's mode requires"
+)
+# What other libraries call the end of an episode.
+_OTHER_FLAGS = (
+    *("dones", "terminal", "terminals", "is_terminal", "terminations", "terminateds"),
+    *("timeout", "timeouts", "truncations", "truncateds", "is_last", "episode_terminals"),
 )
 _ENOUGH_CUTS = 8
 _ENOUGH_RESTARTS = 3
@@ -40,6 +46,15 @@ class Advice:
             self._restarts += _count(events, BEGINS_ON_FINAL_OBS)
             if self._restarts >= _ENOUGH_RESTARTS and 2 * self._restarts >= self._starts:
                 self._note(_AUTORESET)
+
+    def note_fields(self, schema: Schema) -> None:
+        found = [name for name in _OTHER_FLAGS if name in schema.fields]
+        if found and not (schema.terminated or schema.truncated):
+            self._note(
+                f"field {found[0]!r} does not end episodes, so n-step returns, stacks and "
+                "sequences will run on past it; the flags that do are named 'terminated' (or "
+                "'done') and 'truncated'"
+            )
 
     def note_replacing(self, episode_id: int, old: Any, new: Any) -> None:
         """This is given each time, as something is lost each time."""

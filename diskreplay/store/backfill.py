@@ -11,20 +11,24 @@ from diskreplay.codecs.frames import Frame
 from diskreplay.codecs.lossy import LossyCodec
 from diskreplay.codecs.settings import MAX_GROUP
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.index.table import in_blocks
+from diskreplay.index.table import Table, in_blocks
 from diskreplay.native.maps import scratch_array
 from diskreplay.sampling.window import Fields
 from diskreplay.schema.casts import column_length
-from diskreplay.schema.field import Field, is_lossy, item_bytes, varies
+from diskreplay.schema.field import Field, held_bytes, is_lossy, item_bytes, varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import ragged
+from diskreplay.storage.array import plan_array
 from diskreplay.storage.catalog import Segment
+from diskreplay.storage.shard import encode_shard
 from diskreplay.storage.spool import Spool
 from diskreplay.store.population import StorePopulation
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
 
 Function = Callable[[Episode], Any]
+
+_MEASURED_BYTES = 2**24
 
 
 class Backfill:
@@ -116,19 +120,39 @@ class Backfill:
         in_blocks(len(positions), item_bytes(field), copy)
         return rows
 
-    def set_mutable(self, name: str, values: Callable[[Array], Array]) -> None:
-        table, live = self._index.mutable[name], self._index.live_positions()
-        table.load(live)  # If that fails, nothing has changed.
+    def filled_with(self, schema: Schema, name: str) -> Array:
+        """A field's constant fill, for each place."""
+        return schema.filled(name, self._index.steps.count - self._head)
+
+    def fill(self, table: Table, values: Array) -> None:
+        """Give a mutable field a value for each place, all or none."""
+        live = self._index.live_positions()
+        table.load_range(self._head)
+        table.dirty.add(live)
+        table.data[self._head : table.count] = values
         self._state.touched = None  # They all are.
-        in_blocks(
-            len(live),
-            table.record_bytes,
-            lambda at: self._state.set_mutable(name, live[at], values(live[at] - self._head)),
-        )
+        self._state.edits += 1
+
+    def block_sizes(self, ends: list[int], schema: Schema, name: str, own: Spool) -> list[int]:
+        """What a field takes for the steps below each of some ids, wherever their rows are."""
+        field, index, sizes, start = schema.fields[name], self._index, [], 0
+        for end in ends:
+            places = index.live_positions(start, start := index.position_from(end)) - self._head
+            parts = np.array_split(places, len(places) * held_bytes([field]) // _MEASURED_BYTES + 1)
+            sizes.append(sum(_stored_size(field, own.get(part)) for part in parts if len(part)))
+        return sizes
 
     def _now(self) -> tuple[object, ...]:
         state = self._state
         return state.index.next_id, len(state.index), state.index.layout, state.schema
+
+
+def _stored_size(field: Field, column: Array) -> int:
+    if is_lossy(field):
+        return sum(len(frame.packet) for frame in column)
+    rows = ragged.pack(field, column)[0] if varies(field) else column
+    spec = plan_array("", rows, field.compression, 1 << len(rows).bit_length())
+    return (encode_shard(spec, rows)[1] if rows.nbytes else 0) + 16 * len(column) * varies(field)
 
 
 def _encoded(codec: LossyCodec, column: Array, rows: Array) -> Array:

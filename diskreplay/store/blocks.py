@@ -81,9 +81,11 @@ class Blocks:
             self._ledger[_OPEN] = self._open._replace(most_steps=steps)
         return self._open.most_steps
 
-    def forget(self) -> None:
-        """Fields have changed, so the next `begin` charges the segments as they are now."""
-        self._ledger.clear()
+    def charge(self, sizes: dict[int, int]) -> None:
+        """Add a new field's bytes to some full blocks, by the id after each."""
+        for end, more in sizes.items():
+            size, steps = self._ledger[str(end)]
+            self._ledger[str(end)] = [size + more, steps]
 
     def fit(self) -> None:
         """Evict down to a new `max_bytes`."""
@@ -97,6 +99,12 @@ class Blocks:
     @property
     def is_full(self) -> bool:
         return _OPEN in self._ledger and not self.room(None)
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether another block like the largest would make the store evict."""
+        largest = max((self._ledger[str(end)][0] for end in self.ends()), default=0)
+        return self._total(0) + largest > self._max_bytes
 
     def room(self, sizes: Array | None) -> int:
         """How many more steps the block takes. `sizes` are running totals of varying bytes."""
@@ -157,18 +165,21 @@ class Blocks:
             return
         if self._total(1) != len(index):
             self._forget_empty()
-        excess, below = self._total(0) - self._max_bytes, 0
-        for end in self._ends():
+        excess, leaving = self._total(0) - self._max_bytes, [0]
+        for end in self.ends():
             if excess <= 0:
                 break
-            excess, below = excess - ledger.pop(str(end))[0], end
-        if index.remove(index.live_positions(0, index.position_from(below)), by_hand=False):
+            excess -= ledger[str(end)][0]
+            leaving.append(end)
+        if index.remove(index.live_positions(0, index.position_from(leaving[-1])), by_hand=False):
             self.has_evicted = self._state.is_dirty = True
+        for end in leaving[1:]:
+            del ledger[str(end)]
 
     def _forget_empty(self) -> None:
         """Steps have been removed in other ways. A block is charged until it has none left."""
         index, start = self._state.index, 0
-        for end in self._ends():
+        for end in self.ends():
             steps = len(index.live_positions(start, start := index.position_from(end)))
             size, before = self._ledger[str(end)]
             if not steps:
@@ -176,7 +187,7 @@ class Blocks:
             elif steps != before:
                 self._ledger[str(end)] = [size, steps]
 
-    def _ends(self) -> list[int]:
+    def ends(self) -> list[int]:
         return sorted(int(key) for key in self._ledger if key != _OPEN)
 
     def _total(self, column: int) -> int:

@@ -16,8 +16,6 @@ from diskreplay.storage.pages import PAGES, file_key
 from diskreplay.store import zarr_metadata
 from diskreplay.store.state import State
 
-BEFORE_REWIND = "before-rewind"
-
 _LONGEST_SKIP = 2**12  # A stray file with a huge number must not use up the numbers.
 
 

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from diskreplay import checks
 from diskreplay.backends.backend import SyncFailed
-from diskreplay.errors import CorruptionError, LockedError, StorageError, UsageError
+from diskreplay.errors import (
+    CorruptionError,
+    LockedError,
+    StorageError,
+    UsageError,
+    reporting_memory,
+)
+from diskreplay.index.records import DELETED, EVICTED
 from diskreplay.storage import commit
 from diskreplay.storage.commit import Blob
 from diskreplay.storage.log import MAX_CHAIN
@@ -31,6 +38,7 @@ FOLD_AT_CLOSE = 1.2, 2**15
 
 _SHORTEST_INTERVAL = 0.01
 _TIMER_PATIENCE = 0.5
+_PAGING_SETBACKS = StorageError, LockedError, CorruptionError, MemoryError
 
 
 class Kind(Enum):
@@ -62,6 +70,7 @@ class _Capture(NamedTuple):
     blobs: dict[str, Blob]
     next_id: int
     unneeded: list[int]  # Commits.
+    contents: object
 
 
 class _Landed(Exception):
@@ -93,6 +102,7 @@ class Committer:
         self._first_uncaptured = state.catalog.next_shard.get("", 0)
         self._first_uncaptured_file = state.next_file
         self._zarr_is_stale, self._is_chain_paged = False, state.index.is_paged
+        self._contents = _contents(state)
         self._tail_step_bytes = self._ledger_bytes = 0
         self._session = state.session  # A new one, with other fields, begins with a snapshot.
         self.durable_next_id = state.index.next_id
@@ -109,6 +119,7 @@ class Committer:
         self._timer = threading.Thread(target=run, name="diskreplay-flush", daemon=True)
         self._timer.start()
 
+    @reporting_memory
     def flush(self) -> None:
         """Commit first: on a full disk, that is what frees the room to compact."""
         with self._faults.shield:
@@ -121,6 +132,7 @@ class Committer:
                     self.commit()
 
     def compact(self) -> None:
+        self._store.refuse_inside_a_call("compact the store")
         self.commit()
         with self._store.changing() as state:
             self._sealer.seal_all()
@@ -164,6 +176,7 @@ class Committer:
                 self._has_unpinned = True
             self.flush()
 
+    @reporting_memory
     def commit(self, kind: Kind = Kind.LIGHTER, edit: _Edit | None = None) -> None:
         """Commit, if anything changed. With an `edit`, the caller holds the store's lock."""
         with self._faults.shield:
@@ -237,7 +250,7 @@ class Committer:
         """Page the index as the tail turns over. What fails is left to a commit."""
         try:
             self._pager.keep_up()
-        except (StorageError, LockedError, CorruptionError) as error:
+        except _PAGING_SETBACKS as error:
             self._faults.note(error, pending=False)
 
     def discard_uncommitted(self, live_too: bool = False) -> None:
@@ -262,7 +275,7 @@ class Committer:
             try:
                 is_settling = kind in (Kind.LAST, Kind.SNAPSHOT)
                 self._pager.write_due(pager.AT_CLOSE if is_settling else pager.WHILE_OPEN)
-            except (StorageError, LockedError, CorruptionError) as error:
+            except _PAGING_SETBACKS as error:
                 self._faults.note(error, pending=False)
 
     def _can_use_reserve(self, error: StorageError) -> bool:
@@ -302,6 +315,8 @@ class Committer:
 
     def _capture(self, kind: Kind, edit: _Edit | None) -> _Capture | None:
         state = self._state
+        if state.index.is_torn:
+            self._faults.note(StorageError("a change to the index was cut short"), fatal=True)
         self._faults.raise_fatal()
         if self._newest is _Newest.UNCONFIRMED:
             state.confirm()
@@ -313,6 +328,7 @@ class Committer:
         if not (state.is_dirty or has_new_states or edit or kind is Kind.SNAPSHOT):
             return None
         self._doomed += self._unlist(checkpoints.unneeded_segments(state))
+        state.pace = self._store.limiter.pace(state) if self._store.limiter else None
         state.drop_dead()
         state.store_masses()
         self._doomed_files += checkpoints.retire_files(state, review=self._has_unpinned)
@@ -326,7 +342,7 @@ class Committer:
         self._first_uncaptured_file = state.next_file
         header, blobs = state.capture(whole, self.durable_next_id)
         unneeded = checkpoints.unneeded_commits(state, self._suspects, header["base"])
-        return _Capture(header, blobs, state.index.next_id, unneeded)
+        return _Capture(header, blobs, state.index.next_id, unneeded, _contents(state))
 
     def _should_fold(self, kind: Kind) -> bool:
         if kind in (Kind.SNAPSHOT, Kind.DELTA):
@@ -378,7 +394,7 @@ class Committer:
     def _collect(self, captured: _Capture) -> None:
         """What cannot be deleted now is tried again after the next commit."""
         with suppress(StorageError):
-            if self._doomed and not self._zarr_is_stale:
+            if not self._zarr_is_stale and (self._doomed or captured.contents != self._contents):
                 zarr_metadata.mark_stale(self._backend)
                 self._zarr_is_stale = True
             self._backend.delete([*self._doomed, *self._doomed_files])
@@ -391,7 +407,13 @@ class Committer:
         catalog, keys = self._state.catalog, []
         for number in numbers:
             keys += catalog.keys_of(catalog.segments[number])
+        for number in numbers:
             catalog.remove(number)
         if numbers:
             self._store.release_unlisted()
         return keys
+
+
+def _contents(state: State) -> object:
+    """Changes once plain zarr would show a step or a value that the store no longer has."""
+    return int(state.index.counters[EVICTED]), int(state.index.counters[DELETED]), state.edits

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,16 @@ def encode(value: Any) -> Any:
         f"a {type(value).__name__} cannot be stored; state may hold numbers, text, bytes, arrays "
         "and tensors, in dicts, lists and tuples"
     )
+
+
+def copied(state: Any) -> Any:
+    """As `deepcopy`, which takes several times as long for the usual kinds."""
+    kind = type(state)
+    if kind is dict:
+        return {key: copied(item) for key, item in state.items()}
+    if kind in (int, float, str, bool):
+        return state
+    return state.copy() if kind is np.ndarray and state.dtype != object else deepcopy(state)
 
 
 def decode(stored: Any) -> Any:

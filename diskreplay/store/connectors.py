@@ -1,8 +1,7 @@
 """The connectors in use, and their state in the commits."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from copy import deepcopy
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -10,6 +9,7 @@ from weakref import WeakValueDictionary
 from diskreplay import checks
 from diskreplay.batch import Batch, Episode
 from diskreplay.errors import UsageError
+from diskreplay.native.threads import is_ours
 from diskreplay.storage.ledger import Ledger
 from diskreplay.store import connector_state
 
@@ -35,6 +35,10 @@ class Chain:
         self._readers: list[tuple[Any, Any]] = []
         self._followed: dict[str, Any] = {}  # The stored state that each connector last had.
         self.observers: list[Callable[[Episode], Any]] = []
+        self._see_adds: list[Link] = []
+        # Whether one of our threads may commit. It must not ask a connector, which may be in use.
+        self.keeps_snapshots = False
+        self._snapshots: dict[str, Any] = {}
 
     def use(self, connector: Any, on: str, name: str | None, stored: Ledger, reader: Any) -> None:
         checks.one_of("on", on, ("sample", "add"))
@@ -51,6 +55,24 @@ class Chain:
         elif _has_state(link):
             _state_of(link)  # Refuse now what would fail every commit.
         self.attach(link, stored, reader)
+        self.take_snapshots([link])
+
+    def take_snapshots(self, links: Sequence[Link]) -> None:
+        """Keep the states that some connectors have as a call ends, for our threads to commit."""
+        for link in links if self.keeps_snapshots else ():
+            if _has_state(link) and not _is_built_in(link.connector):
+                with suppress(Exception):  # The call has succeeded. A `flush` will raise it.
+                    self._snapshots[link.name] = connector_state.copied(link.connector.state_dict())
+
+    def adding(self) -> AbstractContextManager[None]:
+        """As `atomic`, for the connectors that an add may call."""
+        return self._adding() if self._see_adds else _NOTHING_TO_UNDO
+
+    @contextmanager
+    def _adding(self) -> Iterator[None]:
+        with atomic(self._see_adds):
+            yield
+        self.take_snapshots(self._see_adds)
 
     def attach(self, link: Link, stored: Ledger, reader: Any) -> None:
         self._followed[link.name] = stored.get(link.name)
@@ -62,6 +84,8 @@ class Chain:
         observe = getattr(link.connector, "observe", None)
         if observe and observe not in self.observers:
             self.observers.append(observe)
+        if observe or link.on == "add":
+            self._see_adds.append(link)
 
     def rebind(self) -> None:
         """Take back any connector that another buffer has bound since."""
@@ -87,7 +111,13 @@ class Chain:
 
     def save(self, stored: Ledger) -> bool:
         """Bring the stored states up to date. True if any differed."""
-        states = {link.name: _state_of(link) for link in self.links if _has_state(link)}
+        states = {}
+        for link in filter(_has_state, self.links):
+            if not is_ours() or _is_built_in(link.connector):
+                states[link.name] = _state_of(link)
+                self._snapshots.pop(link.name, None)  # It is older than this.
+            elif link.name in self._snapshots:
+                states[link.name] = _encoded(link, self._snapshots[link.name])
         changed = {name: state for name, state in states.items() if stored.get(name) != state}
         stored.update(changed)
         return bool(changed)
@@ -147,13 +177,17 @@ def _like(batch: Batch, fields: Mapping[str, Any]) -> Batch:
 
 
 def _savepoint(connector: Any) -> Undo:
-    """A built-in has a cheap one, which does not cover what a subclass's `state_dict` adds."""
+    if _is_built_in(connector):
+        return connector.__savepoint__()
+    return partial(connector.load_state_dict, connector_state.copied(connector.state_dict()))
+
+
+def _is_built_in(connector: Any) -> bool:
+    """It has a cheap savepoint, which does not cover what a subclass's `state_dict` adds."""
     for members in map(vars, type(connector).__mro__):
-        if "__savepoint__" in members:
-            return connector.__savepoint__()
-        if "state_dict" in members:
-            break
-    return partial(connector.load_state_dict, deepcopy(connector.state_dict()))
+        if "__savepoint__" in members or "state_dict" in members:
+            return "__savepoint__" in members
+    return False
 
 
 def _bind(connector: Any, reader: Any) -> None:
@@ -168,8 +202,12 @@ def _has_state(link: Link) -> bool:
 def _state_of(link: Link) -> list[Any]:
     if not hasattr(link.connector, "load_state_dict"):
         raise UsageError(f"connector {link.name!r} has state_dict but no load_state_dict")
+    return _encoded(link, link.connector.state_dict())
+
+
+def _encoded(link: Link, state: Any) -> list[Any]:
     try:
-        return [type(link.connector).__name__, connector_state.encode(link.connector.state_dict())]
+        return [type(link.connector).__name__, connector_state.encode(state)]
     except UsageError as error:
         raise UsageError(f"the state of connector {link.name!r}: {error}") from None
 

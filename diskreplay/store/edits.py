@@ -62,11 +62,9 @@ def update(store: Store, ids: Any, fields: Mapping[str, Any]) -> int:
         live = np.flatnonzero(positions >= 0)[::-1]
         last = live[np.unique(positions[live], return_index=True)[1]]  # Of each repeated id.
         if len(last):
-            for name in columns:
-                state.index.mutable[name].load(positions[last])
+            columns = {name: np.ascontiguousarray(column[last]) for name, column in columns.items()}
             with store.changing():
-                for name, column in columns.items():
-                    state.set_mutable(name, positions[last], column[last])
+                state.set_mutable(positions[last], columns)
         return len(live)
 
 
@@ -108,8 +106,8 @@ def trim(store: Store, kept: Mapping[int, slice]) -> None:
 
 def clear(store: Store) -> None:
     with editing(store), store.changing() as state:
-        state.index.cut_all()
-        _remove(store, state.index.live_positions(), by_hand=True)
+        index = state.index
+        index.remove(index.live_positions(), by_hand=True, cuts=index.open_streams())
 
 
 def expire(store: Store, name: str, below: Any) -> int:
@@ -136,10 +134,11 @@ def resize(store: Store, capacity: int | None) -> None:
         capacity = None if capacity is None else checks.whole("capacity", capacity)
         if capacity != state.config.capacity:
             with store.changing():
-                before, state.config = state.keeping, replace(state.config, capacity=capacity)
+                before = state.keeping
+                state.index.fit(before._replace(capacity=capacity or len(state.index)))
+                state.config = replace(state.config, capacity=capacity)
                 if state.keeping.capacity > before.capacity:
                     state.index.counters[r.THRESHOLD] = r.NO_THRESHOLD
-                state.index.fit(state.keeping)
 
 
 def editing(store: Store) -> Guard:
@@ -164,13 +163,12 @@ def _remove(store: Store, positions: Array, by_hand: bool) -> int:
         index = state.index
         if not by_hand:
             return index.remove(positions, by_hand)
-        episodes = np.unique(index.describe(positions[positions >= 0]).episodes)
-        owners = index.episodes.read(index.find_episodes(episodes))["stream"]
-        count = index.remove(positions, by_hand)
+        doomed = index.describe(np.unique(positions[positions >= 0]))
+        ids, counts = np.unique(doomed.episodes, return_counts=True)
+        episodes = index.episodes.read(index.find_episodes(ids))
         # An open episode that is emptied by hand ends, so that the stream's next one is whole.
-        is_latest = index.streams.read(owners)["episode"] == episodes
-        index.cut(owners[is_latest & (index.find_episodes(episodes) < 0)])
-        return count
+        ends = (episodes["ended"] == r.OPEN) & (episodes["live"] == counts)
+        return index.remove(positions, by_hand, episodes["stream"][ends])
 
 
 def mutable_field(state: State, name: str) -> Field:

@@ -20,6 +20,8 @@ from diskreplay.index import runs
 from diskreplay.index.index import Index
 from diskreplay.index.links import BEGINS, ENDING
 from diskreplay.native.threads import core_count
+from diskreplay.schema.field import step_bytes
+from diskreplay.schema.schema import Schema
 from diskreplay.store.state import State
 
 if TYPE_CHECKING:
@@ -63,6 +65,7 @@ class Encoder:
 
         A step that goes on takes that very frame as its `obs`, as encoding it again would differ.
         """
+        _warm_up_once()
         index, schema, self._latest = self._state.index, self._state.require_schema(), {}
         owners = np.unique(owners[owners >= 0])
         streams = index.streams.data[owners]
@@ -74,9 +77,12 @@ class Encoder:
                 for owner, frame in zip(owners[goes_on].tolist(), frames, strict=True):
                     self._latest[name, owner] = frame
 
+    def most_steps(self, schema: Schema) -> int:
+        """How many steps' pictures may be copied before any is encoded."""
+        return max(self._budget // 8 // step_bytes([schema.fields[n] for n in schema.lossy]), 1)
+
     def take(self, columns: Mapping[str, Array], owners: Array, events: Array, ids: Array) -> None:
-        """Replace the callers' pixels, in the newest slots of the tail, by frames of our own."""
-        _warm_up_once()
+        """Put the frames in the newest slots of the tail into groups."""
         schema = self._state.require_schema()
         cameras = [item for item in schema.lossy.items() if item[0] not in schema.predecessors]
         for row, (owner, event) in enumerate(zip(owners.tolist(), events.tolist(), strict=True)):

@@ -1,7 +1,7 @@
 """Failures of background work, held until a call can raise them."""
 
 from diskreplay.backends.backend import SyncFailed
-from diskreplay.errors import LockedError, StorageError
+from diskreplay.errors import LockedError, OutOfMemory, StorageError
 from diskreplay.native.signals import Shield
 
 
@@ -15,6 +15,8 @@ class Faults:
 
     def note(self, error: Exception, pending: bool = True, fatal: bool = False) -> None:
         """With `pending`, no caller has seen the error yet."""
+        if isinstance(error, MemoryError) and not isinstance(error, OutOfMemory):
+            error = OutOfMemory.like(error)
         if fatal or isinstance(error, SyncFailed | LockedError):
             self.fatal = self.fatal or error
         if pending or self.fatal:

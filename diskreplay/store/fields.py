@@ -4,10 +4,10 @@ Such a call holds the store's lock throughout, so other threads wait. A user's f
 long, so signal handlers may run while it does.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace as with_changes
-from typing import Any
+from typing import Any, NamedTuple
 
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, SchemaError, StorageError, UsageError
@@ -19,10 +19,19 @@ from diskreplay.storage import labels
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.segment import FieldRows, SegmentWriter, label_upload
 from diskreplay.storage.spool import Spool
-from diskreplay.store import edits
+from diskreplay.store import edits, headers
 from diskreplay.store.backfill import Backfill, Function
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
+
+
+class _NewField(NamedTuple):
+    """A mutable one has `values` by place. A computed one has shards, which its segments list."""
+
+    name: str = ""
+    values: Array | None = None
+    segments: Sequence[Segment] = ()
+    block_sizes: dict[int, int] | None = None
 
 
 def annotate(store: Store, name: str, function: Function) -> None:
@@ -34,7 +43,7 @@ def annotate(store: Store, name: str, function: Function) -> None:
     with store.lock, ExitStack() as stack:
         with edits.editing(store) as state:
             if state.schema is None or not len(state.index):
-                return
+                return None
             if state.schema.under(name):
                 edits.mutable_field(state, name)
             schema, steps, spool = state.schema, Backfill(store, state, "annotate"), None
@@ -47,14 +56,16 @@ def annotate(store: Store, name: str, function: Function) -> None:
         with store.changing():
             assert spool is not None and state.tail is not None
             steps.require_unchanged()
-            if name not in state.index.mutable:
-                if state.catalog.homes:
-                    _remember(store, state, schema)
-                state.schema = schema
-                state.tail.follow(schema)
-                state.index.add_mutable(name, schema.home(name), schema.fields[name])
-                store.require_writer().leave_short_path()
-            steps.set_mutable(name, spool.get)
+            if name in state.index.mutable:
+                return steps.fill(state.index.mutable[name], spool.values)
+            homes = _homes_with(store, state, schema) if state.catalog.homes else {}
+            headers.require_room(state, schema, homes)
+            tables = state.index.mutable_tables(schema)
+            steps.fill(tables[name], spool.values)
+            state.tail.follow(schema)
+            state.index.adopt_mutable(tables)
+            state.schema, state.catalog.homes = schema, homes
+            return store.require_writer().leave_short_path()
 
 
 def add_field(
@@ -65,21 +76,25 @@ def add_field(
     with _changing_fields(store) as state, ExitStack() as stack:
         with store.reading():
             schema = _schema_with(store, state, changes.checked_name(name), field, fill, replace)
+            headers.require_room(state, schema, _homes_with(store, state, schema))
             field, steps = schema.fields[name], Backfill(store, state, "add_field")
         if is_lossy(field) and not callable(fill):  # Its pictures must be encoded once, for good.
             extra = name in schema.successors
             fill, wanted = lambda episode: schema.filled(name, episode.size + extra), []
         if not callable(fill):
             is_blank = not any(schema.fills.get(name, b""))
-            values = None if is_blank else lambda places: schema.filled(name, len(places))
-            return _adopt(store, schema, steps, name, values)
+            values = None if is_blank or not field.mutable else steps.filled_with(schema, name)
+            return _adopt(store, schema, steps, _NewField(name, values))
         own, after = (stack.enter_context(steps.spool(field)) for _ in range(2))
         steps.compute(schema, name, fill, wanted, own, after)
         if field.mutable:
-            return _adopt(store, schema, steps, name, own.get)
+            return _adopt(store, schema, steps, _NewField(name, own.values))
+        with store.reading():
+            ends = blocks.ends() if (blocks := store.require_writer().blocks) else []
+            sizes = dict(zip(ends, steps.block_sizes(ends, schema, name, own), strict=True))
         segments = _write_shards(store, schema, steps, name, own, after)
         with store.faults.shield:
-            _adopt(store, schema, steps, name, None, segments)
+            _adopt(store, schema, steps, _NewField(name, None, segments, sizes))
             return _relabel(store, schema, segments)
 
 
@@ -94,7 +109,8 @@ def edit_fields(
         schema = planned(
             state.require_schema(), _used_homes(store, state), drops, renames, constants
         )
-        _adopt(store, schema, Backfill(store, state, "the edit"))
+        headers.require_room(state, schema, _homes_with(store, state, schema))
+        _adopt(store, schema, Backfill(store, state, "the edit"), _NewField())
 
 
 def planned(
@@ -119,10 +135,9 @@ def planned(
 def _changing_fields(store: Store) -> Iterator[State]:
     """With every step sealed, and no compaction under way."""
     writer = store.require_writer()
+    store.refuse_inside_a_call("change the fields")
     with writer.committer.alone():
         with edits.editing(store) as state:
-            if store.chain.is_running:
-                raise UsageError("a connector cannot change the fields in the middle of a call")
             if state.schema is None:
                 raise UsageError(
                     "the store has no fields before its first step; pass schema= to open"
@@ -167,29 +182,26 @@ def _home_for(state: State, name: str) -> str:
     return changes.fresh_home(name, [*stored, *current])
 
 
-def _remember(store: Store, state: State, schema: Schema) -> None:
-    state.catalog.homes = _used_homes(store, state) | schema.by_home()
+def _homes_with(store: Store, state: State, schema: Schema) -> dict[str, Field]:
+    return _used_homes(store, state) | schema.by_home()
 
 
-def _adopt(
-    store: Store,
-    schema: Schema,
-    steps: Backfill,
-    name: str = "",
-    values: Callable[[Array], Array] | None = None,
-    segments: list[Segment] | None = None,
-) -> None:
-    """Switch to a schema, and commit. A new mutable field `name` gets `values` for its places."""
+def _adopt(store: Store, schema: Schema, steps: Backfill, new: _NewField) -> None:
+    """Switch to a schema, all at once, and commit."""
+    writer = store.require_writer()
     with store.faults.shield:
         with store.changing() as state:
             steps.require_unchanged()
-            _remember(store, state, schema)
-            for segment in segments or ():
-                state.catalog.replace(segment)
-            store.require_writer().change_schema(schema)
-            if values and name in schema.mutable:
-                steps.set_mutable(name, values)
-        store.require_writer().committer.commit()
+            homes, tables = _homes_with(store, state, schema), state.index.mutable_tables(schema)
+            if new.values is not None:
+                steps.fill(tables[new.name], new.values)
+            writer.change_schema(schema, tables)
+            state.catalog.homes = homes
+            for segment in new.segments:
+                state.catalog.add(segment)
+            if writer.blocks and new.block_sizes:
+                writer.blocks.charge(new.block_sizes)
+        writer.committer.commit()
 
 
 def _write_shards(
@@ -197,7 +209,7 @@ def _write_shards(
 ) -> list[Segment]:
     """Each live segment's entry, with the new field's shards. They are listed later, together."""
     with store.changing() as state:  # So that what a kill leaves is known for what it is.
-        _remember(store, state, schema)
+        state.catalog.homes = _homes_with(store, state, schema)
     store.require_writer().committer.commit()
     writer, home, done = SegmentWriter(store.backend, state.catalog), schema.home(name), []
     created: list[str] = []
@@ -222,7 +234,7 @@ def _write_shards(
 def _relabel(store: Store, schema: Schema, segments: list[Segment]) -> None:
     """So that the new shards are found even if every commit is lost."""
     for segment in segments:
-        with suppress(StorageError, CorruptionError), store.reading() as state:
+        with suppress(StorageError, CorruptionError, MemoryError), store.reading() as state:
             label = labels.read(store.backend, segment.number)
             label.about["schema"] = schema.to_json()
             store.backend.replace(*label_upload(state.catalog, segment, label)[:2])

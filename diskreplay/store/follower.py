@@ -5,14 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from diskreplay.backends.backend import Backend, MissingObject
+from diskreplay.errors import UsageError
 from diskreplay.index import persistence
 from diskreplay.index import records as r
 from diskreplay.index.index import Index
 from diskreplay.options import SamplerOption
-from diskreplay.storage.commit import Commit
+from diskreplay.storage.commit import Commit, blaming
 from diskreplay.storage.log import Log
 from diskreplay.store.checkpoints import known_checkpoint
-from diskreplay.store.state import State, blaming
+from diskreplay.store.state import State
 
 
 def load(backend: Backend, checkpoint: str | None = None) -> State:
@@ -26,6 +27,18 @@ def load(backend: Backend, checkpoint: str | None = None) -> State:
         return State.load(log, entry["commit"])
 
     return log.at_newest(read)
+
+
+def require_pinned(backend: Backend, state: State, checkpoint: str) -> None:
+    """A reader of a checkpoint has missed a file. That is damage only if it is still pinned."""
+    entries = load(backend).checkpoints
+    if all(entry["commit"] != state.number for entry in entries.values()):
+        fate = "replaced" if checkpoint in entries else "deleted"
+        raise UsageError(
+            f"the writer of {backend.url} has {fate} checkpoint {checkpoint!r} since this buffer "
+            "opened it, and freed its files. The store is intact: open it again, or read a "
+            "checkpoint whose name the writer does not reuse"
+        ) from None
 
 
 def catch_up(backend: Backend, before: State, sampler: SamplerOption | None) -> State | None:
@@ -43,8 +56,9 @@ def catch_up(backend: Backend, before: State, sampler: SamplerOption | None) -> 
         with blaming(newest):
             commits = _commits_to(log, state, newest)
             # Commits leave the reader's priorities alone unless the writer has some too.
-            if not commits or "priorities" in newest.header["index"]["tables"]:
-                own = own or _OwnPriorities(before)
+            are_replaced = not commits or "priorities" in newest.header["index"]["tables"]
+        if are_replaced:
+            own = own or _OwnPriorities(before)
         if commits:
             state.follow(iter(commits))
         else:

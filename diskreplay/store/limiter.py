@@ -1,6 +1,7 @@
 """Holding draws and adds to the ratio that a `RateLimit` asks for.
 
-The *lead* is `samples_per_insert * (added - min_size) - sampled`, by the store's lifetime counts.
+The *lead* is `samples_per_insert * (added - min_size) - sampled`, by the store's lifetime counts,
+plus an offset for the draws that are no longer owed: under another limit, or for steps that left.
 Adds wait while it is `slack` or more, and draws while it is `-slack` or less, so never both.
 """
 
@@ -12,7 +13,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from diskreplay.errors import NotEnoughData, RateTimeout
-from diskreplay.index.records import ADDED, SAMPLED
+from diskreplay.index.records import ADDED, NO_THRESHOLD, SAMPLED, THRESHOLD
 from diskreplay.options import RateLimit
 from diskreplay.store.state import State
 
@@ -62,11 +63,20 @@ class Limiter:
         queue_steps: how many steps an actor may queue, so that they are not stale when admitted.
     """
 
-    def __init__(self, store: "Store", limit: RateLimit) -> None:
+    def __init__(self, store: "Store", state: State, limit: RateLimit) -> None:
         self._store, self._limit = store, limit
+        self._offset = self._first_offset(state)
+        self._removals, self._uses_at_removal = state.index.removals, state.index.uses_at_removal
+        # A store that fills before it has had `min_size` steps owes no more adds.
+        self._is_warming_up = bool(state.index.counters[ADDED] < limit.min_size)
         self._adds, self._draws = _Turns(), _Turns()
         self._is_starving = False  # A draw has found nothing eligible since the last add.
         self.queue_steps = max(int(limit.slack / limit.samples_per_insert), 16)
+
+    def pace(self, state: State) -> list[float]:
+        """What a commit holds, for the next writer."""
+        self._lead(state)
+        return [self._limit.samples_per_insert, self._limit.min_size, self._offset]
 
     @contextmanager
     def adding(self) -> Iterator[None]:
@@ -121,23 +131,57 @@ class Limiter:
         """False if the time is up, or if the lock that we hold keeps the other side out."""
         timeout = self._limit.timeout
         left = math.inf if timeout is None else since + timeout - time.monotonic()
-        if left <= 0 or self._is_inside_a_call():
+        if left <= 0 or self._store.is_inside_a_call():
             return False
         turns.wait(min(left, _POLL_SECONDS))
         return True
 
     def _waited(self) -> str:
-        if self._is_inside_a_call():
+        if self._store.is_inside_a_call():
             return "a call inside another call to the buffer cannot wait"
         return f"the rate limit's timeout of {self._limit.timeout:g} seconds has passed, waiting"
 
-    def _is_inside_a_call(self) -> bool:
-        return self._store.lock._is_owned()  # type: ignore[attr-defined]  # noqa: SLF001
+    def _first_offset(self, state: State) -> float:
+        limit, lead = self._limit, self._lifetime_lead(state)
+        if state.pace and state.pace[:2] == [limit.samples_per_insert, limit.min_size]:
+            return state.pace[2]
+        warm_up = limit.samples_per_insert * min(
+            int(state.index.counters[ADDED]) - limit.min_size, 0
+        )
+        if state.pace or lead < warm_up - limit.slack:  # This limit applies from now on.
+            return warm_up - lead
+        # Steps that were added under no limit are owed their draws, if they are still there.
+        return min(limit.samples_per_insert * len(state.index) - lead, 0)
 
-    def _lead(self, state: State) -> float:
+    def _lifetime_lead(self, state: State) -> float:
         counters, limit = state.index.counters, self._limit
         due = limit.samples_per_insert * (int(counters[ADDED]) - limit.min_size)
         return due - int(counters[SAMPLED])
 
+    def _lead(self, state: State) -> float:
+        """Brings the offset up to date. No removal makes the draws wait."""
+        index, limit = state.index, self._limit
+        lead = before = self._lifetime_lead(state) + self._offset
+        if index.removals != self._removals:
+            due = limit.samples_per_insert * (index.removals - self._removals)
+            lead -= max(min(due - (index.uses_at_removal - self._uses_at_removal), lead), 0)
+            self._removals, self._uses_at_removal = index.removals, index.uses_at_removal
+        if most := state.config.max_uses:  # No more draws are owed than the steps can give.
+            lead = min(lead, most * len(index))
+        if self._is_warming_up and (
+            index.counters[ADDED] >= limit.min_size or self._is_full(state)
+        ):
+            self._is_warming_up, lead = False, max(lead, 0)
+        self._offset += lead - before
+        return lead
+
     def _missing(self, state: State) -> int:
-        return max(min(self._limit.min_size, state.keeping.capacity) - len(state.index), 0)
+        missing = max(self._limit.min_size - len(state.index), 0)
+        return 0 if missing and self._is_full(state) else missing
+
+    def _is_full(self, state: State) -> bool:
+        """Whether it is as large as its eviction lets it be."""
+        index, writer = state.index, self._store.writer
+        if len(index) >= state.keeping.capacity or index.counters[THRESHOLD] != NO_THRESHOLD:
+            return True
+        return bool(writer and writer.blocks and writer.blocks.is_at_limit)

@@ -3,6 +3,7 @@
 Each raises `ValueError`, or whatever JSON of the wrong form leads to.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,6 +46,12 @@ def checked_draws(stored: dict[str, Any]) -> dict[str, Any]:
         bounded("the state of the sampler", stored[name], 2**64 - 1)
     if stored["connectors"] is not None:
         checked_draws(stored["connectors"])
+    return stored
+
+
+def checked_pace(stored: Any) -> list[float] | None:
+    if stored is not None and not (len(stored) == 3 and all(map(math.isfinite, stored))):
+        raise ValueError("the state of its rate limit is not three numbers")
     return stored
 
 

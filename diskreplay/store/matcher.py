@@ -29,6 +29,7 @@ class Matcher:
     def __init__(self, store: "Store", state: State, conditions: Conditions) -> None:
         self._store, self._state, self._conditions = store, state, conditions
         self._matches = self._open = _NONE
+        self._emptied = _NONE  # Open episodes that had no live step to test, and may go on.
         self._seen = np.zeros(0, r.EPISODE)  # The records, as of the last removal that was noticed.
         self._basis: object = None
         self._version = self._next_episode = self._removed = self._tags = -1
@@ -43,18 +44,17 @@ class Matcher:
         basis = state.schema, state.edits * is_mutable
         tags, retagged = state.episode_metadata.changes_since(self._tags)
         if basis != self._basis or retagged is None:
-            self._matches, due = _NONE, index.episode_records()["id"]
+            self._matches, due = _NONE, np.append(index.episode_records()["id"], _open(state))
         elif index.version != self._version or retagged:
             new = np.arange(self._next_episode, index.counters[r.NEXT_EPISODE])
-            due = np.concatenate([new, np.array(list(map(int, retagged)), np.int64)])
+            due = np.concatenate([new, self._emptied, np.array(list(map(int, retagged)), int)])
             if keys & own.keys():
                 due = np.concatenate([due, self._open, self._shortened()])
         else:
             return self._matches
         self._retest(np.unique(due))
         if keys & own.keys():
-            streams = index.streams.all()
-            self._open = streams["episode"][streams["ended"] == r.OPEN]
+            self._open = _open(state)
         self._basis, self._version, self._tags = basis, index.version, tags
         self._next_episode = int(index.counters[r.NEXT_EPISODE])
         return self._matches
@@ -76,10 +76,13 @@ class Matcher:
         return now["id"][~np.all(is_same, axis=0)]
 
     def _retest(self, due: Array) -> None:
-        found = [_NONE]
+        found, gone = [_NONE], [_NONE]
         for start in range(0, len(due), _BLOCK_EPISODES):
-            records = self._state.index.find_episodes(due[start : start + _BLOCK_EPISODES])
+            records = self._state.index.find_episodes(ids := due[start : start + _BLOCK_EPISODES])
+            gone.append(ids[records < 0])
             found.append(self._meeting(records[records >= 0]))
+        emptied = np.concatenate(gone)
+        self._emptied = np.intersect1d(emptied, _open(self._state)) if len(emptied) else _NONE
         matches, before = np.concatenate(found), self._matches
         if not np.array_equal(matches, due[among(due, before)]):
             self._matches = np.union1d(np.setdiff1d(before, due, assume_unique=True), matches)
@@ -175,6 +178,11 @@ def doubt_about(states: list[State], conditions: Conditions) -> str | None:
         return None
     names = ", ".join(sorted(known)[:_KEYS_NAMED]) + ", ..." * (len(known) > _KEYS_NAMED)
     return f"no episode has the key {min(wanted - known.keys())!r}; the keys are {names}"
+
+
+def _open(state: State) -> Array:
+    streams = state.index.streams.all()
+    return streams["episode"][streams["ended"] == r.OPEN]
 
 
 def _tag(metadata: Any, key: str) -> Any:

@@ -10,6 +10,7 @@ from diskreplay.errors import CorruptionError, StorageError
 from diskreplay.index import index as indexes
 from diskreplay.index import table as tables
 from diskreplay.index.table import Table
+from diskreplay.native.threads import in_background
 from diskreplay.storage import ledger as ledgers
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.pages import Encoded, PageFile
@@ -64,7 +65,7 @@ class Pager:
                 with self._guard():
                     self._finish()
                     self._start(due)
-                    is_writing = self._thread is not None
+                    is_writing = bool(self._drafts)
 
     def keep_up(self) -> None:
         """Page new steps as they are sealed, and wait if that falls behind. The lock is held."""
@@ -93,8 +94,7 @@ class Pager:
     def wait(self) -> None:
         """Wait for the batch that is being written, without needing the lock."""
         if thread := self._thread:
-            with suppress(RuntimeError):  # It is only about to start.
-                thread.join()
+            thread.join()
 
     def _written(self) -> int:
         """The first group of steps that no file has held whole."""
@@ -160,10 +160,7 @@ class Pager:
                     self._drafts.append((source, draft))
                     size += max(draft.pages.nbytes, _BATCH_BYTES // 8)
         if self._drafts:
-            self._thread = threading.Thread(
-                target=self._write, name="diskreplay-pages", daemon=True
-            )
-            self._thread.start()
+            self._thread = in_background("pages", self._write)
 
     def _write(self) -> None:
         try:
@@ -185,11 +182,9 @@ class Pager:
     def _finish(self) -> None:
         """Wait for the batch, list the files that it has written, and raise any failure."""
         self.wait()
-        state, index, error = self._state, self._state.index, self._error
-        written = list(zip(self._drafts, self._files, strict=False))
-        self._thread, self._drafts, self._files, self._error = None, [], [], None
-        for (source, draft), file in written:
-            state.is_dirty = True
+        state, index = self._state, self._state.index
+        while self._files:  # Each stays until it is listed, so that a failure loses none.
+            (source, draft), file, state.is_dirty = self._drafts[0], self._files[0], True
             if isinstance(source, Ledger) and isinstance(draft, ledgers.Draft):
                 source.install(draft, file)
             elif isinstance(draft, tables.Draft) and source in index.tables():
@@ -198,5 +193,7 @@ class Pager:
                     index.note_unloading(source, pages, has_changed=False)
             else:  # Its field has been dropped meanwhile.
                 state.shelf.released.append(file)
+            del self._drafts[0], self._files[0]
+        error, self._thread, self._drafts, self._error = self._error, None, [], None
         if error:
             raise error

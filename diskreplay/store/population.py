@@ -59,7 +59,8 @@ class StorePopulation(Population):
         for_connector: bool = False,
     ) -> None:
         self.store, self.state, self.index = store, state, state.index
-        self.subset, self.for_connector = subset, for_connector
+        self.subset = subset = subset and _in_lineage(subset, state)
+        self.for_connector = for_connector
         self.draws = draws or (state.draws.for_connectors() if for_connector else state.draws)
         self.quota = None if for_connector else store.quota
         self.links = [] if for_connector else store.chain.on_sample
@@ -392,6 +393,13 @@ class StorePopulation(Population):
         if memo is None or memo[0] != validity:
             memo = self._memos[name] = validity, make()
         return memo[1]
+
+
+def _in_lineage(subset: Subset, state: State) -> Subset:
+    """Without the episodes whose ids have passed to others."""
+    episodes = subset.witnesses.same_in(state) if subset.witnesses else subset.episodes
+    parent = subset.parent and _in_lineage(subset.parent, state)
+    return Subset(subset.last, episodes, parent, subset.where)
 
 
 class _StoreDraw:

@@ -7,14 +7,14 @@ from dataclasses import replace
 from diskreplay.backends.backend import COMMITS, FOLDER, Backend
 from diskreplay.backends.registry import open_backend
 from diskreplay.errors import CorruptionError, UsageError
-from diskreplay.index import records as r
 from diskreplay.native.rng import derive_seed
 from diskreplay.options import Config, Request
 from diskreplay.storage.commit import FORMAT_VERSION
 from diskreplay.storage.log import Log, Note
 from diskreplay.storage.pages import Shelf
-from diskreplay.store import checkpoints, follower
+from diskreplay.store import checkpoints, follower, zarr_metadata
 from diskreplay.store.committer import Kind
+from diskreplay.store.rewind import rewound
 from diskreplay.store.state import State, Touched
 from diskreplay.store.store import Store
 
@@ -78,7 +78,9 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
     if request.missing_ok and request.checkpoint not in state.checkpoints:
         request = replace(request, checkpoint=None)
     if request.checkpoint is not None:
-        state = _rewound(log, state, request.checkpoint)
+        name = checkpoints.known_checkpoint(state.checkpoints, request.checkpoint)
+        target = _load_to_write(log, state.checkpoints[name]["commit"], state.shelf)
+        state = rewound(log, state, target, name)
     stored_max_bytes = state.config.max_bytes
     _resume(state, state.config.reopened(request.config, state.schema))
     # On a bucket the last writer may only be paused. Taking its next commit number stops it.
@@ -104,6 +106,8 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
 
     if backend.is_local and request.checkpoint is None:  # On a full disk, this makes room.
         clean_up()
+    if request.checkpoint is not None:
+        zarr_metadata.mark_stale(backend)
     is_new_chain = newest is None or request.checkpoint is not None
     committer.commit(Kind.SNAPSHOT if is_new_chain else Kind.LIGHTER)
     if state.number != newest:
@@ -126,33 +130,12 @@ def _is_large(state: State) -> bool:
 
 
 def _resume(state: State, config: Config) -> None:
-    state.is_dirty, fewer_uses = config != state.config, config.max_uses != state.config.max_uses
-    state.config = config
-    if fewer_uses:
-        state.remove_used_up(state.index.live_positions())
+    if config.max_uses != state.config.max_uses:  # Uses count from when the limit is set.
+        state.index.forget_uses()
+    state.is_dirty, state.config = config != state.config, config
     if state.schema and not state.schema.successors:
-        state.index.cut_all()  # Nothing could show whether the next step continues an episode.
-
-
-def _rewound(log: Log, head: State, name: str) -> State:
-    """The checkpoint's state, as the next one after `head`. Ids and shard numbers go on rising."""
-    entry = head.checkpoints[checkpoints.known_checkpoint(head.checkpoints, name)]
-    state = _load_to_write(log, entry["commit"], head.shelf)
-    if missing := state.live_segments().keys() - head.catalog.segments.keys():
-        raise log.header(head.number).damaged(f"it has let go of pinned segment {min(missing)}")
-    state.catalog, state.checkpoints, state.retired = head.catalog, head.checkpoints, head.retired
-    listed, state.next_file = {file.number for file in state.listed_files()}, head.next_file
-    state.shelf.released += [file for file in head.listed_files() if file.number not in listed]
-    for number in listed:
-        state.retired.pop(str(number), None)
-    state.use_segment_rows(head.catalog.segment_rows)
-    leaving = checkpoints.checkpoint_entry(head, head.number, head.base, {"rewound_to": name})
-    state.set_checkpoint(checkpoints.BEFORE_REWIND, leaving)
-    if state.schema is None and head.schema is not None:
-        state.adopt_schema(head.schema)  # The arrays on disk keep their types.
-    state.index.counters[r.NEXT_ID], state.ids_open = head.index.next_id, head.ids_open
-    state.number, state.digest, state.lineage = head.number, head.digest, head.number + 1
-    return state
+        # Nothing could show whether the next step continues an episode.
+        state.index.cut(state.index.open_streams())
 
 
 def _seed(request: Request) -> int:

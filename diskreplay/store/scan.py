@@ -65,6 +65,7 @@ class Scan:
         self._store.run(self._describe)
 
     def _describe(self, state: State) -> None:
+        self.evicts = state.config.evicts
         self.commit, self.size, self.sampler = state.digest, len(state.index), state.config.sampler
         self.schema: Schema | None = state.schema
         self.known_fields, self.checkpoints = dict(state.known_fields), dict(state.checkpoints)

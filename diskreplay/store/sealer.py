@@ -12,7 +12,7 @@ from diskreplay.batch import Array
 from diskreplay.codecs.frames import close_groups
 from diskreplay.errors import StorageError
 from diskreplay.index.runs import Alignment, plan_segments
-from diskreplay.native.threads import run_each
+from diskreplay.native.threads import in_background, run_each
 from diskreplay.schema.field import held_bytes
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Segment
@@ -49,14 +49,12 @@ class Sealer:
             except Exception as error:
                 self._faults.note(error)
 
-        self._thread = threading.Thread(target=seal, name="diskreplay-seal", daemon=True)
-        self._thread.start()
+        self._thread = in_background("seal", seal)
 
     def wait(self) -> None:
         """Wait for the running seal, without needing the lock."""
         if thread := self._thread:
-            with suppress(RuntimeError):  # It is only about to start.
-                thread.join()
+            thread.join()
 
     def finish(self, retry: bool = True) -> None:
         """Wait for the running seal and enter its segments. `retry` redoes one that failed."""
@@ -87,15 +85,13 @@ class Sealer:
         self._state.tail = Tail(schema, half, self._backend.scratch, self._budget)
         return self._state.tail
 
-    def overflow(self, count: int) -> Tail:
-        """Give the tail `count` more slots, for the rest of a call in which a seal has failed."""
+    def overflow(self, longer: Tail) -> None:
+        """Go on in a longer tail, for the rest of a call in which something has failed."""
         usual = self._state.tail
         assert usual is not None
-        self._usual_half = usual.half
-        longer = self.replace_tail(usual.half + (count + 1) // 2)
         for name, column in usual.columns.items():
             longer.columns[name][: len(column)] = column
-        return longer
+        self._usual_half, self._state.tail = usual.half, longer
 
     def end_overflow(self) -> None:
         """Neither a commit nor another step fits beside a tail that overflows, so seal it."""

@@ -2,8 +2,8 @@
 
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -22,9 +22,9 @@ from diskreplay.sampling.sampler import DrawState
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Catalog, Segment, bounded
-from diskreplay.storage.commit import FORMAT_VERSION, Blob, Commit
+from diskreplay.storage.commit import FORMAT_VERSION, Blob, Commit, blaming
 from diskreplay.storage.labels import STREAM, Label
-from diskreplay.storage.ledger import NONSENSE, Ledger
+from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
 from diskreplay.storage.pages import Directory, PageFile, Shelf
 from diskreplay.storage.pins import Pins
@@ -60,6 +60,7 @@ class State:
         unsealed_from: the live steps from this id on are in the tail.
         edits: rises whenever a mutable field changes, or an episode is trimmed.
         touched: the segments whose mutable values have been set since a writer opened the store.
+        pace: the ratio, the `min_size` and the offset of the writer's rate limit, if it has one.
         lineage: the number of the latest rewind's commit.
         is_dirty: whether there is anything to commit.
         is_torn: following a commit failed halfway, so this state must not be used.
@@ -88,6 +89,7 @@ class State:
         self.blocks = Ledger("blocks", check=manifest.check_block)
         self.expiries: dict[str, tuple[Schema, Expiry]] = {}  # Derived, and never stored.
         self.touched: Touched | None = None
+        self.pace: list[float] | None = None
         self.skips_resets = False
         self.ids_open = self.is_dirty = self.is_torn = False
         self.unsealed_from = self.edits = self.lineage = self.next_file = 0
@@ -152,13 +154,17 @@ class State:
         metadata = self.episode_metadata.get(str(episode_id))
         return {} if metadata is None else deepcopy(metadata)
 
-    def set_mutable(self, name: str, positions: Array, values: Array) -> None:
+    def set_mutable(self, positions: Array, columns: Mapping[str, Array]) -> None:
+        """Set some fields at distinct positions. What may fail comes before the first is set."""
         index = self.index
-        index.mutable[name].write(positions, values)
-        self.edits += 1
+        for name in columns:
+            index.mutable[name].load(positions)
         if self.touched:
             rows = index.describe(positions).refs >> 1
             self.touched.segments.update((rows[rows < TAIL] >> index.segment_shift).tolist())
+        for name, values in columns.items():
+            index.mutable[name].put(positions, values)
+        self.edits += 1
 
     def remove_used_up(self, positions: Array) -> None:
         """Remove those of the positions that have reached `max_uses`."""
@@ -273,6 +279,7 @@ class State:
             "session",
             "skips_resets",
         )
+        header |= {"pace": self.pace} if self.pace else {}
         return header | {name: getattr(self, name) for name in marks}, blobs
 
     def confirm(self) -> None:
@@ -286,12 +293,12 @@ class State:
         """Apply a chain, or deltas that continue this state."""
         commit, is_fresh, self.is_torn = None, self.number < 0, True
         for commit in commits:
-            with blaming(commit):
-                self._apply(commit)
+            self._apply(commit)
         if commit is not None:
             with blaming(commit):
                 self.draws = DrawState.from_json(manifest.checked_draws(commit.header["draws"]))
                 self.config = Config.from_json(commit.header["config"])
+                self.pace = manifest.checked_pace(commit.header.get("pace"))
                 if not self.index.is_paged:  # Pages are checked as they are read.
                     self._check_index(thoroughly=is_fresh)
         self.is_torn = False
@@ -314,8 +321,9 @@ class State:
 
     def adopt_schema(self, schema: Schema) -> None:
         """Take these fields, with an empty tail."""
-        self.schema, self.tail = schema, Tail(schema, 0)
-        self.index.adopt_mutable(schema)
+        tail = Tail(schema, 0)
+        self.index.adopt_mutable(self.index.mutable_tables(schema))
+        self.schema, self.tail = schema, tail
 
     def check(self) -> None:
         """Read every page, and raise `ValueError` unless the parts agree."""
@@ -341,8 +349,16 @@ class State:
             raise ValueError("its index and its tail disagree")
 
     def _apply(self, commit: Commit) -> None:
-        header, is_snapshot = commit.header, commit.is_snapshot
-        if not is_snapshot and (self.number < 0 or header["parent"] != self.digest):
+        first_id = 0 if commit.is_snapshot else self.index.next_id
+        with blaming(commit):
+            self._apply_layout(commit)
+        persistence.apply(self.index, commit, self.schema)
+        with blaming(commit):
+            self._apply_contents(commit, first_id)
+
+    def _apply_layout(self, commit: Commit) -> None:
+        header = commit.header
+        if not commit.is_snapshot and (self.number < 0 or header["parent"] != self.digest):
             raise ValueError("it does not follow the commit before it")
         if header.get("pages", self.shelf.to_json()) != self.shelf.to_json():
             raise ValueError("it changes the size of the index's pages")
@@ -350,8 +366,9 @@ class State:
             self.schema = manifest.checked_schema(header["schema"], self.schema)
         self.catalog.load_layout(header["layout"], self.schema)
         self.use_segment_rows(self.catalog.segment_rows)
-        first_id = 0 if is_snapshot else self.index.next_id
-        persistence.apply(self.index, commit, self.schema)
+
+    def _apply_contents(self, commit: Commit, first_id: int) -> None:
+        header, is_snapshot = commit.header, commit.is_snapshot
         self.checkpoints.check = partial(manifest.check_checkpoint, header["number"])
         for name, ledger in self.ledgers().items():
             (self.catalog if name == "segments" else ledger).apply(commit)
@@ -392,13 +409,3 @@ def commit_weight(sizes: dict[str, tuple[int, int]], is_snapshot: bool) -> int:
         is_index = not name.startswith(("tail/", "ledger/"))
         total += max(stored, plain // (1 if is_snapshot else 4)) if is_index else stored
     return max(total, LEAST_COMMIT_WEIGHT)
-
-
-@contextmanager
-def blaming(commit: Commit) -> Iterator[None]:
-    """A commit whose checksums hold may still say impossible things."""
-    try:
-        yield
-    except NONSENSE as error:
-        detail = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
-        raise commit.damaged(str(detail)) from error

@@ -91,8 +91,10 @@ class Store:
         self._varying_bytes: dict[tuple[object, int, int], int] = {}
         most = state.config.max_uses
         self.quota = Quota(state.index, most) if most and self.is_writable else None
-        self.limiter = Limiter(self, request.limit) if request.limit and self.is_writable else None
+        limit = request.limit if self.is_writable else None
+        self.limiter = Limiter(self, state, limit) if limit else None
         self.servers: list[Any] = []
+        self.chain.keeps_snapshots = self.is_writable and request.flush_every is not None
         self.writer = Writer(self, state) if self.is_writable else None
 
     def reading(self) -> Guard:
@@ -111,9 +113,25 @@ class Store:
                 try:
                     return read(state)
                 except MissingObject:
+                    self.require_pinned()
                     if not self._catch_up():
                         raise
                     state = self._state
+
+    def require_pinned(self) -> None:
+        """After missing an object, raise if that is because our checkpoint has gone."""
+        if not self.is_writable and self.request.checkpoint is not None:
+            follower.require_pinned(self.backend, self._state, self.request.checkpoint)
+
+    def refuse_inside_a_call(self, call: str) -> None:
+        if self.is_inside_a_call():
+            raise UsageError(
+                f"a connector, or any function that the buffer calls, cannot {call} in the middle "
+                "of that call; do it afterwards"
+            )
+
+    def is_inside_a_call(self) -> bool:
+        return self.lock._is_owned()  # type: ignore[attr-defined]  # noqa: SLF001
 
     def require_writer(self) -> Writer:
         if (writer := self.writer) is not None:
@@ -179,6 +197,8 @@ class Store:
             return
         state.index.count_uses(positions)
         state.is_dirty = True
+        if self.chain.on_sample:
+            self.chain.take_snapshots(self.chain.on_sample)
         if self.quota is not None:
             with self.changing():
                 state.remove_used_up(positions[positions >= 0])
@@ -252,7 +272,7 @@ class Store:
 
     def _settle(self) -> State:
         if self.writer is not None:
-            if self.writer.pending:
+            if self.writer.pending or self.writer.deferred:
                 self.writer.enter_pending()
         elif self.is_closed:
             raise self._closed()

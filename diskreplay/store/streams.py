@@ -8,9 +8,11 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.index import links
 from diskreplay.index import records as r
 from diskreplay.index.digests import digest_rows
-from diskreplay.index.links import CUTS_PREVIOUS, ENDING, find_boundaries
+from diskreplay.index.links import CUTS_PREVIOUS, ENDING
+from diskreplay.index.undo import undone_on_failure
 from diskreplay.schema.schema import Schema
 from diskreplay.schema.steps import Arrival, Name
 from diskreplay.store.state import State
@@ -35,7 +37,7 @@ class Streams:
         """By name. Whoever has a number may read the streams' records, which this loads."""
         self._index.streams.load_range()
         numbers = {name: int(number) for number, name in self._state.stream_names.items()}
-        self._list_free(numbers)
+        self._free = sorted(set(range(self._index.streams.count)) - set(numbers.values()))[::-1]
         return numbers
 
     def forget_idle(self, lazily: bool) -> None:
@@ -51,18 +53,16 @@ class Streams:
         is_idle &= (records["awaits_reset"] == r.NO) | (not state.skips_resets)
         is_idle &= len(numbers) >= KEPT_NAMES or streams.count >= KEPT_NAMES
         is_idle[self._free] = False
-        for number in map(str, np.flatnonzero(is_idle).tolist()):
-            del numbers[state.stream_names.pop(number)]
-        streams.write(np.flatnonzero(is_idle), np.array(r.NEW_STREAM, r.STREAM))
+        idle, self._first_ones = np.flatnonzero(is_idle), self._first_ones[:0]
+        streams.write(idle, np.array(r.NEW_STREAM, r.STREAM))
+        for number in idle.tolist():
+            del numbers[state.stream_names.pop(str(number))]
+            self._free.append(number)
         if not lazily and (needed := max(numbers.values(), default=-1) + 1) < streams.count:
-            streams.replace(np.arange(needed))
-        self._first_ones, self._most_names = self._first_ones[:0], max(2 * len(numbers), KEPT_NAMES)
-        self._list_free(numbers)
-
-    def _list_free(self, numbers: dict[Name, int]) -> None:
-        is_free = np.ones(self._index.streams.count, bool)
-        is_free[list(numbers.values())] = False
-        self._free = np.flatnonzero(is_free)[::-1].tolist()
+            with undone_on_failure(streams.parts()):
+                streams.replace(np.arange(needed))
+        self._free = sorted((free for free in self._free if free < streams.count), reverse=True)
+        self._most_names = max(2 * len(numbers), KEPT_NAMES)
 
     def known(self, names: Sequence[Name]) -> Array:
         """Each stream's number, or -1 for a new one."""
@@ -81,9 +81,10 @@ class Streams:
 
     def cut(self, owner: int, metadata: Any = None) -> None:
         """End a stream's open episode. Its latest one, open or not, takes any metadata."""
-        self._index.cut(owner)
         episode = self._index.streams.data["episode"][owner : owner + 1]
-        if metadata is not None and self._index.find_episodes(episode)[0] >= 0:
+        is_tagged = metadata is not None and self._index.find_episodes(episode)[0] >= 0
+        self._index.cut(owner)
+        if is_tagged:
             self._state.episode_metadata[str(episode[0])] = metadata
 
     def ended_metadata(self, owner: int) -> tuple[int, Any]:
@@ -108,8 +109,7 @@ class Streams:
         index = self._index
         if index.streams.data["ended"][owner] == r.OPEN:
             records = index.find_episodes(index.streams.data["episode"][owner : owner + 1])
-            index.remove(index.episode_positions(records[records >= 0]), by_hand=True)
-            index.cut(owner)
+            index.remove(index.episode_positions(records[records >= 0]), True, np.array([owner]))
 
     def find_resets(self, arrival: Arrival, known: Array, offered: Array) -> tuple[Array, Array]:
         """Which rows from next-step environments are only the reset after an episode, and which
@@ -140,23 +140,30 @@ class Streams:
         return awaits == r.YES
 
     def note_resets(self, owners: Array) -> None:
-        self._index.streams.data["awaits_reset"][owners] = r.NO
-        self._index.streams.dirty.add(owners)
+        streams = self._index.streams
+        links.note_resets(streams.data, streams.dirty.bits, owners)
+
+
+def endings_and_digests(
+    schema: Schema, columns: Mapping[str, Array], count: int
+) -> tuple[Array, Array, Array]:
+    """How some steps end their episodes, and the digests of their `obs` and `next_obs`, if any."""
+    events = np.zeros(count, np.uint8)
+    for name, ending in ((schema.truncated, r.TRUNCATED), (schema.terminated, r.TERMINATED)):
+        if name:
+            events[columns[name].astype(bool, copy=False)] = ending
+    if not schema.successors:
+        return events, _NO_DIGESTS, _NO_DIGESTS
+    before = digest_rows([columns[name] for name in schema.successors], count)
+    return events, before, digest_rows([columns[name] for name in schema.predecessors], count)
 
 
 def find_events(
     schema: Schema, columns: Mapping[str, Array], owners: Array, records: Array
 ) -> Array:
-    """Where these steps begin and end episodes. Moves their streams' `records` along."""
-    events = np.zeros(len(owners), np.uint8)
-    for name, ending in ((schema.truncated, r.TRUNCATED), (schema.terminated, r.TERMINATED)):
-        if name:
-            events[columns[name].astype(bool, copy=False)] = ending
-    before = after = _NO_DIGESTS
-    if schema.successors:
-        before = digest_rows([columns[name] for name in schema.successors], len(owners))
-        after = digest_rows([columns[name] for name in schema.predecessors], len(owners))
-    find_boundaries(records, owners, before, after, events)
+    """Where these steps would begin and end episodes. Moves some copied stream `records` along."""
+    events, before, after = endings_and_digests(schema, columns, len(owners))
+    links.find_boundaries(records, owners, before, after, events)
     return events
 
 

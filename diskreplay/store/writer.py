@@ -2,17 +2,22 @@
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array, Batch
-from diskreplay.errors import StorageError, UsageError
+from diskreplay.codecs.frames import copy_pixels
+from diskreplay.errors import StorageError, UsageError, reporting_memory
+from diskreplay.index import links
 from diskreplay.index import records as r
+from diskreplay.index.index import Offer
+from diskreplay.index.table import Table
+from diskreplay.native import maps
 from diskreplay.schema import rollouts, steps
 from diskreplay.schema.field import held_bytes, varies
 from diskreplay.schema.schema import Schema, common_length
@@ -20,10 +25,11 @@ from diskreplay.schema.steps import Arrival, Given, Name, RowOptions, StepCopier
 from diskreplay.storage.array import plan_segment_rows
 from diskreplay.storage.ragged import value_size
 from diskreplay.storage.tail import Tail, longest_half, slot_bytes
-from diskreplay.store import connectors, streams
+from diskreplay.store import headers, streams
 from diskreplay.store.advice import Advice
 from diskreplay.store.blocks import Blocks
 from diskreplay.store.committer import OPEN_RESERVE, Committer
+from diskreplay.store.connectors import run as run_connectors
 from diskreplay.store.crowd import Crowd
 from diskreplay.store.encoder import Encoder
 from diskreplay.store.observers import Observers
@@ -39,13 +45,59 @@ LEAST_TAIL_BYTES = 2**20
 RUN_STEPS, SPILL_FACTOR = 32, 8
 
 _MOST_PENDING = 1024
+_NO_PRIORITIES = np.zeros(0)
+_NO_STREAMS: Array = np.zeros(0, np.int32)
+
+
+class _Steps(NamedTuple):
+    """What the index is to know of a call's steps, besides their values.
+
+    Attributes:
+        priorities: empty if none were given.
+        cuts_before, cuts_after: whether the first begins an episode, and the last ends one.
+        resets: the streams that await no reset afterwards.
+        unmanaged: whether nothing has told us how their environments reset.
+    """
+
+    owners: Array
+    priorities: Array = _NO_PRIORITIES
+    cuts_before: bool = False
+    cuts_after: bool = False
+    resets: Array = _NO_STREAMS
+    unmanaged: bool = False
+
+    def part(self, start: int, stop: int) -> "_Steps":
+        is_last = stop == len(self.owners)
+        return _Steps(
+            self.owners[start:stop],
+            self.priorities[start:stop],
+            self.cuts_before and not start,
+            self.cuts_after and is_last,
+            self.resets if is_last else _NO_STREAMS,
+            self.unmanaged,
+        )
+
+
+class _Spare(NamedTuple):
+    """A tail with room for a whole call beyond the usual slots, and room for its pictures."""
+
+    tail: Tail
+    pixels: dict[str, Array]
+
+    @classmethod
+    def reserve(cls, schema: Schema, half: int, count: int) -> "_Spare":
+        shapes = {name: (count, *schema.fields[name].shape) for name in schema.lossy}
+        pixels = {name: maps.zero_array(shape, np.uint8) for name, shape in shapes.items()}
+        return cls(Tail(schema, half + (count + 1) // 2, room=None), pixels)
 
 
 class Writer:
     """Each adding call is all or nothing: it checks its steps, runs the connectors and makes room,
-    any of which may raise, and only then stores them, which cannot.
+    any of which may raise. It then stores them in pieces, each of which is all or nothing. If a
+    piece fails that is not the first, the rest go to room that was set aside for that.
 
     Attributes:
+        deferred: such a rest. It too enters the index when the store is next used.
         pending: the streams of single steps that wait in the tail, just before the cursor. They
             enter the index together, when the store is next used.
     """
@@ -59,6 +111,7 @@ class Writer:
         self.blocks = Blocks(store, state, self._sealer, max_bytes) if max_bytes else None
         self.advice = Advice()
         self.pending: list[int] = []
+        self.deferred: _Steps | None = None
         self._pending_priorities: dict[int, float] = {}  # By slot, for those that have one.
         self._streams = streams.Streams(state)
         self._observers = Observers(store, state)
@@ -98,7 +151,8 @@ class Writer:
                     return self._id_at_zero + slot
         with self._store.reading():
             step_id = int(self.extend(Given.one(step), stream, priority)[0])
-            self._open_short_path()
+            with suppress(MemoryError):
+                self._open_short_path()
         return step_id
 
     def extend(self, given: Given, stream: Any, priority: Any) -> Array:
@@ -112,7 +166,7 @@ class Writer:
                 self._show_endings(arrival, self._streams.known([name]).repeat(count))
             self._make_room(arrival, self._streams.known([name]))
             owners = np.full(count, self._streams.register(name), np.int32)
-            return self._append(arrival, owners, priorities)
+            return self._append(arrival, _Steps(owners, _or_nothing(priorities)))
 
     def add_batch(self, given: Given, options: RowOptions, width: int | None = None) -> Array:
         """With `width`, the rows are those of several moments, of that many streams each."""
@@ -124,20 +178,22 @@ class Writer:
             ids = np.full(count, -1, np.int64)
             if count == 0:
                 return ids
-            arrival, known, left = self._check(given), self._streams.known(names), None
+            arrival, known, left = self._check(given), self._streams.known(names), _NO_STREAMS
             if autoreset == "next_step":
-                resets, left = self._streams.find_resets(arrival, known, offered)
-                offered = offered & ~resets
+                resets, is_left = self._streams.find_resets(arrival, known, offered)
+                offered, left = offered & ~resets, np.flatnonzero(is_left)
             rows = np.flatnonzero(offered)
             arrival = arrival.with_final_obs(final_obs, rows, is_due=autoreset == "same_step")
-            if len(rows):
-                self._crowd.size = max(self._crowd.size, width or len(rows))
-                priorities = None if priorities is None else priorities[rows]
-                unmanaged = autoreset is None and final_obs is None
-                which = rows % width if width else rows
-                ids[rows] = self._add_rows(arrival.take(rows), names, which, priorities, unmanaged)
-            if left is not None and left.any():
-                self._streams.note_resets(self._streams.known(names)[left])
+            if not len(rows):
+                self._streams.note_resets(known[left])
+                return ids
+            self._crowd.size = max(self._crowd.size, width or len(rows))
+            priorities = _NO_PRIORITIES if priorities is None else priorities[rows]
+            unmanaged = autoreset is None and final_obs is None
+            picks = _Steps(
+                rows % width if width else rows, priorities, False, False, left, unmanaged
+            )
+            ids[rows] = self._add_rows(arrival.take(rows), names, picks)
             return ids
 
     def add_rollout(self, rollout: Any, options: RowOptions) -> Array:
@@ -149,7 +205,7 @@ class Writer:
     ) -> Array:
         """Single adds, all together. `which` picks each one's name, and NaN is no priority."""
         with self._adding():
-            return self._add_rows(self._check(given), names, which, priorities, False)
+            return self._add_rows(self._check(given), names, _Steps(which, _or_nothing(priorities)))
 
     def add_episode(self, given: Given, stream: Any, metadata: Any) -> int:
         with self._adding() as state:
@@ -170,12 +226,15 @@ class Writer:
                     arrival, list(range(count)), episode_id, ending, metadata
                 )
             self._make_room(arrival, np.zeros(0, np.int32))
-            owner = self._streams.register(name)
-            self._streams.cut(owner)
-            ids = self._append(arrival, np.full(count, owner, np.int32), None)
+            owners = np.full(count, self._streams.register(name), np.int32)
+            self._append(arrival, _Steps(owners, cuts_before=True, cuts_after=True))
             self._crowd.endings += 1
-            self._streams.cut(owner, metadata)
-            return episode_id if (state.index.find(ids) >= 0).any() else -1
+            episodes = state.index.episodes
+            if not self.deferred and not episodes.data["live"][episodes.count - 1]:
+                return -1
+            if metadata is not None:
+                state.episode_metadata[str(episode_id)] = metadata
+            return episode_id
 
     def end_episode(self, stream: Name, metadata: Any) -> None:
         with self._adding():
@@ -202,20 +261,20 @@ class Writer:
         with self._store.reading():
             return self._streams.open_names()
 
+    @reporting_memory
     def enter_pending(self) -> None:
+        """If this fails, the steps go on waiting."""
         with self._faults.shield:
-            self._state.index.prepare(self._state.keeping, len(self.pending))  # This may fail.
-            owners, priorities = np.array(self.pending, np.int32), None
+            waiting = self.deferred or _Steps(np.array(self.pending, np.int32))
+            first = self._cursor - len(waiting.owners)
             if given := self._pending_priorities:
-                priorities = np.full(len(owners), np.nan)
-                priorities[np.array(list(given)) - self._cursor] = list(given.values())
-            self.pending, self._pending_priorities = [], {}
-            self._enter(owners, priorities, False)
+                waiting = waiting._replace(priorities=np.full(len(waiting.owners), np.nan))
+                waiting.priorities[np.array(list(given)) - first] = list(given.values())
+            self._enter(waiting, first, np.empty(len(waiting.owners), np.int64))
+            self.pending, self._pending_priorities, self.deferred = [], {}, None
 
     def forget_streams(self) -> None:
-        """For `compact`, unless a connector calls that in the middle of an add."""
-        if not self._store.chain.is_running and not self._is_copying:
-            self._streams.forget_idle(lazily=False)
+        self._streams.forget_idle(lazily=False)
 
     def leave_short_path(self) -> None:
         """Called when the schema, the connectors or the store's being open changes."""
@@ -224,20 +283,16 @@ class Writer:
     def seal(self) -> None:
         self._sealer.seal_all()
 
-    def change_schema(self, schema: Schema) -> None:
+    def change_schema(self, schema: Schema, mutable: dict[str, Table]) -> None:
         """Every step must be sealed. Readers load the store anew, as the session changes."""
-        state, before = self._state, self._state.require_schema()
+        state, before, tail = self._state, self._state.require_schema(), Tail(schema, 0)
         if list(map(schema.home, schema.successors)) != list(map(before.home, before.successors)):
-            state.index.cut_all()  # No later `obs` can be compared with the last `next_obs`.
-        state.adopt_schema(schema)
+            # No later `obs` can be compared with the last `next_obs`.
+            state.index.cut(state.index.open_streams())
+        state.index.adopt_mutable(mutable)
+        state.schema, state.tail, self._last_wanted = schema, tail, 0
         state.session, state.edits = secrets.token_hex(8), state.edits + 1
         state.index.layout += 1  # So that nothing is remembered about the old fields.
-        if self.blocks:
-            self.blocks.forget()
-        if self._tail is not None:
-            self._sealer.replace_tail(self._usual_half(schema))
-            self._use_tail()
-            self._last_wanted = 0
         self.leave_short_path()
 
     def finish(self) -> None:
@@ -271,7 +326,7 @@ class Writer:
                 self.committer.commit()  # It deletes the files. Between calls, it holds no half.
                 self.blocks.has_evicted = False
             self._streams.forget_idle(lazily=True)
-            with connectors.atomic(self._store.chain.links):
+            with self._store.chain.adding():
                 yield state
 
     def _close_block(self, blocks: Blocks) -> None:
@@ -279,21 +334,17 @@ class Writer:
         blocks.close()
         self._cursor = self._half_end  # The next block has a half of the tail to itself.
 
-    def _add_rows(
-        self,
-        arrival: Arrival,
-        names: Sequence[Name],
-        which: Array,
-        priorities: Array | None,
-        unmanaged: bool,
-    ) -> Array:
+    def _add_rows(self, arrival: Arrival, names: Sequence[Name], picks: _Steps) -> Array:
+        """The streams in `picks` are indices into `names`."""
+        which = picks.owners
         arrival, owners = self._connect(arrival), self._streams.known(names)[which]
         if self._store.chain.observers:
             self._show_endings(arrival, np.where(owners < 0, -1 - which, owners))
         self._make_room(arrival, owners)
         for new in np.flatnonzero(owners < 0).tolist():
             owners[new] = self._streams.register(names[which[new]])
-        return self._append(arrival, owners, priorities, unmanaged)
+        resets = self._streams.known(names)[picks.resets] if len(picks.resets) else _NO_STREAMS
+        return self._append(arrival, picks._replace(owners=owners, resets=resets))
 
     def _check(self, given: Given) -> Arrival:
         schema, config = self._state.schema, self._state.config
@@ -309,7 +360,7 @@ class Writer:
         batch = as_batch(Batch, arrival.schema, arrival.as_pixels())
         batch.arriving = True
         with chain.running():
-            given = Given.many(connectors.run(chain.on_add, batch))
+            given = Given.many(run_connectors(chain.on_add, batch))
         result = given.cast(self._state.schema, config.declared, config.compression)
         if result.size != arrival.size:
             raise UsageError(f"the connectors turned {arrival.size} steps into {result.size}")
@@ -330,6 +381,8 @@ class Writer:
             )
         if self._tail is None:
             self._begin(arrival.schema)
+        if state.tail and not state.tail.half:  # The fields have changed.
+            self._sealer.replace_tail(self._usual_half(arrival.schema))
         if self.blocks and self.blocks.is_full:
             self._close_block(self.blocks)
         self._sealer.end_overflow()
@@ -367,14 +420,16 @@ class Writer:
         state = self._state
         for name, codec in schema.lossy.items():
             codec.require(schema.fields[name].shape)
+        if schema is not state.schema:
+            headers.require_room(state, schema)
         self._sealer.seal_all()
         if not state.catalog.segment_rows:
             stored = held_bytes([schema.fields[name] for name in schema.stored])
             rows = plan_segment_rows(stored, max(self._budget // slot_bytes(schema), 1))
             most = self.blocks.most_rows(schema) if self.blocks else rows
             state.use_segment_rows(min(rows, most))
-        state.config = replace(state.config, declared={})
         state.adopt_schema(schema)
+        state.config = replace(state.config, declared={})
         self._sealer.replace_tail(self._usual_half(schema))
         epoch, count = divmod(state.index.next_id, r.EPOCH)
         added = state.index.counters[r.ADDED] % r.EPOCH
@@ -384,6 +439,7 @@ class Writer:
         self._store.backend.keep_reserve(OPEN_RESERVE)
         self.committer.commit()
         self._use_tail()
+        self.advice.note_fields(schema)
 
     def _usual_half(self, schema: Schema) -> int:
         """An eighth of a segment is left for the rows that end runs."""
@@ -396,86 +452,121 @@ class Writer:
         self._tail, self._copier = self._state.tail, None
         self._cursor, self._half_end, self._ragged_bytes = 0, self._tail.half, 0
 
-    def _append(
-        self, arrival: Arrival, owners: Array, priorities: Array | None, unmanaged: bool = False
-    ) -> Array:
+    def _append(self, arrival: Arrival, steps: _Steps) -> Array:
         """Store steps and return their ids. Waits when sealing has fallen behind."""
-        ids, done, sizes = [], 0, _running_sizes(arrival)
-        blocks, all_sizes = self.blocks, sizes
-        while done < len(owners):
-            is_full = self._cursor == self._half_end or self._is_over_budget()
-            if is_full and not self._turn_over(len(owners) - done):
-                sizes = None
-            count = min(len(owners) - done, self._half_end - self._cursor)
-            if blocks:
-                count = min(count, blocks.room(None if all_sizes is None else all_sizes[done:]))
+        total, sizes, spare = arrival.size, _running_sizes(arrival), None
+        ids, done = self._state.index.next_id + np.arange(total), 0
+        while done < total:
+            try:
+                count = self._next_piece(total - done, None if sizes is None else sizes[done:])
+                if count < total and spare is None:
+                    spare = _Spare.reserve(arrival.schema, self._require_tail().half, total)
+                self._copy(arrival, done, count, {})
+                self._enter(steps.part(done, done + count), self._cursor, ids[done : done + count])
+            except Exception:
+                if not done or spare is None:
+                    raise
+                self._defer(arrival, steps.part(done, total), spare, ids[done:])
+                break
             if sizes is not None:
-                limit = sizes[done] + self._budget - self._ragged_bytes
-                count = min(count, int(np.searchsorted(sizes, limit)) - done)
-                self._ragged_bytes += int(sizes[done + count] - sizes[done])
-            part = slice(done, done + count)
-            for name, column in self._columns().items():
-                column[self._cursor : self._cursor + count] = arrival.columns[name][part]
-            self._cursor += count
-            given = None if priorities is None else priorities[part]
-            ids.append(self._enter(owners[part], given, unmanaged))
-            if blocks and all_sizes is not None:
-                blocks.note_varying(int(all_sizes[done + count] - all_sizes[done]))
+                self._note_varying(int(sizes[done + count] - sizes[done]))
             done += count
-            if blocks and blocks.is_full:
-                try:
-                    self._close_block(blocks)
-                except Exception:  # The next call meets the failure.
-                    blocks = None
-        return ids[0] if len(ids) == 1 else np.concatenate(ids)
-
-    def _turn_over(self, waiting: int) -> bool:
-        """Start sealing the full half of the tail, and go on in the other.
-
-        If that one could not be sealed, the call has stored some steps and must not raise. So the
-        tail overflows to take the `waiting` ones, and the next call meets the failure.
-        """
-        assert self._tail is not None
-        half, self._stop, self._encoder.stored_bytes = self._tail.half, 0, 0
-        try:
-            self._sealer.finish()
-            self.committer.discard_uncommitted()
-            self._state.drop_dead()
-            self.committer.keep_up()
-            self._sealer.start()
-        except Exception:
-            self._tail, self._copier = self._sealer.overflow(waiting), None
-            self._cursor, self._half_end, self._ragged_bytes = 2 * half, 2 * half + waiting, 0
-            return False
-        self._cursor = self._half_end % (2 * half)
-        self._half_end, self._ragged_bytes = self._cursor + half, 0
-        self._tail.reuse(self._cursor)
-        self._crowd.count()
-        return True
-
-    def _enter(self, owners: Array, priorities: Array | None, unmanaged: bool) -> Array:
-        """Enter the newest slots of the tail in the index."""
-        state, first = self._state, self._cursor - len(owners)
-        columns = {name: column[first : self._cursor] for name, column in self._columns().items()}
-        schema, records = state.require_schema(), state.index.streams.data
-        events = streams.find_events(schema, columns, owners, records)
-        ids = state.index.place(state.keeping, owners, events, first, priorities, columns)
-        if schema.lossy:
-            self._encoder.take(columns, owners, events, ids)
-        self.advice.watch(events, unmanaged)
-        self._crowd.watch(owners, events)
-        self._taken += len(owners)
-        self._id_at_zero = state.index.next_id - self._cursor
-        # Few steps wait at first, so that advice comes early.
-        self._stop = min(self._cursor + min(self._taken // 4 + 4, _MOST_PENDING), self._half_end)
-        if self.blocks:  # The general path takes a block's last step, and commits evictions.
-            room = 0 if self.blocks.has_evicted else self.blocks.room(None)
-            self._stop = min(self._stop, self._cursor + room - 1)
+        if self.blocks and not self.deferred and self.blocks.is_full:
+            with suppress(Exception):  # The next call meets the failure.
+                self._close_block(self.blocks)
         return ids
 
-    def _columns(self) -> dict[str, Array]:
+    def _next_piece(self, waiting: int, sizes: Array | None) -> int:
+        """Make room for some of the waiting steps, and say for how many."""
+        blocks, schema = self.blocks, self._state.require_schema()
+        if blocks and blocks.is_full:
+            self._close_block(blocks)
+        if self._cursor == self._half_end or self._is_over_budget():
+            self._turn_over()
+        count = min(waiting, self._half_end - self._cursor)
+        if blocks:
+            count = min(count, blocks.room(sizes))
+        if sizes is not None:
+            limit = sizes[0] + self._budget - self._ragged_bytes
+            count = min(count, int(np.searchsorted(sizes, limit)))
+        return min(count, self._encoder.most_steps(schema)) if schema.lossy else count
+
+    def _copy(self, arrival: Arrival, start: int, count: int, pixels: dict[str, Array]) -> None:
+        """Put some of a call's values in the slots from the cursor on."""
+        slots = slice(self._cursor, self._cursor + count)
+        for name, column in self._columns().items():
+            column[slots] = arrival.columns[name][start : start + count]
+            if name in arrival.schema.lossy:
+                copy_pixels(column[slots], pixels.get(name))
+
+    def _note_varying(self, size: int) -> None:
+        self._ragged_bytes += size
+        if self.blocks:
+            self.blocks.note_varying(size)
+
+    def _defer(self, arrival: Arrival, rest: _Steps, spare: _Spare, ids: Array) -> None:
+        """The call has stored some steps, and so must keep them all. The next meets the failure."""
+        count, self._cursor = len(rest.owners), 2 * self._require_tail().half
+        self._sealer.overflow(spare.tail)
+        self._tail, self._copier, self._stop = spare.tail, None, 0
+        self._copy(arrival, arrival.size - count, count, spare.pixels)
+        self._cursor = self._half_end = self._cursor + count
+        self.deferred, self._state.is_dirty = rest, True
+        if self._state.keeping.rule != r.FIFO:  # Only the index can tell which steps get ids.
+            try:
+                self._enter(rest, self._cursor - count, ids)
+            except Exception as error:
+                error.add_note("The buffer has kept this call's steps, so do not add them again.")
+                raise
+            self.deferred = None
+
+    def _turn_over(self) -> None:
+        """Start sealing the full half of the tail, and go on in the other."""
+        tail, self._stop = self._require_tail(), 0
+        self._sealer.finish()
+        self.committer.discard_uncommitted()
+        self._state.drop_dead()
+        self.committer.keep_up()
+        tail.reuse(start := self._half_end % (2 * tail.half))
+        self._crowd.count()
+        self._sealer.start()
+        self._cursor, self._half_end = start, start + tail.half
+        self._ragged_bytes = self._encoder.stored_bytes = 0
+
+    def _enter(self, steps: _Steps, first: int, ids: Array) -> None:
+        """Enter the slots from `first` on in the index, all or none, and move the cursor past."""
+        state, stop = self._state, first + len(ids)
+        columns = {name: column[first:stop] for name, column in self._columns().items()}
+        schema, owners = state.require_schema(), steps.owners
+        events, *digests = streams.endings_and_digests(schema, columns, len(ids))
+        if steps.cuts_before:
+            events[0] |= links.CUT_BEFORE
+        if steps.cuts_after:
+            events[-1] |= links.CUT_AFTER
+        offer = Offer(owners, events, digests[0], digests[1], steps.priorities, ids)
+        state.index.place(state.keeping, offer, first, columns)
+        self._cursor, state.is_dirty = stop, True
+        if len(steps.resets):
+            self._streams.note_resets(steps.resets)
+        if schema.lossy:
+            self._encoder.take(columns, owners, events, ids)
+        with suppress(MemoryError):
+            self.advice.watch(events, steps.unmanaged)
+        self._crowd.watch(owners, events)
+        self._taken += len(owners)
+        self._id_at_zero = state.index.next_id - stop
+        # Few steps wait at first, so that advice comes early.
+        self._stop = min(stop + min(self._taken // 4 + 4, _MOST_PENDING), self._half_end)
+        if self.blocks:  # The general path takes a block's last step, and commits evictions.
+            room = 0 if self.blocks.has_evicted else self.blocks.room(None)
+            self._stop = min(self._stop, stop + room - 1)
+
+    def _require_tail(self) -> Tail:
         assert self._tail is not None
-        return self._tail.columns
+        return self._tail
+
+    def _columns(self) -> dict[str, Array]:
+        return self._require_tail().columns
 
     def _open_short_path(self) -> None:
         """Only under FIFO is a step's id known before the index has seen it."""
@@ -483,6 +574,10 @@ class Writer:
         is_simple = self._state.keeping.rule == r.FIFO and not (chain.on_add or chain.observers)
         if self._copier is None and is_simple and StepCopier.suits(schema):
             self._copier = StepCopier(schema, self._columns())
+
+
+def _or_nothing(priorities: Array | None) -> Array:
+    return _NO_PRIORITIES if priorities is None else priorities
 
 
 def _running_sizes(arrival: Arrival) -> Array | None:

@@ -32,7 +32,7 @@ _CHUNK_BYTES = 2**16
 
 
 def mark_stale(backend: Backend) -> None:
-    """Make plain zarr fail, rather than read zeros where shards are about to be deleted."""
+    """Make plain zarr fail, rather than read zeros or old values."""
     backend.delete([_LIVE_METADATA])
 
 

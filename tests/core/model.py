@@ -52,7 +52,10 @@ class Model:
                 self.endings[last["episode"]] = "cut"
 
     def remove(self, ids):
-        return sum(self.live.pop(step_id, None) is not None for step_id in ids)
+        count = sum(self.live.pop(step_id, None) is not None for step_id in ids)
+        if count and not self.live:
+            self.highest = 1.0
+        return count
 
     def delete(self, ids):
         """By hand, which also ends an open episode that it empties."""
@@ -135,6 +138,13 @@ class Model:
         for step in self.live.values():
             found.setdefault(step["episode"], []).append(step)
         return dict(sorted(found.items()))
+
+    def curated(self):
+        """What a rewind must not lose of each step."""
+        return {
+            step_id: (step["score"], repr(self.metadata.get(step["episode"]) or None))
+            for step_id, step in self.live.items()
+        }
 
     def is_first(self, step):
         return (

@@ -4,6 +4,7 @@ DISKREPLAY_EXAMPLES sets how many runs to make.
 """
 
 import os
+import random
 import shutil
 import tempfile
 import warnings
@@ -25,9 +26,11 @@ from hypothesis.stateful import (
 )
 
 import diskreplay as dr
+from diskreplay.store.scan import Scan
 from tests import barcodes
 from tests.core.model import Model
 from tests.support import need, shrink
+from tools.crash_loop import large
 
 STREAMS = st.sampled_from([0, 1, "agent"])
 EVENTS = st.sampled_from(["on"] * 9 + ["terminated", "truncated", "jump"])
@@ -446,9 +449,27 @@ class BufferAgainstModel(RuleBasedStateMachine):
         else:
             self.buffer.close()
             self.model, left = deepcopy(self.checkpoints[name]), self.model
-            self.checkpoints["before-rewind"] = left
+            before = self.checkpoint_commits()
             self.resume(checkpoint=name)
+            self.note_rewind(left, self.checkpoints[name], before)
         assert self.buffer.checkpoints.keys() == self.checkpoints.keys()
+
+    def checkpoint_commits(self):
+        with Scan(self.path) as scan:
+            return {name: entry["commit"] for name, entry in scan.checkpoints.items()}
+
+    def note_rewind(self, left, target, before):
+        """Whether steps that came and went again are worth keeping is up to the buffer."""
+        older = self.checkpoints.get("before-rewind")
+        if self.checkpoint_commits() == before:
+            assert left.curated().items() <= target.curated().items()
+            assert left.max_uses or left.live.keys() == target.live.keys()
+            assert (left.about, left.extras) == (target.about, target.extras)
+            return
+        if older and not all(model.capacity or model.max_uses for model in (older, left)):
+            numbers = [int(name[14:] or 0) for name in before if name.startswith("before")]
+            self.checkpoints[f"before-rewind-{max(numbers) + 1}"] = older
+        self.checkpoints["before-rewind"] = left
 
     def check(self, buffer, model, endings=True):
         assert buffer.ids().tolist() == list(model.live)
@@ -507,5 +528,30 @@ def test_the_buffer_behaves_as_the_model(monkeypatch):
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "most steps do not continue|episodes keep starting")
+        warnings.filterwarnings("ignore", "rewinds have kept")
         warnings.filterwarnings("ignore", "no episode has the key|the stream has no open episode")
         run_state_machine_as_test(BufferAgainstModel, settings=options)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.filterwarnings("ignore:most steps do not continue|episodes keep starting")
+@pytest.mark.parametrize(
+    "seed", range(max(int(os.environ.get("DISKREPLAY_EXAMPLES", "60")) // 20, 1))
+)
+def test_the_buffer_behaves_as_the_model_with_the_real_limits(path, seed, no_sync):
+    """Calls of up to a million steps, beside a timer, with a reader that lags."""
+    options, chance = large.settings(seed), random.Random(seed)
+    journal = large.Journal(options["capacity"])
+    workload = large.Workload(
+        path, journal, lambda *report: None, seed, flush_every=0.05, **options
+    )
+    workload.run(0)
+    for _ in range(60):
+        workload.make(call := workload.choose())
+        journal.model = journal.model.after(call)
+        large.check_draw(workload.buffer, journal.model)
+        if call.name in ("flush", "checkpoint", "rewind") and chance.random() < 0.4:
+            journal.check_reader(path)
+    workload.buffer.close()
+    journal.check(path)

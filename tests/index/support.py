@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from diskreplay.index import records as r
-from diskreplay.index.index import Index, Keeping
-from diskreplay.index.links import BEGINS
+from diskreplay.index.index import Index, Keeping, Offer
 from diskreplay.storage import commit
 
 UNBOUNDED = Keeping(r.FIFO, 2**31)
@@ -40,7 +39,7 @@ class Twins:
         self.highest = 1.0
 
     def offer(self, owners, endings, priorities=None):
-        events, steps = [], []
+        steps = []
         for row, (owner, ending) in enumerate(zip(owners, endings, strict=True)):
             begins = not self._is_open(owner)
             self.endings += [r.OPEN] * begins
@@ -50,10 +49,11 @@ class Twins:
             priority = self.highest if priorities is None else priorities[row]
             steps.append(Step(-1, episode, flags | r.TERMINAL * (ending == r.TERMINATED), priority))
             self.streams[owner].append(steps[-1])
-            events.append(ending | BEGINS * begins)
-            self.index.streams.data["ended"][owner] = ending
-        arrays = np.array(owners, np.int32), np.array(events, np.uint8)
-        ids = self.index.place(self.keeping, *arrays, 0, priorities, {}).tolist()
+        digests, ids = np.zeros(0, np.uint64), np.empty(len(steps), np.int64)
+        given = np.zeros(0) if priorities is None else priorities
+        arrays = np.array(owners, np.int32), np.array(endings, np.uint8), digests, digests
+        self.index.place(self.keeping, Offer(*arrays, given, ids), 0, {})
+        ids = ids.tolist()
         for step, step_id in zip(steps, ids, strict=True):
             if step_id >= 0:
                 step.id, self.live[step_id] = step_id, step
@@ -71,6 +71,8 @@ class Twins:
     def remove(self, ids):
         count = self.index.remove(self.index.find(np.array(ids, np.int64)), by_hand=True)
         assert count == len([self.live.pop(each) for each in set(ids) & self.live.keys()])
+        if count and not self.live:
+            self.highest = 1.0
 
     def prioritize(self, ids, values):
         count = self.index.priorities.update(np.array(ids, np.int64), np.array(values, float))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from diskreplay import CorruptionError
 from diskreplay.index import persistence
 from diskreplay.index import records as r
 from diskreplay.index.index import Index, Keeping
@@ -81,5 +82,5 @@ def test_a_commit_with_a_bad_priority_is_refused(whole):
     twins = Twins()
     copy = Index(None) if whole else follow(Index(None), twins.index, whole=True)
     twins.offer([0], [r.OPEN], np.array([-1.0]))
-    with pytest.raises(ValueError, match="negative or not finite"):
+    with pytest.raises(CorruptionError, match="negative or not finite"):
         follow(copy, twins.index, whole)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from diskreplay import CorruptionError
 from diskreplay.index.table import Table
 from tests.index.support import as_commit
 
@@ -94,5 +95,5 @@ def test_a_table_that_loses_most_records_gives_back_their_room():
 def test_a_count_that_the_commit_does_not_bear_out_is_refused(count, message):
     table, copy = Table("t", np.int64, None), Table("t", np.int64, None)
     append(table, [1]), append(copy, [1, 2])
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(CorruptionError, match=message):
         copy.apply(as_commit(table.capture(whole=False), False), count, None)

@@ -1,4 +1,4 @@
-"""python -m tools.crash_loop --kills N [--url s3://BUCKET/PREFIX | --server seaweed]"""
+"""python -m tools.crash_loop --kills N [--real-limits] [--url URL | --server seaweed]"""
 
 import argparse
 import sys
@@ -14,6 +14,7 @@ def main():
     parser = argparse.ArgumentParser(description="Kill a writer many times, and check its store.")
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--real-limits", action="store_true", help="use millions of steps")
     place = parser.add_mutually_exclusive_group()
     place.add_argument("--url", help="a folder or bucket prefix to work under (default: temporary)")
     place.add_argument("--server", choices=["moto", "seaweed"], help="start this S3 server")
@@ -29,7 +30,9 @@ def main():
         if "://" in root:
             options["cache_dir"] = folder
         try:
-            stages, commits = run(root, arguments.kills, arguments.seed, _show, **options)
+            stages, commits = run(
+                root, arguments.kills, arguments.seed, _show, arguments.real_limits, **options
+            )
         except Broken as error:
             sys.exit(f"\nFAILED at {error}")
     print("| Killed in | Kills |\n|---|---:|")

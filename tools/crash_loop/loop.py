@@ -16,35 +16,31 @@ from unittest import mock
 
 import diskreplay as dr
 from tests.support import shrink
+from tools.crash_loop import large
 from tools.crash_loop.workload import Broken, Journal, Workload, settings
 
 KILLS_A_STORE = 20
 
 _CHANGES = {"os.link", "os.rename", "os.remove", "os.mkdir"}
 _BUCKET_CHANGES = "create", "create_all", "replace", "replace_all", "delete"
-_LONGEST_FUSE = 90
 _LONGEST_DELAY = 0.02
 
 
-def run(root, kills, seed=0, progress=lambda done: None, **options):
+def run(root, kills, seed=0, progress=lambda done: None, real_limits=False, **options):
     """Returns the kills at each stage and the commits acknowledged, or raises `Broken`."""
     stages, acknowledged, chance = Counter(), 0, random.Random(seed)
+    mode = _RealLimits if real_limits else _TinyLimits
     with ExitStack() as stack:
-        # Small segments make a few dozen steps seal, fold and compact.
-        shrink(lambda name, value: stack.enter_context(mock.patch(name, value)), run_steps=10)
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        for kinds in 0, 1, 2, 4:
-            _warm_up(f"{root}/warm-up-{kinds}", settings(kinds) | options, options)
+        mode.prepare(stack, root, options)
         for first in range(0, kills, KILLS_A_STORE):
-            url, journal = f"{root}/store-{first}", Journal()
-            store = settings(seed + first // KILLS_A_STORE)
+            url, store = f"{root}/store-{first}", mode.settings(seed + first // KILLS_A_STORE)
+            journal = mode.journal(store)
             for kill in range(first, min(first + KILLS_A_STORE, kills)):
-                # A timer commits between any two calls, which only FIFO's can be foreseen for.
-                is_timed = store["eviction"] == dr.Fifo() and chance.random() < 0.3
-                writing = store | options | {"flush_every": 0.01 if is_timed else None}
+                writing = store | options | {"flush_every": mode.flush_every(store, chance)}
                 try:
-                    _kill_a_writer(url, journal, chance, writing)
+                    _kill_a_writer(mode, url, journal, chance, writing)
                     journal.check(url, **options)
                 except Broken as error:
                     raise Broken(f"kill {kill}, in {journal.stage}, of {url}: {error}") from error
@@ -53,6 +49,41 @@ def run(root, kills, seed=0, progress=lambda done: None, **options):
             acknowledged += journal.acknowledged
             shutil.rmtree(url, ignore_errors=True)
     return stages, acknowledged
+
+
+class _TinyLimits:
+    """Small segments make a few dozen steps seal, fold and compact."""
+
+    workload, settings, longest_fuse = Workload, settings, 90
+
+    def prepare(stack, root, options):
+        shrink(lambda name, value: stack.enter_context(mock.patch(name, value)), run_steps=10)
+        for kinds in 0, 1, 2, 4:
+            _warm_up(f"{root}/warm-up-{kinds}", settings(kinds) | options, options)
+
+    def journal(store):
+        return Journal()
+
+    def flush_every(store, chance):
+        """A timer commits between any two calls, which only FIFO's can be foreseen for."""
+        return 0.01 if store["eviction"] == dr.Fifo() and chance.random() < 0.3 else None
+
+
+class _RealLimits:
+    workload, settings, longest_fuse = large.Workload, large.settings, 500
+
+    def prepare(stack, root, options):
+        journal, url = large.Journal(100_000), f"{root}/warm-up"
+        workload = large.Workload(url, journal, journal.read, 0, **large.settings(1), **options)
+        workload.run(30)
+        workload.buffer.close()
+        journal.check(url, **options)
+
+    def journal(store):
+        return large.Journal(store["capacity"])
+
+    def flush_every(store, chance):
+        return chance.choice([None, 0.01, 0.1])
 
 
 def _warm_up(url, writing, options):
@@ -65,15 +96,16 @@ def _warm_up(url, writing, options):
     journal.check(url, **options)
 
 
-def _kill_a_writer(url, journal, chance, options):
+def _kill_a_writer(mode, url, journal, chance, options):
     """The fuse burns down by one with each change to the store. Then the writer dies on the spot,
     between two changes, or is killed from outside a moment later, wherever it has got to."""
-    fuse = chance.randint(1, chance.choice([8, _LONGEST_FUSE, _LONGEST_FUSE]))
+    fuse = chance.randint(1, chance.choice([8, mode.longest_fuse, mode.longest_fuse]))
     delay = chance.choice([None, chance.uniform(0, _LONGEST_DELAY)])
     seed, (reading, writing) = chance.getrandbits(32), os.pipe()
     if (child := os.fork()) == 0:
         try:
-            _be_writer(url, journal, writing, fuse, delay is None, seed, options)
+            report = _reporter(url, writing, fuse, delay is None)
+            mode.workload(url, journal, report, seed, **options).run(10**6)
         except BaseException:
             os.write(writing, json.dumps(["error", traceback.format_exc()]).encode() + b"\n")
         finally:
@@ -97,7 +129,8 @@ def _kill_a_writer(url, journal, chance, options):
         raise Broken(f"the writer died by itself, with status {os.waitstatus_to_exitcode(status)}")
 
 
-def _be_writer(url, journal, pipe, fuse, dies_on_the_spot, seed, options):
+def _reporter(url, pipe, fuse, dies_on_the_spot):
+    """Light the fuse, and give the function through which the writer reports."""
     speaking = threading.Lock()
 
     def report(kind, content):
@@ -116,7 +149,7 @@ def _be_writer(url, journal, pipe, fuse, dies_on_the_spot, seed, options):
         _before_bucket_changes(burn)
     else:
         sys.addaudithook(lambda event, arguments: event in _CHANGES and burn())
-    Workload(url, journal, report, seed, **options).run(10**6)
+    return report
 
 
 def _before_bucket_changes(call):

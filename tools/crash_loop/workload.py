@@ -12,6 +12,7 @@ import numpy as np
 import diskreplay as dr
 from diskreplay import health
 from diskreplay.schema.nesting import flatten
+from diskreplay.view import store_of
 from tests import barcodes
 
 CAPACITY = 60
@@ -146,6 +147,11 @@ class Journal:
         ]
 
 
+def _edited(steps):
+    """What a rewind must keep of some steps, which is all but their priorities."""
+    return [step[:1] + step[2:] for step in steps]
+
+
 class Workload:
     """Keeps the expected state in plain lists. Only a reservoir's choices come from the buffer."""
 
@@ -178,11 +184,23 @@ class Workload:
         names, checkpoint = sorted(self._state["checkpoints"]), None
         if names and self._random.random() < 0.3:
             checkpoint, saved = self._random.choice(names), self._state["checkpoints"]
+            older = self._commit_of("before-rewind")
             left, self._state["steps"] = self._state["steps"], deepcopy(saved[checkpoint])
-            saved["before-rewind"] = left
+            kept = deepcopy(saved) | {"before-rewind": left}
+            if "before-rewind" not in saved or _edited(left) != _edited(self._state["steps"]):
+                saved.update(kept)
+            else:  # Steps or edits that are gone again may or may not have come in between.
+                self._report("may reach", self._state | {"checkpoints": kept})
         self._announce("rewind" if checkpoint else "open")
         self.buffer = dr.open(self._url, checkpoint=checkpoint, **self._options)
+        if checkpoint and self._commit_of("before-rewind") != older:
+            self._state["checkpoints"] = kept
         self._report("committed", self._state)
+
+    def _commit_of(self, name):
+        options = {name: self._options.get(name) for name in ("storage_options", "cache_dir")}
+        with dr.open(self._url, "r", **options) as reader:
+            return store_of(reader).run(lambda state: state.checkpoints.get(name, {}).get("commit"))
 
     def add(self):
         count, stream = self._random.randint(1, 25), self._random.randrange(STREAMS)
