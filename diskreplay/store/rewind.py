@@ -25,6 +25,8 @@ def rewound(log: Log, head: State, state: State, name: str) -> State:
     """Make a checkpoint's state the next one after `head`. Ids and shard numbers go on rising."""
     if missing := state.live_segments().keys() - head.catalog.segments.keys():
         raise log.header(head.number).damaged(f"it has let go of pinned segment {min(missing)}")
+    if state.schema is None and head.schema is not None:
+        state.adopt_schema(head.schema)  # The arrays on disk keep their types.
     older = head.checkpoints.get(BEFORE_REWIND)
     is_worth_keeping = older is None or discards_something(head, state)
     state.catalog, state.checkpoints, state.retired = head.catalog, head.checkpoints, head.retired
@@ -38,8 +40,6 @@ def rewound(log: Log, head: State, state: State, name: str) -> State:
             state.set_checkpoint(f"{BEFORE_REWIND}-{max(_kept_states(head).values()) + 1}", older)
         leaving = checkpoint_entry(head, head.number, head.base, {"rewound_to": name})
         state.set_checkpoint(BEFORE_REWIND, leaving)
-    if state.schema is None and head.schema is not None:
-        state.adopt_schema(head.schema)  # The arrays on disk keep their types.
     state.index.counters[r.NEXT_ID], state.ids_open = head.index.next_id, head.ids_open
     state.number, state.digest, state.lineage = head.number, head.digest, head.number + 1
     return state
@@ -70,7 +70,7 @@ def warning_about_kept_states(log: Log, state: State) -> str | None:
 
 def discards_something(head: State, target: State) -> bool:
     """Whether `head` has a step or an edit that `target` lacks. Priorities do not count."""
-    if _history(head) != _history(target):
+    if _history(head) != _history(target) or _has_removals(head, target):
         return True
     for positions in _doubtful_steps(head, target):
         found = target.index.find(head.index.describe(positions).ids)
@@ -84,16 +84,22 @@ def discards_something(head: State, target: State) -> bool:
 
 
 def _history(state: State) -> tuple[object, ...]:
-    """Draws remove steps under `max_uses`, and merely opening cuts episodes without `next_obs`."""
+    """Merely opening cuts the episodes of a store without `next_obs`."""
     index, schema = state.index, state.schema
     return (
         index.counters[[r.ADDED, r.DELETED]].tolist(),
-        None if state.config.max_uses else len(index),
         len(index.open_streams()) if schema and schema.successors else None,
         state.edits,
         schema and schema.to_json(),
         repr(sorted(state.metadata.items())),  # NaN is unequal to itself.
     )
+
+
+def _has_removals(head: State, target: State) -> bool:
+    """Those that draws make under `max_uses`, or opening with a new `max_bytes`, are no edits."""
+    if head.config.max_uses or head.config.max_bytes != target.config.max_bytes:
+        return False
+    return len(head.index) != len(target.index)
 
 
 def _doubtful_steps(head: State, target: State) -> Iterator[Array]:

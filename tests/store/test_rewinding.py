@@ -44,6 +44,27 @@ def test_rewinding_again_keeps_what_the_first_rewind_left(path, options, limits,
     assert actions(path, "before-rewind") == list(range(1000))
 
 
+@pytest.mark.parametrize("options", [{}, {"capacity": 5000}], ids=str)
+def test_so_does_rewinding_again_to_before_the_first_step(path, options):
+    with dr.open(path, schema=SCHEMA, **options) as buffer:
+        buffer.checkpoint("early")
+        buffer.add_episode(episode(0, 990))
+    assert rewind(path) == rewind(path) == ["early", "before-rewind"]
+    assert actions(path, "before-rewind") == list(range(990))
+
+
+@pytest.mark.parametrize("limit", [{"max_uses": 1}, {"max_bytes": "300kB"}], ids=str)
+def test_so_does_rewinding_again_with_a_limit_that_the_checkpoint_lacks(path, limit):
+    noise = np.random.default_rng(0).random((4000, 128))
+    with dr.open(path, max_bytes="10MB") as buffer:
+        buffer.extend({"action": np.arange(3010), "noise": noise[:3010]})
+        buffer.checkpoint("early")
+        buffer.extend({"action": np.arange(3010, 4000), "noise": noise[3010:]})
+    for _ in range(2):
+        dr.open(path, checkpoint="early", **limit).close()
+    assert actions(path, "before-rewind") == list(range(4000))
+
+
 def test_a_rewind_that_discards_nothing_makes_the_checkpoint_if_there_is_none(path):
     start(path)
     assert rewind(path) == ["early", "before-rewind"]
