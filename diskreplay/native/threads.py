@@ -4,11 +4,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
+from diskreplay.native.maps import sparse_bytes
+
 _MOST_THREADS = 8
+_THREAD_BYTES = 2**25  # Well over what a stack and the first frames take.
 
 
 def core_count() -> int:
@@ -17,14 +19,21 @@ def core_count() -> int:
     return min(cores or 1, _MOST_THREADS)
 
 
-def in_background(name: str, work: Callable[[], None]) -> threading.Thread | None:
-    """Start some work on a thread. If none can be had, as memory is short, do it now."""
-    thread = threading.Thread(target=work, name=f"diskreplay-{name}", daemon=True)
+def started(name: str, work: Callable[[], None]) -> threading.Thread | None:
+    """A thread that does some work, or None if memory is short or the interpreter is exiting."""
     try:
+        sparse_bytes(_THREAD_BYTES)  # `start` waits for ever if its thread finds no memory.
+        thread = threading.Thread(target=work, name=f"diskreplay-{name}", daemon=True)
         thread.start()
-    except RuntimeError:
-        work()
+    except (RuntimeError, MemoryError):
         return None
+    return thread
+
+
+def in_background(name: str, work: Callable[[], None]) -> threading.Thread | None:
+    """Start some work on a thread. If none can be had, do it now."""
+    if (thread := started(name, work)) is None:
+        work()
     return thread
 
 
@@ -39,9 +48,8 @@ class _Crew:
     def __init__(self) -> None:
         self.size = core_count()
         self.tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        with suppress(RuntimeError):  # Whoever asks for help does what no helper takes.
-            for _ in range(self.size - 1):
-                threading.Thread(target=self._serve, name="diskreplay-read", daemon=True).start()
+        for _ in range(self.size - 1):  # Whoever asks for help does what no helper takes.
+            started("read", self._serve)
 
     def _serve(self) -> None:
         while True:
@@ -67,13 +75,9 @@ def run_each(work: Callable[[Any], None], items: Sequence[Any], threads: int) ->
             except BaseException as error:
                 errors.append(error)
 
-    helpers = []
-    with suppress(RuntimeError):  # The interpreter is exiting.
-        for _ in range(min(threads, len(items)) - 1):
-            (helper := threading.Thread(target=drain, name="diskreplay-seal", daemon=True)).start()
-            helpers.append(helper)
+    helpers = [started("seal", drain) for _ in range(min(threads, len(items)) - 1)]
     drain()
-    for helper in helpers:
+    for helper in filter(None, helpers):
         helper.join()
     if errors:
         raise errors[0]

@@ -218,3 +218,24 @@ def add_until_memory_runs_out(path, size):
 @pytest.mark.parametrize("size", [1, 70_000])
 def test_running_out_of_address_space_loses_no_step_and_reuses_no_id(path, size):
     python(SHORT_OF_MEMORY, path, size)
+
+
+NO_ROOM_FOR_A_THREAD = """
+import faulthandler, resource, time
+from diskreplay.native.threads import in_background
+
+faulthandler.dump_traceback_later(30, exit=True)
+in_background("first", list).join()
+time.sleep(0.5)  # The next thread takes over its stack, and so gets as far as its first frame.
+with open("/proc/self/statm") as file:
+    in_use, done = int(file.read().split()[0]) * resource.getpagesize(), []
+limits = resource.getrlimit(resource.RLIMIT_AS)
+resource.setrlimit(resource.RLIMIT_AS, (in_use, limits[1]))
+in_background("second", lambda: done.append(True))
+resource.setrlimit(resource.RLIMIT_AS, limits)
+print(done)
+"""
+
+
+def test_background_work_does_not_hang_when_a_thread_could_get_no_memory():
+    assert python(NO_ROOM_FOR_A_THREAD) == "[True]\n"
