@@ -265,7 +265,7 @@ class Table:
         if first < stop:
             self._settle(self.start, stop << self.shift)
             self.absent -= int(np.count_nonzero(self.pages[first:stop]))
-            self.pages[first:stop] = LOADED
+            self.pages[first:stop].fill(LOADED)
             self._memory.release(first, stop, for_good=True)
             self.directory.drop(range(first // self.directory.per_file, self._group_of(stop)))
             self.start = stop << self.shift
@@ -406,8 +406,9 @@ class Table:
             fences.data[first:stop], fences.count = ids, stop
 
     def _unload(self, first: int, stop: int) -> None:
+        """It cannot fail. Unlike `fill`, assigning a number to a slice allocates."""
         self.absent += stop - first - int(np.count_nonzero(self.pages[first:stop]))
-        self.pages[first:stop] = ABSENT
+        self.pages[first:stop].fill(ABSENT)
         self._memory.release(first, stop)
 
     def _settle(self, lo: int, hi: int) -> None:

@@ -66,7 +66,7 @@ class Sparse:
             return
         claimed = int(np.count_nonzero(self._is_claimed[first:stop]))
         self.claimed_bytes -= claimed * self.rows.shape[1]
-        self._is_claimed[first:stop] = False
+        self._is_claimed[first:stop].fill(False)
         # A system page is often shared with the row before, and can go only with the second.
         first -= (
             first > 0 and self.rows.shape[1] >= mmap.PAGESIZE and not self._is_claimed[first - 1]

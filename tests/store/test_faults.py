@@ -15,6 +15,8 @@ import pytest
 
 import diskreplay as dr
 from diskreplay import health
+from diskreplay.index.table import Table
+from diskreplay.storage.pages import Directory
 from diskreplay.view import store_of
 from tests.faults import Fuse, failing
 from tests.stores import SCHEMA, add_rounds, assert_right, ticks_in
@@ -171,6 +173,28 @@ def test_a_call_that_meets_a_fault_takes_effect_whole_or_not_at_all(name, kind, 
             with suppress(dr.StorageError):
                 store_of(buffer).close(commit=False)
             assert health.verify(path).ok, where
+
+
+@pytest.mark.usefixtures("tiny", "no_sync")
+def test_nothing_is_allocated_once_a_page_file_is_listed(path, monkeypatch):
+    """A failure there would have the file listed again, and so deleted as if it were replaced."""
+    fuse, listed_at, later = Fuse(0), {}, []
+    put, install = Directory.put, Table.install
+
+    def noting_put(directory, group, file):
+        put(directory, group, file)
+        listed_at[file] = fuse.count
+
+    def noting_install(table, draft, file, **options):
+        if unloaded := install(table, draft, file, **options):
+            later.append(fuse.count - listed_at[file])
+        return unloaded
+
+    monkeypatch.setattr(Directory, "put", noting_put)
+    monkeypatch.setattr(Table, "install", noting_install)
+    with dr.open(path, schema=SCHEMA, flush_every=None) as buffer, failing("memory", fuse):
+        add_rounds(buffer, 0, 2 * ROUNDS)
+    assert set(later) == {0}
 
 
 SHORT_OF_MEMORY = """
