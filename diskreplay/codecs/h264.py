@@ -10,8 +10,9 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.codecs import settings
-from diskreplay.codecs.lossy import LossyCodec, size_of
+from diskreplay.codecs.lossy import LossyCodec
 from diskreplay.errors import UsageError, import_extra
+from diskreplay.kernels import yuv
 
 _LONGEST_SIDE = 8192
 _FRAME_RATE = 30  # It scales what a `crf` means, and has nothing to do with the steps' own rate.
@@ -37,8 +38,6 @@ class H264Codec(LossyCodec):
             raise UsageError("this build of PyAV has no libx264 to encode with; its wheels have")
         if max(shape) > _LONGEST_SIDE:
             raise UsageError(f"an H.264 picture's sides have at most {_LONGEST_SIDE} pixels")
-        # Loading kernels holds the GIL for long, which would otherwise stall a later step.
-        _planes_of(np.zeros((2, 2, size_of(shape)[2]), np.uint8))
 
     def _encode_group(self, pictures: list[Array]) -> list[bytes]:
         av, packets = _library(), []
@@ -100,8 +99,6 @@ def _padded_packet(av: ModuleType, content: bytes) -> Any:
 
 def _planes_of(picture: Array) -> Array:
     """The three planes, end to end. A grey picture is its own luma, with no change of range."""
-    from diskreplay.codecs import yuv
-
     height, width = _even(picture.shape)
     if (height, width) != picture.shape[:2]:
         extra = (0, height - len(picture)), (0, width - picture.shape[1]), (0, 0)
@@ -111,13 +108,11 @@ def _planes_of(picture: Array) -> Array:
     if picture.shape[2] == 1:
         y[:], planes[height:] = picture[:, :, 0], 128
     else:
-        yuv.from_rgb(picture.reshape(height, -1), y, u, v)
+        yuv.from_rgb(np.ascontiguousarray(picture), y, u, v)
     return planes
 
 
 def _fill(out: Array, frame: Any) -> None:
-    from diskreplay.codecs import yuv
-
     if frame.format.name != "yuv420p":
         raise ValueError("the picture is in another format")
     y, u, v = (np.frombuffer(p, np.uint8).reshape(-1, p.line_size) for p in frame.planes)
@@ -126,6 +121,6 @@ def _fill(out: Array, frame: Any) -> None:
         out[:, :, 0] = y[:height, :width]
         return
     rgb = np.empty((height, width + 1, 3), np.uint8) if width % 2 else out
-    yuv.to_rgb(y, u, v, rgb.reshape(height, -1), np.empty((3, rgb.shape[1]), np.int32))
+    yuv.to_rgb(y, u, v, rgb)
     if rgb is not out:
         out[:] = rgb[:, :width]

@@ -12,8 +12,7 @@ from diskreplay import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.connectors import observations, trees
 from diskreplay.connectors.config import Configurable, register
-from diskreplay.connectors.nearest import Points
-from diskreplay.connectors.nearest_bytes import BytePoints
+from diskreplay.connectors.nearest import BytePoints, Points
 from diskreplay.connectors.observations import Parts, Shapes
 from diskreplay.errors import UsageError
 from diskreplay.store.connectors import SCORERS, Undo, restorer

@@ -5,17 +5,11 @@ query. So it only rules out the points that are too far even allowing for its wo
 error. The others, mostly one, are measured by their differences in float64.
 """
 
-import math
-from collections.abc import Callable
-from typing import Any
-
-import numba
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.kernels import distances
 
-_ROUNDING = float(np.finfo(np.float32).eps) / 2
-_UNDERFLOW = float(np.finfo(np.float32).tiny)
 # Queries go through in blocks of about this many values, which bounds the working memory.
 _BLOCK = 2**21
 
@@ -27,7 +21,7 @@ class Points:
         self._rows = _supported(rows)
         # Centring keeps the rounding errors in proportion to the spread of the points.
         self._centre = rows.mean(axis=0, dtype=np.float64)
-        self._centred, self._squares = self._centre_rows(self._rows)
+        self._centred, self._squares = distances.centred(self._rows, self._centre)
 
     def distances(self, queries: Array) -> Array:
         """Each row's distance to its nearest point, in float64."""
@@ -35,66 +29,30 @@ class Points:
         step = max(_BLOCK // max(*self._rows.shape), 1)
         for start in range(0, len(queries), step):
             block = _supported(queries[start : start + step])
-            centred, own = self._centre_rows(block)
+            centred, own = distances.centred(block, self._centre)
             with np.errstate(all="ignore"):  # Overflow only leaves more points to measure.
                 products = centred @ self._centred.T
-            _measure(block, self._rows, products, own, self._squares, squares[start : start + step])
+            found = distances.to_nearest(block, self._rows, products, own, self._squares)
+            squares[start : start + step] = found
         return np.sqrt(squares)
 
-    def _centre_rows(self, rows: Array) -> tuple[Array, Array]:
-        centred, squares = np.empty(rows.shape, np.float32), np.empty(len(rows))
-        _centre(rows, self._centre, centred, squares)
-        return centred, squares
+
+class BytePoints:
+    """A uint8 matrix of points, made ready for uint8 queries. Its products are exact integers."""
+
+    def __init__(self, rows: Array) -> None:
+        self._rows = np.ascontiguousarray(rows)
+        self._squares = distances.byte_squares(self._rows)
+
+    def distances(self, queries: Array) -> Array:
+        """Each row's distance to its nearest point, in float64."""
+        queries = np.ascontiguousarray(queries)
+        if queries.dtype != np.uint8 or queries.shape[1:] != self._rows.shape[1:]:
+            raise ValueError(f"{queries.dtype}{queries.shape} queries of {self._rows.shape} points")
+        return np.sqrt(distances.to_nearest_bytes(queries, self._rows, self._squares))
 
 
 def _supported(rows: Array) -> Array:
     """The kernels are compiled for few types."""
     dtype = rows.dtype if rows.dtype in (np.uint8, np.float32) else np.float64
     return np.require(rows, dtype, ["C", "A"])
-
-
-def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Sums may be reordered, which lets them use vector instructions. NaN keeps its meaning."""
-    options: dict[str, Any] = {"nogil": True, "fastmath": {"reassoc"}}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # No folder is writable, so each process compiles for itself.
-        return numba.njit(**options)(function)
-
-
-@_kernel
-def _centre(rows: Array, centre: Array, centred: Array, squares: Array) -> None:
-    for i in range(len(rows)):
-        total = 0.0
-        for k in range(len(centre)):
-            value = rows[i, k] - centre[k]
-            centred[i, k] = value
-            total += value * value
-        squares[i] = total
-
-
-@_kernel
-def _measure(
-    queries: Array, points: Array, products: Array, own: Array, squares: Array, out: Array
-) -> None:
-    width = points.shape[1]
-    # The textbook bound on a float32 dot product's error, with room for rounding its inputs.
-    relative, absolute = math.expm1((width + 8) * _ROUNDING), 4 * width * _UNDERFLOW
-    least = np.empty(len(points))
-    for i in range(len(queries)):
-        ceiling = np.inf
-        for j in range(len(points)):
-            score = squares[j] - 2.0 * products[i, j]
-            error = relative * (own[i] + squares[j]) + absolute
-            if math.isfinite(score + error):
-                least[j], ceiling = score - error, min(ceiling, score + error)
-            else:
-                least[j] = -np.inf
-        out[i] = np.inf
-        for j in range(len(points)):
-            if least[j] <= ceiling:
-                total = 0.0
-                for k in range(width):
-                    difference = np.float64(queries[i, k]) - np.float64(points[j, k])
-                    total += difference * difference
-                out[i] = min(out[i], total)
