@@ -166,8 +166,8 @@ class Changes:
         return Delta(changed[: changed.searchsorted(first)], first, kept)
 
     def confirm(self) -> None:
-        """Note that the last capture is durable."""
-        self._durable, self._captured = self._captured, _Baseline()
+        """Note that the last capture is durable. It is repeated if any table fails to."""
+        self._durable = self._captured
         if len(self._unconfirmed.blocks()):
             self._unconfirmed.clear()
 

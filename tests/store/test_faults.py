@@ -9,6 +9,7 @@ import resource
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import pytest
 import diskreplay as dr
 from diskreplay import health
 from diskreplay.index.table import Table
+from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.pages import Directory
 from diskreplay.view import store_of
 from tests.faults import Fuse, failing
@@ -195,6 +197,17 @@ def test_nothing_is_allocated_once_a_page_file_is_listed(path, monkeypatch):
     with dr.open(path, schema=SCHEMA, flush_every=None) as buffer, failing("memory", fuse):
         add_rounds(buffer, 0, 2 * ROUNDS)
     assert set(later) == {0}
+
+
+def test_a_commit_is_sound_after_a_failure_to_note_that_the_last_one_was_durable(path):
+    with dr.open(path, schema=SCHEMA, flush_every=None) as buffer:
+        add_rounds(buffer, 0, 2)
+        buffer.flush()
+        add_rounds(buffer, 2, 2)
+        failure = mock.patch.object(Ledger, "confirm", side_effect=MemoryError)
+        with failure, pytest.raises(dr.StorageError, match="out of memory"):
+            buffer.flush()
+        check_going_on(buffer, contents(buffer))
 
 
 SHORT_OF_MEMORY = """
