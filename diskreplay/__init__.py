@@ -61,7 +61,7 @@ __all__ = [
     "open_many",
 ]
 
-# Loaded on first use, so that the command line starts without NumPy or Numba.
+# Loaded on first use, so that the command line starts without NumPy.
 _HOMES = {
     "Batch": "batch",
     "Buffer": "buffer",

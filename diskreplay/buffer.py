@@ -16,8 +16,9 @@ from diskreplay.checks import ArrayLike, Json, Step
 from diskreplay.codecs.settings import Compression
 from diskreplay.errors import OutOfMemory, UsageError, reporting_memory
 from diskreplay.handle import Handle
+from diskreplay.kernels.trees import are_plain_priorities
 from diskreplay.options import Config, Eviction, RateLimit, Request, SamplerOption
-from diskreplay.sampling.window import Fields
+from diskreplay.sampling.reading import Fields
 from diskreplay.schema import changes
 from diskreplay.schema.field import Field
 from diskreplay.schema.steps import Given, RowOptions, merged_step
@@ -402,7 +403,8 @@ class Buffer(StoreSource):
         Raises: `UsageError` if a priority is negative, NaN or infinite, or if the shapes do not
         match.
         """
-        ids, values = edits.checked_priorities(self._whole_ids(ids), values)
+        if not are_plain_priorities(ids, values):
+            ids, values = edits.checked_priorities(self._whole_ids(ids), values)
         return edits.update_priorities(self._store(), ids, values)
 
     def priorities(self, ids: ArrayLike) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay import checks, conditions
 from diskreplay.batch import Array, Episode
 from diskreplay.sampling.population import Population
-from diskreplay.sampling.window import Fields
+from diskreplay.sampling.reading import Fields
 
 
 class Episodes:

@@ -12,8 +12,8 @@ from multiprocessing.context import get_spawning_popen
 from typing import NamedTuple, Protocol
 
 from diskreplay.errors import UsageError
-from diskreplay.native.rng import derive_seed
-from diskreplay.native.signals import Shield
+from diskreplay.kernels.rng import derive_seed
+from diskreplay.kernels.signals import Shield
 from diskreplay.native.threads import is_ours
 from diskreplay.options import Config, Request
 from diskreplay.store.connectors import Link

@@ -1,33 +1,32 @@
 """The reading calls, which buffers, views and sets of stores all have."""
 
 import inspect
-import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from operator import methodcaller
-from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from diskreplay import checks, conditions
-from diskreplay.batch import Array, Batch, Episode, unflattened
+from diskreplay.batch import Array, Batch, Episode
 from diskreplay.checks import ArrayLike
+from diskreplay.delivery import Order, drawn
 from diskreplay.episodes import Episodes
 from diskreplay.errors import NoSuchEpisode, UsageError
-from diskreplay.prefetch import BatchRequest, prefetched
+from diskreplay.kernels.choosing import ones
+from diskreplay.kernels.plans import Memo
+from diskreplay.prefetch import prefetched
+from diskreplay.sampling import requests
 from diskreplay.sampling.groups import GroupShape
-from diskreplay.sampling.population import Draw, Drawn, Population, Take
-from diskreplay.sampling.sampler import choose_episodes, choose_steps
+from diskreplay.sampling.population import Population
+from diskreplay.sampling.reading import Fields, Offsets, Reading, checked_fields, checked_length
 from diskreplay.sampling.scope import Subset
-from diskreplay.sampling.window import Fields, Offsets, Reach, WindowOptions, checked_length
 from diskreplay.schema.field import Field, is_text, step_bytes
 from diskreplay.schema.steps import Given
 from diskreplay.statistics import Statistics
-from diskreplay.store import connectors
-from diskreplay.store.limiter import Held
 
 BLOCK_BYTES = 2**24
 _LISTED_IDS = 2**17
@@ -35,8 +34,9 @@ _LISTED_IDS = 2**17
 Result = TypeVar("Result")
 Connector = TypeVar("Connector", bound=Callable[..., Any])
 ViewType = TypeVar("ViewType")
-# `choose_steps`, or what stands in for it in a batch that is planned ahead.
-Choose = Callable[..., tuple[Array, Array]]
+
+# Checking the options costs as much as a small draw, so the usual ones are remembered.
+_request = Memo(lambda kind, *options: kind.checked(*options)).get
 
 
 class Source(ABC, Generic[ViewType]):
@@ -110,43 +110,10 @@ class Source(ABC, Generic[ViewType]):
         `UsageError` if a field that is named or needed does not exist, or two options shape the
         same field.
         """
-        fields = checks.reusable(fields)
-        options = WindowOptions(n_step, gamma, stack, checks.reusable(offsets), fields)
-
-        def take(
-            population: Population, count: int, choose: Choose = choose_steps
-        ) -> tuple[Batch, Array]:
-            window = population.window(options)
-            places, weights = choose(population, count, window.reach, replace, beta, fields)
-            batch = population.read_windows(places, window)
-            batch.weights = weights
-            return batch, places
-
-        return self._draw(n, take)
-
-    def _draw(self, n: int, take: Take) -> Any:
-        n = checks.whole("n", n)
-        return self._deliver(lambda population: population.draw(n, take))
-
-    def _deliver(self, make: Callable[[Population], Draw]) -> Any:
-        """Every kind of draw: choose and read, run the connectors, and only then count uses."""
-
-        def draw(population: Population) -> Drawn:
-            try:
-                drawn = make(population)
-            finally:
-                population.release()
-            with connectors.atomic(population.links):
-                result = drawn.connect()
-                drawn.count()
-            return result
-
-        since = None
-        while True:
-            try:
-                return self._run(draw)
-            except Held as held:  # By a rate limit.
-                held.wait(since := since or time.monotonic())
+        request = _request(requests.Steps, n_step, gamma, stack, offsets, fields, replace)
+        return drawn(
+            self._run, request, n if type(n) is int and n > 0 else checks.whole("n", n), beta
+        )
 
     def get(
         self,
@@ -172,22 +139,16 @@ class Source(ABC, Generic[ViewType]):
         if given.ndim > 2:
             raise UsageError(f"get takes [n] or [n, length] ids, not an array of {given.shape}")
         ids, is_real = given.ravel(), (given.ravel() != -1) | (given.ndim == 1)
-        options = WindowOptions(n_step, gamma, stack, *map(checks.reusable, (offsets, fields)))
+        request = _request(requests.Steps, n_step, gamma, stack, offsets, fields, True)
 
         def read(population: Population) -> Batch:
             places = population.find(ids)
             if (gone := is_real & (places < 0)).any():
                 raise KeyError(f"there is no step with id {ids[gone][0]}")
-            window = population.window(options)
-            if (broken := is_real & ~population.is_whole(places, window.reach)).any():
+            population.plan(request.reading)
+            if (broken := is_real & ~population.is_whole(places, request.reach)).any():
                 raise KeyError(f"the window of step {ids[broken][0]} has lost a step")
-            batch = population.read_windows(places, window)
-            if not is_real.all():
-                for values in (batch.discounts, *batch.valid.values()):
-                    values[~is_real] = 0
-            batch = unflattened(batch, given.shape) if given.ndim > 1 else batch
-            batch.weights = np.ones(len(given), np.float32)
-            return batch
+            return request.read(population, places.reshape(given.shape), ones(len(given)))[0]
 
         return self._run(read)
 
@@ -225,29 +186,8 @@ class Source(ABC, Generic[ViewType]):
         Raises: `NotEnoughData` if no step can start such a sequence; `UsageError` under
         `Reservoir(unit="step")`, or for `across_episodes` in a view of chosen episodes.
         """
-        length, burn_in = checked_length("length", length), checked_length("burn_in", burn_in, 0)
-        run = Reach(burn_in, length - 1, not pad, bool(across_episodes), length)
-        frames = 1 if stack is None else checked_length("stack", stack)
-        reach = run._replace(back=burn_in + frames - 1, stride=checked_length("stride", stride))
-        fields = checks.reusable(fields)
-
-        def take(
-            population: Population, count: int, choose: Choose = choose_steps
-        ) -> tuple[Batch, Array]:
-            if reach.across and population.names_episodes:
-                raise UsageError("across_episodes would leave a view of chosen episodes")
-            population.allow(reach)
-            names = population.schema.select(fields)
-            starts, weights = choose(population, count, reach, True, beta, names)
-            places = population.walk(starts, run)
-            if stack is None:
-                batch = population.read_steps(places, names, mark_firsts=run.across)
-            else:
-                batch = _read_stacks(population, places, names, frames, mark_firsts=run.across)
-            batch.weights, batch.burn_in = weights, burn_in
-            return batch, places[:, burn_in:]
-
-        return self._draw(n, take)
+        options = length, pad, across_episodes, fields, stack, burn_in, stride
+        return drawn(self._run, _request(requests.Sequences, *options), checks.whole("n", n), beta)
 
     def sample_groups(
         self,
@@ -276,16 +216,8 @@ class Source(ABC, Generic[ViewType]):
         field.
         """
         shape = GroupShape(None if size is None else checked_length("size", size), pad, replace)
-        fields = checks.reusable(fields)
-
-        def take(population: Population, count: int) -> tuple[Batch, Array]:
-            names, generator = population.schema.select(fields), population.draws.generator
-            places = population.groups(by).draw(generator, count, shape, population.quota)
-            batch = population.read_steps(places, names)
-            batch.weights = np.ones(count, np.float32)
-            return batch, places
-
-        return self._draw(n, take)
+        request = requests.Groups(by, shape, Reading(fields=checked_fields(fields)))
+        return drawn(self._run, request, checks.whole("n", n), None)
 
     def sample_episodes(self, n: int) -> list[Episode]:
         """Sample `n` episodes with replacement, from those that have lost no step.
@@ -297,23 +229,14 @@ class Source(ABC, Generic[ViewType]):
         Raises: `NotEnoughData` if there is no such episode; `UsageError` under
         `Reservoir(unit="step")`.
         """
-
-        def take(population: Population, count: int) -> tuple[list[Episode], Array]:
-            records = choose_episodes(population, count)
-            episodes = population.read_episodes(records)
-            for episode in episodes:
-                episode.weights = np.ones(episode.size, np.float32)
-            return episodes, population.episode_places(records)
-
-        return self._draw(n, take)
+        return drawn(self._run, requests.WholeEpisodes(), checks.whole("n", n), None)
 
     def batches(self, n: int, *, prefetch: int = 2, **options: Any) -> Generator[Batch, None, None]:
         """Sample batches without end, on a background thread that works ahead.
 
         Args:
-            prefetch: how many batches to sample ahead. They count as sampled even if you never take
-                them, so a run that must resume exactly needs 0. From a bucket, they are all fetched
-                at once.
+            prefetch: how many batches to sample ahead. A batch goes through the connectors, and
+                counts as sampled, when you take it. From a bucket, they are all fetched at once.
             options: those of `sample` or, if `length` is among them, those of `sample_sequences`.
 
         Returns: a generator of `Batch`es. An error in sampling is raised where its batch would have
@@ -323,13 +246,14 @@ class Source(ABC, Generic[ViewType]):
         """
         call: Any = Source.sample_sequences if "length" in options else Source.sample
         try:
-            inspect.signature(call).bind(self, n, **options)
+            given = inspect.signature(call).bind(self, n, **options)
         except TypeError as error:
             raise UsageError(f"batches passes its options to {call.__name__}: {error}") from None
-        # In place of this source, the call gets one that hands back its `take`, and draws nothing.
-        take = call(SimpleNamespace(_draw=lambda n, take: take), n, **options)
-        request = BatchRequest(checks.whole("n", n), take, self._run, self._deliver)
-        return prefetched(request, checks.whole("prefetch", prefetch, least=0))
+        given.apply_defaults()
+        kind = requests.Sequences if "length" in options else requests.Steps
+        request = _request(kind, *(given.arguments[name] for name in kind.OPTIONS))
+        order = Order(self._run, request, checks.whole("n", n), given.arguments["beta"])
+        return prefetched(order, checks.whole("prefetch", prefetch, least=0))
 
     def view(
         self,
@@ -416,25 +340,13 @@ class Source(ABC, Generic[ViewType]):
     def _narrow(self, population: Population, choice: Subset, seed: int | None) -> ViewType: ...
 
 
-def _read_stacks(
-    population: Population, places: Array, names: list[str], frames: int, mark_firsts: bool
-) -> Batch:
-    """As `read_steps`, with a stack of frames for each observation."""
-    window = population.window(WindowOptions(1, 1.0, frames, None, names))
-    batch = unflattened(population.read_windows(places.ravel(), window), places.shape)
-    batch.discounts = None
-    if mark_firsts and "is_first" not in batch:
-        batch["is_first"] = population.read_steps(places, [], mark_firsts)["is_first"]
-    return batch
-
-
 def attempt(population: Population, call: Callable[[Population], Result]) -> Result:
     """Make a call that, if it raises, has moved no generator."""
-    mark = population.draws.mark()
+    population.before = mark = population.mark()
     try:
         return call(population)
     except BaseException:
-        population.draws.rewind(mark)
+        population.rewind(mark)
         raise
 
 
@@ -459,7 +371,11 @@ def _id_blocks(source: Source[Any], size: int) -> Iterator[Array]:
 
 def _read_present(ids: Array, names: list[str], population: Population) -> Batch | None:
     places = population.find(ids)
-    return population.read_steps(places[places >= 0], names) if places.max() >= 0 else None
+    return (
+        population.read(places[places >= 0], Reading(fields=tuple(names)))
+        if places.max() >= 0
+        else None
+    )
 
 
 def run(source: Source[Any], call: Callable[[Population], Result]) -> Result:

@@ -6,13 +6,14 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+from diskreplay.backends.backend import MissingObject
 from diskreplay.checks import Json
 from diskreplay.errors import UsageError
 from diskreplay.handle import Handle
-from diskreplay.native.rng import derive_seed
+from diskreplay.kernels.rng import derive_seed
 from diskreplay.sampling.population import Population
-from diskreplay.sampling.sampler import DrawState
 from diskreplay.sampling.scope import Subset, narrowed
+from diskreplay.sampling.state import DrawState
 from diskreplay.source import Result, Source, attempt
 from diskreplay.store.lineage import Witnesses
 from diskreplay.store.population import StorePopulation
@@ -66,8 +67,15 @@ class StoreSource(Source["View"]):
         return vars(self) | {"_handle": handle, "_population": None}
 
     def _run(self, call: Callable[[Population], Result]) -> Result:
-        store = self._store()
-        return store.run(lambda state: attempt(self._population_of(store, state), call))
+        store = getattr(self._handle, "store", None) or self._store()
+        with store.reading() as state:
+            population = self._population
+            if population is None or population.state is not state:
+                population = self._population_of(store, state)
+            try:
+                return attempt(population, call)
+            except MissingObject:
+                return store.run(lambda state: attempt(self._population_of(store, state), call))
 
     def _store(self) -> Store:
         handle = self._handle() if type(self._handle) is weakref.ref else self._handle

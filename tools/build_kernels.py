@@ -22,7 +22,7 @@ DIRECTIVES = {
     "binding": False,
 }
 # Fused multiply-adds would round sums differently from one CPU to the next.
-FLAGS = ["-O2", "-ftree-vectorize", "-ffp-contract=off", "-g0", "-pthread", "-Wno-unused"]
+FLAGS = ["-O2", "-ftree-vectorize", "-ffp-contract=off", "-g0", "-pthread", "-w"]
 CHECKED_FLAGS = ["-O1", "-g", "-fsanitize=address", "-DDISKREPLAY_CHECKED"]
 
 

@@ -2,27 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from diskreplay.batch import Array
+from diskreplay.kernels.chunks import Format
 
 # A draw decodes a whole chunk. Images need several frames in one to compress; vectors do not.
 IMAGE_BYTES = 2**10
 IMAGE_CHUNK_BYTES = 2**16
 SMALL_CHUNK_BYTES = 2**13
-
-
-class Routine(NamedTuple):
-    """A C function for kernels to call, on the thread that asked for it. 0 stands for a copy.
-
-    `function(context, target, room, source, size, option)` returns the number of bytes that it
-    wrote, or a negative number. A decoder's option is the rows that are wanted, as bits from the
-    lowest, where bit 62 stands for the rest. It may leave the others unwritten.
-    """
-
-    function: int = 0
-    context: int = 0
-    option: int = 0
 
 
 class Codec(ABC):
@@ -70,12 +58,8 @@ class Codec(ABC):
         """Raise `ValueError` if its stored settings do not fit rows of this size."""
         return
 
-    def encoder(self, rows: int, row_bytes: int) -> Routine | None:
-        """A compiled `encode` for chunks of this size, if there is one."""
-        return None
-
-    def decoder(self, rows: int, row_bytes: int) -> Routine | None:
-        """A compiled `decode`, if there is one."""
+    def format(self, rows: int, row_bytes: int) -> "Format | None":
+        """The compiled codec for chunks of this size, if there is one."""
         return None
 
 

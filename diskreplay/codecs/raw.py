@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from diskreplay.batch import Array
-from diskreplay.codecs.codec import Codec, Routine, fill
+from diskreplay.codecs.codec import Codec, fill
+from diskreplay.kernels.chunks import RAW, Format
 
 
 class Raw(Codec):
@@ -22,7 +23,5 @@ class Raw(Codec):
     def zarr_codecs(self, item_bytes: int) -> list[dict[str, object]]:
         return []
 
-    def encoder(self, rows: int, row_bytes: int) -> Routine:
-        return Routine()
-
-    decoder = encoder
+    def format(self, rows: int, row_bytes: int) -> Format:
+        return Format(RAW, rows, row_bytes)

@@ -1,17 +1,20 @@
 """A chunk as one zstd frame that states its size."""
 
 import ctypes
-import threading
-import weakref
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any
 
 import zstandard
 
 from diskreplay.batch import Array
-from diskreplay.codecs.codec import Codec, Routine, fill
+from diskreplay.codecs.codec import Codec, fill
+from diskreplay.kernels import chunks
 
 LEVEL = 3
 
@@ -43,11 +46,8 @@ class Zstd(Codec):
     def zarr_codecs(self, item_bytes: int) -> list[dict[str, object]]:
         return [{"name": "zstd", "configuration": {"level": LEVEL, "checksum": False}}]
 
-    def encoder(self, rows: int, row_bytes: int) -> Routine | None:
-        return _routine("compress", "CCtx")
-
-    def decoder(self, rows: int, row_bytes: int) -> Routine | None:
-        return _routine("decompress", "DCtx")
+    def format(self, rows: int, row_bytes: int) -> chunks.Format:
+        return chunks.Format(chunks.ZSTD, rows, row_bytes)
 
 
 def _find_library() -> ctypes.CDLL | None:
@@ -61,26 +61,49 @@ def _find_library() -> ctypes.CDLL | None:
     return None
 
 
-_library = _find_library()
-_contexts = threading.local()
-
-
 class _Context:
-    """Freed with the thread that it was made for."""
-
-    def __init__(self, library: ctypes.CDLL, verb: str, kind: str) -> None:
-        create = library[f"ZSTD_create{kind}"]
+    def __init__(self, library: ctypes.CDLL, for_decoding: bool) -> None:
+        create = library.ZSTD_createDCtx if for_decoding else library.ZSTD_createCCtx
         create.restype = ctypes.c_void_p
-        if not (context := create()):
+        self.address = create()  # The kernels keep it for the life of the process.
+        if not self.address:
             raise MemoryError("zstd could not make a context")
-        weakref.finalize(self, library[f"ZSTD_free{kind}"], ctypes.c_void_p(context)).atexit = False
-        function = ctypes.cast(library[f"ZSTD_{verb}{kind}"], ctypes.c_void_p)
-        self.routine = Routine(function.value or 0, context, LEVEL)
 
 
-def _routine(verb: str, kind: str) -> Routine | None:
-    if _library is None:
-        return None
-    if not hasattr(_contexts, kind):
-        setattr(_contexts, kind, _Context(_library, verb, kind))
-    return getattr(_contexts, kind).routine
+def _through_python(work: Callable[[bytes, int], bytes]) -> Any:
+    """A stand-in for one of libzstd's functions."""
+
+    def call(context: int, target: int, room: int, source: int, size: int, level: int) -> int:
+        try:
+            result = work(ctypes.string_at(source, size), room)
+        except (zstandard.ZstdError, MemoryError):
+            return -1
+        ctypes.memmove(target, result, min(len(result), room))
+        return len(result) if len(result) <= room else -1
+
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6, ctypes.c_int)(call)
+
+
+def _expanded(stored: bytes, room: int) -> bytes:
+    return zstandard.decompress(stored) if 0 < zstandard.frame_content_size(stored) <= room else b""
+
+
+def lend_to_kernels(library: ctypes.CDLL | None) -> None:
+    global _functions  # The kernels have only their addresses.
+    if library is None:
+        warnings.warn(
+            "no dependency exports libzstd, so diskreplay compresses slowly", stacklevel=1
+        )
+        works = lambda plain, room: zstandard.compress(plain, LEVEL), _expanded
+        _functions = list(map(_through_python, works))
+    else:
+        _functions = [library.ZSTD_compressCCtx, library.ZSTD_decompressDCtx]
+    compress, decompress = (ctypes.cast(function, ctypes.c_void_p).value for function in _functions)
+    stand_in = SimpleNamespace(address=0)
+    chunks.use_zstd(
+        compress, decompress, partial(_Context, library) if library else lambda _: stand_in
+    )
+
+
+_functions: list[Any] = []
+lend_to_kernels(_find_library())

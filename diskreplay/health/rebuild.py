@@ -21,9 +21,9 @@ from diskreplay.index import records as r
 from diskreplay.index.index import SLACK, Index
 from diskreplay.index.records import EPOCH
 from diskreplay.index.table import Table
-from diskreplay.native.rng import integers
+from diskreplay.kernels.rng import integers
 from diskreplay.options import Config
-from diskreplay.sampling.sampler import DrawState
+from diskreplay.sampling.state import DrawState
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import labels
 from diskreplay.storage.catalog import bounded

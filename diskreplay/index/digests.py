@@ -9,11 +9,8 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.codecs.frames import Frame
-from diskreplay.native.intrinsics import kernel, load8, load64
-from diskreplay.native.rng import scramble
+from diskreplay.kernels import links
 from diskreplay.schema.casts import value_bytes
-
-_SALT_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def digest_rows(columns: list[Array], count: int) -> Array:
@@ -25,24 +22,9 @@ def digest_rows(columns: list[Array], count: int) -> Array:
         elif column.dtype == object:
             hashed = (hashlib.blake2b(value_bytes(value), digest_size=8) for value in column)
             column = np.frombuffer(b"".join(each.digest() for each in hashed), np.uint64)
-        _absorb(np.ascontiguousarray(column).reshape(-1).view(np.uint8), digests)
+        links.digest(np.ascontiguousarray(column), digests)
     return digests
 
 
 def _as_given(frame: Frame) -> Array:
     return np.frombuffer(frame.packet, np.uint8) if frame.pixels is None else frame.pixels
-
-
-@kernel
-def _absorb(rows: Array, digests: Array) -> None:
-    """A sum of each word scrambled with its own salt, so that no step waits for the last."""
-    size = len(rows) // max(len(digests), 1)
-    for row in range(len(digests)):
-        start, salt = np.int64(rows.ctypes.data) + row * size, scramble(digests[row])
-        total, rest = np.uint64(0), 0
-        for offset in range(0, size - 7, 8):
-            salt += _SALT_STEP
-            total += scramble(np.uint64(load64(start + offset)) ^ salt)
-        for offset in range(size & ~7, size):
-            rest = rest << 8 | load8(start + offset)
-        digests[row] = total + scramble(np.uint64(rest) ^ (salt + _SALT_STEP))

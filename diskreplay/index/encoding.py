@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay import codecs
 from diskreplay.batch import Array
-from diskreplay.native.intrinsics import kernel
+from diskreplay.kernels import tables
 from diskreplay.storage.array import ArraySpec
 from diskreplay.storage.commit import Blob, Commit
 from diskreplay.storage.pages import Encoded
@@ -31,7 +31,7 @@ class Encoding:
     def encode_pages(self, pages: Array, skipped: int) -> Encoded:
         """`pages` has a row of bytes for each. The `skipped` before them are stored as empty."""
         if self._shuffle:
-            _transpose(pages.reshape(-1), pages := np.empty_like(pages), self._shuffle)
+            tables.transpose(pages.reshape(-1), pages := np.empty_like(pages), self._shuffle)
         spec = ArraySpec("", "uint8", pages.shape[1:], codecs.ZSTD, 1, 1)
         body, sizes = encode_chunks(spec, pages)
         return Encoded(body, np.pad(sizes, (skipped, 0)), 0)
@@ -39,7 +39,7 @@ class Encoding:
     def decode_page(self, plain: bytes, out: Array) -> None:
         """Fill one row of bytes with the records of a decompressed page."""
         if self._shuffle:
-            _transpose(np.frombuffer(plain, np.uint8), out, len(plain) // self._shuffle)
+            tables.transpose(np.frombuffer(plain, np.uint8), out, len(plain) // self._shuffle)
         else:
             out[0] = np.frombuffer(plain, np.uint8)
 
@@ -86,21 +86,9 @@ class Encoding:
             raise ValueError(f"table {self._name!r} has part of a record")
         content = commit.blob(f"{self._name}/{part}")
         if stored < size and self._shuffle:
-            _transpose(content, content := np.empty((1, size), np.uint8), count)
+            tables.transpose(content, content := np.empty((1, size), np.uint8), count)
         return self._as_records(content)
 
     def _as_records(self, content: Array) -> Array:
         shape = content.nbytes // self.record_bytes, *self._shape
         return np.ndarray(shape, self._dtype, content)
-
-
-@kernel
-def _transpose(source: Array, target: Array, columns: int) -> None:
-    """Each row of `target` gets the transpose of the next matrix of bytes in `source`."""
-    size = target.shape[1]
-    rows = size // columns
-    for number in range(len(target)):
-        for column in range(columns):
-            for row in range(rows):
-                at, to = number * size + row * columns + column, column * rows + row
-                target[number, np.uint64(to)] = source[np.uint64(at)]

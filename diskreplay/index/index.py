@@ -10,14 +10,15 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
-from diskreplay.index import links, lookup
 from diskreplay.index import records as r
 from diskreplay.index.numbers import Numbers
 from diskreplay.index.priorities import Priorities, pad_like
 from diskreplay.index.table import Table
 from diskreplay.index.undo import undone_on_failure
+from diskreplay.kernels import links
+from diskreplay.kernels import tables as kernels
+from diskreplay.kernels.rng import new_generator
 from diskreplay.native.maps import scratch_array
-from diskreplay.native.rng import new_generator
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.pages import Shelf
 
@@ -58,9 +59,6 @@ class Offer(NamedTuple):
     next_obs: Array
     priorities: Array
     ids: Array
-
-    def part(self, start: int, stop: int | None = None) -> "Offer":
-        return Offer(*(column[start:stop] for column in self))
 
 
 class Steps(NamedTuple):
@@ -106,8 +104,8 @@ class Index:
         self.version = self.layout = self.segment_shift = 0
         self.removals = self.uses_at_removal = 0
         self.is_torn = False
-        self._removed = np.zeros(_NOTED_REMOVALS, np.int64)
-        self._key_bounds = _NONE
+        self.removed = np.zeros(_NOTED_REMOVALS, np.int64)
+        self.key_bounds = _NONE
         self._are_streams_ready = False  # Whether each one's newest step and episode are loaded.
         self._oldest_needed = 0, 0  # The episode table's moves, and a record at or before it.
         self._ready_until = 0  # The count of removals up to which the oldest steps are loaded.
@@ -151,12 +149,11 @@ class Index:
 
     def find(self, ids: Array) -> Array:
         """Each id's position, or -1 if it is gone."""
-        positions, ids = np.empty(ids.shape, np.int64), ids.flatten()
-        lookup.find_steps(*lookup.sorted_table(self.steps, ids), ids, positions.ravel())
-        return positions
+        self.steps.load_ids(ids)
+        return kernels.find_live(self.steps, ids, False)
 
     def position_from(self, step_id: int) -> int:
-        return lookup.position_from(self.steps, step_id)
+        return self.steps.position_from(step_id)
 
     def live_positions(self, lo: int = 0, hi: int | None = None) -> Array:
         lo, hi = max(lo, self.head), self.steps.count if hi is None else hi
@@ -170,18 +167,16 @@ class Index:
         while count and lo < hi:
             first = max(hi - max(count, SLACK), lo)
             self.steps.load_range(first, hi)
-            hi, count = lookup.start_of_newest(self.steps.data, first, hi, count)
+            hi, count = kernels.start_of_newest(self.steps, first, hi, count)
         return hi
 
     def load_around(self, positions: Array, back: int, ahead: int, across: bool = False) -> None:
         """Load some steps, and those of their streams that a window around each may reach."""
         if self.steps.absent:
             if back:
-                lookup.load_along(self.steps, positions, back, False, r.FIRST | r.GAP_BEFORE)
+                self.steps.load_along(positions, back, False, r.FIRST | r.GAP_BEFORE)
             if ahead:
-                lookup.load_along(
-                    self.steps, positions, ahead, True, r.GAP_AFTER | r.LAST * (not across)
-                )
+                self.steps.load_along(positions, ahead, True, r.GAP_AFTER | r.LAST * (not across))
             self.steps.load(positions)
 
     def prioritize_from(self, step_id: int, highest: float) -> None:
@@ -191,26 +186,21 @@ class Index:
             self.priorities.update(ids, np.full(len(ids), highest, np.float64))
 
     def describe(self, positions: Array) -> Steps:
-        out = np.empty((4, positions.size), np.int64)
         self.steps.load(positions)
-        lookup.describe(self.steps.data, positions.ravel(), out)
-        if positions.ndim != 1:
-            out = out.reshape(4, *positions.shape)
-        return Steps(positions, out[0], out[1], out[2], out[3])
+        return Steps(positions, *kernels.describe(self.steps, positions))
 
     def episode_records(self, ids: range = range(2**63)) -> Array:
         """A copy of those with a live step, in a range of ids."""
         edges = (min(edge, int(self.counters[r.NEXT_EPISODE])) for edge in (ids.start, ids.stop))
-        lo, hi = (lookup.position_from(self.episodes, edge) for edge in edges)
+        lo, hi = (self.episodes.position_from(edge) for edge in edges)
         self.episodes.load_range(lo, hi)
         records = self.episodes.data[lo:hi]
         return records[records["live"] > 0]
 
     def find_episodes(self, ids: Array) -> Array:
         """Each episode's record, or -1 if it has no live step."""
-        found, ids = np.empty(ids.size, np.int64), ids.flatten()
-        lookup.find_episodes(*lookup.sorted_table(self.episodes, ids), ids, found)
-        return found
+        self.episodes.load_ids(ids)
+        return kernels.find_live(self.episodes, ids.ravel(), True)
 
     def episode_span(self) -> range:
         """The ids from the oldest episode that is live or open, whatever has been dropped."""
@@ -227,10 +217,8 @@ class Index:
 
     def episode_positions(self, records: Array) -> Array:
         episodes = self.episodes.read(records)
-        lookup.load_along(self.steps, episodes["first"], episodes["live"] - 1, True, 0)
-        positions = np.empty(int(episodes["live"].sum()), np.int64)
-        lookup.list_episode_steps(self.steps.data, self.episodes.data, records, positions)
-        return positions
+        self.steps.load_along(episodes["first"], episodes["live"] - 1, True, 0)
+        return kernels.follow(self.steps, episodes["first"], episodes["live"])
 
     def mutable_tables(self, schema: Schema) -> dict[str, Table]:
         """A table for each of a schema's mutable fields, by its new name. New ones are zero."""
@@ -270,8 +258,8 @@ class Index:
                     table.load_range()
             elif excess > 0:
                 self._prepare_oldest(excess)
-        if keeping.rule == r.EPISODE_RESERVOIR and not len(self._key_bounds):
-            self._key_bounds = np.full(1, r.NO_THRESHOLD)
+        if keeping.rule == r.EPISODE_RESERVOIR and not len(self.key_bounds):
+            self.key_bounds = np.full(1, r.NO_THRESHOLD)
 
     def place(
         self, keeping: Keeping, offer: Offer, slot: int, columns: Mapping[str, Array]
@@ -283,22 +271,20 @@ class Index:
         self.prepare(keeping, count)
         if self.steps.count + count >= r.MAX_POSITIONS:
             self._squeeze(count)
-        tables, self.is_torn = self._make_room(count), True
+        self._make_room(count)
+        self.is_torn = True
         while done < count:
             if self.steps.count == self.counters[r.LIMIT]:
                 self._pass_limit(count - done)
-                tables = self._for_kernels()
-            start, rest = self.steps.count, offer.part(done) if done else offer
-            placed = links.place(tables, self.generator, *keeping, *rest[:4], slot + done, rest.ids)
-            end = self.steps.count = self.uses.count = int(self.counters[r.END])
-            self.episodes.count = int(self.counters[r.EPISODES])
+            start, first, done = (
+                self.steps.count,
+                done,
+                self.linker().place(*keeping, offer, done, slot),
+            )
             for name, table in self.mutable.items():
-                addresses = table.data[start:].ctypes.data, columns[name][done:].ctypes.data
-                links.copy_admitted(*addresses, table.record_bytes, rest.ids[:placed])
-                table.count = end
-            self.priorities.append(start, rest.priorities, rest.ids[:placed])
+                links.append_admitted(table, columns[name][first:done], offer.ids[first:done])
+            self.priorities.append(start, offer.priorities[first:done], offer.ids[first:done])
             self._note_change()
-            done += placed
         self.is_torn = False
 
     def open_streams(self) -> Array:
@@ -308,12 +294,12 @@ class Index:
         """End the open episode of a stream, or those of several."""
         if len(owners := np.array(owners, np.int64, ndmin=1)):
             self._prepare_streams()
-            links.cut_streams(self._for_kernels(), owners)
+            self.linker().cut(owners)
             self.version += 1
 
     def remove(self, positions: Array, by_hand: bool, cuts: Array = _NONE) -> int:
         """Remove those of the positions that are live, and end some streams' open episodes."""
-        count = self._remove(positions.flatten(), by_hand, cuts)
+        count = self._remove(positions.astype(np.int64).ravel(), by_hand, cuts)
         self._after_removal(count)
         return count
 
@@ -337,7 +323,7 @@ class Index:
         lengths = stops - starts + np.add.reduceat(has_gap, offsets, dtype=np.int64)
         cuts = entries["stream"][has_lost_end & (entries["ended"] == r.OPEN)]
         count = self._remove(positions[~is_kept], True, cuts)
-        links.set_edges(self._for_kernels(), records, firsts, lasts, lengths)
+        self.linker().set_edges(records, firsts, lasts, lengths)
         self._after_removal(count)
 
     def _remove(self, positions: Array, by_hand: bool, cuts: Array) -> int:
@@ -345,10 +331,9 @@ class Index:
             self._prepare_removal(positions[positions >= 0])
             if (positions == self.head).any():
                 self._prepare_oldest(len(positions))
-        tables = self._for_kernels()
         self.cut(cuts)
-        self.is_torn = True
-        count, uses = links.remove(tables, positions, by_hand)
+        linker, self.is_torn = self.linker(), True
+        count, uses = linker.remove(positions, by_hand)
         self.removals, self.uses_at_removal = self.removals + count, self.uses_at_removal + uses
         if count:  # There is room again, so the episode reservoir stops turning episodes away.
             self.counters[r.THRESHOLD] = r.NO_THRESHOLD
@@ -356,25 +341,19 @@ class Index:
             self.counters[r.OFFERED], self.priorities.highest = 0, 1.0
         return count
 
-    def count_uses(self, positions: Array) -> None:
-        """Add a use to each of these positions that is not padding."""
-        uses = self.uses
-        uses.load(positions)
-        self.counters[r.SAMPLED] += links.count_uses(uses.data, uses.dirty.bits, positions)
-
     def fit(self, keeping: Keeping) -> None:
         """Evict down to a new capacity."""
         if len(self) > keeping.capacity:
             self.prepare(keeping, 0)
-            tables, before, self.is_torn = self._for_kernels(), len(self), True
-            links.evict_down_to(tables, self.generator, *keeping)
+            linker, before, self.is_torn = self.linker(), len(self), True
+            linker.evict_down_to(*keeping)
             self._after_removal(before - len(self))
 
     def relocate(self, segment: int, ids: Array, rows: Array) -> None:
         """Point those of the ids that are still live at their rows in a new segment."""
         positions = self.find(ids)
         self.segments.pad(max(self.segments.count, segment + 1))
-        links.relocate(self._for_kernels(), positions, rows + (segment << self.segment_shift))
+        self.linker().relocate(positions, rows, segment)
 
     def drop_dead_steps(self) -> None:
         """Let go of the pages before the oldest live step, if the steps are paged."""
@@ -408,13 +387,13 @@ class Index:
         keep = _are_needed(records)
         if episodes.start or not keep.all():
             dropped = np.append(dropped, records["id"][~keep])
-            key_bounds = np.full(len(self._key_bounds), r.NO_THRESHOLD)
+            key_bounds = np.full(len(self.key_bounds), r.NO_THRESHOLD)
             with undone_on_failure(episodes.parts()):
                 if episodes.is_paged:
                     episodes.replace(episodes.start + np.flatnonzero(keep))
                 else:
                     episodes.keep(keep)
-            self._key_bounds, self.counters[r.EPISODES] = key_bounds, episodes.count
+            self.key_bounds, self.counters[r.EPISODES] = key_bounds, episodes.count
             self.version += 1
         return dropped
 
@@ -438,17 +417,12 @@ class Index:
         if table is self.steps or table is self.priorities.table:
             self.priorities.unbuild(pages, has_changed)
 
-    def _for_kernels(self) -> links.Tables:
-        steps, episodes, streams, segments = self.steps, self.episodes, self.streams, self.segments
-        if 0 < len(self._key_bounds) * links.KEY_BLOCK <= len(episodes.data):
-            self._key_bounds = np.full(len(episodes.data) // links.KEY_BLOCK + 1, r.NO_THRESHOLD)
-        return links.Tables(
-            *(steps.data, steps.dirty.bits, episodes.data, episodes.dirty.bits),
-            *(streams.data, streams.dirty.bits, segments.data, segments.dirty.bits),
-            *(self.uses.data, self.counters, self._removed, self._key_bounds),
-            self.segment_shift,
-            *lookup.sorted_table(episodes)[1:4],
-        )
+    def linker(self) -> links.Linker:
+        episodes = self.episodes
+        if 0 < len(self.key_bounds) * links.KEY_BLOCK <= len(episodes.data):
+            self.key_bounds = np.full(len(episodes.data) // links.KEY_BLOCK + 1, r.NO_THRESHOLD)
+        episodes.load_ids(_NONE)
+        return links.Linker(self)
 
     # Loading ahead of the kernels
 
@@ -487,10 +461,10 @@ class Index:
 
     # Squeezing
 
-    def _make_room(self, arriving: int) -> links.Tables:
+    def _make_room(self, arriving: int) -> None:
         for table in (*self.step_tables(), self.episodes):
             table.reserve(table.count + arriving)
-        return self._for_kernels()
+        self.linker()  # It too may allocate.
 
     def _pass_limit(self, arriving: int) -> None:
         if self._is_due(len(self)):
@@ -567,12 +541,12 @@ class Index:
 
     def _note_change(self) -> None:
         self.version += 1
-        count = self._removed[0]
-        if count >= len(self._removed):  # Too many to note, but each is marked as dirty.
+        count = self.removed[0]
+        if count >= len(self.removed):  # Too many to note, but each is marked as dirty.
             self.priorities.refresh_marked(self.steps.dirty)
         elif count:
-            self.priorities.refresh(self._removed[1 : count + 1])
-        self._removed[0] = 0
+            self.priorities.refresh(self.removed[1 : count + 1])
+        self.removed[0] = 0
 
 
 def _drop_summaries(table: Table, *summaries: Table | None) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.index.records import FIRST, GAP_AFTER, GAP_BEFORE, LAST, LIVE
+from diskreplay.kernels import tables
 from diskreplay.native import maps
-from diskreplay.native.intrinsics import kernel
 
 if TYPE_CHECKING:
     from diskreplay.index.index import Index
@@ -27,7 +27,7 @@ class Numbers:
     def of(self, positions: Array) -> Array:
         """For live steps, which are loaded."""
         self.catch_up()
-        if _extend(self._index.steps.data, positions, self._known, self._base):
+        if tables.extend_numbers(self._index.steps, positions, self._known, self._base):
             self._renumber(positions[self._known[positions - self._base] == 0])
         return self._known[positions - self._base] - 1
 
@@ -82,19 +82,3 @@ class Numbers:
         before = self._known[members - self._base]
         self._known[members - self._base] = after = places - starts + shifts[starts] + 1
         return members[(before != after) & (before > 0)]
-
-
-@kernel
-def _extend(steps: Array, positions: Array, known: Array, base: int) -> bool:
-    """Number the steps that begin an episode or follow a known one. True if any is left."""
-    is_lacking = False
-    for at in positions:
-        if known[at - base] == 0:
-            step = steps[at]
-            if step.flags & FIRST:
-                known[at - base] = 1
-            elif not step.flags & GAP_BEFORE and step.before >= base and known[step.before - base]:
-                known[at - base] = known[step.before - base] + 1
-            else:
-                is_lacking = True
-    return is_lacking

@@ -9,14 +9,12 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.index import records as r
 from diskreplay.index.index import SLACK, Index
-from diskreplay.index.lookup import find, sorted_table
 from diskreplay.index.priorities import Scale, are_priorities, pad_like
 from diskreplay.index.table import Applied, Table
-from diskreplay.native.intrinsics import kernel
+from diskreplay.kernels import tables
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import MAX_SEGMENTS, bounded
 from diskreplay.storage.commit import Blob, Commit, blaming
-from diskreplay.storage.tail import TAIL
 
 
 class _Header(NamedTuple):
@@ -45,17 +43,17 @@ class _Header(NamedTuple):
 
 
 def capture(index: Index, whole: bool) -> tuple[dict[str, Any], dict[str, Blob]]:
-    tables = [t for t in index.tables() if t.count or t.generation or not _is_summary(t.name)]
+    listed = [t for t in index.tables() if t.count or t.generation or not _is_summary(t.name)]
     header = {
         "counters": dict(zip(r.COUNTERS, index.counters.tolist(), strict=True)),
         "generator": int(index.generator[0]),
         "highest_priority": index.priorities.highest,
-        "tables": {table.name: table.count for table in tables},
-        "paged": {table.name: table.start for table in tables if table.is_paged},
-        "generations": {table.name: table.generation for table in tables if table.generation},
+        "tables": {table.name: table.count for table in listed},
+        "paged": {table.name: table.start for table in listed if table.is_paged},
+        "generations": {table.name: table.generation for table in listed if table.generation},
         "masses": index.priorities.stored_scale,
     }
-    return header, {k: v for table in tables for k, v in table.capture(whole).items()}
+    return header, {k: v for table in listed for k, v in table.capture(whole).items()}
 
 
 def apply(index: Index, commit: Commit, schema: Schema | None) -> None:
@@ -150,7 +148,7 @@ def _check_changes(index: Index, changes: dict[Table, Applied]) -> None:
 
 
 def _are_steps(index: Index, steps: Array) -> bool:
-    return bool(_steps_fit(steps, index.steps.count, index.segments.count << index.segment_shift))
+    return tables.steps_fit(steps, index.steps.count, index.segments.count << index.segment_shift)
 
 
 def _are_episodes(index: Index, episodes: Array) -> bool:
@@ -189,10 +187,9 @@ def check_links(index: Index, tail_slots: int) -> None:
     steps, streams = index.steps, index.streams.all()
     steps.load_range()
     counted = index.episodes.all()["live"].copy(), index.segments.all().copy()
-    limits = steps.start, index.head, steps.count, index.next_id, index.segment_shift, tail_slots
     last = streams["last"][streams["last"] >= 0]
     sound = (
-        _links_hold(steps.data, streams, *counted, *sorted_table(index.episodes), *limits)
+        tables.links_hold(index, *counted, tail_slots)
         and not any(left.any() for left in counted)
         and np.all(last >= steps.start)
         and np.all(steps.data["flags"][last] & r.LIVE)
@@ -254,70 +251,3 @@ def _check_counts(index: Index, header: _Header) -> None:
         raise ValueError("its highest priority is negative or not finite")
     if not (ordered and matching and 0 <= live <= end - head and episodes == index.episodes.count):
         raise ValueError("its counts disagree with its tables, or pass their limits")
-
-
-@kernel
-def _steps_fit(steps: Array, end: int, rows: int) -> bool:
-    for step in steps:
-        has_row = 0 <= step.row < rows or step.row >= TAIL or not step.flags & r.LIVE
-        if not (has_row and -1 <= step.before < end and -1 <= step.after < end):
-            return False
-    return True
-
-
-@kernel
-def _links_hold(
-    steps: Array,
-    streams: Array,
-    in_episode: Array,
-    in_segment: Array,
-    episodes: Array,
-    fences: Array,
-    page_shift: int,
-    first_episode: int,
-    episode_count: int,
-    start: int,
-    head: int,
-    end: int,
-    next_id: int,
-    shift: int,
-    tail_slots: int,
-) -> bool:
-    """Counts each live step off `in_episode` and `in_segment`."""
-    record = -1
-    for at in range(start, end):
-        step = steps[at]
-        if not (steps[at - 1].id if at > start else -1) < step.id < next_id:
-            return False
-        if not (-1 <= step.before < end and -1 <= step.after < end):
-            return False
-        if not step.flags & r.LIVE:
-            continue
-        if record < 0 or episodes[record].id != step.episode:
-            record = find(episodes, fences, page_shift, first_episode, episode_count, step.episode)
-        if record < 0 or at < head or step.before >= at or 0 <= step.after <= at:
-            return False
-        episode = episodes[record]
-        if (in_episode[record - first_episode] == episode.live) != (episode.first == at):
-            return False
-        in_episode[record - first_episode] -= 1
-        if step.before >= 0 and not (step.before >= start and _is_linked(steps, step.before, at)):
-            return False
-        if step.after >= 0 and not _is_linked(steps, at, step.after):
-            return False
-        if step.after < 0 and streams[episode.stream].last != at:
-            return False
-        is_last = step.after < 0 or steps[step.after].episode != step.episode
-        if in_episode[record - first_episode] and is_last:
-            return False
-        if 0 <= step.row < len(in_segment) << shift:
-            in_segment[step.row >> shift] -= 1
-        elif not 0 <= step.row - TAIL < tail_slots:
-            return False
-    return True
-
-
-@kernel
-def _is_linked(steps: Array, first: int, second: int) -> bool:
-    both_live = steps[first].flags & steps[second].flags & r.LIVE != 0
-    return both_live and steps[first].after == second and steps[second].before == first

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -11,16 +10,13 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, UsageError
-from diskreplay.index import lookup
-from diskreplay.index.marks import Marks, mark
+from diskreplay.index.marks import Marks
 from diskreplay.index.records import LIVE
-from diskreplay.index.sum_tree import LARGEST_LEAF, SMALLEST_LEAF, SUMMARY, SumTree
+from diskreplay.index.sum_tree import SUMMARY, SumTree
 from diskreplay.index.table import Table
 from diskreplay.index.undo import undone_on_failure
-from diskreplay.native.intrinsics import kernel
-
-_ALL_ONES = np.zeros(0)  # What a kernel is given in place of a table.
-_ABOVE_ZERO = 5e-324
+from diskreplay.kernels import links, tables, trees
+from diskreplay.kernels.trees import LARGEST_LEAF, SMALLEST_LEAF
 
 
 class Scale(NamedTuple):
@@ -69,7 +65,9 @@ class Priorities:
     def tree(self, alpha: float, eps: float) -> SumTree:
         """The tree to draw from. `UsageError` while a live priority is out of its range."""
         self._is_drawn_from = True
-        tree = self._settled(Scale(alpha, eps))
+        tree = self._tree
+        if tree is None or not tree.is_settled or self._scale != (alpha, eps):
+            tree = self._settled(Scale(alpha, eps))
         if tree.total == math.inf or tree.least < SMALLEST_LEAF:
             raise self._out_of_range(tree, alpha, eps)
         if alpha * math.log(max(self.highest + eps, 1.0)) > math.log(LARGEST_LEAF) and tree.total:
@@ -80,13 +78,10 @@ class Priorities:
 
     def weigh(self, scale: Scale, positions: Array) -> Array:
         """The masses at some positions, with 0 where there is no live step."""
-        steps, table, out = self._steps, self.table, np.empty(len(positions))
-        steps.load(positions)
-        if table is not None:
-            table.load(positions)
-        stored = _ALL_ONES if table is None else table.data
-        _masses(steps.data, steps.count, stored, *scale, positions, out)
-        return out
+        for table in (self._steps, self.table):
+            if table and table.absent:
+                table.load(positions)
+        return trees.weigh(self._steps, self.table, scale.alpha, scale.eps, positions)
 
     def drop_tree(self) -> None:
         self._tree = None
@@ -116,9 +111,11 @@ class Priorities:
         """The change has been made by now, so a tree that cannot follow it is built again."""
         tree, self._tree = self._tree, None
         if tree is not None:
-            with suppress(MemoryError, OSError, CorruptionError):
+            try:
                 news(tree)
-                self._tree = tree
+            except (MemoryError, OSError, CorruptionError):
+                return
+            self._tree = tree
 
     def read(self, positions: Array) -> Array:
         return np.ones(positions.shape) if self.table is None else self.table.read(positions)
@@ -130,17 +127,16 @@ class Priorities:
         """
         count = self._steps.count
         if self.table is not None:
-            self.highest = _append(self.table.data, start, given, ids, self.highest)
-            self.table.count = count
+            self.highest = links.append_priorities(self.table, given, ids, self.highest)
         self.follow_extent()
         self._tell_tree(lambda tree: tree.refresh(np.arange(start, count)))
 
     def update(self, ids: Array, values: Array) -> int:
         """Set the priorities of those ids that are live, in order, and say how many were."""
-        table, positions = self.require_table(), np.empty(len(ids), np.int64)
-        lookup.find_steps(*lookup.sorted_table(self._steps, ids), ids, positions)
+        self._steps.load_ids(ids)
+        table, positions = self.require_table(), tables.find_live(self._steps, ids, False)
         table.load(positions)
-        count, highest = _update(table.data, table.dirty.bits, positions, values)
+        count, highest = trees.set_priorities(table, positions, values)
         self.highest = max(self.highest, highest)
         self.refresh(positions)
         return count
@@ -240,37 +236,3 @@ def are_priorities(values: Array) -> bool:
 
 def _are_summaries(records: Array) -> bool:
     return bool(np.all((records["sum"] >= 0) & (records["least"] >= 0)))
-
-
-@kernel
-def _append(stored: Array, at: int, given: Array, ids: Array, highest: float) -> float:
-    for i in range(len(ids)):
-        if ids[i] >= 0:
-            stored[at] = given[i] if len(given) and not np.isnan(given[i]) else highest
-            highest, at = max(highest, stored[at]), at + 1
-    return highest
-
-
-@kernel
-def _update(stored: Array, dirty: Array, positions: Array, values: Array) -> tuple[int, float]:
-    count, highest = 0, 0.0
-    for i in range(len(positions)):
-        if positions[i] >= 0:
-            stored[positions[i]] = values[i]
-            mark(dirty, positions[i])
-            count, highest = count + 1, max(highest, values[i])
-    return count, highest
-
-
-@kernel
-def _masses(
-    steps: Array, end: int, stored: Array, alpha: float, eps: float, positions: Array, out: Array
-) -> None:
-    last, mass = -1.0, 0.0
-    for i in range(len(positions)):
-        at, out[i] = positions[i], 0.0
-        if at < end and steps[at].flags & LIVE:
-            base = (stored[at] if len(stored) else 1.0) + eps
-            if base != last:
-                last, mass = base, max(base**alpha, min(base, _ABOVE_ZERO))
-            out[i] = mass if mass <= LARGEST_LEAF else np.inf

@@ -94,3 +94,7 @@ EPOCH = 2**32
 NO_THRESHOLD = 2**62
 MAX_POSITIONS = 2**31 - 1
 FIFO, STEP_RESERVOIR, EPISODE_RESERVOIR = range(3)
+
+# An arriving step's *event* is how it ends its episode, plus any of these. The caller may ask for
+# its stream to be cut just before or just after it, and placing it adds the others.
+ENDING, BEGINS, CUTS_PREVIOUS, BEGINS_ON_FINAL_OBS, CUT_BEFORE, CUT_AFTER = 3, 4, 8, 16, 32, 64

@@ -18,8 +18,8 @@ from diskreplay.index.encoding import Encoding
 from diskreplay.index.marks import Marks
 from diskreplay.index.patches import Patches
 from diskreplay.index.watch import Watch
+from diskreplay.kernels import tables
 from diskreplay.native import maps
-from diskreplay.native.intrinsics import kernel, load8, load64, memcpy
 from diskreplay.native.sparse import Sparse
 from diskreplay.storage.commit import Blob, Commit, blaming
 from diskreplay.storage.pages import Directory, Encoded, PageFile, Shelf
@@ -96,7 +96,7 @@ class Table:
         self.fences = Table(f"fences/{name}", np.int64, scratch, (), shelf) if is_keyed else None
         self.check: Callable[[Array], bool] | None = None
         self.generation = self.moves = 0
-        self._changes = Changes(self._group_shift)
+        self.changes = Changes(self._group_shift)
         self._empty()
 
     def _empty(self) -> None:
@@ -110,7 +110,7 @@ class Table:
 
     @property
     def dirty(self) -> Marks:
-        return self._changes.dirty
+        return self.changes.dirty
 
     @property
     def held(self) -> range:
@@ -125,7 +125,7 @@ class Table:
         """What a snapshot would hold, as of the last `due_groups` or `capture`."""
         if not self.is_paged:
             return self.held_bytes
-        loose = int(self._changes.loose_counts.sum())
+        loose = int(self.changes.loose_counts.sum())
         return loose * self.record_bytes + 48 * len(self.directory.files)
 
     # Reading and writing
@@ -142,7 +142,7 @@ class Table:
 
     def put(self, positions: Array, records: Array, is_news: bool = True) -> None:
         """As `write`, for loaded positions and records that fit exactly. It cannot fail."""
-        _scatter(self.data.ctypes.data, positions, records.ctypes.data, self.record_bytes)
+        tables.put(self, positions, records)
         if is_news:
             self.dirty.add(positions)
 
@@ -156,10 +156,28 @@ class Table:
         return self.data[self.start : self.count]
 
     def load(self, positions: Array) -> None:
-        if self.absent:
-            positions = np.ascontiguousarray(positions, np.int64).reshape(-1)
-            if _want_all(self.pages, self.shift, positions):
+        if self.absent and tables.want_positions(self, positions):
+            self.load_wanted()
+
+    def load_ids(self, ids: Array) -> None:
+        """In a table that has fences, load the pages where these ids belong."""
+        if self.absent and self.fences:
+            self.fences.load_range()
+            if tables.want_ids(self, ids):
                 self.load_wanted()
+
+    def load_along(self, starts: Array, lengths: Array | int, forward: bool, stop: int) -> None:
+        """Load the steps that some links lead through, up to one that has a `stop` flag."""
+        if self.absent:
+            at = np.array(starts, np.int64).reshape(-1)
+            left = np.full(len(at), lengths, np.int64)
+            while tables.want_along(self, at, left, forward, stop):
+                self.load_wanted()
+
+    def position_from(self, wanted: int) -> int:
+        """The position of the first record whose id is `wanted` or more."""
+        self.load_ids(np.array([wanted]))
+        return tables.position_from(self, wanted)
 
     def load_range(self, lo: int = 0, hi: int | None = None) -> None:
         if self.absent:
@@ -213,7 +231,7 @@ class Table:
         self.absent -= len(pages)
 
     def loose_groups(self) -> set[int]:
-        return set(np.flatnonzero(self._changes.loose_counts).tolist())
+        return set(np.flatnonzero(self.changes.loose_counts).tolist())
 
     def stretches_unlike(self, other: "Table") -> list[range]:
         """Where records may differ from this table's in another state, as both were loaded."""
@@ -225,20 +243,20 @@ class Table:
         return [range(group * size, min((group + 1) * size, self.count)) for group in groups]
 
     def watch(self) -> Watch:
-        return self._changes.watch()
+        return self.changes.watch()
 
     def news(self, watch: Watch) -> Array | None:
         """The sorted positions changed since a watch's last news, or None if any may have."""
-        self._changes.collect(self.held)
+        self.changes.collect(self.held)
         return watch.take()
 
     def changed(self) -> Array:
         """The positions that we have changed, and no commit holds."""
-        return self._changes.unsent(self.held)
+        return self.changes.unsent(self.held)
 
     def announce(self, positions: Array | range) -> None:
         """Tell the watches of a change that no commit needs to hear of."""
-        self._changes.announce(positions, self.held)
+        self.changes.announce(positions, self.held)
 
     # Growing and shrinking
 
@@ -257,7 +275,7 @@ class Table:
         self.reserve(end)
         self.data[self.count : end] = self._fill
         self._extend(count, self._pages_for(end))
-        self._changes.skip_to(count)
+        self.changes.skip_to(count)
 
     def drop_below(self, position: int) -> None:
         """Forget the whole pages below a position, in a paged table."""
@@ -272,17 +290,17 @@ class Table:
 
     def parts(self) -> list[object]:
         """What `keep` and `replace` change, for `undone_on_failure`."""
-        own = [self, self._changes, self.directory, self.directory.shelf]
+        own = [self, self.changes, self.directory, self.directory.shelf]
         return own + (self.fences.parts() if self.fences else [])
 
     def keep(self, keep: Array) -> None:
         """In a table that is not paged, close the gaps of the records that `keep` does not mark."""
-        self._changes.squeeze(keep)
+        self.changes.squeeze(keep)
         self._gather(np.flatnonzero(keep))
 
     def replace(self, positions: Array) -> None:
         """Become the records at these loaded positions. The next commit holds them all anew."""
-        self._changes.forget()
+        self.changes.forget()
         self._gather(positions)
         self.generation += 1
         self.directory.drop(list(self.directory.files))
@@ -313,7 +331,7 @@ class Table:
         if pages > len(self.pages):
             self._memory.grow(pages)
             self._view()
-            self._changes.grow(len(self.data), self.is_paged)
+            self.changes.grow(len(self.data), self.is_paged)
             self.pages = np.pad(self.pages, (0, len(self._memory.rows) - len(self.pages)))
 
     def _claim(self, pages: Array) -> None:
@@ -336,18 +354,18 @@ class Table:
 
     def begin_paging(self) -> None:
         if not self.is_paged:
-            self._changes.begin_paging(self.count)
+            self.changes.begin_paging(self.count)
             self.is_paged = True
 
     def due_groups(self, sparseness: int, limit: int) -> list[int]:
         """Those whose whole pages below `limit` have a loose record in every `sparseness`."""
-        self._changes.count_loose(self.held)
+        self.changes.count_loose(self.held)
         shift, limit = self._group_shift, limit >> self.shift << self.shift
         groups = np.arange(self.start >> shift, -(-limit >> shift) if self.record_bytes else 0)
         sizes = np.minimum(groups + 1 << shift, limit) - np.maximum(groups << shift, self.start)
         beyond = np.clip(self.count, limit, np.maximum(groups + 1 << shift, limit)) - limit
         least = np.maximum(sizes // sparseness, 1 << self.shift)
-        loose = self._changes.loose_counts[groups] - beyond
+        loose = self.changes.loose_counts[groups] - beyond
         return groups[(loose >= least) & (sizes > 0)].tolist()
 
     def draft(self, group: int, limit: int) -> Draft | None:
@@ -370,16 +388,17 @@ class Table:
             return range(0)
         lo, hi = first << self.shift, stop << self.shift
         is_new = draft.group not in self.directory.files
-        differing = np.empty(hi - lo, np.int64)
-        addresses = draft.pages[first - draft.first :].ctypes.data, self.data[lo:].ctypes.data
-        count = _list_differing(*addresses, self.record_bytes, differing)
-        differing = lo + differing[:count]
-        self._changes.note_new(self.held)
+        differing = tables.differing(self, lo, draft.pages[first - draft.first :])
+        self.changes.note_new(self.held)
         self._extend_fences(stop)
         self._settle(lo, hi)
         self.directory.put(draft.group, file)
-        self._changes.resend(differing)
-        if count or not (is_new and may_unload) or self._memory.claimed_bytes <= HELD_BYTES:
+        self.changes.resend(differing)
+        if (
+            len(differing)
+            or not (is_new and may_unload)
+            or self._memory.claimed_bytes <= HELD_BYTES
+        ):
             return range(0)
         self._unload(first, stop)
         return range(first, stop)
@@ -388,11 +407,11 @@ class Table:
         """If the table holds too much, let go of the pages whose files say all, and return them."""
         if not self.is_paged or self._memory.claimed_bytes <= HELD_BYTES:
             return []
-        self._changes.count_loose(self.held)
+        self.changes.count_loose(self.held)
         lowest, size, shed = self.start >> self.shift, self.directory.per_file, []
         for group, file in self.directory.files.items():
             first, stop = max(group * size, lowest), group * size + file.pages
-            if not self._changes.loose_counts[group] and not self.pages[first:stop].all():
+            if not self.changes.loose_counts[group] and not self.pages[first:stop].all():
                 self._unload(first, stop)
                 shed.append(range(first, stop))
         return shed
@@ -413,14 +432,14 @@ class Table:
 
     def _settle(self, lo: int, hi: int) -> None:
         patches = self._patches.without(lo, hi)
-        self._changes.settle(lo, hi, self.held)
+        self.changes.settle(lo, hi, self.held)
         self._patches = patches
 
     # Commits
 
     def capture(self, whole: bool) -> dict[str, Blob]:
         """Copies of the loose records, or of what differs from the last confirmed capture."""
-        changed, first, kept = self._changes.capture(whole, self.held, self.is_paged)
+        changed, first, kept = self.changes.capture(whole, self.held, self.is_paged)
         added = self._copy(np.arange(first, self.count))
         blobs = self.encoding.blobs(added, changed, self._copy(changed), kept)
         return blobs | self.directory.capture(whole)
@@ -440,12 +459,12 @@ class Table:
 
     def confirm(self) -> None:
         """Note that the last capture is durable."""
-        self._changes.confirm()
+        self.changes.confirm()
         self.directory.confirm()
 
     def reset(self, generation: int) -> None:
         """In a follower, before a commit that holds the whole table anew."""
-        self._changes.forget()
+        self.changes.forget()
         self._empty()
         self.generation = generation
         self.directory.forget(self.directory.files)
@@ -462,7 +481,7 @@ class Table:
         encoding, known = self.encoding, self.count
         is_same = count == known and start == (self.start if self.is_paged else None)
         if is_same and not commit.is_snapshot and not encoding.is_in(commit):
-            self._changes.follow(count)
+            self.changes.follow(count)
             return Applied(_NO_POSITIONS, range(0), [], [])
         with blaming(commit):
             changed, records = encoding.changed_by(commit), encoding.records_in(commit, "changed")
@@ -477,7 +496,7 @@ class Table:
         else:
             unloaded = self._follow_files(commit, count, start)
             self._enter(changed, records, added)
-        self._changes.follow(count)
+        self.changes.follow(count)
         for pages in unloaded:
             self.announce(range(pages.start << self.shift, pages.stop << self.shift))
         self.announce(range(first, known))
@@ -505,7 +524,7 @@ class Table:
         with blaming(commit):
             groups, unloaded = self.directory.apply(commit), []
         self.drop_below(start)
-        for group in groups if self._changes.durable_count else ():
+        for group in groups if self.changes.durable_count else ():
             file, base = self.directory.files.get(group), group * self.directory.per_file
             first = max(base, self.start >> self.shift)
             stop = min(base + file.pages, count >> self.shift) if file else first
@@ -518,7 +537,7 @@ class Table:
     def _enter(self, changed: Array, records: Array, added: Array) -> None:
         """The pages that the added records fill become loaded, so the newest always are."""
         first = self.count - len(added)
-        self._changes.loosen(changed, range(first, self.count))
+        self.changes.loosen(changed, range(first, self.count))
         edge = min(self._pages_for(first) << self.shift, self.count)
         if edge < self.count:
             pages = np.arange(edge >> self.shift, self._pages_for(self.count))
@@ -555,41 +574,3 @@ def in_blocks(count: int, record_bytes: int, visit: Callable[[slice], Any]) -> l
 def _opaque(data: Array) -> Array:
     """Records as plain bytes, which NumPy copies many times faster than field by field."""
     return data.view(f"V{data.itemsize}") if data.dtype.names else data
-
-
-@kernel
-def want(pages: Array, shift: int, at: int) -> bool:
-    """Whether a position's page has yet to be loaded, in which case it is marked as wanted."""
-    if not 0 <= at >> shift < len(pages) or pages[at >> shift] == LOADED:
-        return False
-    pages[at >> shift] = WANTED
-    return True
-
-
-@kernel
-def _want_all(pages: Array, shift: int, positions: Array) -> bool:
-    is_lacking = False
-    for at in positions:
-        is_lacking |= want(pages, shift, at)
-    return is_lacking
-
-
-@kernel
-def _scatter(target: int, positions: Array, source: int, size: int) -> None:
-    for i in range(len(positions)):
-        memcpy(target + positions[i] * size, source + i * size, size)
-
-
-@kernel
-def _list_differing(one: int, other: int, size: int, out: Array) -> int:
-    """Compare `len(out)` records of `size` bytes at two addresses. Returns how many differ."""
-    count = 0
-    for record in range(len(out)):
-        start, difference = record * size, 0
-        for offset in range(start, start + (size & ~7), 8):
-            difference |= load64(one + offset) ^ load64(other + offset)
-        for offset in range(start + (size & ~7), start + size):
-            difference |= load8(one + offset) ^ load8(other + offset)
-        out[count] = record
-        count += difference != 0
-    return count

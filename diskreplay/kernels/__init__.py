@@ -1,7 +1,4 @@
-"""The inner loops, in Cython's pure-Python mode. They are compiled when the package is built.
-
-A kernel runs no Python code, so no signal handler can run in the middle of one.
-"""
+"""The inner loops, in Cython's pure-Python mode. They are compiled when the package is built."""
 
 import hashlib
 from importlib.machinery import EXTENSION_SUFFIXES

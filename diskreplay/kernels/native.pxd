@@ -15,6 +15,7 @@ ctypedef uint64_t* Words
 ctypedef uint8_t* Bytes
 ctypedef double* Floats
 ctypedef void* Pointer
+ctypedef i64 (*Routine)(i64 context, Bytes target, i64 room, Bytes source, i64 size, int level) noexcept nogil
 
 cdef extern from "native.h" nogil:
     enum: MOST_THREADS
@@ -26,6 +27,12 @@ cdef extern from "native.h" nogil:
     void store(void* target, u64 value, size_t size)
     uint32_t crc32c(const u8* content, i64 size)
     void in_parallel(Work work, void* job, i64 count, i64 threads)
+
+cdef extern from "<signal.h>" nogil:
+    ctypedef struct Action "struct sigaction":
+        void* sa_handler
+        int sa_flags
+    int sigaction(int number, const Action* new, Action* old)
 
 cdef extern from "Python.h":
     PyThreadState* PyEval_SaveThread()
@@ -85,6 +92,10 @@ cdef inline Floats floats(cnp.ndarray array) except NULL:
 cdef inline Int32s int32s(cnp.ndarray array) except NULL:
     return <Int32s>items_of(array, 4)
 
+cdef inline cnp.ndarray as_ints(given):
+    """Contiguous int64, copied only if need be."""
+    return cnp.PyArray_FROM_OTF(given, cnp.NPY_INT64, cnp.NPY_ARRAY_CARRAY_RO | cnp.NPY_ARRAY_FORCECAST)
+
 cdef inline i64 size_of(cnp.ndarray array) noexcept:
     return cnp.PyArray_SIZE(array)
 
@@ -111,6 +122,63 @@ cdef inline void prefetch_span(const u8* start, i64 size) noexcept nogil:
     for offset in range(0, min(size, 4096), 64):
         prefetch(start + offset)
     prefetch(start + size - 1)
+
+# A read lists *stretches*: consecutive rows of one chunk, and the address that they go to.
+
+cdef struct Stretch:
+    i64 row, count, target
+
+cdef struct Chunk:  # Its stored bytes, less their CRC, and the stretches `lo` to `hi` that it fills.
+    i64 address, size, lo, hi
+
+ctypedef Stretch* Stretches
+ctypedef Chunk* Chunks
+ctypedef Step* StepPointer
+ctypedef Episode* EpisodePointer
+ctypedef Counters* CountersPointer
+
+cdef enum:
+    CRC_BYTES = 4
+
+cdef inline bint is_intact(const u8* start, i64 size) noexcept nogil:
+    return crc32c(start, size) == load(start + size, CRC_BYTES)
+
+cdef struct Reach:
+    i64 back, ahead
+    bint full, across
+    i64 members
+
+cdef struct Span:
+    i64 first, size, end
+
+# `edges` has each chunk's offset, and the last one's end.
+cdef struct Shard:
+    Bytes content
+    i64 chunks
+    Ints edges
+    Bytes states
+
+cdef struct Copy:
+    Pointer column
+    Ints refs
+    Bytes target
+    bint has_failed
+
+# What one thread works in.
+cdef struct Space:
+    i64 context
+    Bytes plain, listing
+
+cdef struct Layout:
+    i64 kind, rows, row_bytes, size
+    Bytes reference
+
+cdef struct Job:
+    Layout layout
+    Chunks chunks
+    Stretches stretches
+    Space spaces[8]
+    i64 damaged
 
 # Taking the GIL back can wait for milliseconds, so only long work lets go of it.
 

@@ -1,4 +1,4 @@
-"""Which stores an address names. This loads neither Numba nor the index."""
+"""Which stores an address names. This does not load the index."""
 
 import glob
 import os

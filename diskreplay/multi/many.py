@@ -14,18 +14,18 @@ from diskreplay import checks
 from diskreplay.backends.backend import MissingObject
 from diskreplay.checks import Json
 from diskreplay.errors import UsageError
+from diskreplay.kernels.rng import derive_seed
 from diskreplay.multi import discovery
 from diskreplay.multi.members import Members
 from diskreplay.multi.numbering import apportion, split
 from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Parts, Union
-from diskreplay.native.rng import derive_seed
 from diskreplay.options import SamplerOption, Uniform, checked_sampler
 from diskreplay.sampling.population import Population
-from diskreplay.sampling.sampler import DrawState
+from diskreplay.sampling.reading import Fields
 from diskreplay.sampling.scope import Subset, narrowed
-from diskreplay.sampling.window import Fields
+from diskreplay.sampling.state import DrawState
 from diskreplay.source import Result, attempt
 from diskreplay.store.connectors import Chain
 from diskreplay.store.lineage import Witnesses

@@ -9,12 +9,12 @@ from typing import Any
 from diskreplay.backends.registry import open_backend
 from diskreplay.errors import UsageError
 from diskreplay.handle import Origin, follow_forks, leave_to_parent
+from diskreplay.kernels.rng import derive_seed
+from diskreplay.kernels.signals import Shield
 from diskreplay.multi.discovery import nothing_at, stores_at
 from diskreplay.multi.numbering import Numbering
 from diskreplay.multi.projection import Projection
 from diskreplay.multi.union import Parts, each
-from diskreplay.native.rng import derive_seed
-from diskreplay.native.signals import Shield
 from diskreplay.options import Request, SamplerOption
 from diskreplay.storage.log import Log
 from diskreplay.store.population import StorePopulation

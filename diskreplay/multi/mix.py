@@ -11,22 +11,22 @@ from typing import Annotated, Any, cast
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.batch import Array, Batch
+from diskreplay.batch import Array
 from diskreplay.checks import Json
 from diskreplay.errors import NotEnoughData, UsageError
+from diskreplay.kernels.rng import derive_seed, fractions
+from diskreplay.kernels.signals import Shield
 from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, MAX_STORES, SHIFT, Numbering, apportion
 from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Union
-from diskreplay.native.rng import derive_seed, fractions
-from diskreplay.native.signals import Shield
-from diskreplay.sampling.population import Draw, Drawn, Population, Take
+from diskreplay.sampling.population import Population
+from diskreplay.sampling.reading import Fields
 from diskreplay.sampling.scope import Subset
-from diskreplay.sampling.window import Fields
-from diskreplay.source import Result, Source, narrow, run
+from diskreplay.source import Result, Source, attempt, narrow, run
 from diskreplay.store.connectors import Chain
-from diskreplay.store.population import StorePopulation, connect
+from diskreplay.store.population import StorePopulation
 
 __all__ = ["Mix", "mix"]
 
@@ -137,7 +137,7 @@ class Mix(StoreSet["Mix"]):
             if schemas != self._schemas or not self._projection:
                 self._projection = Projection(self._chosen, mixture.parts.values())
                 self._schemas = schemas
-            return call(_projected(mixture, self._projection) if self._chosen else mixture)
+            return attempt(_projected(mixture, self._projection) if self._chosen else mixture, call)
 
         with Shield(), _turn[0]:
             sources = self._open_sources()
@@ -173,7 +173,7 @@ class Mix(StoreSet["Mix"]):
 class _Mixture(Union):
     """The union of the sources' stores. Each source makes its own share of a draw."""
 
-    shuffle = False
+    shuffle, is_mixed = False, True
 
     def __init__(
         self,
@@ -198,21 +198,28 @@ class _Mixture(Union):
         super().__init__(dict(sorted(parts.items())), chain, sources[0].draws, sources[0].sampler)
         self.links = [link for source in self.sources for link in source.links] + self.own_links
 
-    def draw(self, n: int, take: Take) -> Draw:
-        counts, owed = self._apportion(n)
-        return _MixedDraw(
-            self, self._ask(counts, lambda source, count: source.draw(count, take)), owed
-        )
+    def choose(self, request: Any, n: int, beta: Any) -> "_MixedDraw":
+        if not self.shares.any():
+            raise NotEnoughData("no source with a share has any of this view's episodes")
+        due, counts = self.owed + n * self.shares, np.zeros(len(self.shares), np.int64)
+        counts[self.shares > 0] = apportion(n, due[self.shares > 0])
+        draws = {}
+        for at in np.flatnonzero(counts).tolist():
+            try:
+                draws[at] = self.sources[at].choose(request, int(counts[at]), beta)
+            except NotEnoughData as error:
+                reason = f"source {at} of the mix cannot give its share: {error}"
+                raise NotEnoughData(reason) from None
+        self.owed[:] = due - counts
+        return _MixedDraw(draws, self.shuffled(n) if self.shuffle else None)
 
-    def plan(self, n: int, take: Take) -> Any:
-        counts, owed = self._apportion(n)
-        planned = self._ask(counts, lambda source, count: source.plan(count, take))
-        self.owed[:] = owed
-        return planned
+    def mark(self) -> Any:
+        return self.owed.tolist(), [source.mark() for source in self.sources]
 
-    def draw_planned(self, counts: Any, take: Take) -> Draw:
-        draws = self._ask(counts, lambda source, own: source.draw_planned(own, take))
-        return _MixedDraw(self, draws, self.owed)
+    def rewind(self, mark: Any) -> None:
+        self.owed[:] = mark[0]
+        for source, own in zip(self.sources, mark[1], strict=True):
+            source.rewind(own)
 
     def drawers(self) -> list[Population]:
         return [drawer for source in self.sources for drawer in source.drawers()]
@@ -230,55 +237,51 @@ class _Mixture(Union):
         own = _renumbered({number: own for own, number in self.numbers[at].items()}, ids)
         return own[own >= 0]
 
-    def _apportion(self, n: int) -> tuple[dict[int, int], Array]:
-        """The rows of each source that gives any, and what each is owed after that."""
-        if not self.shares.any():
-            raise NotEnoughData("no source with a share has any of this view's episodes")
-        due, counts = self.owed + n * self.shares, np.zeros(len(self.shares), np.int64)
-        counts[self.shares > 0] = apportion(n, due[self.shares > 0])
-        return {at: count for at, count in enumerate(counts.tolist()) if count}, due - counts
-
-    def _ask(
-        self, counts: dict[int, Any], call: Callable[[Population, Any], Result]
-    ) -> dict[int, Result]:
-        results = {}
-        for at, count in counts.items():
-            try:
-                results[at] = call(self.sources[at], count)
-            except NotEnoughData as error:
-                reason = f"source {at} of the mix cannot give its share: {error}"
-                raise NotEnoughData(reason) from None
-        return results
-
 
 class _MixedDraw:
-    def __init__(self, mixture: _Mixture, draws: dict[int, Draw], owed: Array) -> None:
-        self._mixture, self._draws, self._owed = mixture, draws, owed
+    """As a `Draw`, of each source that gives any rows. `order` is that of a shuffled batch."""
 
-    def connect(self) -> Drawn:
+    def __init__(self, draws: dict[int, Any], order: Array | None) -> None:
+        self._draws, self._order = draws, order
+
+    def fetch(self, mixture: _Mixture) -> list[Any]:
+        return [hold for holds in self._each("fetch", mixture) for hold in holds]
+
+    def read(self, mixture: _Mixture, postponed: list[Any] | None) -> None:
+        self._each("read", mixture, postponed)
+
+    def pin(self, mixture: _Mixture, reserves: bool) -> None:
+        self._each("pin", mixture, reserves)
+
+    def has_lost_steps(self, mixture: _Mixture) -> bool:
+        return any(self._each("has_lost_steps", mixture))
+
+    def connect(self, mixture: _Mixture) -> Any:
         """Each source runs its own connectors, and then the mix runs its own on all the rows."""
         pieces: list[Any] = []
-        for at, draw in self._draws.items():
-            drawn, translate = draw.connect(), partial(_renumbered, self._mixture.numbers[at])
-            pieces += [
-                relabel(b, translate) for b in ([drawn] if isinstance(drawn, Batch) else drawn)
-            ]
-        mixture = self._mixture
-        if not isinstance(drawn, Batch):
-            if mixture.shuffle:
-                pieces = [pieces[row] for row in mixture.shuffled(len(pieces))]
-            return connect(mixture.own_links, pieces)
+        for at, drawn in zip(self._draws, self._each("connect", mixture), strict=True):
+            translate = partial(_renumbered, mixture.numbers[at])
+            pieces += [relabel(b, translate) for b in (drawn if type(drawn) is list else [drawn])]
+        if type(drawn) is list:
+            order = range(len(pieces)) if self._order is None else self._order
+            return mixture.connect([pieces[row] for row in order])
         edges = np.cumsum([0, *(piece.size for piece in pieces)]).tolist()
         rows: list[Any] = list(map(slice, edges, edges[1:]))
-        if mixture.shuffle:
-            rows = np.split(mixture.shuffled(edges[-1]), edges[1:-1])
+        if self._order is not None:  # A connector may have changed the number of rows.
+            order = self._order if len(self._order) == edges[-1] else mixture.shuffled(edges[-1])
+            rows = np.split(order, edges[1:-1])
         is_uneven = len({piece.ids.shape[1:] for piece in pieces}) > 1  # As groups may be.
-        return connect(mixture.own_links, merge(pieces, rows, is_uneven))
+        return mixture.connect(merge(pieces, rows, is_uneven))
 
-    def count(self) -> None:
-        for draw in self._draws.values():
-            draw.count()
-        self._mixture.owed[:] = self._owed
+    def count(self, mixture: _Mixture) -> None:
+        self._each("count", mixture)
+
+    def drop(self, mixture: _Mixture) -> None:
+        self._each("drop", mixture)
+
+    def _each(self, stage: str, mixture: _Mixture, *arguments: Any) -> list[Any]:
+        draws = self._draws.items()
+        return [getattr(draw, stage)(mixture.sources[at], *arguments) for at, draw in draws]
 
 
 def _projected(population: Any, projection: Projection) -> Population:

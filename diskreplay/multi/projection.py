@@ -3,19 +3,15 @@
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from diskreplay.batch import Array, Batch, Episode
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.multi.union import Parts, require_same_fields
-from diskreplay.sampling.window import Fields, Window
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.store.population import StorePopulation
-
-Kind = TypeVar("Kind", bound=Batch)
 
 
 class Projection:
@@ -35,44 +31,10 @@ class Projection:
 
     def of(self, part: StorePopulation) -> StorePopulation:
         is_changed = self._schemas and part.state.schema
-        return _Projected(part, self._schemas[part.schema]) if is_changed else part
+        return part.projected(self._schemas[part.schema]) if is_changed else part
 
     def of_all(self, parts: Parts) -> Parts:
         return {number: self.of(part) for number, part in parts.items()}
-
-
-class _Projected(StorePopulation):
-    """Shares all that it knows with the population that it is made from."""
-
-    def __init__(self, part: StorePopulation, schema: Schema) -> None:
-        vars(self).update(vars(part))
-        self._schema = schema
-
-    @property
-    def schema(self) -> Schema:
-        return self._schema
-
-    def fields(self) -> dict[str, Field]:
-        return dict(self._schema.fields)
-
-    def read_windows(self, places: Array, window: Window) -> Batch:
-        return self._widened(super().read_windows(places, window))
-
-    def read_steps(self, places: Array, names: list[str], mark_firsts: bool = False) -> Batch:
-        return self._widened(super().read_steps(places, names, mark_firsts))
-
-    def read_episodes(self, records: Array) -> list[Episode]:
-        return list(map(self._widened, super().read_episodes(records)))
-
-    def look_up_episode(self, record: int, fields: Fields, is_scan: bool) -> Episode:
-        return self._widened(super().look_up_episode(record, fields, is_scan))
-
-    def _widened(self, batch: Kind) -> Kind:
-        stored = self.state.require_schema().fields
-        for name, field in self._schema.fields.items():
-            if field.dtype != stored[name].dtype and name in batch:
-                batch[name] = batch[name].astype(field.dtype)
-        return batch
 
 
 def checked_field_names(fields: Any) -> list[str] | None:

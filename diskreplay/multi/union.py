@@ -15,20 +15,22 @@ from diskreplay.batch import Array, Batch, Episode, unflattened
 from diskreplay.conditions import Conditions
 from diskreplay.errors import NotEnoughData, SchemaError
 from diskreplay.index.priorities import Scale
-from diskreplay.index.records import STEP
+from diskreplay.index.records import SAMPLED
+from diskreplay.kernels.rng import fractions
 from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, SHIFT, split, tagged
-from diskreplay.native.rng import fractions
 from diskreplay.options import SamplerOption
+from diskreplay.sampling.draw import Draw
 from diskreplay.sampling.groups import Groups
-from diskreplay.sampling.population import Ceiling, Draw, Drawn, Masses, Population, Proposer, Take
-from diskreplay.sampling.sampler import DrawState
-from diskreplay.sampling.window import Fields, Reach, Window, WindowOptions
+from diskreplay.sampling.plan import Plan
+from diskreplay.sampling.population import Masses, Population, Proposer
+from diskreplay.sampling.reading import Fields, Reach, Reading
+from diskreplay.sampling.state import Ceiling, DrawState
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.store import connectors
 from diskreplay.store.matcher import doubt_about
-from diskreplay.store.population import StorePopulation, connect, ids_in
+from diskreplay.store.population import StorePopulation, connect
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -36,7 +38,6 @@ Result = TypeVar("Result")
 Parts = dict[int, StorePopulation]
 
 _MOST_THREADS = 32
-_NO_STEPS = np.zeros(0, STEP)
 _COLUMNS = {"id": "i8", "length": "i8", "ended": "O", "stream": "O", "metadata": "O", "store": "O"}
 
 
@@ -113,7 +114,7 @@ class Union(Population):
             return trees[number].find(shares)
 
         least = min(tree.least for tree in trees.values())
-        return Masses(of, least, self._proposer(totals, locate) if totals else None)
+        return of, least, self._proposer(totals, locate) if totals else None
 
     def ceiling(self) -> Ceiling:
         return {number: part.ceiling() for number, part in self.parts.items()}
@@ -154,9 +155,6 @@ class Union(Population):
                 marks[rows] = self.parts[number].is_whole(positions, reach)
         return marks
 
-    def screen(self, candidates: Array, reach: Reach) -> tuple[Array, Array]:
-        return np.where(self.is_whole(candidates, reach), candidates, -1), _NO_STEPS
-
     def eligible(self, reach: Reach) -> Array:
         return self._joined(lambda part: part.eligible(reach))
 
@@ -177,8 +175,8 @@ class Union(Population):
             self._groups[by] = Groups.merged(found, np.concatenate(places))
         return self._groups[by]
 
-    def window(self, options: WindowOptions) -> Window:
-        return next(iter(self._filled().values())).window(options)
+    def plan(self, reading: Reading) -> Plan:
+        return next(iter(self._filled().values())).plan(reading)
 
     def walk(self, starts: Array, reach: Reach) -> Array:
         places = np.empty((len(starts), reach.back + 1 + reach.ahead), np.int64)
@@ -186,16 +184,22 @@ class Union(Population):
             places[rows] = tagged(number, self.parts[number].walk(positions, reach))
         return places
 
-    def read_windows(self, places: Array, window: Window) -> Batch:
-        return self._gather(
-            places, lambda part, at: part.read_windows(at, window.over(part.schema))
-        )
+    def read(self, places: Array, reading: Reading) -> Batch:
+        def read_piece(piece: tuple[int, Array, Array]) -> Batch:
+            positions = np.where(piece[2] == LOCAL, -1, piece[2])
+            return relabel(self.parts[piece[0]].read(positions, reading), partial(tagged, piece[0]))
 
-    def read_steps(self, places: Array, names: list[str], mark_firsts: bool = False) -> Batch:
-        def read(part: StorePopulation, positions: Array) -> Batch:
-            return part.read_steps(positions, names, mark_firsts)
+        # Padding joins one of the stores that are read, as any gives blanks for it.
+        host = max(int(places.max(initial=-1)) >> SHIFT, next(iter(self._filled())))
+        flat = np.where(places >= 0, places, host << SHIFT | LOCAL).ravel()
+        pieces = list(split(flat)) or [(host, flat, flat)]
+        batch = merge(self.each(read_piece, pieces), [rows for _, rows, _ in pieces])
+        return batch if places.ndim == 1 else unflattened(batch, places.shape)
 
-        return unflattened(self._gather(places.ravel(), read), places.shape)
+    def fetch(self, places: Array, reading: Reading) -> list[Any]:
+        pieces = list(split(places[places >= 0]))
+        holds = self.each(lambda piece: self.parts[piece[0]].fetch(piece[2], reading), pieces)
+        return [hold for own in holds for hold in own]
 
     def hold(self, ids: Array, names: list[str], reach: Reach | None) -> object:
         pieces = [piece for piece in split(ids) if piece[0] in self.parts]
@@ -247,11 +251,17 @@ class Union(Population):
         episode = self.parts[record >> SHIFT].look_up_episode(record & LOCAL, fields, is_scan)
         return relabel(episode, partial(tagged, record >> SHIFT))
 
-    def draw(self, n: int, take: Take) -> Draw:
-        return _UnionDraw(self, take(self, n)[0])
+    def choose(self, request: Any, n: int, beta: Any) -> Any:
+        return Draw(self, request, n, beta)
 
-    def release(self) -> None:
-        """Readers claim nothing."""
+    def connect(self, drawn: Any) -> Any:
+        return connect(self.own_links, drawn)
+
+    def count_uses(self, places: Array, ids: Array | None) -> None:
+        numbers, counts = np.unique(places[places >= 0] >> SHIFT, return_counts=True)
+        for number, count in zip(numbers, counts, strict=True) if self.counts_uses else ():
+            if number in self.parts:
+                self.parts[number].index.counters[SAMPLED] += count
 
     def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Do some work for each store."""
@@ -276,17 +286,6 @@ class Union(Population):
                 result[rows] = tagged(number, own(self.parts[number], local))
         return result
 
-    def _gather(self, places: Array, read: Callable[[StorePopulation, Array], Batch]) -> Batch:
-        def read_piece(piece: tuple[int, Array, Array]) -> Batch:
-            positions = np.where(piece[2] == LOCAL, -1, piece[2])
-            return relabel(read(self.parts[piece[0]], positions), partial(tagged, piece[0]))
-
-        # Padding joins one of the stores that are read, as any gives blanks for it.
-        host = max(int(places.max(initial=-1)) >> SHIFT, next(iter(self._filled())))
-        places = np.where(places >= 0, places, host << SHIFT | LOCAL)
-        pieces = list(split(places)) or [(host, places, places)]
-        return merge(self.each(read_piece, pieces), [rows for _, rows, _ in pieces])
-
     def _proposer(self, masses: dict[int, Any], locate: Callable[[int, Array], Array]) -> Proposer:
         """Proposes a store in proportion to its mass, and then a position in it."""
         numbers, sizes = np.array(list(masses)), np.array(list(masses.values()), np.float64)
@@ -300,19 +299,6 @@ class Union(Population):
             return places
 
         return propose
-
-
-class _UnionDraw:
-    def __init__(self, union: Union, drawn: Drawn) -> None:
-        self._union, self._drawn, self._ids = union, drawn, ids_in(drawn)
-
-    def connect(self) -> Drawn:
-        return connect(self._union.own_links, self._drawn)
-
-    def count(self) -> None:
-        numbers, counts = np.unique(self._ids[self._ids >= 0] >> SHIFT, return_counts=True)
-        for number, count in zip(numbers, counts, strict=True) if self._union.counts_uses else ():
-            self._union.parts[number].store.count_reads(count)
 
 
 def each(work: Callable[[Item], Result], items: Sequence[Item], remote: bool) -> list[Result]:

@@ -1,1 +1,1 @@
-"""What runs below Python: compiled kernels, memory maps, threads and signals."""
+"""What runs below Python: memory maps and threads."""

@@ -8,7 +8,6 @@ import os
 import sys
 import tempfile
 import weakref
-from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,17 +21,14 @@ HEAP_LIMIT = 8 * 2**20
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
-_LEAST_REUSED, _MOST_REUSED = 2**18, 2**24
 _LEAST_MAPPED = 2**18
 
-_spare: deque[Array] = deque(maxlen=4)
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_int64]
 libc.munmap.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
-MADVISE = ctypes.cast(libc.madvise, ctypes.c_void_p).value
 
 
 class _Region:
@@ -118,32 +114,6 @@ def zero_array(shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Array:
 def scratch_array(folder: str | None, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, scratch_bytes(folder, size))
-
-
-class _Loan:
-    """The base of every array over a block. When the last of them is gone, the block is spare."""
-
-    def __init__(self, block: Array) -> None:
-        self._block, self._home = block, _spare
-        self.__array_interface__ = block.__array_interface__
-
-    def __del__(self) -> None:
-        self._home.append(self._block)
-
-
-def empty_bytes(size: int) -> Array:
-    """Memory for a batch. Fresh pages cost a fault each, so large blocks are used again."""
-    if not _LEAST_REUSED <= size <= _MOST_REUSED:
-        return np.empty(size, np.uint8)
-    for _ in range(len(_spare)):
-        try:
-            block = _spare.popleft()
-        except IndexError:  # Another thread was quicker.
-            break
-        if len(block) == size:
-            return np.asarray(_Loan(block))
-        _spare.append(block)
-    return np.asarray(_Loan(np.empty(size, np.uint8)))
 
 
 def bytes_at(address: int, shape: tuple[int, ...]) -> Array:

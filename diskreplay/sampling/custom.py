@@ -7,7 +7,7 @@ import numpy as np
 from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData, UsageError
-from diskreplay.native.rng import integers
+from diskreplay.kernels.rng import integers
 from diskreplay.options import Sampler
 from diskreplay.sampling.picker import Picker
 

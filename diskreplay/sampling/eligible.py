@@ -9,14 +9,13 @@ from functools import partial
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.index import lookup
 from diskreplay.index.index import Index
 from diskreplay.index.priorities import Scale
-from diskreplay.index.records import FIRST, GAP_AFTER, GAP_BEFORE, LAST, LIVE
+from diskreplay.index.records import FIRST, GAP_AFTER, GAP_BEFORE, LAST
 from diskreplay.index.sum_tree import SUMMARY, SumTree
-from diskreplay.native.intrinsics import kernel
-from diskreplay.sampling.scope import Scope
-from diskreplay.sampling.window import Reach, whole
+from diskreplay.kernels import choosing
+from diskreplay.sampling.reading import Reach
+from diskreplay.sampling.scope import Scope, have_windows
 
 _NONE = np.zeros(0, np.int64)
 
@@ -55,7 +54,7 @@ class Eligible:
     def weigh(self, positions: Array) -> Array:
         index, leaves = self._index, np.zeros(len(positions))
         (rows,) = (self._scope.holds(positions) & (positions < index.steps.count)).nonzero()
-        rows = rows[whole(index, positions[rows], self._reach)]
+        rows = rows[have_windows(index, positions[rows], self._reach)]
         leaves[rows] = index.priorities.weigh(self._scale, positions[rows]) if self._scale else 1
         return leaves
 
@@ -73,9 +72,8 @@ class Eligible:
         backwards = reach.ahead, False, GAP_BEFORE | FIRST * (not reach.across)
         for way in (backwards, (reach.back, True, GAP_AFTER | LAST)):
             if way[0] and len(changed):
-                lookup.load_along(steps, changed, *way)
-                found.append(np.empty(_follow(steps.data, changed, *way, _NONE), np.int64))
-                _follow(steps.data, changed, *way, found[-1])
+                steps.load_along(changed, *way)
+                found.append(choosing.reached_from(steps, changed, *way))
         return np.concatenate(found)
 
 
@@ -88,25 +86,3 @@ def _pages_of(scope: Scope, shift: int) -> Array:
     if scope.members is None:
         return np.arange(scope.lo >> shift, -(-scope.hi >> shift)) << shift
     return scope.members[np.diff(scope.members >> shift, prepend=-1) != 0]
-
-
-@kernel
-def _follow(steps: Array, changed: Array, length: int, forward: bool, stop: int, out: Array) -> int:
-    """Count the steps that lie along the links, and fill `out` if it has room."""
-    count = 0
-    for start in changed:
-        at = start
-        for _ in range(length):
-            if steps[at].flags & (LIVE | stop) != LIVE:
-                break
-            at = steps[at].after if forward else steps[at].before
-            lo, hi = 0, len(changed) - 1
-            while lo < hi and changed[0] <= at:
-                middle = (lo + hi) >> 1
-                lo, hi = (middle + 1, hi) if changed[middle] < at else (lo, middle)
-            if at < 0 or changed[lo] == at:  # That one has a walk of its own.
-                break
-            if len(out):
-                out[count] = at
-            count += 1
-    return count

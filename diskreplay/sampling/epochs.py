@@ -1,37 +1,18 @@
 """Shuffled passes over the steps."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
-from diskreplay.native.rng import integers
+from diskreplay.kernels.rng import integers
 from diskreplay.sampling.picker import Picker
-from diskreplay.sampling.pool import Schedule
-from diskreplay.sampling.population import Ceiling, Population
+from diskreplay.sampling.pool import schedule_of
+from diskreplay.sampling.population import Population
 from diskreplay.sampling.scope import RANKS
+from diskreplay.sampling.state import Pass
 
 # A pass is listed about this many steps at a time, which bounds its memory.
 STRETCH = 2**20
-
-
-class Pass(NamedTuple):
-    """A pass visits the ids below `ceiling` in order of a keyed hash, their *rank*.
-
-    So its whole state is a few numbers, whatever steps come and go.
-
-    Attributes:
-        done: every rank below this has had its turn.
-        postponed: ids whose turn came while they were in a batch that took no repeats.
-        schedule: in a pooled pass, what sets the ranks instead.
-    """
-
-    key: int = 0
-    ceiling: Ceiling = 0
-    done: int = RANKS
-    postponed: tuple[int, ...] = ()
-    schedule: Schedule | None = None
 
 
 class Shuffler:
@@ -86,7 +67,7 @@ def _begin(population: Population, pool_bytes: int | None) -> Pass:
     key = int(integers(draws.generator, 0, 2**53, 1)[0])
     if pool_bytes is None:
         return Pass(key, population.ceiling(), 0)
-    return Pass(key, 0, 0, (), Schedule.of(population, pool_bytes, draws.share))
+    return Pass(key, 0, 0, (), schedule_of(population, pool_bytes, draws.share))
 
 
 def _offer(picker: Picker, ids: Array) -> tuple[int, list[int]]:

@@ -9,11 +9,11 @@ from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
 from diskreplay.index.index import Index
 from diskreplay.index.table import in_blocks
-from diskreplay.native.intrinsics import kernel
-from diskreplay.native.rng import fractions, integers
+from diskreplay.kernels import choosing
+from diskreplay.kernels.rng import fractions, integers
 from diskreplay.sampling.quota import Quota
+from diskreplay.sampling.reading import Reach
 from diskreplay.sampling.scope import Scope
-from diskreplay.sampling.window import Reach
 from diskreplay.schema.casts import value_bytes
 
 
@@ -85,7 +85,7 @@ class Groups:
     def _sorted(self, positions: Array) -> "_Listing":
         members, ranks = np.empty(len(positions), np.int64), np.full(len(self.numbers), -1)
         edges = np.zeros(len(self.numbers) + 2, np.int64)
-        count = _sort_by_group(positions, self.codes_at(positions), ranks, edges, members)
+        count = choosing.sort_by_group(positions, self.codes_at(positions), ranks, edges, members)
         return _Listing(members, edges[: count + 1])
 
     @classmethod
@@ -166,20 +166,3 @@ def lay_out(
     columns = np.arange(size or sizes.max())
     places = members.take(starts[:, None] + columns, mode="clip")
     return np.where(columns < sizes[:, None], places, -1)
-
-
-@kernel
-def _sort_by_group(positions: Array, codes: Array, ranks: Array, edges: Array, out: Array) -> int:
-    """A counting sort. Group k ends up in `out[edges[k] : edges[k + 1]]`."""
-    count = 0
-    for code in codes:
-        if ranks[code] < 0:
-            ranks[code] = count
-            count += 1
-        edges[ranks[code] + 2] += 1
-    for rank in range(count):
-        edges[rank + 2] += edges[rank + 1]
-    for i in range(len(positions)):
-        out[edges[ranks[codes[i]] + 1]] = positions[i]
-        edges[ranks[codes[i]] + 1] += 1
-    return count

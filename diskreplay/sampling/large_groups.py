@@ -10,9 +10,9 @@ from diskreplay.batch import Array
 from diskreplay.index.index import Index
 from diskreplay.index.records import LIVE
 from diskreplay.index.sum_tree import SumTree
-from diskreplay.native.intrinsics import kernel
+from diskreplay.kernels import choosing
+from diskreplay.kernels.rng import integers
 from diskreplay.native.maps import scratch_array
-from diskreplay.native.rng import integers
 from diskreplay.sampling.groups import Groups, GroupShape, choose, lay_out
 from diskreplay.sampling.scope import Scope
 
@@ -112,52 +112,11 @@ class LargeGroups(Groups):
         if shifts > 16 * len(index):
             return None
         dead = np.append(np.arange(self._head, min(index.head, self._end)), dead)
-        heirs, tables = np.empty(len(dead), np.int64), (self._pool, self._spans, self.codes)
-        _remove(*tables, self.origin, dead, heirs)
-        self._used = _append(*tables, self.origin, self._used, fresh, codes)
+        tables = self._pool, self._spans, self.codes, self.origin
+        heirs = choosing.leave_groups(*tables, dead)
+        self._used = choosing.join_groups(*tables, self._used, fresh, codes)
         return None if self._used < 0 else np.concatenate([dead, heirs, fresh])
 
 
 def _weigh(groups: LargeGroups, positions: Array) -> Array:
     return groups.is_head(positions).astype(np.float64)
-
-
-@kernel
-def _remove(
-    pool: Array, spans: Array, codes: Array, origin: int, dead: Array, heirs: Array
-) -> None:
-    """`heirs` gets each group's oldest member afterwards, or -1."""
-    for i in range(len(dead)):
-        code, heirs[i] = codes[dead[i] - origin], -1
-        if code < 0:
-            continue
-        codes[dead[i] - origin] = -1
-        first = spans[code, _FIRST]
-        at = first
-        while pool[at] != dead[i]:
-            at += 1
-        for to in range(at, first, -1):
-            pool[to] = pool[to - 1]
-        spans[code, _FIRST] += 1
-        spans[code, _SIZE] -= 1
-        heirs[i] = pool[first + 1] if spans[code, _SIZE] else -1
-
-
-@kernel
-def _append(
-    pool: Array, spans: Array, codes: Array, origin: int, used: int, fresh: Array, given: Array
-) -> int:
-    """Returns how much of the pool is then used, or -1 if it is too short."""
-    for i in range(len(fresh)):
-        code = given[i]
-        first, size = spans[code, _FIRST], spans[code, _SIZE]
-        if first + size == spans[code, _END]:
-            if used + 2 * size + 1 > len(pool):
-                return -1
-            for member in range(size):
-                pool[used + member] = pool[first + member]
-            first, used = used, used + 2 * size + 1
-            spans[code, _FIRST], spans[code, _END] = first, used
-        pool[first + size], codes[fresh[i] - origin] = fresh[i], code
-        spans[code, _SIZE] += 1
-    return used

@@ -12,21 +12,17 @@ its rank. So, like any other pass, this one is a few numbers, and depends on no 
     ...
 """
 
-from collections.abc import Iterator
-from copy import copy
-from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.codecs.codec import rows_in
-from diskreplay.index.records import MAX_POSITIONS
-from diskreplay.native.intrinsics import kernel
-from diskreplay.native.rng import derive_seed, fractions, new_generator, scramble
+from diskreplay.kernels.rng import derive_seed, fractions, new_generator, spread
 from diskreplay.sampling.population import Population
+from diskreplay.sampling.reading import Reach
+from diskreplay.sampling.schedule import Schedule, Share
 from diskreplay.sampling.scope import RANKS
-from diskreplay.sampling.window import Fields, Reach
 from diskreplay.schema.field import held_bytes
 from diskreplay.storage.array import MAX_SEGMENT_ROWS, SEGMENT_BYTES
 
@@ -34,94 +30,21 @@ from diskreplay.storage.array import MAX_SEGMENT_ROWS, SEGMENT_BYTES
 # usual number, unless they would be smaller than this, and never fewer than the least.
 _USUAL_BLOCKS, _LEAST_BLOCKS = 20, 8
 _SMALL_BLOCK_BYTES = 2**20
-_PLAIN = NoneType, str, list, tuple
 _LISTED_BYTES = 16  # A step's rank and id.
 # Listing steps waits for the index, so it is done for several blocks at once.
 _STEPS_AT_ONCE, _BLOCKS_AT_ONCE = 2**17, 256
 
 
-class Share(NamedTuple):
-    """One of some `parts` of a pass, which have no step in common."""
-
-    number: int = 0
-    parts: int = 1
-
-
-class Schedule(NamedTuple):
-    """The blocks of one pass, or of a share of it.
-
-    Attributes:
-        size: the pool's, in bytes.
-        spans: the first id and the end of each run of ids.
-        blocks: how many the share has.
-        width: how many are in the pool at once.
-    """
-
-    size: int
-    spans: tuple[tuple[int, int], ...]
-    share: Share
-    blocks: int
-    width: int
-
-    @classmethod
-    def of(cls, population: Population, size: int, share: Share) -> "Schedule":
-        schema = population.schema
-        step = held_bytes([schema.fields[name] for name in schema.stored]) + _LISTED_BYTES
-        steps = max(size // step, 1)
-        length = max(
-            steps // _USUAL_BLOCKS, min(_SMALL_BLOCK_BYTES // step, steps // _LEAST_BLOCKS)
-        )
-        length = max(min(length, MAX_SEGMENT_ROWS, rows_in(SEGMENT_BYTES, step)), 1)
-        blocks, room = -(-population.size // (length * share.parts)), steps // length
-        # Unless all fit, a seventh of the room is for the blocks that are on their way.
-        width = blocks if blocks <= room else max(room - -(-room // 7), 1)
-        return cls(size, tuple(population.id_spans()), share, blocks, width)
-
-    @classmethod
-    def from_json(cls, stored: list[Any]) -> "Schedule":
-        size, spans, share, blocks, width = stored
-        numbers = [size, *(edge for span in spans for edge in span), *share, blocks, width]
-        if not all(type(number) is int and 0 <= number < 2**63 for number in numbers):
-            raise ValueError("the schedule of its pass has a number outside the limits")
-        if not (0 < width <= blocks <= MAX_POSITIONS and share[0] < share[1]):
-            raise ValueError("the blocks of its pass are outside the limits")
-        return cls(
-            size, tuple((start, stop) for start, stop in spans), Share(*share), blocks, width
-        )
-
-    def to_json(self) -> list[Any]:
-        return [self.size, list(map(list, self.spans)), list(self.share), self.blocks, self.width]
-
-    @property
-    def lead(self) -> int:
-        """The time before the first block leaves, and after the last has entered."""
-        return -(-self.width // 2)
-
-    @property
-    def duration(self) -> int:
-        return 2 * self.lead + self.blocks - self.width - 1
-
-    def turns_at(self, time: int) -> range:
-        """The blocks that are in the pool, by their places in the shuffled order."""
-        left = min(max(time - self.lead + 1, 0), self.blocks - self.width)
-        return range(left, left + self.width)
-
-    def stay(self, turn: int) -> tuple[int, int]:
-        """When a block enters, and when it leaves."""
-        enters = 0 if turn < self.width else self.lead + turn - self.width
-        return enters, self.lead + turn if turn < self.blocks - self.width else self.duration
-
-    def ids_of(self, block: int) -> Iterator[tuple[int, int]]:
-        """The spans of one of the share's blocks."""
-        total, count = sum(stop - start for start, stop in self.spans), self.share.parts
-        # Each share gets as many steps of a round of blocks, so that rounding favours none.
-        first, last = (at * (total // count) // self.blocks * count for at in (block, block + 1))
-        size, number = (total if block + 1 == self.blocks else last) - first, self.share.number
-        lo, hi = (first + edge * size // count for edge in (number, number + 1))
-        for start, stop in self.spans:
-            if max(lo, 0) < min(hi, stop - start):
-                yield start + max(lo, 0), min(start + hi, stop)
-            lo, hi = lo - (stop - start), hi - (stop - start)
+def schedule_of(population: Population, size: int, share: Share) -> Schedule:
+    schema = population.schema
+    step = held_bytes([schema.fields[name] for name in schema.stored]) + _LISTED_BYTES
+    steps = max(size // step, 1)
+    length = max(steps // _USUAL_BLOCKS, min(_SMALL_BLOCK_BYTES // step, steps // _LEAST_BLOCKS))
+    length = max(min(length, MAX_SEGMENT_ROWS, rows_in(SEGMENT_BYTES, step)), 1)
+    blocks, room = -(-population.size // (length * share.parts)), steps // length
+    # Unless all fit, a seventh of the room is for the blocks that are on their way.
+    width = blocks if blocks <= room else max(room - -(-room // 7), 1)
+    return Schedule(size, tuple(population.id_spans()), share, blocks, width)
 
 
 class _Block:
@@ -162,14 +85,11 @@ class Pool:
             found.append((block.ranks[lo:hi], block.ids[lo:hi]))
         return np.concatenate(found, axis=1), stop
 
-    def hold(self, population: Population, fields: Fields, reach: Reach) -> None:
+    def hold(self, population: Population, names: list[str], reach: Reach) -> None:
         """Fetch the blocks in the pool and the next few, and keep any that the batch came from."""
-        if self._pass is None:
+        turns, serves = self._turns, (*names, reach)
+        if self._pass is None or self._serves == serves:
             return
-        if isinstance(fields, _PLAIN) and self._serves == (fields, reach):
-            return
-        names, turns = population.schema.select(fields), self._turns
-        serves = (*names, reach)
         coming = range(turns.start, min(turns.stop - -len(turns) // 6, self._pass[1].blocks))
         blocks = [self._block(population, turn) for turn in coming]
         # A new shard's chunk table is waited for. This gets those of many blocks together.
@@ -182,8 +102,7 @@ class Pool:
             if serves not in block.holds:
                 block.holds[serves] = population.hold(np.sort(block.ids), names, reach)
             self.held.append(block)
-        is_settled = isinstance(fields, _PLAIN) and not self._used
-        self._serves, self._used = (copy(fields), reach) if is_settled else None, []
+        self._serves, self._used = None if self._used else serves, []
 
     def _move(self, key: int, schedule: Schedule, turns: range) -> None:
         is_new = self._pass != (key, schedule)
@@ -219,14 +138,5 @@ class Pool:
             # A rank goes by the step's place among the ids, which is the same after a rewind.
             ranks, tick = np.concatenate(places), RANKS // schedule.duration
             enters, leaves = schedule.stay(turn)
-            _rank(ranks, derive_seed(key, turn) >> 1, enters * tick, (leaves - enters) * tick)
+            spread(ranks, derive_seed(key, turn) >> 1, enters * tick, (leaves - enters) * tick)
             self._blocks[turn] = _Block(ranks, np.concatenate(ids))
-
-
-@kernel
-def _rank(places: Array, key: int, first: int, count: int) -> None:
-    """Replace each place with one of `count` ranks from `first` on, evenly by a keyed hash."""
-    for i in range(len(places)):
-        mixed = scramble(scramble(np.uint64(places[i])) ^ np.uint64(key))
-        share = np.int64(mixed >> np.uint64(11)) * 2.0**-53
-        places[i] = first + min(int(share * count), count - 1)

@@ -2,57 +2,29 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any
 
 from diskreplay.batch import Array, Batch, Episode
 from diskreplay.conditions import Conditions
+from diskreplay.index.index import Index
 from diskreplay.index.priorities import Scale
 from diskreplay.options import SamplerOption
 from diskreplay.sampling.groups import Groups
+from diskreplay.sampling.plan import Plan
 from diskreplay.sampling.quota import Quota
-from diskreplay.sampling.window import Fields, Reach, Window, WindowOptions
+from diskreplay.sampling.reading import Fields, Reach, Reading
+from diskreplay.sampling.state import Ceiling, DrawState
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
-
-if TYPE_CHECKING:
-    from diskreplay.sampling.sampler import DrawState
 
 # Above this many steps, no draw lists them all. Draws then differ from those of release 1.0.
 LARGE = 2**15
 
-Drawn = Batch | list[Episode]
+# What prioritized draws go by, which is `(priority + eps) ** alpha` for each step: a function that
+# gives that at some places, the least positive one, and a proposer, unless they are all 0.
+Masses = tuple[Callable[[Array], Array], float, "Proposer | None"]
 # Gives this many candidates at random, with -1 for any that it already knows to be unfit.
 Proposer = Callable[[int], Array]
-# The first id of the steps that came after some moment: one number, or one for each store.
-Ceiling = int | dict[int, int]
-
-
-class Masses(NamedTuple):
-    """What prioritized draws go by: `(priority + eps) ** alpha` for each step.
-
-    Attributes:
-        of: gives the masses at some places.
-        least: the least positive one.
-        propose: draws in proportion to them. It is None if they are all 0.
-    """
-
-    of: Callable[[Array], Array]
-    least: float
-    propose: Proposer | None
-
-
-class Draw(Protocol):
-    """Steps that have been chosen and read. So far only a generator has moved."""
-
-    def connect(self) -> Drawn:
-        """What the connectors make of them."""
-
-    def count(self) -> None:
-        """Count their uses, and remove the steps that have none left."""
-
-
-# Chooses this many steps, sequences, groups or episodes, and gives them with their steps' places.
-Take = Callable[["Population", int], tuple[Drawn, Array]]
 
 
 class Population(ABC):
@@ -66,12 +38,18 @@ class Population(ABC):
         quota: what `max_uses` leaves, or None where uses are not limited.
         links: the connectors that a draw runs.
         names_episodes: whether a view has chosen some episodes.
+        index: where places are positions in one, that index.
+        before: the `mark` that the present call began with.
+        postponed: while it is a list, `read` may leave long decodings there.
     """
 
-    draws: "DrawState"
+    draws: DrawState
     quota: Quota | None = None
     links: list[Any]
-    names_episodes = False
+    names_episodes = is_mixed = False
+    index: Index | None = None
+    before: Any = None
+    postponed: list[Any] | None = None
 
     @property
     @abstractmethod
@@ -142,11 +120,6 @@ class Population(ABC):
         """Whether each place is a step here whose window has lost nothing."""
 
     @abstractmethod
-    def screen(self, candidates: Array, reach: Reach) -> tuple[Array, Array]:
-        """The candidates, and the step table in which a picker is to test them. Without one table
-        for all, they are tested here: the unfit become -1, and the table is empty."""
-
-    @abstractmethod
     def eligible(self, reach: Reach) -> Array:
         """All the places with a whole window, sorted."""
 
@@ -164,18 +137,20 @@ class Population(ABC):
     # Reading
 
     @abstractmethod
-    def window(self, options: WindowOptions) -> Window: ...
+    def plan(self, reading: Reading) -> Plan:
+        """`UsageError` if the reading does not suit the fields."""
 
     @abstractmethod
     def walk(self, starts: Array, reach: Reach) -> Array:
         """The places of the sequence that starts at each of these."""
 
     @abstractmethod
-    def read_windows(self, places: Array, window: Window) -> Batch: ...
+    def read(self, places: Array, reading: Reading) -> Batch:
+        """The places may have any shape."""
 
     @abstractmethod
-    def read_steps(self, places: Array, names: list[str], mark_firsts: bool = False) -> Batch:
-        """Some fields at places of any shape. `mark_firsts` adds the field `is_first`."""
+    def fetch(self, places: Array, reading: Reading) -> list[Any]:
+        """Start to download what `read` would need, which stays while the holds do."""
 
     @abstractmethod
     def hold(self, ids: Array, names: list[str], reach: Reach | None) -> object:
@@ -234,21 +209,31 @@ class Population(ABC):
     # Delivering
 
     @abstractmethod
-    def draw(self, n: int, take: Take) -> Draw:
-        """Call `take` with this population or, in a mix, with each source and its share."""
+    def choose(self, request: Any, n: int, beta: Any) -> Any:
+        """A `Draw` from this population or, in a mix, one that joins each source's share."""
 
-    def plan(self, n: int, take: Take) -> Any:
-        """Call `take` as `draw` would, for a draw to be made later. Returns the sources' counts."""
-        take(self, n)
-        return n
+    @abstractmethod
+    def connect(self, drawn: Any) -> Any:
+        """What the connectors make of a batch, or of some episodes."""
 
-    def draw_planned(self, counts: Any, take: Take) -> Draw:
-        return self.draw(counts, take)
+    @abstractmethod
+    def count_uses(self, places: Array, ids: Array | None) -> None:
+        """If there are `ids`, the places may no longer hold."""
+
+    def reserve(self, draw: object, ids: Array | None) -> None:  # noqa: B027
+        """Hold some steps' uses for an undelivered draw or, with None, release them."""
+
+    def release(self) -> None:
+        """Give up the claims that choosing has made on a quota."""
+        if self.quota is not None:
+            self.quota.release()
+
+    def mark(self) -> Any:
+        return self.draws.mark()
+
+    def rewind(self, mark: Any) -> None:
+        self.draws.rewind(mark)
 
     def drawers(self) -> list["Population"]:
         """Those with a sampler and draws of their own: this one or, in a mix, each source's."""
         return [self]
-
-    @abstractmethod
-    def release(self) -> None:
-        """Give up the call's claims on any quota."""

@@ -1,11 +1,9 @@
 """The limit of `max_uses`, which holds even where the draws of one call overlap."""
 
-import numpy as np
-
 from diskreplay.batch import Array
 from diskreplay.index.index import Index
-from diskreplay.native.intrinsics import kernel
-from diskreplay.sampling.window import Reach, later
+from diskreplay.kernels import choosing
+from diskreplay.sampling.reading import Reach
 
 
 class Quota:
@@ -25,11 +23,15 @@ class Quota:
 
     def left(self, starts: Array, reach: Reach) -> Array:
         """How many more times each of these steps, or the sequence that it starts, may be drawn."""
-        turns = np.empty(len(starts), np.int64)
         self.load()
-        tables = self.index.steps.data, self.index.uses.data
-        _count_turns(*tables, starts, reach.members, reach.across, self.most, turns)
-        return turns
+        return choosing.turns_left(self.index, starts, reach, self.most)
+
+    def claim_reserved(self, ids: Array) -> None:
+        """Claim again what a draw that is yet to be delivered has taken."""
+        positions = self.index.find(ids)
+        self.index.uses.load(positions := positions[positions >= 0])
+        self.note(positions, Reach())
+        choosing.charge(self.index, positions, Reach(), 1)
 
     def claim(self, positions: Array) -> bool:
         """Claim a use of each of these distinct steps, if they all have one left."""
@@ -47,45 +49,7 @@ class Quota:
     def release(self, keep: int = 0) -> None:
         """Give up all claims but the first `keep`."""
         while len(self._claims) > keep:
-            starts, reach = self._claims.pop()
-            _refund(
-                self.index.steps.data, self.index.uses.data, starts, reach.members, reach.across
-            )
+            choosing.charge(self.index, *self._claims.pop(), -1)
 
     def __len__(self) -> int:
         return len(self._claims)
-
-
-@kernel
-def turns_left(steps: Array, uses: Array, at: int, members: int, across: bool, most: int) -> int:
-    """The fewest uses left among a step and those after it, up to `members` in all."""
-    turns = most
-    for _ in range(members):
-        turns = min(turns, most - uses[at])
-        at = later(steps, at, across)
-        if at < 0:
-            break
-    return turns
-
-
-@kernel
-def charge(steps: Array, uses: Array, at: int, members: int, across: bool, count: int) -> None:
-    for _ in range(members):
-        uses[at] += count
-        at = later(steps, at, across)
-        if at < 0:
-            break
-
-
-@kernel
-def _count_turns(
-    steps: Array, uses: Array, starts: Array, members: int, across: bool, most: int, out: Array
-) -> None:
-    for i in range(len(starts)):
-        out[i] = turns_left(steps, uses, starts[i], members, across, most)
-
-
-@kernel
-def _refund(steps: Array, uses: Array, starts: Array, members: int, across: bool) -> None:
-    for at in starts:
-        charge(steps, uses, at, members, across, -1)

@@ -1,7 +1,7 @@
-"""The samplers, and the state that makes their draws repeat."""
+"""The samplers."""
 
 from functools import cache
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -9,91 +9,17 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
 from diskreplay.index.priorities import Scale
-from diskreplay.index.sum_tree import relative_weights
-from diskreplay.native.rng import derive_seed, integers, new_generator
+from diskreplay.kernels.choosing import ones
+from diskreplay.kernels.rng import integers
+from diskreplay.kernels.trees import relative_weights
 from diskreplay.options import Epochs, Prioritized, Uniform
 from diskreplay.options import Sampler as OwnSampler
 from diskreplay.sampling import custom
-from diskreplay.sampling.epochs import Pass, Shuffler
+from diskreplay.sampling.epochs import Shuffler
 from diskreplay.sampling.picker import Picker
-from diskreplay.sampling.pool import Pool, Schedule, Share
-from diskreplay.sampling.population import Masses, Population, Proposer
-from diskreplay.sampling.window import Fields, Reach
-
-_GENERATOR, _CHILDREN, _CONNECTORS = 1, 2, 3
-
-
-class Mark(NamedTuple):
-    generator: int
-    calls: int
-    current_pass: Pass
-
-
-class DrawState:
-    """What one sequence of draws depends on, besides the steps.
-
-    Attributes:
-        calls: how many prioritized draws were made, which sets beta.
-        share: the part of each pooled pass to draw.
-        pool: the blocks that such a pass is using.
-    """
-
-    share = Share()
-    pool: Pool | None = None
-
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-        self.generator = new_generator(derive_seed(seed, _GENERATOR))
-        self.calls = 0
-        self.current_pass, self.shuffler = Pass(), Shuffler()
-        self._children = 0
-        self._for_connectors: DrawState | None = None
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "DrawState":
-        draws = cls(stored["seed"])
-        schedule = Schedule.from_json(stored["schedule"]) if "schedule" in stored else None
-        current_pass = Pass(*stored["pass"])._replace(schedule=schedule)
-        draws.rewind(Mark(stored["generator"], int(stored["calls"]), current_pass))
-        draws._children = int(stored["children"])
-        draws._for_connectors = stored["connectors"] and cls.from_json(stored["connectors"])
-        return draws
-
-    def to_json(self) -> dict[str, Any]:
-        *current_pass, schedule = self.current_pass
-        return {
-            "seed": self.seed,
-            "generator": int(self.generator[0]),
-            "calls": self.calls,
-            "connectors": self._for_connectors and self._for_connectors.to_json(),
-            "children": self._children,
-            "pass": current_pass,
-        } | ({"schedule": schedule.to_json()} if schedule else {})
-
-    def child(self, seed: int | None = None) -> "DrawState":
-        """An independent state, for a view. Taking one changes none of our draws."""
-        self._children += seed is None
-        labels = (self.seed, _CHILDREN, self._children) if seed is None else (seed,)
-        return self.reseeded(derive_seed(*labels))
-
-    def reseeded(self, seed: int) -> "DrawState":
-        """A state with another random sequence, whose beta goes on from ours."""
-        draws = DrawState(seed)
-        draws.calls = self.calls
-        return draws
-
-    def for_connectors(self) -> "DrawState":
-        """What connectors draw with. It is stored with us, so their draws resume exactly too."""
-        if self._for_connectors is None:
-            self._for_connectors = DrawState(derive_seed(self.seed, _CONNECTORS))
-        return self._for_connectors
-
-    def mark(self) -> Mark:
-        return Mark(self.generator[0], self.calls, self.current_pass)
-
-    def rewind(self, mark: Mark) -> None:
-        self.generator[0], self.calls, self.current_pass = mark
-        self.shuffler = Shuffler()  # It may have listed a pass that now never began.
+from diskreplay.sampling.pool import Pool
+from diskreplay.sampling.population import Population
+from diskreplay.sampling.reading import Reach
 
 
 class Sampler(Protocol):
@@ -102,19 +28,20 @@ class Sampler(Protocol):
 
 
 def choose_steps(
-    population: Population, n: int, reach: Reach, replace: bool, beta: float | None, fields: Fields
+    population: Population, n: int, reach: Reach, replace: bool, beta: Any, names: list[str]
 ) -> tuple[Array, Array]:
     """The places of `n` steps whose windows are whole, and their weights.
 
-    A pooled pass also starts to fetch the `fields` of the steps that are to come.
+    A pooled pass also starts to fetch the named fields of the steps that are to come.
     """
-    population.allow(reach)
+    if reach.back or reach.ahead:
+        population.allow(reach)
     beta = None if beta is None else checks.number("beta", beta)
-    picker, option = Picker(population, n, reach, bool(replace)), population.sampler
+    picker, option = Picker(population, n, reach, replace), population.sampler
     weights = _sampler_for(option.__class__)(option, picker, beta)  # type: ignore[arg-type]
     if pool := population.draws.pool:
-        pool.hold(population, fields, reach)
-    return picker.picked, np.ones(n, np.float32) if weights is None else weights
+        pool.hold(population, names, reach)
+    return picker.picked, ones(n) if weights is None else weights
 
 
 def choose_episodes(population: Population, n: int) -> Array:
@@ -155,45 +82,52 @@ def _proposed_episodes(population: Population, n: int) -> Array:
     return np.array(chosen, np.int64)
 
 
-def _fill_by_rejection(picker: Picker, propose: Proposer, scale: Scale | None) -> bool:
+def _fill_from_eligible(picker: Picker, scale: Scale | None) -> bool:
     """Where few candidates are eligible, a large population can propose only those that are."""
-    if picker.fill_by_rejection(propose, is_patient=False) or not picker.population.is_large:
-        return not picker.missing
-    exact = picker.population.eligible_proposer(picker.reach, scale)
+    population = picker.population
+    exact = population.eligible_proposer(picker.reach, scale) if population.is_large else None
     return exact is not None and picker.fill_by_rejection(exact)
 
 
 def _uniform(option: Uniform, picker: Picker, beta: float | None) -> None:
-    if not _fill_by_rejection(picker, picker.population.proposer(), None):
-        pool = picker.population.eligible(picker.reach)
+    population = picker.population
+    if not (
+        picker.fill_by_rejection(population.proposer(), False) or _fill_from_eligible(picker, None)
+    ):
+        pool = population.eligible(picker.reach)
         picker.fill_from(pool, np.ones(len(pool)))
 
 
 def _prioritized(option: Prioritized, picker: Picker, beta: float | None) -> Array:
     population, draws = picker.population, picker.population.draws
-    masses = population.masses(option.alpha, option.eps)
-    scale = Scale(option.alpha, option.eps)
+    masses_at, least, propose = population.masses(option.alpha, option.eps)
     if picker.reach.stride > 1:  # The other steps keep their first priority, and must not count.
-        propose = population.eligible_proposer(picker.reach, scale)
-        masses = Masses(masses.of, population.least_eligible(picker.reach, scale), propose)
-    if masses.propose is None or not _fill_by_rejection(picker, masses.propose, scale):
+        propose = population.eligible_proposer(picker.reach, _scale(option))
+        least = population.least_eligible(picker.reach, _scale(option))
+    if propose is None or not (
+        picker.fill_by_rejection(propose, False) or _fill_from_eligible(picker, _scale(option))
+    ):
         eligible = population.eligible(picker.reach)
-        pool = eligible[masses.of(eligible) > 0]
+        pool = eligible[masses_at(eligible) > 0]
         if len(eligible) and not len(pool):
             raise NotEnoughData("every eligible step has priority 0; raise some, or the eps")
-        picker.fill_from(pool, masses.of(pool))
+        picker.fill_from(pool, masses_at(pool))
     if beta is None:
         progress = min(draws.calls / option.beta_steps, 1.0) if option.beta_steps else 0.0
         beta = option.beta + (1.0 - option.beta) * progress
     draws.calls += 1
-    drawn = masses.of(picker.picked)
-    least = drawn.min() if option.normalize == "batch" else masses.least
-    return relative_weights(least, drawn, beta)
+    drawn = masses_at(picker.picked)
+    return relative_weights(drawn.min() if option.normalize == "batch" else least, drawn, beta)
+
+
+def _scale(option: Prioritized) -> Scale:
+    return Scale(option.alpha, option.eps)
 
 
 def _epochs(option: Epochs, picker: Picker, beta: float | None) -> None:
     draws = picker.population.draws
     draws.pool = None if option.pool is None else draws.pool or Pool()
+    draws.shuffler = draws.shuffler or Shuffler()
     draws.current_pass = draws.shuffler.draw(
         picker, cast(int | None, option.pool), draws.current_pass
     )

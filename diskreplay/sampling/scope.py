@@ -9,10 +9,10 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.conditions import Conditions
 from diskreplay.index.index import Index
-from diskreplay.index.records import EPOCH, LIVE, LIVE_EPISODES
-from diskreplay.native.intrinsics import kernel
-from diskreplay.native.rng import scramble
+from diskreplay.index.records import LIVE_EPISODES
+from diskreplay.kernels import choosing
 from diskreplay.sampling.members import Members, among
+from diskreplay.sampling.reading import Reach
 
 # A step's *rank* is a keyed hash of its id, below this. Ranks shuffle steps with no memory.
 RANKS = 2**63 - 1
@@ -128,25 +128,18 @@ def are_whole(index: Index, scope: Scope, records: Array) -> Array:
     return is_intact & scope.holds(episodes["first"].astype(np.int64))
 
 
+def have_windows(index: Index, positions: Array, reach: Reach) -> Array:
+    """Whether each position is a live step whose window has lost nothing."""
+    index.load_around(positions, reach.back, reach.ahead, reach.across)
+    marks = choosing.are_whole(index.steps, positions, reach)
+    if reach.stride > 1:
+        marks[marks] = index.numbers.of(positions[marks]) % reach.stride == 0
+    return marks
+
+
 def ranked(index: Index, scope: Scope, key: int, ceiling: int, start: int, stop: int) -> Array:
     """Rows of ranks and ids, for the steps below id `ceiling` with ranks from `start` to `stop`."""
     hi = min(scope.hi, index.position_from(ceiling))
     index.steps.load_range(scope.lo, hi)
-    window = index.steps.data, scope.lo, hi, key, start, stop
-    found = np.empty((2, _collect(*window, np.empty((2, 0), np.int64))), np.int64)
-    _collect(*window, found)
+    found = choosing.ranked(index.steps, scope.lo, hi, key, start, stop)
     return found[:, scope.holds(index.find(found[1]))]
-
-
-@kernel
-def _collect(steps: Array, lo: int, hi: int, key: int, start: int, stop: int, out: Array) -> int:
-    """Count the steps, and fill `out` if it has room. A rewind changes only an id's epoch."""
-    count = 0
-    for at in range(lo, hi):
-        mixed = scramble(scramble(np.uint64(steps[at].id % EPOCH)) ^ np.uint64(key))
-        rank = np.minimum(np.int64(mixed >> np.uint64(1)), RANKS - 1)
-        if start <= rank < stop and steps[at].flags & LIVE:
-            if out.shape[1]:
-                out[0, count], out[1, count] = rank, steps[at].id
-            count += 1
-    return count

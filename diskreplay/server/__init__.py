@@ -1,1 +1,1 @@
-"""Many actors feeding one buffer. The client's modules load without Numba, so actors start fast."""
+"""Many actors feeding one buffer. The client's modules load no store, so actors start fast."""

@@ -10,9 +10,10 @@ import numpy as np
 
 from diskreplay import codecs
 from diskreplay.batch import Array
-from diskreplay.codecs.codec import IMAGE_CHUNK_BYTES, Codec, Routine, rows_in
+from diskreplay.codecs.codec import IMAGE_CHUNK_BYTES, Codec, rows_in
 from diskreplay.codecs.lossy import LossyCodec
 from diskreplay.codecs.settings import Compression
+from diskreplay.kernels.chunks import Format
 from diskreplay.schema.field import Field, is_text, item_bytes, varies
 
 MAX_SEGMENT_ROWS = 2**16
@@ -52,11 +53,9 @@ class ArraySpec:
         """If so, its rows are written and copied as frames."""
         return isinstance(self.codec, LossyCodec)
 
-    def encoder(self) -> Routine | None:
-        return self.codec.encoder(self.chunk_rows, self.row_bytes)
-
-    def decoder(self) -> Routine | None:
-        return self.codec.decoder(self.chunk_rows, self.row_bytes)
+    @cached_property
+    def format(self) -> Format | None:
+        return self.codec.format(self.chunk_rows, self.row_bytes)
 
     def key(self, shard: int) -> str:
         return f"{self.path}/c.{shard}" + ".0" * len(self.shape)

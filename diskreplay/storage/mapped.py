@@ -10,7 +10,8 @@ import numpy as np
 from diskreplay.backends.backend import Backend, Hold, Mapped, MissingObject, Ranges, Reuse
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
-from diskreplay.storage import gather, shard
+from diskreplay.kernels.rows import Column
+from diskreplay.storage import shard
 from diskreplay.storage.array import ArraySpec
 from diskreplay.storage.cache import HotCache
 from diskreplay.storage.catalog import Catalog
@@ -19,66 +20,47 @@ from diskreplay.storage.catalog import Catalog
 MAX_MAPS = 24_000
 # A field is small if a row has at most this, which is less than a request's headers.
 SMALL_ROW_BYTES = 512
+# The columns of a table of stretches, which are consecutive rows of one chunk.
+ROW, COUNT, TARGET = range(3)
 
 
 @dataclass
 class _Held:
-    """A shard's verified index, which outlasts its map. The kernels point into all of this."""
+    """A shard's verified index, which outlasts its map."""
 
     edges: Array
     version: bytes
     mapped: Mapped | None = None
-    states: Array | None = None
 
 
-class MappedArray:
-    """One array's tables. `tail` is its columns there: its own, and its `next_obs`'s."""
+class MappedArray(Column):
+    """One array's shards. `tail` is its columns there: its own, and its `next_obs`'s."""
 
     def __init__(self, spec: ArraySpec, tail: Sequence[Array]) -> None:
+        super().__init__(spec, tail)
         self.spec = spec
-        self.shards = np.zeros((0, 4), np.int64)
         self.held: dict[int, _Held] = {}
-        shifts = spec.chunk_rows.bit_length() - 1, spec.shard_rows.bit_length() - 1
-        in_tail = (len(tail[0]), tail[0].ctypes.data, tail[-1].ctypes.data) if tail else (0, 0, 0)
-        self.layout = np.array([spec.row_bytes, *shifts, shard.body_start(spec), *in_tail])
-        self._tail = tail
         _arrays.add(self)
 
-    def lacking(self, stretches: Array) -> list[int]:
-        """The shards in which some of these sorted stretches are not mapped."""
-        numbers = np.empty(len(stretches), np.int64)
-        return numbers[: gather.list_lacking(self.layout, self.shards, stretches, numbers)].tolist()
-
     def shards_of(self, stretches: Array) -> list[int]:
-        return _distinct(stretches[:, gather.ROW] // self.spec.shard_rows).tolist()
-
-    def stored_chunk(self, row: int) -> Array:
-        number, offset = divmod(row, self.spec.shard_rows)
-        held, chunk = self.held[number], offset // self.spec.chunk_rows
-        assert held.mapped is not None
-        return held.mapped.content[held.edges[chunk] : held.edges[chunk + 1]]
+        return _distinct(stretches[:, ROW] // self.spec.shard_rows).tolist()
 
     def enter(self, number: int, mapped: Mapped) -> None:
-        if number >= len(self.shards):
-            grown = np.zeros((number + number // 8 + 64, 4), np.int64)
-            grown[: len(self.shards)] = self.shards
-            self.shards = grown
-        self.unmap(number)
         held = self.held[number]
-        held.mapped, held.states = mapped, np.zeros(len(held.edges) - 1, np.uint8)
+        is_present = np.zeros(len(held.edges) - 1, np.uint8)
         firsts = held.edges.searchsorted(mapped.bounds[:, 0]).tolist()
         ends = held.edges.searchsorted(mapped.bounds[:, 1], "right").tolist()
         for first, end in zip(firsts, ends, strict=True):
-            held.states[first : max(end - 1, 0)] = gather.PRESENT
-        tables = held.edges.ctypes.data, held.states.ctypes.data
-        self.shards[number] = mapped.content.ctypes.data, len(held.states), *tables
+            is_present[first : max(end - 1, 0)] = True
+        self.point_at(number, mapped.content, held.edges, is_present)
+        held.mapped = mapped
 
     def unmap(self, number: int) -> None:
-        self.shards[number : number + 1] = 0
-        self.held[number].mapped = self.held[number].states = None
+        self.forget(number)
+        self.held[number].mapped = None
 
     def drop(self, number: int) -> None:
-        self.shards[number : number + 1] = 0
+        self.forget(number)
         self.held.pop(number, None)
 
 
@@ -197,7 +179,7 @@ class Mapper:
         head = self._head(spec, number)
         if held is None:
             return head
-        rows, first = job.stretches[:, gather.ROW], number * spec.shard_rows
+        rows, first = job.stretches[:, ROW], number * spec.shard_rows
         lo, hi = rows.searchsorted([first, first + spec.shard_rows])
         chunks = _distinct((rows[lo:hi] - first) // spec.chunk_rows)
         if chunks[-1] >= len(held.edges) - 1:

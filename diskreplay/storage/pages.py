@@ -1,7 +1,7 @@
 """Page files: the parts of a large index that are read only when they are first needed.
 
 A file starts with the size and the CRC-32C of each of its pages. A commit holds the SHA-256 of that
-head. The pages follow, each a zstd frame and then its CRC-32C. This module does not load Numba.
+head. The pages follow, each a zstd frame and then its CRC-32C.
 """
 
 import hashlib

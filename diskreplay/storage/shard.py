@@ -15,7 +15,6 @@ from diskreplay.backends.backend import Bytes
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.native import maps
-from diskreplay.native.intrinsics import call, crc32c, kernel, memcpy, store32
 from diskreplay.storage.array import ArraySpec
 
 CRC_BYTES = 4
@@ -125,37 +124,13 @@ def _crc_holds(stored: bytes) -> bool:
 def encode_chunks(spec: ArraySpec, rows: Array) -> tuple[Bytes, Array]:
     """Whole chunks, encoded end to end, and the size of each."""
     chunks = np.ascontiguousarray(rows).reshape(-1, spec.chunk_rows, *rows.shape[1:])
-    if (encoder := spec.encoder()) is None:
+    if spec.format is None:
         packed = [_with_crc(spec.codec.encode(chunk)) for chunk in chunks]
         return b"".join(packed), np.array([len(chunk) for chunk in packed], np.int64)
-    # One call for all chunks: taking the GIL back after each would stall behind the trainer.
-    room = spec.chunk_bytes + spec.chunk_bytes // 128 + 128
-    body, sizes = _room_for(room * len(chunks)), np.empty(len(chunks), np.int64)
-    end = _encode(chunks.ctypes.data, spec.chunk_bytes, room, body.ctypes.data, sizes, *encoder)
-    if end < 0:
-        raise MemoryError(f"{spec.codec.name} could not compress a chunk of {spec.path}")
-    return body[:end], sizes
+    sizes = spec.format.encode(chunks, body := _room_for(spec.format.room * len(chunks)))
+    return body[: sizes.sum()], sizes
 
 
 def _room_for(size: int) -> Array:
     """Only a large field that was added to a store of small ones has shards too large for RAM."""
     return np.empty(size, np.uint8) if size < _LARGEST_IN_HEAP else maps.scratch_bytes(None, size)
-
-
-@kernel
-def _encode(
-    source: int, size: int, room: int, body: int, sizes: Array, pack: int, context: int, option: int
-) -> int:
-    end = 0
-    for chunk in range(len(sizes)):
-        start, stored = source + chunk * size, size
-        if pack:
-            stored = call(pack, context, body + end, room - CRC_BYTES, start, size, option)
-        else:
-            memcpy(body + end, start, size)
-        if stored < 0:
-            return -1
-        store32(body + end + stored, crc32c(body + end, stored))
-        sizes[chunk] = stored + CRC_BYTES
-        end += stored + CRC_BYTES
-    return end

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.index.links import BEGINS, BEGINS_ON_FINAL_OBS, CUTS_PREVIOUS
+from diskreplay.index.records import BEGINS, BEGINS_ON_FINAL_OBS, CUTS_PREVIOUS
 from diskreplay.schema.schema import Schema
 
 _CUTTING = (

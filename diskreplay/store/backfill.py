@@ -13,7 +13,7 @@ from diskreplay.codecs.settings import MAX_GROUP
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.index.table import Table, in_blocks
 from diskreplay.native.maps import scratch_array
-from diskreplay.sampling.window import Fields
+from diskreplay.sampling.reading import Fields
 from diskreplay.schema.casts import column_length
 from diskreplay.schema.field import Field, held_bytes, is_lossy, item_bytes, varies
 from diskreplay.schema.schema import Schema

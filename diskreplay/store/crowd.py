@@ -3,7 +3,7 @@
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.index.links import ENDING
+from diskreplay.index.records import ENDING
 
 
 class Crowd:

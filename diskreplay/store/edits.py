@@ -1,6 +1,7 @@
 """The calls that change or remove stored steps."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from diskreplay.schema.casts import cast_column
 from diskreplay.schema.field import Field, is_number
 from diskreplay.store.expiry import Expiry
 from diskreplay.store.state import State
-from diskreplay.store.store import Guard, Store
+from diskreplay.store.store import Store
 
 
 def checked_priorities(ids: Any, values: Any) -> tuple[Array, Array]:
@@ -141,7 +142,7 @@ def resize(store: Store, capacity: int | None) -> None:
                     state.index.counters[r.THRESHOLD] = r.NO_THRESHOLD
 
 
-def editing(store: Store) -> Guard:
+def editing(store: Store) -> AbstractContextManager[State]:
     """An edit checks its input in a reading block, so a refusal leaves nothing to commit."""
     store.require_writer()
     store.faults.raise_fatal()

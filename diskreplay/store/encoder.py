@@ -16,9 +16,7 @@ from diskreplay.codecs.lossy import LossyCodec
 from diskreplay.codecs.settings import MAX_GROUP
 from diskreplay.errors import CorruptionError
 from diskreplay.index import records as r
-from diskreplay.index import runs
-from diskreplay.index.index import Index
-from diskreplay.index.links import BEGINS, ENDING
+from diskreplay.index.records import BEGINS, ENDING
 from diskreplay.native.threads import core_count
 from diskreplay.schema.field import step_bytes
 from diskreplay.schema.schema import Schema
@@ -32,12 +30,9 @@ if TYPE_CHECKING:
 def _warm_up_once() -> None:
     """Do at a recording's first step what would otherwise delay one in its middle.
 
-    The first seal loads kernels, for 25 ms. Loading kernels also leaves Python due for a full
-    collection, which stops every thread for a tenth of a second.
+    Importing a codec leaves Python due for a full collection, which stops every thread for a tenth
+    of a second.
     """
-    index, none = Index(None), np.zeros(0, np.int64)
-    runs.plan_segments(index, none, none, 2, False)
-    runs.label_steps(index, none, none)
     gc.collect()
 
 

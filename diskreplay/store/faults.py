@@ -2,7 +2,7 @@
 
 from diskreplay.backends.backend import SyncFailed
 from diskreplay.errors import LockedError, OutOfMemory, StorageError
-from diskreplay.native.signals import Shield
+from diskreplay.kernels.signals import Shield
 
 
 class Faults:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, SchemaError, StorageError, UsageError
-from diskreplay.sampling.window import Fields
+from diskreplay.sampling.reading import Fields
 from diskreplay.schema import changes
 from diskreplay.schema.field import Field, is_lossy
 from diskreplay.schema.schema import Schema, usual_field

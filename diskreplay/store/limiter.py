@@ -109,15 +109,18 @@ class Limiter:
         self._adds.note_wait()
         if missing := self._missing(state):
             raise Held(self, f"the store is {missing} steps short of min_size")
-        if (lead := self._lead(state)) <= -self._limit.slack:
+        reserved = sum(int((ids >= 0).sum()) for ids in self._store.undelivered.values())
+        if (lead := self._lead(state) - reserved) <= -self._limit.slack:
             raise Held(self, f"draws are {-lead:g} steps ahead of the adds")
         try:
             yield
         except NotEnoughData as error:
             self._is_starving = True
+            self.note_draw()
             raise Held(self, str(error)) from None
-        finally:
-            self._draws.note_call()
+
+    def note_draw(self) -> None:
+        self._draws.note_call()
 
     def wait_to_add(self, since: float) -> None:
         if not self._wait(self._draws, since):

@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay.batch import Array, Episode
 from diskreplay.index import records as r
-from diskreplay.index.links import BEGINS, CUTS_PREVIOUS, ENDING
+from diskreplay.index.records import BEGINS, CUTS_PREVIOUS, ENDING
 from diskreplay.schema.steps import Arrival
 from diskreplay.store.population import StorePopulation, as_batch
 from diskreplay.store.state import State

@@ -1,4 +1,4 @@
-"""What a store holds, from its newest commit's header. Loads neither Numba nor the index."""
+"""What a store holds, from its newest commit's header. It does not load the index."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

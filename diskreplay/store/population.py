@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -10,22 +11,33 @@ from diskreplay.batch import Array, Batch, Episode
 from diskreplay.conditions import Conditions
 from diskreplay.errors import UsageError
 from diskreplay.index import records as r
-from diskreplay.index.index import Steps
+from diskreplay.index.index import Index
 from diskreplay.index.priorities import Scale
 from diskreplay.index.sum_tree import SumTree
-from diskreplay.native.rng import fractions, integers
+from diskreplay.kernels import links
+from diskreplay.kernels.plans import walk
+from diskreplay.kernels.rng import fractions, integers
 from diskreplay.options import SamplerOption, Uniform
 from diskreplay.sampling import population as populations
-from diskreplay.sampling import window as windows
+from diskreplay.sampling.draw import Draw
 from diskreplay.sampling.eligible import Eligible
 from diskreplay.sampling.groups import Groups
 from diskreplay.sampling.holes import Holes
 from diskreplay.sampling.large_groups import LargeGroups
 from diskreplay.sampling.members import Members
-from diskreplay.sampling.population import Ceiling, Drawn, Masses, Population, Proposer, Take
-from diskreplay.sampling.sampler import DrawState
-from diskreplay.sampling.scope import Scope, Subset, are_whole, episodes_in, everything, ranked
-from diskreplay.sampling.window import Fields, Reach, Window, WindowOptions, picks_of
+from diskreplay.sampling.plan import Plan
+from diskreplay.sampling.population import Masses, Population, Proposer
+from diskreplay.sampling.reading import Fields, Reach, Reading, checked_fields
+from diskreplay.sampling.scope import (
+    Scope,
+    Subset,
+    are_whole,
+    episodes_in,
+    everything,
+    have_windows,
+    ranked,
+)
+from diskreplay.sampling.state import Ceiling, DrawState
 from diskreplay.schema.field import Field, step_bytes
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.storage import ragged
@@ -39,9 +51,9 @@ if TYPE_CHECKING:
 Kind = TypeVar("Kind", bound=Batch)
 Value = TypeVar("Value")
 
-_SIMPLE = {int, float, str, type(None)}
+_MOST_PLANS = 64
+_UNIFORM = Uniform()
 _ELIGIBLE_TREES = 2
-_FLAGS_AS_MASK = np.arange(256) & r.LIVE != 0
 
 
 class StorePopulation(Population):
@@ -49,6 +61,9 @@ class StorePopulation(Population):
 
     A connector's reader goes through the hot cache, runs no connectors and counts no uses.
     """
+
+    index: Index
+    shown: Schema | None = None  # The fields as a projection shows them.
 
     def __init__(
         self,
@@ -62,17 +77,19 @@ class StorePopulation(Population):
         self.subset = subset = subset and _in_lineage(subset, state)
         self.for_connector = for_connector
         self.draws = draws or (state.draws.for_connectors() if for_connector else state.draws)
+        self.mark = self.draws.mark  # type: ignore[method-assign]
         self.quota = None if for_connector else store.quota
         self.links = [] if for_connector else store.chain.on_sample
         self.names_episodes = subset is not None and subset.names_episodes
         self._filter = Filter(store, state, subset) if subset and subset.conditions else None
         self._memos: dict[object, tuple[object, Any]] = {}
+        self.plans: dict[Reading, Plan] = {}
         self._members: dict[int, Members] = {}
         self._eligible: dict[object, Eligible] = {}  # The most recently used is last.
 
     @property
     def sampler(self) -> SamplerOption:
-        return self.state.config.sampler or Uniform()
+        return self.state.config.sampler or _UNIFORM
 
     @property
     def scope(self) -> Scope:
@@ -83,7 +100,7 @@ class StorePopulation(Population):
 
     @property
     def size(self) -> int:
-        return len(self.index) if self.subset is None else self.scope.size
+        return self.index.counters.item(r.LIVE_STEPS) if self.subset is None else self.scope.size
 
     @property
     def is_large(self) -> bool:
@@ -92,13 +109,19 @@ class StorePopulation(Population):
 
     @property
     def schema(self) -> Schema:
-        return self.state.require_schema()
+        return self.shown or self.state.require_schema()
 
     def narrowed(
         self, last: int | None, episodes: Array | None, where: Conditions = ()
     ) -> "StorePopulation":
         subset = Subset(last, episodes, self.subset, where)
         return StorePopulation(self.store, self.state, subset, self.draws, self.for_connector)
+
+    def projected(self, schema: Schema) -> "StorePopulation":
+        """The same steps with only some fields, whose floats may be wider."""
+        twin = copy(self)
+        twin.shown, twin.plans = schema, self._memo("projected", schema, dict)
+        return twin
 
     def for_connectors(self) -> "StorePopulation":
         """The same steps, as a connector reads them."""
@@ -107,7 +130,7 @@ class StorePopulation(Population):
         return twin
 
     def fields(self) -> dict[str, Field]:
-        return dict(self.state.known_fields)
+        return dict(self.shown.fields if self.shown else self.state.known_fields)
 
     def ids(self) -> Array:
         positions = self.scope.positions(self.index)
@@ -120,9 +143,12 @@ class StorePopulation(Population):
         return self._within(self.index.find(ids))
 
     def proposer(self) -> Proposer:
-        (lo, hi, size, members, _), generator = self.scope, self.draws.generator
+        index, generator = self.index, self.draws.generator
+        if self.subset is None:
+            return partial(integers, generator, index.counters.item(r.HEAD), index.steps.count)
+        lo, hi, size, members, _ = self.scope
         if members is None:
-            return lambda count: integers(generator, lo, hi, count)
+            return partial(integers, generator, lo, hi)
         return lambda count: members[integers(generator, 0, size, count)]
 
     def at_ranks(self, ranks: Array) -> Array:
@@ -137,9 +163,10 @@ class StorePopulation(Population):
         tree, generator = self.index.priorities.tree(alpha, eps), self.draws.generator
 
         def propose(count: int) -> Array:
-            return self._within(tree.find(fractions(generator, count)))
+            found = tree.find(fractions(generator, count))
+            return found if self.subset is None else self._within(found)
 
-        return Masses(tree.leaves, tree.least, propose if tree.total else None)
+        return tree.leaves, tree.least, propose if tree.total else None
 
     def ceiling(self) -> int:
         return self.index.next_id
@@ -175,7 +202,9 @@ class StorePopulation(Population):
         return [index.describe(positions[scope.holds(positions)]).ids for positions in live]
 
     def allow(self, reach: Reach) -> None:
-        if (reach.back or reach.ahead) and self.state.keeping.rule == r.STEP_RESERVOIR:
+        if (reach.back or reach.ahead) and getattr(
+            self.state.config.eviction, "unit", ""
+        ) == "step":
             raise UsageError(
                 "Reservoir(unit='step') keeps scattered steps, so it has no windows, sequences or "
                 "episodes to draw; use Reservoir(unit='episode')"
@@ -183,15 +212,11 @@ class StorePopulation(Population):
 
     def is_whole(self, places: Array, reach: Reach) -> Array:
         self.allow(reach)
-        return windows.whole(self.index, self._within(places), reach)
-
-    def screen(self, candidates: Array, reach: Reach) -> tuple[Array, Array]:
-        self.index.load_around(candidates, reach.back, reach.ahead, reach.across)
-        return candidates, self.index.steps.data
+        return have_windows(self.index, self._within(places), reach)
 
     def eligible(self, reach: Reach) -> Array:
         positions = self.scope.positions(self.index)
-        return positions[windows.whole(self.index, positions, reach)]
+        return positions[have_windows(self.index, positions, reach)]
 
     def eligible_proposer(self, reach: Reach, scale: Scale | None) -> Proposer | None:
         tree, generator = self.eligible_tree(reach, scale), self.draws.generator
@@ -219,32 +244,33 @@ class StorePopulation(Population):
         groups.update(self.index, self.scope, lambda at: self.store.read_columns([by], at)[by])
         return groups
 
-    def window(self, options: WindowOptions) -> Window:
-        """Checking the options costs as much as a small draw, so the usual ones are remembered."""
-        schema, kinds = self.schema, tuple(map(type, options))
-        if not _SIMPLE.issuperset(kinds):
-            return Window(schema, options)
-        return self._memo("window", (schema, options, kinds), lambda: Window(schema, options))
+    def plan(self, reading: Reading) -> Plan:
+        plan, plans = self.plans.get(reading), self.plans
+        if plan is None or plan.schema is not (self.shown or self.state.schema):
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            plan = plans[reading] = Plan(self.schema, self.state.require_schema(), reading)
+        return plan
 
     def walk(self, starts: Array, reach: Reach) -> Array:
-        return windows.walk(self.index, starts, reach)
+        return walk(self.index, starts, reach.back, reach.ahead, reach.across)
 
-    def read_windows(self, places: Array, window: Window) -> Batch:
-        steps, picks, discounts, valid = window.locate(self.index, places)
-        columns = self.store.read(picks, self._is_hot())
-        window.finish(columns)
-        batch = self._as_batch(Batch, columns, steps)
-        batch.discounts, batch.valid = discounts, valid
-        batch.n_step, batch.gamma = window.n_step, window.gamma
-        return batch
+    def read(self, places: Array, reading: Reading) -> Batch:
+        plan, rows = self.plans.get(reading), self.store.rows()
+        if plan is None or plan.schema is not (self.shown or self.state.schema):
+            plan = self.plan(reading)
+        if self.for_connector or (self.subset is not None and self._is_hot()):
+            return plan.read(self.index, places, rows.read_hot, Batch)
+        # A bucket's cache may take a map away as soon as the lock is let go.
+        rows.postponed = self.postponed if self.store.backend.is_local else None
+        try:
+            return plan.read(self.index, places, rows.read, Batch)
+        finally:
+            rows.postponed = None
 
-    def read_steps(self, places: Array, names: list[str], mark_firsts: bool = False) -> Batch:
-        steps = self.index.describe(places)
-        columns = self.store.read(picks_of(self.schema, names, steps), self._is_hot())
-        batch = self._as_batch(Batch, columns, steps)
-        if mark_firsts and "is_first" not in batch:
-            batch["is_first"] = steps.flags & r.FIRST != 0
-        return batch
+    def fetch(self, places: Array, reading: Reading) -> list[Any]:
+        refs = {} if self._is_hot() else self.plan(reading).locate(self.index, places)[0]
+        return self.store.rows().hold(refs, is_lasting=False) if refs else []
 
     def hold(self, ids: Array, names: list[str], reach: Reach | None) -> object:
         positions = self.index.find(ids)
@@ -255,12 +281,12 @@ class StorePopulation(Population):
             segments = self.index.describe(positions).refs >> (self.index.segment_shift + 1)
             positions = positions[np.unique(segments, return_index=True)[1]]
         elif reach.back or reach.ahead:  # Only the steps at a block's edges lead out of it.
-            near = windows.walk(self.index, positions, Reach(1, 1, across=reach.across))
+            near = self.walk(positions, Reach(1, 1, across=reach.across))
             leads_out = ((near >= 0) & ~np.isin(near, positions)).any(axis=1)
-            margins = windows.walk(self.index, positions[leads_out], reach)
+            margins = self.walk(positions[leads_out], reach)
             positions = np.append(positions, margins[margins >= 0])
-        picks = picks_of(self.schema, names, self.index.describe(positions))
-        return self.store.hold(picks, is_lasting=True)
+        refs = self.store.refs([n for n in names if n not in self.index.mutable], positions)
+        return self.store.rows().hold(refs, is_lasting=True) if refs else []
 
     def stores(self) -> list["Store"]:
         return [self.store]
@@ -328,15 +354,40 @@ class StorePopulation(Population):
         hot = self.for_connector or self.subset is not None or not is_scan
         return self._read_episode(record, fields, hot)
 
-    def draw(self, n: int, take: Take) -> "_StoreDraw":
-        if self.for_connector or self.store.limiter is None:
-            return _StoreDraw(self, *take(self, n))
-        with self.store.limiter.drawing(self.state):
-            return _StoreDraw(self, *take(self, n))
+    def choose(self, request: Any, n: int, beta: Any) -> Draw:
+        store = self.store
+        if self.quota is not None and not len(self.quota):
+            for ids in list(store.undelivered.values()):
+                self.quota.claim_reserved(ids)
+        if self.for_connector or store.limiter is None:
+            return Draw(self, request, n, beta)
+        with store.limiter.drawing(self.state):
+            return Draw(self, request, n, beta)
 
-    def release(self) -> None:
-        if self.quota is not None:
-            self.quota.release()
+    def connect(self, drawn: Any) -> Any:
+        self.store.chain.rebind()
+        return connect(self.links, drawn)
+
+    def count_uses(self, places: Array, ids: Array | None) -> None:
+        store, index = self.store, self.index
+        if self.for_connector:
+            return
+        if ids is not None:
+            with store.reading():  # A connector may have added steps.
+                places = index.find(ids)
+        while not links.count_uses(index, places, store.is_writable):
+            index.uses.load_wanted()
+        if store.is_writable:
+            self.state.is_dirty = True
+            if self.links or store.limiter or self.quota is not None:
+                store.note_draw(places)
+
+    def reserve(self, draw: object, ids: Array | None) -> None:
+        store = self.store
+        if ids is None:
+            store.undelivered.pop(draw, None)
+        elif not self.for_connector and (store.quota is not None or store.limiter):
+            store.undelivered[draw] = ids
 
     def _id_at(self, position: int) -> int:
         return int(self.index.describe(np.array([position])).ids[0])
@@ -365,19 +416,15 @@ class StorePopulation(Population):
         return np.where(self.scope.holds(positions), positions, -1)
 
     def _read_episode(self, record: int, fields: Fields, hot: bool) -> Episode:
-        steps = self.index.describe(self.index.episode_positions(np.array([record])))
-        columns = self.store.read(picks_of(self.schema, self.schema.select(fields), steps), hot)
-        episode, entry = self._as_batch(Episode, columns, steps), self.index.episodes.data[record]
+        index, rows = self.index, self.store.rows()
+        plan = self.plan(Reading(fields=checked_fields(fields)))
+        positions = index.episode_positions(np.array([record]))
+        episode = plan.read(index, positions, rows.read_hot if hot else rows.read, Episode)
+        entry, flags = index.episodes.data[record], index.steps.data["flags"][positions]
         episode.id, episode.ended = int(entry["id"]), r.ENDINGS[entry["ended"]]
         episode.metadata = self.state.metadata_of(episode.id)
-        episode.gaps = np.flatnonzero(steps.flags[1:] & r.GAP_BEFORE) + 1
+        episode.gaps = np.flatnonzero(flags[1:] & r.GAP_BEFORE) + 1
         return episode
-
-    def _as_batch(self, kind: type[Kind], columns: Columns, steps: Steps) -> Kind:
-        batch = as_batch(kind, self.schema, columns)
-        batch.ids, batch.episode_ids = steps.ids, steps.episodes
-        batch.mask = _FLAGS_AS_MASK.take(steps.flags)
-        return batch
 
     def _is_hot(self) -> bool:
         """A view is worth caching when it fits, and its chunks cost something to get."""
@@ -402,24 +449,6 @@ def _in_lineage(subset: Subset, state: State) -> Subset:
     return Subset(subset.last, episodes, parent, subset.where)
 
 
-class _StoreDraw:
-    def __init__(self, population: StorePopulation, drawn: Drawn, positions: Array) -> None:
-        self._population, self._drawn, self._positions = population, drawn, positions.ravel()
-        self._ids = ids_in(drawn)
-        # A connector may change the store, and so may an earlier draw of the same mix.
-        self._version = population.index, population.index.version
-
-    def connect(self) -> Drawn:
-        if not (links := self._population.links):
-            return self._drawn
-        self._population.store.chain.rebind()
-        return connect(links, self._drawn)
-
-    def count(self) -> None:
-        if not self._population.for_connector:
-            self._population.store.count_uses(self._ids, self._positions, self._version)
-
-
 def as_batch(kind: type[Kind], schema: Schema, columns: Columns) -> Kind:
     """Nest flat columns into a batch, padding the ragged ones."""
     lengths = {}
@@ -432,15 +461,7 @@ def as_batch(kind: type[Kind], schema: Schema, columns: Columns) -> Kind:
     return batch
 
 
-def ids_in(drawn: Drawn) -> Array:
-    """A flat copy of the ids that count as drawn, which those of a burn-in do not."""
-    if type(drawn) is list:
-        return np.concatenate([episode.ids for episode in drawn])
-    batch: Any = drawn
-    return (batch.ids[:, batch.burn_in :] if batch.burn_in else batch.ids).flatten()
-
-
-def connect(links: list[connectors.Link], drawn: Any) -> Any:
+def connect(chain: list[connectors.Link], drawn: Any) -> Any:
     if isinstance(drawn, list):
-        return [connectors.run(links, episode) for episode in drawn]
-    return connectors.run(links, drawn)
+        return [connectors.run(chain, episode) for episode in drawn]
+    return connectors.run(chain, drawn)

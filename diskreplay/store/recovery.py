@@ -7,7 +7,7 @@ from dataclasses import replace
 from diskreplay.backends.backend import COMMITS, FOLDER, Backend
 from diskreplay.backends.registry import open_backend
 from diskreplay.errors import CorruptionError, UsageError
-from diskreplay.native.rng import derive_seed
+from diskreplay.kernels.rng import derive_seed
 from diskreplay.options import Config, Request
 from diskreplay.storage.commit import FORMAT_VERSION
 from diskreplay.storage.log import Log, Note

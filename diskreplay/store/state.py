@@ -16,9 +16,10 @@ from diskreplay.index import persistence, runs
 from diskreplay.index import records as r
 from diskreplay.index.index import Index, Keeping
 from diskreplay.index.priorities import Scale
-from diskreplay.native.rng import derive_seed
+from diskreplay.kernels.rng import derive_seed
+from diskreplay.kernels.runs import successors_among
 from diskreplay.options import Config, Prioritized, Reservoir
-from diskreplay.sampling.sampler import DrawState
+from diskreplay.sampling.state import DrawState
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Catalog, Segment, bounded
@@ -250,7 +251,7 @@ class State:
         positions = self.tail_positions(0 if whole else unsaved_from)
         if self.tail and len(positions):
             slots = self.index.steps.data["row"][positions] - TAIL
-            blobs |= self.tail.capture(slots, runs.successors_among(self.index, positions))
+            blobs |= self.tail.capture(slots, successors_among(self.index.steps, positions))
         header = {
             "store": self.uid,
             "number": self.number + 1,

@@ -1,21 +1,19 @@
 """An open store: the one owner of its state."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from diskreplay.backends.backend import Backend, Hold, MissingObject
+from diskreplay.backends.backend import Backend, MissingObject
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.index.records import COUNTERS, SAMPLED
-from diskreplay.native.rng import derive_seed
-from diskreplay.native.signals import Shield
+from diskreplay.index.records import COUNTERS
+from diskreplay.kernels.rng import derive_seed
+from diskreplay.kernels.signals import Guard, Shield
 from diskreplay.options import Request
 from diskreplay.sampling.quota import Quota
-from diskreplay.sampling.window import Picks, picks_of
 from diskreplay.schema.field import item_bytes, varies
 from diskreplay.schema.schema import Columns
 from diskreplay.storage.cache import HotCache
@@ -31,42 +29,19 @@ from diskreplay.store.writer import Writer
 
 Result = TypeVar("Result")
 
+Block = Callable[[], AbstractContextManager[State]]
+
 _TOTALS = "added", "evicted", "deleted", "sampled"
-
-
-class Guard:
-    """A block in which one thread has the state to itself, and signal handlers wait."""
-
-    __slots__ = "_lock", "_settle", "_shield", "_state"
-
-    def __init__(self, lock: threading.RLock, shield: Shield, settle: Callable[[], State]) -> None:
-        self._lock, self._shield, self._settle = lock, shield, settle
-
-    def __enter__(self) -> State:
-        self._shield.__enter__()
-        try:
-            self._lock.acquire()
-            try:
-                self._state = self._settle()
-            except BaseException:
-                self._lock.release()
-                raise
-        except BaseException:
-            self._shield.__exit__()
-            raise
-        return self._state
-
-    def __exit__(self, error: object, *details: object) -> None:
-        if self._shield.guards_changes and error is None:
-            self._state.is_dirty = True
-        self._lock.release()
-        self._shield.__exit__()
 
 
 class Store:
     """The state is reached only through `reading` and `changing`, which may nest.
 
     Attributes:
+        reading: `with store.reading() as state` takes the lock, holds signal handlers back, and
+            gives the state with every step added.
+        changing: the same, and the next commit is due if the block succeeds.
+        undelivered: the ids that draws have reserved, if there is a limit that they count against.
         copy_seed: 0 in the store that was opened, and tells its pickled and forked copies apart.
         writer: None in a reader, and once closed.
         servers: those that feed it. They are closed before it is.
@@ -81,11 +56,12 @@ class Store:
         # A writer's tail has the other half of the budget.
         self.cache = HotCache(request.cache_bytes // (2 if self.is_writable else 1))
         self._state = state
-        self._read_shield = Shield()
+        self.reading: Block = Guard(self.lock, Shield(), self._settle)
+        self.changing: Block = Guard(self.lock, self.faults.shield, self._settle)
+        self.undelivered: WeakKeyDictionary[object, Array] = WeakKeyDictionary()
         self._has_news = False  # Since the last `refresh`.
         self._rows: RowReader | None = None
         self._rows_serve: tuple[object, ...] = ()
-        self._holds: list[Hold] | None = None
         self._decoded_earlier = 0
         # By schema, segment and its live steps.
         self._varying_bytes: dict[tuple[object, int, int], int] = {}
@@ -96,14 +72,6 @@ class Store:
         self.servers: list[Any] = []
         self.chain.keeps_snapshots = self.is_writable and request.flush_every is not None
         self.writer = Writer(self, state) if self.is_writable else None
-
-    def reading(self) -> Guard:
-        """Take the lock, hold signal handlers back, and give the state with every step added."""
-        return Guard(self.lock, self._read_shield, self._settle)
-
-    def changing(self) -> Guard:
-        """As `reading`, and the next commit is due if the block succeeds."""
-        return Guard(self.lock, self.faults.shield, self._settle)
 
     def run(self, read: Callable[[State], Result]) -> Result:
         """Call `read` in a `reading` block. A reader that misses an object catches up and tries
@@ -147,34 +115,30 @@ class Store:
 
     # For callers inside a block
 
-    def read(self, picks: Picks, hot: bool = False) -> Columns:
-        """Flat columns, in which ragged values are still objects. `hot` uses the hot cache."""
-        if self._holds is not None:
-            self._holds += [] if hot else self.hold(picks, is_lasting=False)
-            return {}
-        values = self._row_reader().read(picks.refs, hot)
-        for name, positions in picks.positions.items():
-            values[name] = self._state.index.mutable[name].read(positions)
-            values[name][positions < 0] = 0
-        return values
-
-    def hold(self, picks: Picks, is_lasting: bool) -> list[Hold]:
-        return self._row_reader().hold(picks.refs, is_lasting) if picks.refs else []
-
-    @contextmanager
-    def only_holding(self, holds: list[Hold]) -> Iterator[None]:
-        """A block in which `read` gives no columns, but adds their fetches to `holds`."""
-        before, self._holds = self._holds, holds
-        try:
-            yield
-        finally:
-            self._holds = before
+    def rows(self) -> RowReader:
+        """The reader of stored fields, ready for a read."""
+        state = self._state
+        serve = state.catalog, state.schema, state.tail, len(state.catalog.specs)
+        if self._rows is None or serve != self._rows_serve:
+            schema = state.require_schema()
+            assert state.tail is not None
+            self._decoded_earlier = self._chunks_decoded()
+            self._rows = RowReader(self.backend, state.catalog, schema, state.tail, self.cache)
+            self._rows_serve = serve
+        if not self.backend.is_local:
+            self._rows.release_revoked()
+        return self._rows
 
     def read_columns(self, names: list[str], positions: Array, hot: bool = False) -> Columns:
-        state = self._state
-        return self.read(
-            picks_of(state.require_schema(), names, state.index.describe(positions)), hot
-        )
+        """Flat columns of live steps, in which ragged values are still objects."""
+        rows, mutable = self.rows(), self._state.index.mutable
+        refs = self.refs([name for name in names if name not in mutable], positions)
+        values = rows.read_hot(refs) if hot else rows.read(refs)
+        return values | {name: mutable[name].read(positions) for name in names if name in mutable}
+
+    def refs(self, names: list[str], positions: Array) -> dict[str, Array]:
+        own, schema = self._state.index.describe(positions).refs, self._state.require_schema()
+        return {name: own | 1 if name in schema.predecessors else own for name in names}
 
     def read_encoded(self, names: list[str], positions: Array, lossy: Collection[str]) -> Columns:
         """Columns to be stored again. The `lossy` ones come as frames, so that no pixel changes."""
@@ -182,30 +146,16 @@ class Store:
         return {n: self.read_frames(n, positions) if n in lossy else columns[n] for n in names}
 
     def read_frames(self, name: str, positions: Array) -> Array:
-        picks = picks_of(
-            self._state.require_schema(), [name], self._state.index.describe(positions)
-        )
-        return self._row_reader().read_frames(name, picks.refs[name])
+        return self.rows().read_frames(name, self.refs([name], positions)[name])
 
-    def count_uses(self, ids: Array, positions: Array, version: tuple[object, int]) -> None:
-        """Count a draw, whose positions hold if the index is still at that version."""
-        state = self._settle()
-        if version != (state.index, state.index.version):
-            positions = state.index.find(ids)
-        if not self.is_writable:
-            self.count_reads(int(np.count_nonzero(positions >= 0)))
-            return
-        state.index.count_uses(positions)
-        state.is_dirty = True
-        if self.chain.on_sample:
-            self.chain.take_snapshots(self.chain.on_sample)
+    def note_draw(self, positions: Array) -> None:
+        """A writer has counted a draw. Its steps leave if they have no use left."""
+        self.chain.take_snapshots(self.chain.on_sample)
+        if self.limiter:
+            self.limiter.note_draw()
         if self.quota is not None:
-            with self.changing():
+            with self.changing() as state:
                 state.remove_used_up(positions[positions >= 0])
-
-    def count_reads(self, count: int) -> None:
-        """A reader counts only how many steps it has drawn."""
-        self._state.index.counters[SAMPLED] += count
 
     def stats(self, state: State) -> dict[str, float]:
         counts, only_pinned = (
@@ -317,8 +267,7 @@ class Store:
         total = len(state.index) * sum(item_bytes(f) for f in fields.values() if not varies(f))
 
         def measure(positions: Array) -> int:
-            refs = picks_of(state.require_schema(), names, state.index.describe(positions)).refs
-            return sum(self._row_reader().value_bytes(name, refs[name]) for name in names)
+            return sum(map(self.rows().value_bytes, names, self.refs(names, positions).values()))
 
         if not names:
             return total
@@ -332,17 +281,6 @@ class Store:
 
     def _chunks_decoded(self) -> int:
         return self._decoded_earlier + (self._rows.chunks_decoded if self._rows else 0)
-
-    def _row_reader(self) -> RowReader:
-        state = self._state
-        serve = state.catalog, state.schema, state.tail
-        if self._rows is None or serve != self._rows_serve:
-            schema = state.require_schema()
-            assert state.tail is not None
-            self._decoded_earlier = self._chunks_decoded()
-            self._rows = RowReader(self.backend, state.catalog, schema, state.tail, self.cache)
-            self._rows_serve = serve
-        return self._rows
 
 
 def _counters(state: State) -> dict[str, int]:

@@ -8,11 +8,11 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.index import links
 from diskreplay.index import records as r
 from diskreplay.index.digests import digest_rows
-from diskreplay.index.links import CUTS_PREVIOUS, ENDING
+from diskreplay.index.records import CUTS_PREVIOUS, ENDING
 from diskreplay.index.undo import undone_on_failure
+from diskreplay.kernels import links
 from diskreplay.schema.schema import Schema
 from diskreplay.schema.steps import Arrival, Name
 from diskreplay.store.state import State
@@ -140,8 +140,7 @@ class Streams:
         return awaits == r.YES
 
     def note_resets(self, owners: Array) -> None:
-        streams = self._index.streams
-        links.note_resets(streams.data, streams.dirty.bits, owners)
+        self._index.linker().note_resets(owners)
 
 
 def endings_and_digests(

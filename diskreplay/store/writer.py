@@ -13,7 +13,6 @@ from diskreplay import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.codecs.frames import copy_pixels
 from diskreplay.errors import StorageError, UsageError, reporting_memory
-from diskreplay.index import links
 from diskreplay.index import records as r
 from diskreplay.index.index import Offer
 from diskreplay.index.table import Table
@@ -540,9 +539,9 @@ class Writer:
         schema, owners = state.require_schema(), steps.owners
         events, *digests = streams.endings_and_digests(schema, columns, len(ids))
         if steps.cuts_before:
-            events[0] |= links.CUT_BEFORE
+            events[0] |= r.CUT_BEFORE
         if steps.cuts_after:
-            events[-1] |= links.CUT_AFTER
+            events[-1] |= r.CUT_AFTER
         offer = Offer(owners, events, digests[0], digests[1], steps.priorities, ids)
         state.index.place(state.keeping, offer, first, columns)
         self._cursor, state.is_dirty = stop, True

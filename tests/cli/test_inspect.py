@@ -30,7 +30,7 @@ def test_info_gives_counts_fields_and_sizes(run, store):
     assert {"checkpoints before (91 steps)", "value float16 scalar mutable - -"} < set(lines)
 
 
-def test_info_reads_neither_shards_nor_the_index_and_imports_no_numba(store):
+def test_info_reads_neither_shards_nor_the_index_and_imports_no_store(store):
     for shard in store.glob("*/c.*"):
         shard.write_bytes(b"")
     code = """
@@ -40,7 +40,7 @@ sys.argv[1:] = ["info", sys.argv[1]]
 try:
     main()
 finally:
-    print([name for name in ("numba", "zarr", "diskreplay.store.store") if name in sys.modules])
+    print([name for name in ("zarr", "diskreplay.store.store") if name in sys.modules])
 """
     lines = python(code, store).splitlines()
     assert lines[1].split()[:2] == ["steps", "91"] and lines[-1] == "[]"

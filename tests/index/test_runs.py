@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from diskreplay.index import records as r
-from diskreplay.index.runs import plan_segments, successors_among
+from diskreplay.index.runs import plan_segments
+from diskreplay.kernels.runs import successors_among
 from tests.index.support import Twins
 
 
@@ -28,7 +29,7 @@ def some_steps(seed):
 def test_a_successor_is_the_very_next_step_of_the_episode(seed):
     index, positions, ids, following = some_steps(seed)
     expected = [ids.index(following[each]) if each in following else -1 for each in ids]
-    assert successors_among(index, positions).tolist() == expected
+    assert successors_among(index.steps, positions).tolist() == expected
 
 
 @pytest.mark.parametrize("seed", range(5))

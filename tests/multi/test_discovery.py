@@ -53,4 +53,6 @@ def test_urls_are_searched_like_folders(tmp_path):
 
 def test_finding_loads_no_compiler(fleet):
     code = "import sys; from diskreplay.multi import find_stores; find_stores(sys.argv[1])"
-    assert python(f"{code}; print('numba' in sys.modules)", fleet).strip() == "False"
+    assert (
+        python(f"{code}; print('diskreplay.store.store' in sys.modules)", fleet).strip() == "False"
+    )

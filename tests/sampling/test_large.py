@@ -51,8 +51,8 @@ def draws(source):
 @pytest.mark.parametrize("sampler", [dr.Uniform(), dr.Prioritized()], ids=["uniform", "priority"])
 @pytest.mark.parametrize("kind", ["writer", "follower"])
 def test_draws_do_not_depend_on_what_was_kept_from_earlier_ones(kind, sampler, path, monkeypatch):
-    monkeypatch.setattr("diskreplay.sampling.picker._TRIAL", 1)
-    monkeypatch.setattr("diskreplay.sampling.picker._HOPELESS", 2)
+    monkeypatch.setattr("diskreplay.sampling.picker.Picker.TRIAL", 1)
+    monkeypatch.setattr("diskreplay.sampling.picker.Picker.HOPELESS", 2)
     random = np.random.default_rng(0)
     with dr.open(path, capacity=240, schema=SCHEMA, sampler=sampler, flush_every=None) as buffer:
         add(buffer, random, 70)

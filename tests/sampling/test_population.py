@@ -5,7 +5,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.sampling.picker import Picker
-from diskreplay.sampling.window import Reach, WindowOptions
+from diskreplay.sampling.reading import Reach, Reading
 from diskreplay.source import run
 from tests.support import episode
 
@@ -42,8 +42,7 @@ def check(request, tmp_path):
 
 
 def actions_at(population, places):
-    window = population.window(WindowOptions(1, 0.99, None, None, "action"))
-    return population.read_windows(places, window)["action"]
+    return population.read(places, Reading(fields=("action",)))["action"]
 
 
 def test_it_holds_its_steps_and_no_others(check):
@@ -63,7 +62,7 @@ def test_eligible_steps_are_those_whose_window_is_whole(check, ahead):
         whole = np.array([set(range(t, t + ahead + 1)) <= everywhere for t in actions])
         assert population.is_whole(places, reach).tolist() == whole.tolist()
         assert population.eligible(reach).tolist() == places[whole].tolist()
-        runs = population.read_steps(population.walk(places[whole], reach), ["action"])["action"]
+        runs = actions_at(population, population.walk(places[whole], reach))
         assert runs.tolist() == (actions[whole][:, None] + np.arange(ahead + 1)).tolist()
 
     check(test)
@@ -72,9 +71,10 @@ def test_eligible_steps_are_those_whose_window_is_whole(check, ahead):
 @pytest.mark.parametrize("is_prioritized", [False, True])
 def test_accepted_proposals_come_in_true_proportion(check, is_prioritized):
     def test(population, places, actions):
-        masses, picker = population.masses(1.0, 0.0), Picker(population, 40_000, Reach(), True)
-        assert masses.of(places).tolist() == (actions % 100 + 1).tolist()
-        assert picker.fill_by_rejection(masses.propose if is_prioritized else population.proposer())
+        masses_at, _, propose = population.masses(1.0, 0.0)
+        picker = Picker(population, 40_000, Reach(), True)
+        assert masses_at(places).tolist() == (actions % 100 + 1).tolist()
+        assert picker.fill_by_rejection(propose if is_prioritized else population.proposer())
         shares = actions % 100 + 1.0 if is_prioritized else np.ones(len(actions))
         due = 40_000 * shares / shares.sum()
         counts = (picker.picked[:, None] == places).sum(axis=0)

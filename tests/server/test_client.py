@@ -284,9 +284,9 @@ def test_an_actor_that_died_with_the_learner_is_given_up(path, address, monkeypa
         until(lambda: endings(buf) == ["cut", "open"])
 
 
-def test_an_actor_loads_no_numba_and_delivers_at_exit(path, address):
+def test_an_actor_loads_no_store_and_delivers_at_exit(path, address):
     code = "import sys, diskreplay as dr; out = dr.connect(sys.argv[1]); out.add(action=1)\n"
     with dr.open(path) as buf, buf.serve(address):
         buf.add(action=0)
-        assert python(code + "print('numba' in sys.modules)", address) == "False\n"
+        assert python(code + "print('diskreplay.store.store' in sys.modules)", address) == "False\n"
         assert actions(buf) == [[0], [1]]

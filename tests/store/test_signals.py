@@ -12,7 +12,7 @@ import pytest
 import diskreplay as dr
 from diskreplay import health
 from diskreplay.index.index import Index
-from diskreplay.native import signals
+from diskreplay.kernels import signals
 from tests.stores import SCHEMA, add_rounds, assert_windows_are_right, ticks_in
 from tools.crash_loop.workload import STREAMS, values
 

@@ -65,7 +65,7 @@ def main():
         entries = list(contestants(path, episodes))
         # The first round compiles kernels and fills the page cache, and does not count.
         times = [[timed(*entry[1:]) for entry in entries] for _ in range(rounds + 1)][1:]
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("typer", "numpy", "numba"))
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("typer", "numpy"))
     print(f"{episodes * EPISODE_STEPS:,} steps in {episodes:,} episodes. ", end="")
     print(f"Python {platform.python_version()}, {libraries}.\n")
     print(f"| Command | Median of {rounds}, s | Slowest, s |\n|---|---:|---:|")

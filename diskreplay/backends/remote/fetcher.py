@@ -19,7 +19,7 @@ from diskreplay.backends.remote.driver import Body, ranges
 from diskreplay.backends.remote.range_client import MOST_CONNECTIONS
 from diskreplay.backends.remote.replica import Claim, Replica, Spans, joined, touches, without
 from diskreplay.errors import storage_errors
-from diskreplay.native import signals
+from diskreplay.kernels import signals
 
 _REQUEST_BYTES = 4 * 2**20
 _BYTES_AT_ONCE = 64 * 2**20
@@ -196,7 +196,7 @@ def _wait(claims: list[Claim]) -> bool:
     """Wait for every part, and say whether all have arrived."""
     parts = [part for claim in claims for part in claim.parts]
     arrivals = {part.arrival for part in parts if part.arrival}
-    with signals.waiting():
+    with signals.Waiting():
         wait([arrival for arrival in arrivals if not arrival.done()])
     return not any(part.has_failed() for part in parts)
 

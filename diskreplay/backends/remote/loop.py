@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from diskreplay.backends.remote.progress import WatchfulLoop
 from diskreplay.errors import storage_errors
-from diskreplay.native import signals
+from diskreplay.kernels import signals
 
 Result = TypeVar("Result")
 Item = TypeVar("Item")
@@ -144,7 +144,7 @@ def run(job: Job[Result]) -> Result:
 
 def finish(future: Future[Result]) -> Result:
     try:
-        with signals.waiting():
+        with signals.Waiting():
             return future.result()
     finally:
         future.cancel()  # The caller may have been interrupted.

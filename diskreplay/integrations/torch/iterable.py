@@ -16,9 +16,9 @@ from diskreplay.errors import UsageError
 from diskreplay.integrations.torch.dataset import checked_options, readable
 from diskreplay.integrations.torch.samples import Transform, checked_transform, tensors
 from diskreplay.options import Epochs
-from diskreplay.sampling.pool import Share
 from diskreplay.sampling.population import Population
-from diskreplay.sampling.sampler import DrawState
+from diskreplay.sampling.schedule import Share
+from diskreplay.sampling.state import DrawState
 from diskreplay.source import run
 
 

@@ -23,7 +23,7 @@ from diskreplay.batch import Array
 from diskreplay.integrations import saves
 from diskreplay.integrations.torchrl import fields
 from diskreplay.integrations.torchrl.trajectories import Trajectories
-from diskreplay.sampling.window import Reach
+from diskreplay.sampling.reading import Reach
 from diskreplay.source import run
 
 _SAVE_FILE = "diskreplay.json"
