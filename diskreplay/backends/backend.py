@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -139,13 +140,13 @@ class Backend(Protocol):
         """
 
     def create_all(self, uploads: Iterable[Upload], created: builtins.list[str]) -> None:
-        """`create` each, in any order. Those made are added to `created`, even if one fails."""
+        """`create` each, in any order. `created` gains those made, to delete if one fails."""
 
     def replace(self, key: str, parts: Sequence[Bytes], durable: bool = True) -> None:
         """Write an object, whole or not at all, over any older one."""
 
-    def replace_all(self, uploads: Iterable[Upload]) -> None:
-        """`replace` each, in any order."""
+    def replace_all(self, *batches: Iterable[Upload]) -> None:
+        """`replace` each, in any order within a batch, once the batch before it is durable."""
 
     def delete(self, keys: Iterable[str]) -> None:
         """Remove objects. Missing ones are skipped."""
@@ -164,3 +165,17 @@ class Backend(Protocol):
 
     def abandon(self) -> None:
         """In a forked child: let go of what belongs to the parent, without unlocking it."""
+
+
+def create_together(backend: Backend, uploads: Iterable[Upload]) -> bool:
+    """Create all of some objects, or none. False if a name is taken."""
+    created: list[str] = []
+    try:
+        backend.create_all(uploads, created)
+    except BaseException as error:
+        with suppress(StorageError):
+            backend.delete(created)
+        if not isinstance(error, FileExistsError):
+            raise
+        return False
+    return True

@@ -5,12 +5,14 @@ import errno
 import fcntl
 import mmap
 import os
+import resource
 import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 
@@ -28,11 +30,14 @@ from diskreplay.backends.backend import (
 from diskreplay.batch import Array
 from diskreplay.errors import LockedError, StorageError, UsageError
 from diskreplay.native.maps import libc, map_file
+from diskreplay.native.threads import run_each
 
 LOCK = "_log/lock"
 RESERVE = "_log/reserve"
 TEMPORARY = "_log/tmp-"
 
+_MOST_SYNCS = 64
+_GROUP_BYTES = 2**25
 _UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY
 _NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
 
@@ -111,21 +116,20 @@ class LocalBackend:
         return True
 
     def create(self, key: str, parts: Sequence[Bytes]) -> None:
-        with self._doing("write", key), self._staged(key, parts, True) as staged:
-            _name_exclusively(staged, self.path(key))
+        self.create_all([Upload(key, parts)], [])
 
     def create_all(self, uploads: Iterable[Upload], created: builtins.list[str]) -> None:
-        for key, parts, _ in uploads:
-            self.create(key, parts)
+        def name(staged: str, key: str) -> None:
+            _name_exclusively(staged, self.path(key))
             created.append(key)
 
-    def replace(self, key: str, parts: Sequence[Bytes], durable: bool = True) -> None:
-        with self._doing("write", key), self._staged(key, parts, durable) as staged:
-            os.replace(staged, self.path(key))
+        self._write([uploads], name)
 
-    def replace_all(self, uploads: Iterable[Upload]) -> None:
-        for key, parts, _ in uploads:
-            self.replace(key, parts)
+    def replace(self, key: str, parts: Sequence[Bytes], durable: bool = True) -> None:
+        self._write([[Upload(key, parts)]], self._name_over, durable)
+
+    def replace_all(self, *batches: Iterable[Upload]) -> None:
+        self._write(batches, self._name_over)
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -135,7 +139,7 @@ class LocalBackend:
 
     def lock(self) -> None:
         with self._doing("write", LOCK):
-            self._make_folder(self.path(FOLDER))
+            self._sync_folders(set(), self._make_folder(self.path(FOLDER)))
             descriptor = _open_in_place(self.path(LOCK), os.O_RDWR | os.O_CREAT)
             try:
                 self._wait_for_lock(descriptor)
@@ -232,37 +236,79 @@ class LocalBackend:
                     "changes since the last commit are not saved"
                 )
 
-    @contextmanager
-    def _staged(self, key: str, parts: Sequence[Bytes], durable: bool) -> Iterator[str]:
-        """A finished temporary file, for the caller to give its name."""
-        folder = os.path.dirname(self.path(key))
-        self._make_folder(folder)
-        staged = self.path(TEMPORARY + uuid.uuid4().hex)
-        try:
-            with open(staged, "xb") as file:
-                file.writelines(parts)
-                file.flush()
-                if durable:
-                    with _syncing(self.path(key)):
-                        _sync_file(file.fileno())
-            self._confirm_lock()
-            yield staged
-            if durable:
-                _sync_folder(folder)
-        finally:
-            with suppress(OSError):
-                os.unlink(staged)
+    def _write(
+        self,
+        batches: Iterable[Iterable[Upload]],
+        name: Callable[[str, str], None],
+        durable: bool = True,
+    ) -> None:
+        """Sync files side by side, name them, and then sync each of a batch's folders once."""
+        folders: set[str] = set()
+        made: set[str] = set()
+        with closing(self._stage_all(batches, durable)) as files:
+            for file in files:
+                if file is not None:
+                    key, staged = file
+                    with self._doing("write", key):
+                        folders.add(folder := os.path.dirname(self.path(key)))
+                        made |= self._make_folder(folder)
+                        self._confirm_lock()
+                        name(staged, key)
+                elif durable:
+                    self._sync_folders(folders, made)
+                    folders, made = set(), set()
 
-    def _make_folder(self, folder: str) -> None:
-        """Make a folder durably. One that a killed writer made may never have been synced."""
+    def _stage_all(
+        self, batches: Iterable[Iterable[Upload]], durable: bool
+    ) -> Generator[tuple[str, str] | None, None, None]:
+        """Each key with a finished temporary file, and None after each batch."""
+        staged: dict[str, str] = {}
+
+        def stage(upload: Upload) -> None:
+            with self._doing("write", upload.key):
+                staged[upload.key] = path = self.path(TEMPORARY + uuid.uuid4().hex)
+                self._stage(path, *upload[:2], durable)
+
+        for group in _groups(batches):
+            try:
+                _side_by_side(stage, [upload for upload in group if upload])
+                yield from (upload and (upload.key, staged[upload.key]) for upload in group)
+            finally:
+                while staged:
+                    with suppress(OSError):
+                        os.unlink(staged.popitem()[1])
+
+    def _stage(self, path: str, key: str, parts: Sequence[Bytes], durable: bool) -> None:
+        with open(path, "xb") as file:
+            file.writelines(parts)
+            file.flush()
+            if durable:
+                with _syncing(self.path(key)):
+                    _sync_file(file.fileno())
+
+    def _name_over(self, staged: str, key: str) -> None:
+        os.replace(staged, self.path(key))
+
+    def _make_folder(self, folder: str) -> set[str]:
+        """Returns the folders whose names need a sync, as does one that a killed writer made."""
         inside = folder.startswith(self.url)
         if folder in self._synced_folders or (not inside and os.path.isdir(folder)):
-            return
-        self._make_folder(os.path.dirname(folder))
+            return set()
+        above = self._make_folder(os.path.dirname(folder))
         with suppress(FileExistsError):
             os.mkdir(folder)
-        sync_name(folder)
-        self._synced_folders.add(folder)
+        return above | {folder}
+
+    def _sync_folders(self, changed: set[str], made: set[str]) -> None:
+        """Make durable the names in the `changed` folders, and those of the `made` ones."""
+        children = {os.path.dirname(folder): folder for folder in made}
+
+        def sync(folder: str) -> None:
+            with self._doing("write", os.path.relpath(folder, self.url)):
+                _sync_folder(folder) if folder in changed else sync_name(children[folder])
+
+        _side_by_side(sync, sorted(changed | children.keys()))
+        self._synced_folders |= made
 
     @contextmanager
     def _doing(self, verb: str, key: str) -> Iterator[None]:
@@ -275,6 +321,40 @@ class LocalBackend:
                 raise FileNotFoundError(error.errno, error.strerror, key) from None
             message = f"could not {verb} {self.path(key)}: {error.strerror or error}"
             raise StorageError(error.errno, message) from error
+
+
+def _groups(batches: Iterable[Iterable[Upload]]) -> Iterator[list[Upload | None]]:
+    """As many uploads as may be in memory at once, with None after each batch."""
+    group: list[Upload | None] = []
+    size = 0
+    for batch in batches:
+        for upload in batch:
+            group.append(upload)
+            size += sum(memoryview(part).nbytes for part in upload.parts)
+            if size >= _GROUP_BYTES or len(group) >= 4 * _MOST_SYNCS:
+                yield group
+                group, size = [], 0
+        group.append(None)
+    yield group
+
+
+def _side_by_side(work: Callable[[Any], None], items: Sequence[Any]) -> None:
+    """A sync mostly waits, and a disk can serve many with one write. Each needs a descriptor."""
+    failed_syncs: list[SyncFailed] = []
+
+    def attempt(item: Any) -> None:
+        try:
+            work(item)
+        except SyncFailed as error:
+            failed_syncs.append(error)
+            raise
+
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63
+    try:
+        run_each(attempt, items, min(descriptors // 16, _MOST_SYNCS))
+    finally:
+        if failed_syncs:  # No other failure may hide one.
+            raise failed_syncs[0]
 
 
 def sync_name(path: str) -> None:

@@ -2,12 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.backends.backend import Backend, Upload
+from diskreplay.backends.backend import Backend, Upload, create_together
 from diskreplay.batch import Array
 from diskreplay.codecs.settings import Compression
 from diskreplay.errors import StorageError
@@ -58,19 +57,10 @@ class SegmentWriter:
     def write(self, fields: Callable[[int], Iterable[FieldRows]], plan: Plan) -> Segment:
         """`fields` gives the segment's fields, when told how many rows it has."""
         for _ in range(_ATTEMPTS):
-            created: list[str] = []
-            try:
-                segment = self._begin(plan)
-                self._backend.create_all(
-                    self._uploads(fields(segment.rows), plan, segment), created
-                )
+            segment = self._begin(plan)
+            # A writer that has lost the store may still fill a number. Then take the next.
+            if create_together(self._backend, self._uploads(fields(segment.rows), plan, segment)):
                 return segment
-            except BaseException as error:
-                with suppress(StorageError):
-                    self._backend.delete(created)
-                # A writer that has lost the store may still fill a number. Take the next.
-                if not isinstance(error, FileExistsError):
-                    raise
         raise StorageError(f"new shards of {self._backend.url} keep finding their names taken")
 
     def extend(self, segment: Segment, new: FieldRows, created: list[str]) -> Segment:

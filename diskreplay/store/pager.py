@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
-from diskreplay.backends.backend import Backend
+from diskreplay.backends.backend import Backend, Upload, create_together
 from diskreplay.errors import CorruptionError, StorageError
 from diskreplay.index import index as indexes
 from diskreplay.index import table as tables
@@ -164,19 +164,20 @@ class Pager:
 
     def _write(self) -> None:
         try:
-            for _, draft in self._drafts:
-                self._files.append(self._create(draft.encode()))
+            self._files = self._create([draft.encode() for _, draft in self._drafts])
         except Exception as error:
             self._error = error
 
-    def _create(self, encoded: Encoded) -> PageFile:
+    def _create(self, batch: list[Encoded]) -> list[PageFile]:
+        """All or none."""
         state = self._state
         for _ in range(_ATTEMPTS):
-            file, parts = encoded.to_file(state.next_file, born=state.number + 1)
-            state.next_file += 1
-            with suppress(FileExistsError):  # A writer that has lost the store may fill a number.
-                self._backend.create(file.key, parts)
-                return file
+            numbered = enumerate(batch, state.next_file)
+            files = [each.to_file(number, born=state.number + 1) for number, each in numbered]
+            state.next_file += len(batch)
+            # A writer that has lost the store may fill a number.
+            if create_together(self._backend, [Upload(file.key, parts) for file, parts in files]):
+                return [file for file, _ in files]
         raise StorageError(f"new pages of {self._backend.url} keep finding their names taken")
 
     def _finish(self) -> None:

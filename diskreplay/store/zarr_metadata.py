@@ -104,12 +104,9 @@ def _rewrite(backend: Backend, state: State, afresh: bool) -> None:
         for number in live if spec.row_bytes else ():
             if number not in written or spec.key(number) not in present:
                 due[number].append(name)
-    backend.replace_all(_shards(state, specs, due))
-    texts = documents(state, withheld)
-    last = {key: texts.pop(key) for key in (_LIVE_METADATA, _MANIFEST)}
-    backend.replace_all(Upload(key, [text]) for key, text in texts.items())
-    for key, text in last.items():
-        backend.replace(key, [text])
+    texts = {key: Upload(key, [text]) for key, text in documents(state, withheld).items()}
+    last = [[texts.pop(key)] for key in (_LIVE_METADATA, _MANIFEST)]
+    backend.replace_all(_shards(state, specs, due), texts.values(), *last)
 
 
 def _unchanged_segments(state: State, manifest: dict[str, Any]) -> set[int]:

@@ -150,7 +150,7 @@ def test_steps_wait_out_a_full_disk(path, address, monkeypatch):
 
     with dr.open(path) as buf, buf.serve(address), dr.connect(address) as out:
         with monkeypatch.context() as patch, pytest.raises(dr.StorageError, match="No space"):
-            patch.setattr(local.LocalBackend, "create", refuse)
+            patch.setattr(local.LocalBackend, "create_all", refuse)
             out.extend(episode(0, 5))
             out.flush()
         out.flush()

@@ -23,15 +23,15 @@ class Quota:
 
     def __init__(self, path, monkeypatch):
         self.limit, self._path = None, path
-        stage = local.LocalBackend._staged
+        stage = local.LocalBackend._stage
 
-        def staged(objects, key, parts, durable):
+        def staged(objects, file, key, parts, durable):
             size = sum(memoryview(part).nbytes for part in parts)
             if self.limit is not None and disk_use(path) + size > self.limit:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            return stage(objects, key, parts, durable)
+            return stage(objects, file, key, parts, durable)
 
-        monkeypatch.setattr(local.LocalBackend, "_staged", staged)
+        monkeypatch.setattr(local.LocalBackend, "_stage", staged)
 
     def fill(self):
         self.limit = disk_use(self._path)
@@ -230,14 +230,14 @@ def test_an_add_that_raises_has_added_nothing_and_any_other_all(
     """The tail has two halves of 14 steps, so the longest calls meet the failure halfway."""
     twin = dr.open(tmp_path / "twin", capacity=capacity, flush_every=None)
     buffer = dr.open(tmp_path / "store", capacity=capacity, flush_every=None)
-    create, is_full = local.LocalBackend.create, False
+    create, is_full = local.LocalBackend.create_all, False
 
-    def create_unless_full(backend, key, parts):
+    def create_unless_full(backend, uploads, created):
         if is_full and backend.url == buffer.url:
             raise dr.StorageError(errno.ENOSPC, "No space left")
-        create(backend, key, parts)
+        create(backend, uploads, created)
 
-    monkeypatch.setattr(local.LocalBackend, "create", create_unless_full)
+    monkeypatch.setattr(local.LocalBackend, "create_all", create_unless_full)
     refused = 0
     for turn in range(50 if size < 10 else 8):
         is_full, steps = turn > 0 and refused < 3, counted(1000 * turn, size)

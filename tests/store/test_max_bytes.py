@@ -146,7 +146,7 @@ def test_a_full_disk_at_a_blocks_end_loses_no_step(path, monkeypatch):
     with open_new(path) as buf:
         buf.extend(steps(0, 10))
         with monkeypatch.context() as patch:
-            patch.setattr(local.LocalBackend, "create", refuse)
+            patch.setattr(local.LocalBackend, "create_all", refuse)
             buf.extend(steps(10, 400))
             with pytest.raises(dr.StorageError):
                 buf.extend(steps(400, 410))

@@ -99,9 +99,10 @@ class BucketBackend:
         if not durable:
             self._lagging[key] = LaggingObject(self._client, key)
 
-    def replace_all(self, uploads: Iterable[Upload]) -> None:
+    def replace_all(self, *batches: Iterable[Upload]) -> None:
         replace, guard = self._client.replace, self._guard
-        _upload((replace(key, body, guard), body.size) for key, _, body in _bodies(uploads))
+        for uploads in batches:
+            _upload((replace(key, body, guard), body.size) for key, _, body in _bodies(uploads))
 
     def delete(self, keys: Iterable[str]) -> None:
         if doomed := [*keys]:
