@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from diskreplay import forks as _forks  # noqa: F401
 from diskreplay.errors import (
     CorruptionError,
     Error,

@@ -11,6 +11,7 @@ from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
 from typing import NamedTuple, Protocol
 
+from diskreplay import forks
 from diskreplay.errors import UsageError
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.kernels.signals import Shield
@@ -81,9 +82,9 @@ class Handle:
         self.ticket = source if isinstance(source, Ticket) else None
         self.copies = 0
         self._opening = threading.Lock()
+        follow_forks(self)
         if isinstance(source, Store):
             self._attach(source)
-        follow_forks(self)
 
     def open_copy(self, make_reader: Callable[[], object]) -> Store:
         """`make_reader` gives what a connector reads through."""
@@ -122,8 +123,9 @@ class Handle:
             return _load_copy, (self._next_ticket(), Origin.here())
 
     def _attach(self, store: Store) -> None:
-        self._finalizer = weakref.finalize(self, _close_dropped, store)
-        self.store = store
+        with forks.barred:  # A child that missed the finalizer would close the store at its exit.
+            self._finalizer = weakref.finalize(self, _close_dropped, store)
+            self.store = store
 
     def _require_ticket(self) -> Ticket:
         if self.ticket is None:
@@ -135,7 +137,8 @@ class Handle:
 
 
 def follow_forks(forkable: Forkable) -> None:
-    _forkables.add(forkable)
+    with forks.barred:
+        _forkables.add(forkable)
 
 
 def leave_to_parent(store: Store) -> None:
@@ -157,8 +160,9 @@ def _close_dropped(store: Store) -> None:
 
 
 def _before_fork() -> None:
-    for forkable in list(_forkables):
-        forkable.copies += 1
+    with forks.barred:
+        for forkable in list(_forkables):
+            forkable.copies += 1
 
 
 def _after_fork_in_child() -> None:

@@ -10,12 +10,14 @@ import socket
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
+from diskreplay import forks
 from diskreplay.backends.backend import (
     COMMITS,
     FOLDER,
@@ -40,6 +42,8 @@ _MOST_SYNCS = 64
 _GROUP_BYTES = 2**25
 _UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY
 _NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
+
+_lockers: "weakref.WeakSet[LocalBackend]" = weakref.WeakSet()
 
 
 class LocalBackend:
@@ -140,13 +144,14 @@ class LocalBackend:
     def lock(self) -> None:
         with self._doing("write", LOCK):
             self._sync_folders(set(), self._make_folder(self.path(FOLDER)))
-            descriptor = _open_in_place(self.path(LOCK), os.O_RDWR | os.O_CREAT)
+            with forks.barred:
+                self._lock = descriptor = _open_in_place(self.path(LOCK), os.O_RDWR | os.O_CREAT)
+                _lockers.add(self)
             try:
                 self._wait_for_lock(descriptor)
             except BaseException:
-                os.close(descriptor)
+                self.abandon()
                 raise
-        self._lock = descriptor
         self.scratch = self.scratch or self.path(FOLDER)
         with suppress(OSError):
             os.ftruncate(descriptor, 0)
@@ -173,6 +178,7 @@ class LocalBackend:
         ):
             if not _try_lock(file.fileno(), fcntl.LOCK_SH):
                 return file.read(200).decode(errors="replace") or "another process"
+            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough, after a fork.
         return None
 
     def keep_reserve(self, size: int) -> None:
@@ -184,9 +190,9 @@ class LocalBackend:
                 file.truncate(size)
 
     def abandon(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        descriptor, self._lock = self._lock, None
+        if descriptor is not None:
+            os.close(descriptor)
 
     def _wait_for_lock(self, descriptor: int) -> None:
         for _ in range(10):  # `writer` holds the lock for an instant, to test it.
@@ -433,3 +439,12 @@ def _syncing(name: str) -> Iterator[None]:
         if error.errno in _UNSUPPORTED:
             message += ". Its file system has no fsync; write elsewhere, such as to a bucket's URL"
         raise SyncFailed(error.errno, message) from error
+
+
+def _abandon_in_child() -> None:
+    """A child that kept a lock's file open would hold the lock after its parent was killed."""
+    for backend in list(_lockers):
+        backend.abandon()
+
+
+os.register_at_fork(after_in_child=_abandon_in_child)

@@ -4,11 +4,11 @@ import hashlib
 import os
 import socket
 import stat
-import threading
 import weakref
 from contextlib import suppress
 from typing import Any
 
+from diskreplay import forks
 from diskreplay.errors import LockedError, UsageError, storage_errors
 from diskreplay.urls import absolute_url, shown_url
 
@@ -16,7 +16,6 @@ _LONGEST_PATH = 103  # On macOS. Linux allows 4 bytes more.
 _BUFFER_BYTES = 2**22
 
 _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-_no_fork = [threading.RLock()]  # Held from making a socket until it is in `_open`.
 
 
 def default_address(url: str) -> str:
@@ -65,7 +64,7 @@ def listen(path: str) -> socket.socket:
 
 
 def accept(listener: socket.socket) -> socket.socket:
-    with _no_fork[0]:
+    with forks.barred:
         _open.add(connection := listener.accept()[0])
     connection.setblocking(True)
     return connection
@@ -92,7 +91,7 @@ def hang_up(connection: socket.socket) -> None:
 
 
 def _new_socket() -> socket.socket:
-    with _no_fork[0]:
+    with forks.barred:
         _open.add(made := socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
     return made
 
@@ -106,13 +105,8 @@ def _is_socket(path: str) -> bool:
 
 def _close_in_child() -> None:
     """A child that kept a socket open would hide its parent's death from the other side."""
-    _no_fork[0] = threading.RLock()
     for inherited in list(_open):
         inherited.close()
 
 
-os.register_at_fork(
-    before=lambda: _no_fork[0].acquire(),
-    after_in_parent=lambda: _no_fork[0].release(),
-    after_in_child=_close_in_child,
-)
+os.register_at_fork(after_in_child=_close_in_child)

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from diskreplay import checks
+from diskreplay import checks, forks
 from diskreplay.batch import Array, map_leaves
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
@@ -29,7 +28,6 @@ DESCRIBED_EPISODES = 256
 DESCRIBED_EVERY = 1000
 
 _open: weakref.WeakSet["_Recording"] = weakref.WeakSet()
-_claiming = threading.Lock()
 
 
 def open_for(store: Store, observation_space: Any, action_space: Any, **options: Any) -> Buffer:
@@ -85,7 +83,7 @@ class _Recording:
 
     def claim(self, given: Sequence[int | str] | None, count: int) -> list[int | str]:
         """The given streams, or the lowest numbers that no other wrapper of the buffer has."""
-        with _claiming:
+        with forks.barred:  # It serves as a lock too, and no child can inherit it.
             others = [each for each in _open if each.buffer is self.buffer]
             taken = {stream for each in others for stream in each._streams}  # noqa: SLF001
             free = (number for number in itertools.count() if number not in taken)
@@ -112,7 +110,7 @@ class _Recording:
                 for stream in sorted(self.begun, key=str):
                     self.finish(stream)
         finally:
-            with _claiming:
+            with forks.barred:
                 _open.discard(self)
             if self._owns_buffer:
                 self.buffer.close()
