@@ -75,7 +75,7 @@ def open(
         seed: seeds a new store or a reader. A resumed writer continues its stored random
             generators.
         cache: the most step data to hold in RAM.
-        cache_dir: the folder for the working copy of the index, and for a bucket's disk cache.
+        cache_dir: the folder for an index that outgrows RAM, and for a bucket's disk cache.
         flush_every: a change is committed within this many seconds. None turns that timer off.
         checkpoint: the name of a checkpoint to rewind to or, in mode "r", to read. A rewind saves
             any steps and edits that it discards in the checkpoint "before-rewind".
@@ -555,7 +555,8 @@ class Buffer(StoreSource):
         often an evicted step had been sampled, on average. `bytes` is the size of all the store's
         files, `pinned_bytes` that of the shards that only checkpoints need, and `raw_bytes` that of
         the steps uncompressed. `cache_bytes`, `cache_hits`, `cache_misses` and `chunks_decoded` are
-        this buffer's own.
+        this buffer's own. So are `index_bytes`, the RAM that the loaded parts of the index take, and
+        `scratch_bytes`, the size of its nameless working files.
         """
         store = self._store()
         return store.run(store.stats)

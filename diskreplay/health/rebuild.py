@@ -97,7 +97,7 @@ class _Rebuilder:
             index.fit(state.keeping)
         unsighted = self._unsighted(known["id"], closed)
         steps = index.describe(index.live_positions())
-        index.remove(steps.positions[index.steps.data["row"][steps.positions] == _NOWHERE], True)
+        index.remove(steps.positions[index.steps.column("row", steps.positions) == _NOWHERE], True)
         index.fit(state.keeping)
         is_lost = index.find(steps.ids) < 0
         self._explain(closed is not None, len(steps.ids) + len(unsighted))

@@ -104,10 +104,10 @@ def _seal_tail(backend: Backend, state: State) -> None:
     if state.schema is None or state.tail is None:
         return
     positions = state.index.live_positions()
-    positions = positions[state.index.steps.data["row"][positions] >= TAIL]
+    positions = positions[state.index.steps.column("row", positions) >= TAIL]
     sealer = Sealer(backend, state, Faults())
     plans = sealer.plan(
-        positions, state.index.steps.data["row"][positions] - TAIL, state.tail.columns
+        positions, state.index.steps.column("row", positions) - TAIL, state.tail.columns
     )
     sealer.install(sealer.write(state.tail.columns, plans))
     state.tail, state.unsealed_from = Tail(state.schema, 0), state.index.next_id

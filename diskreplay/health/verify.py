@@ -312,7 +312,9 @@ class Survey:
         doomed = [_NO_IDS]
         if damaged := live & self.usable.keys() | live - listed.keys():
             positions = index.live_positions()
-            numbers, rows = np.divmod(index.steps.data["row"][positions], 1 << index.segment_shift)
+            numbers, rows = np.divmod(
+                index.steps.column("row", positions), 1 << index.segment_shift
+            )
             for number in damaged:
                 usable = np.append(self.usable.get(number, np.zeros(0, bool)), False)
                 is_here = numbers == number

@@ -45,7 +45,7 @@ class Changes:
     `held` is always the positions that the table has.
 
     Attributes:
-        loose_counts: how many records are loose in each group, of `1 << group_shift` records.
+        loose_counts: by group of `1 << group_shift` records, how many are loose, if any are.
     """
 
     def __init__(self, group_shift: int) -> None:
@@ -56,8 +56,8 @@ class Changes:
     def forget(self) -> None:
         """For a table that is empty again, and that no commit holds."""
         self.dirty, self._unsent, self._unconfirmed, self._loose = (Marks() for _ in range(4))
-        self.loose_counts = np.zeros(0, np.int64)
-        self._room = self._noted_to = 0
+        self.loose_counts: dict[int, int] = {}
+        self._room, self._noted_to = range(0), 0
         self._durable, self._captured = _Baseline(), _Baseline()
         for watch in self._watches:
             watch.give_up()
@@ -66,13 +66,10 @@ class Changes:
     def durable_count(self) -> int:
         return self._durable.size
 
-    def grow(self, room: int, is_paged: bool) -> None:
+    def slide(self, room: range) -> None:
+        for marks in (self.dirty, self._unsent, self._unconfirmed, self._loose):
+            marks.slide(room)
         self._room = room
-        groups = (room >> self._group_shift) + 1
-        self.loose_counts = np.pad(self.loose_counts, (0, groups - len(self.loose_counts)))
-        for marks in (self.dirty, self._unsent, self._unconfirmed):
-            marks.grow(room)
-        self._loose.grow(room * is_paged)
 
     def watch(self) -> Watch:
         self._watches.add(watch := Watch())
@@ -106,7 +103,7 @@ class Changes:
         changed[self.unsent(range(len(keep)))] = changed[self._unconfirmed.listed()] = True
         baselines = self._durable, self._captured
         self.forget()
-        self.grow(int(np.count_nonzero(keep)), is_paged=False)
+        self.slide(range(np.count_nonzero(keep)))
         self._durable, self._captured = (baseline.squeezed(keep) for baseline in baselines)
         self._unsent.add(np.flatnonzero(changed[keep]))
 
@@ -114,7 +111,6 @@ class Changes:
 
     def begin_paging(self, count: int) -> None:
         self._noted_to = self._durable.size
-        self._loose.grow(self._room)
         self.loosen(_NO_POSITIONS, range(count))
 
     def skip_to(self, count: int) -> None:
@@ -143,7 +139,8 @@ class Changes:
         shift = self._group_shift
         for group in range(lo >> shift, -(-hi >> shift)):
             part = max(lo, group << shift), min(hi, group + 1 << shift)
-            self.loose_counts[group] -= self._loose.remove_range(*part)
+            if left := self.loose_counts.pop(group, 0) - self._loose.remove_range(*part):
+                self.loose_counts[group] = left
         self._unsent.remove_range(lo, hi)
         self._unconfirmed.remove_range(lo, hi)
 

@@ -31,21 +31,19 @@ class Encoding:
     def encode_pages(self, pages: Array, skipped: int) -> Encoded:
         """`pages` has a row of bytes for each. The `skipped` before them are stored as empty."""
         if self._shuffle:
-            tables.transpose(pages.reshape(-1), pages := np.empty_like(pages), self._shuffle)
+            tables.transpose(pages, pages := np.empty_like(pages), range(len(pages)), self._shuffle)
         spec = ArraySpec("", "uint8", pages.shape[1:], codecs.ZSTD, 1, 1)
         body, sizes = encode_chunks(spec, pages)
         return Encoded(body, np.pad(sizes, (skipped, 0)), 0)
 
-    def decode_page(self, plain: bytes, out: Array) -> None:
-        """Fill one row of bytes with the records of a decompressed page."""
+    def unshuffle(self, pages: Array, chosen: Array) -> None:
+        """Turn some rows of bytes, each a decompressed page, into records."""
         if self._shuffle:
-            tables.transpose(np.frombuffer(plain, np.uint8), out, len(plain) // self._shuffle)
-        else:
-            out[0] = np.frombuffer(plain, np.uint8)
+            tables.transpose(pages, pages, chosen, pages.shape[1] // self._shuffle)
 
     def records_of(self, plain: bytes) -> Array:
         """The records of a decompressed page."""
-        self.decode_page(plain, content := np.empty((1, len(plain)), np.uint8))
+        self.unshuffle(content := np.frombuffer(plain, np.uint8)[None].copy(), np.arange(1))
         return self._as_records(content)
 
     def blobs(self, added: Array, at: Array, changed: Array, kept: Array | None) -> dict[str, Blob]:
@@ -86,7 +84,7 @@ class Encoding:
             raise ValueError(f"table {self._name!r} has part of a record")
         content = commit.blob(f"{self._name}/{part}")
         if stored < size and self._shuffle:
-            tables.transpose(content, content := np.empty((1, size), np.uint8), count)
+            tables.transpose(content, content := np.empty((1, size), np.uint8), [0], count)
         return self._as_records(content)
 
     def _as_records(self, content: Array) -> Array:

@@ -1,6 +1,5 @@
 """The index: its tables, and the changes that keep them consistent."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,6 +9,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
+from diskreplay.index import lookups
 from diskreplay.index import records as r
 from diskreplay.index.numbers import Numbers
 from diskreplay.index.priorities import Priorities, pad_like
@@ -18,7 +18,7 @@ from diskreplay.index.undo import undone_on_failure
 from diskreplay.kernels import links
 from diskreplay.kernels import tables as kernels
 from diskreplay.kernels.rng import new_generator
-from diskreplay.native.maps import scratch_array
+from diskreplay.native.sparse import Scratch
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.pages import Shelf
 
@@ -90,13 +90,13 @@ class Index:
     """
 
     def __init__(self, scratch: str | None, seed: int = 0, shelf: Shelf | None = None) -> None:
-        self.scratch, self.shelf = scratch, shelf or Shelf()
+        self.scratch, self.shelf = Scratch(scratch), shelf or Shelf()
         self.steps = self.new_table("steps", r.STEP)
         self.uses = self.new_table("uses", np.uint32)
         self.episodes = self.new_table("episodes", r.EPISODE)
         self.streams = self.new_table("streams", r.STREAM)
         self.segments = self.new_table("segments", np.int32)  # Live steps by number. Never paged.
-        self.priorities = Priorities(self.steps, scratch)
+        self.priorities = Priorities(self.steps, self.scratch)
         self.mutable: dict[str, Table] = {}
         self.counters = np.zeros(len(r.COUNTERS), np.int64)
         self.counters[[r.LIMIT, r.THRESHOLD]] = SLACK, r.NO_THRESHOLD
@@ -123,7 +123,7 @@ class Index:
 
     @cached_property
     def numbers(self) -> Numbers:
-        return Numbers(weakref.proxy(self))
+        return Numbers(self.steps, self.episodes)
 
     def step_tables(self) -> list[Table]:
         """The tables with a record for each step."""
@@ -158,7 +158,7 @@ class Index:
     def live_positions(self, lo: int = 0, hi: int | None = None) -> Array:
         lo, hi = max(lo, self.head), self.steps.count if hi is None else hi
         self.steps.load_range(lo, hi)
-        positions = np.flatnonzero(self.steps.data["flags"][lo:hi] & r.LIVE)
+        positions = np.flatnonzero(self.steps.span(lo, hi)["flags"] & r.LIVE)
         positions += lo
         return positions
 
@@ -194,13 +194,11 @@ class Index:
         edges = (min(edge, int(self.counters[r.NEXT_EPISODE])) for edge in (ids.start, ids.stop))
         lo, hi = (self.episodes.position_from(edge) for edge in edges)
         self.episodes.load_range(lo, hi)
-        records = self.episodes.data[lo:hi]
+        records = self.episodes.span(lo, hi)
         return records[records["live"] > 0]
 
     def find_episodes(self, ids: Array) -> Array:
-        """Each episode's record, or -1 if it has no live step."""
-        self.episodes.load_ids(ids)
-        return kernels.find_live(self.episodes, ids.ravel(), True)
+        return lookups.find_episodes(self.episodes, ids)
 
     def episode_span(self) -> range:
         """The ids from the oldest episode that is live or open, whatever has been dropped."""
@@ -216,9 +214,7 @@ class Index:
         return range(0)
 
     def episode_positions(self, records: Array) -> Array:
-        episodes = self.episodes.read(records)
-        self.steps.load_along(episodes["first"], episodes["live"] - 1, True, 0)
-        return kernels.follow(self.steps, episodes["first"], episodes["live"])
+        return lookups.members_of(self.steps, self.episodes.read(records))
 
     def mutable_tables(self, schema: Schema) -> dict[str, Table]:
         """A table for each of a schema's mutable fields, by its new name. New ones are zero."""
@@ -313,7 +309,7 @@ class Index:
         offsets = lengths.cumsum() - lengths
         places = np.arange(len(positions)) - offsets.repeat(lengths)
         is_kept = (places >= starts.repeat(lengths)) & (places < stops.repeat(lengths))
-        flags = self.steps.data["flags"][positions]
+        flags = self.steps.column("flags", positions)
         has_lost_end = (stops < lengths) | (
             flags[offsets + stops - 1] & (r.GAP_AFTER | r.LAST) == r.GAP_AFTER
         )
@@ -419,8 +415,8 @@ class Index:
 
     def linker(self) -> links.Linker:
         episodes = self.episodes
-        if 0 < len(self.key_bounds) * links.KEY_BLOCK <= len(episodes.data):
-            self.key_bounds = np.full(len(episodes.data) // links.KEY_BLOCK + 1, r.NO_THRESHOLD)
+        if 0 < len(self.key_bounds) * links.KEY_BLOCK <= episodes.room.stop:
+            self.key_bounds = np.full(episodes.room.stop // links.KEY_BLOCK + 1, r.NO_THRESHOLD)
         episodes.load_ids(_NONE)
         return links.Linker(self)
 
@@ -487,11 +483,11 @@ class Index:
         """Close the gaps that dead steps have left, keeping room for the `arriving` ones."""
         if len(self) < self.steps.count:
             live, head = self.live_positions(), self.head
-            records = np.unique(self.find_episodes(self.steps.data["episode"][live]))
+            records = np.unique(self.find_episodes(self.steps.column("episode", live)))
             owners = np.unique(self.episodes.read(records)["stream"]).astype(np.int64)
             episodes, streams = self.episodes.read(records), self.streams.read(owners)
-            kept_so_far = scratch_array(self.scratch, (self.steps.count - head,), np.int32)
-            np.cumsum(self.steps.data["flags"][head : self.steps.count] & r.LIVE, out=kept_so_far)
+            kept_so_far = self.scratch.array((self.steps.count - head,), np.int32)
+            np.cumsum(self.steps.span(head, self.steps.count)["flags"] & r.LIVE, out=kept_so_far)
             is_paged = self.is_paged
             self._gather(live, is_paged, arriving)
             for column in (*_neighbours(self.steps.all()), episodes["first"], streams["last"]):
@@ -525,7 +521,7 @@ class Index:
             if _are_needed(episodes.read(np.arange(stop, stop + size))).any():
                 break
             stop += size
-        dropped = episodes.data["id"][start:stop].copy()
+        dropped = episodes.span(start, stop)["id"].copy()
         episodes.drop_below(stop)
         _drop_summaries(episodes, episodes.fences)
         return dropped
@@ -553,7 +549,7 @@ def _drop_summaries(table: Table, *summaries: Table | None) -> None:
     """Each has a record for each page of the table."""
     for summary in summaries:
         if summary and summary.is_paged:
-            summary.drop_below(table.start >> table.shift)
+            summary.drop_below(min(table.start >> table.shift, summary.count))
 
 
 def _neighbours(steps: Array) -> tuple[Array, Array]:

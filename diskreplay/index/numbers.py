@@ -4,43 +4,40 @@ Steps are counted from the episode's start or, after a gap, back from its end. A
 off from both is counted from its own first step. So a number follows from the stored records alone.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.index.lookups import find_episodes, members_of
 from diskreplay.index.records import FIRST, GAP_AFTER, GAP_BEFORE, LAST, LIVE
+from diskreplay.index.table import Table
 from diskreplay.kernels import tables
 from diskreplay.native import maps
-
-if TYPE_CHECKING:
-    from diskreplay.index.index import Index
 
 
 class Numbers:
     """`_known[position - _base]` is a step's number plus 1, or 0 until it is asked for."""
 
-    def __init__(self, index: "Index") -> None:
-        self._index, self._watch = index, index.steps.watch()
+    def __init__(self, steps: Table, episodes: Table) -> None:
+        self._steps, self._episodes, self._watch = steps, episodes, steps.watch()
         self._known, self._base = np.zeros(0, np.uint32), 0
 
     def of(self, positions: Array) -> Array:
         """For live steps, which are loaded."""
         self.catch_up()
-        if tables.extend_numbers(self._index.steps, positions, self._known, self._base):
+        if tables.extend_numbers(self._steps, positions, self._known, self._base):
             self._renumber(positions[self._known[positions - self._base] == 0])
         return self._known[positions - self._base] - 1
 
     def catch_up(self) -> None:
         """Follow removals. Whoever else watches the steps hears of those whose number changes."""
-        steps = self._index.steps
+        steps = self._steps
         if (changed := steps.news(self._watch)) is None:
             self._known, changed = self._known[:0], np.zeros(0, np.int64)
         if steps.count - self._base > len(self._known) or not len(self._known):
             kept = self._known[steps.start - self._base :]
             self._known = maps.zero_bytes(8 * (steps.count - steps.start + 1)).view(np.uint32)
             self._known[: len(kept)], self._base = kept, steps.start
-        changed = changed[(changed >= self._index.head) & (changed < steps.count)]
+        changed = changed[(changed >= steps.start) & (changed < steps.count)]
         try:
             if len(doubtful := self._doubtful(changed[self._known[changed - self._base] > 0])):
                 steps.announce(self._renumber(doubtful))
@@ -52,10 +49,10 @@ class Numbers:
         """The steps at a stretch's edge whose numbers are not plainly still right."""
         if not len(changed):
             return changed
-        index, flags = self._index, self._index.steps.read(changed)["flags"]
+        flags = self._steps.read(changed)["flags"]
         is_edge = (flags & LIVE != 0) & (flags & (FIRST | LAST | GAP_BEFORE | GAP_AFTER) != 0)
         changed, flags = changed[is_edge], flags[is_edge]
-        episodes = index.episodes.read(index.find_episodes(index.steps.data["episode"][changed]))
+        episodes = self._episodes_of(self._steps.column("episode", changed))
         numbers = self._known[changed - self._base] - 1
         is_oldest = (episodes["first"] == changed) & (
             numbers == episodes["length"] - episodes["live"]
@@ -64,12 +61,14 @@ class Numbers:
         after = np.where(flags & LAST, numbers != episodes["length"] - 1, flags & GAP_AFTER != 0)
         return changed[before | after]
 
+    def _episodes_of(self, ids: Array) -> Array:
+        return self._episodes.read(find_episodes(self._episodes, ids))
+
     def _renumber(self, positions: Array) -> Array:
         """Number these steps' episodes whole. Returns the steps that had another number."""
-        index = self._index
-        records = index.find_episodes(np.unique(index.steps.data["episode"][positions]))
-        members, episodes = index.episode_positions(records), index.episodes.read(records)
-        flags, places = index.steps.data["flags"][members], np.arange(len(members))
+        episodes = self._episodes_of(np.unique(self._steps.column("episode", positions)))
+        members = members_of(self._steps, episodes)
+        flags, places = self._steps.column("flags", members), np.arange(len(members))
         ends = episodes["live"].cumsum(dtype=np.int64)
         begins = flags & GAP_BEFORE != 0
         begins[ends - episodes["live"]] = True

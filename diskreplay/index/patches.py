@@ -5,50 +5,56 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.kernels.tables import move_records
+from diskreplay.native.sparse import Scratch
 
 
 class _Run(NamedTuple):
+    """The record for each position is in one of the `rows` of `records`."""
+
     positions: Array
+    rows: Array
     records: Array
 
 
 class Patches:
     """Sorted runs, oldest first. Each is at least twice as long as the next, so there are few."""
 
-    def __init__(self) -> None:
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
         self._runs: list[_Run] = []
 
-    def add(self, positions: Array, records: Array) -> None:
-        runs = self._runs
-        if len(positions):
-            runs.append(_Run(positions, records))
-        while len(runs) > 1 and 2 * len(runs[-1].positions) > len(runs[-2].positions):
-            positions, records = map(np.concatenate, zip(runs.pop(-2), runs.pop(), strict=True))
-            order = positions.argsort(kind="stable")
-            order = order[np.append(np.diff(positions[order]) != 0, True)]
-            runs.append(_Run(positions[order], records[order]))
+    def add(self, positions: Array, rows: Array, records: Array) -> None:
+        parts, runs = [_Run(positions, rows, records)], self._runs.copy()
+        while runs and 2 * sum(len(part.rows) for part in parts) > len(runs[-1].rows):
+            parts.insert(0, runs.pop())
+        merged = np.sort(np.concatenate([part.positions for part in parts]), kind="stable")
+        merged = merged[np.diff(merged, prepend=-1) != 0]
+        copies = self._scratch.array((len(merged), *records.shape[1:]), records.dtype)
+        for part in parts:
+            move_records(copies, merged.searchsorted(part.positions), part.records, part.rows)
+        self._runs = [*runs, _Run(merged, np.arange(len(merged)), copies)]
 
     def without(self, lo: int, hi: int) -> "Patches":
         """These, less the records in a range of positions."""
-        rest = Patches()
-        for run in self._runs:
-            first, stop = run.positions.searchsorted([lo, hi])
-            if first < stop:
-                run = _Run(*(np.concatenate([each[:first], each[stop:]]) for each in run))
-            rest._runs += [run] * (len(run.positions) > 0)
+        rest = Patches(self._scratch)
+        for positions, rows, records in self._runs:
+            if (gone := slice(*positions.searchsorted([lo, hi]))).start < gone.stop:
+                positions, rows = np.delete(positions, gone), np.delete(rows, gone)
+            rest._runs += [_Run(positions, rows, records)] * (len(rows) > 0)
         return rest
 
-    def lay_over(self, data: Array, starts: Array, length: int) -> None:
+    def lay_over(self, data: Array, base: int, starts: Array, length: int) -> None:
         """Write the records that lie in the stretches of a `length` from these `starts`."""
-        for positions, records in self._runs:
+        for positions, rows, records in self._runs:
             first = positions.searchsorted(starts)
             counts = positions.searchsorted(starts + length) - first
             chosen = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
-            data[positions[chosen]] = records[chosen]
+            move_records(data, positions[chosen] - base, records, rows[chosen])
 
-    def copy_to(self, wanted: Array, rows: Array, out: Array) -> None:
-        """Put the records at the `wanted` positions in those `rows` of `out`."""
-        for positions, records in self._runs:
+    def copy_to(self, wanted: Array, places: Array, out: Array) -> None:
+        """Put the records at the `wanted` positions in those `places` of `out`."""
+        for positions, rows, records in self._runs:
             found = np.minimum(positions.searchsorted(wanted), len(positions) - 1)
             is_here = positions[found] == wanted
-            out[rows[is_here]] = records[found[is_here]]
+            move_records(out, places[is_here], records, rows[found[is_here]])

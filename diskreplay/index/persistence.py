@@ -145,6 +145,19 @@ def _check_changes(index: Index, changes: dict[Table, Applied]) -> None:
         assert table.fences is not None
         if table.fences.count << table.shift > table.count:
             raise ValueError("it has fences for pages that it lacks")
+    if _drops_too_much(index):
+        raise ValueError("it drops records that are still needed")
+
+
+def _drops_too_much(index: Index) -> bool:
+    steps, episodes = index.steps, index.episodes
+    latest: dict[Table | None, int] = {
+        **dict.fromkeys(index.step_tables(), steps.start),
+        **dict.fromkeys([steps.fences, index.priorities.masses], steps.start >> steps.shift),
+        episodes: episodes.count,
+        episodes.fences: episodes.start >> episodes.shift,
+    }
+    return any(table.start > latest.get(table, 0) for table in index.tables())
 
 
 def _are_steps(index: Index, steps: Array) -> bool:
@@ -192,8 +205,8 @@ def check_links(index: Index, tail_slots: int) -> None:
         tables.links_hold(index, *counted, tail_slots)
         and not any(left.any() for left in counted)
         and np.all(last >= steps.start)
-        and np.all(steps.data["flags"][last] & r.LIVE)
-        and np.all(steps.data["after"][last] == -1)
+        and np.all(steps.column("flags", last) & r.LIVE)
+        and np.all(steps.column("after", last) == -1)
         and all(map(_fences_hold, (steps, index.episodes)))
         and index.priorities.masses_hold()
     )
@@ -204,7 +217,7 @@ def check_links(index: Index, tail_slots: int) -> None:
 def _fences_hold(table: Table) -> bool:
     assert table.fences is not None
     table.fences.load_range()
-    fences = table.fences.data[table.start >> table.shift : table.fences.count]
+    fences = table.fences.span(table.start >> table.shift, table.fences.count)
     return np.array_equal(fences, table.all()["id"][:: 1 << table.shift][: len(fences)])
 
 

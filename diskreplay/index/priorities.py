@@ -17,6 +17,7 @@ from diskreplay.index.table import Table
 from diskreplay.index.undo import undone_on_failure
 from diskreplay.kernels import links, tables, trees
 from diskreplay.kernels.trees import LARGEST_LEAF, SMALLEST_LEAF
+from diskreplay.native.sparse import Scratch
 
 
 class Scale(NamedTuple):
@@ -39,7 +40,7 @@ class Priorities:
             They let a tree be drawn from before its pages are read.
     """
 
-    def __init__(self, steps: Table, scratch: str | None) -> None:
+    def __init__(self, steps: Table, scratch: Scratch) -> None:
         self.table: Table | None = None
         self.is_stored = False
         self.highest = 1.0
@@ -167,7 +168,7 @@ class Priorities:
         summaries, first = self._settled(scale).summaries(), self._steps.start >> self._steps.shift
         masses.pad(first + len(summaries))
         masses.load_range(first)
-        stored = masses.data[first : masses.count].view(np.float64).reshape(-1, 2)
+        stored = masses.span(first, masses.count).view(np.float64).reshape(-1, 2)
         changed = np.flatnonzero((stored != summaries).view(np.uint16))
         masses.dirty.add(first + changed)
         stored[changed] = summaries[changed]
@@ -224,9 +225,8 @@ def pad_like(table: Table, steps: Table) -> Table:
     """Give a new table its fill value for every step."""
     if steps.is_paged:
         table.begin_paging()
-    table.pad(steps.count)
-    if steps.is_paged:
         table.drop_below(steps.start)
+    table.pad(steps.count)
     return table
 
 

@@ -19,8 +19,7 @@ from diskreplay.index.marks import Marks
 from diskreplay.index.patches import Patches
 from diskreplay.index.watch import Watch
 from diskreplay.kernels import tables
-from diskreplay.native import maps
-from diskreplay.native.sparse import Sparse
+from diskreplay.native.sparse import Scratch, Sparse, slid
 from diskreplay.storage.commit import Blob, Commit, blaming
 from diskreplay.storage.pages import Directory, Encoded, PageFile, Shelf
 
@@ -30,6 +29,7 @@ LOADED, ABSENT, WANTED = range(3)
 HELD_BYTES = 2**30
 
 _BLOCK_BYTES = 2**22
+_GATHERED = 2**18
 _PAGE_BYTES = 2**15
 _PAGES_A_TURN, _MOST_READ_AHEAD = 512, 2**12
 _LEAST_SCATTERED = 8  # A turn that wants fewer pages is a lookup, and no sign of more to come.
@@ -60,12 +60,13 @@ class Applied(NamedTuple):
 
 
 class Table:
-    """`data[start:count]` are the records, wherever their pages are loaded.
+    """It has the records from position `start` to `count`, wherever their pages are loaded.
 
     Whoever changes one marks it in `dirty`. Loading may move `data`.
 
     Attributes:
-        pages: the state of each page, which has `1 << shift` records.
+        data: the records from position `base` on, which rises as the oldest pages are dropped.
+        pages: the state of each page of `data`, which has `1 << shift` records.
         absent: how many pages are not loaded.
         moves: rises when positions change.
         generation: rises when they change in a way that a follower cannot repeat.
@@ -77,12 +78,12 @@ class Table:
         self,
         name: str,
         dtype: Any,
-        scratch: str | None,
+        scratch: Scratch | None,
         shape: tuple[int, ...] = (),
         shelf: Shelf | None = None,
         fill: float = 0,
     ) -> None:
-        self.name, self._scratch, self._fill = name, scratch, fill
+        self.name, self._scratch, self._fill = name, scratch or Scratch(), fill
         self.data = np.zeros((0, *shape), dtype)
         self.encoding = Encoding(name, dtype, shape)
         self.record_bytes = self.encoding.record_bytes
@@ -104,7 +105,7 @@ class Table:
         self.is_paged = False
         self._memory = Sparse(self._scratch, self.record_bytes << self.shift)
         self.pages = np.zeros(0, np.uint8)
-        self._patches, self._passed = Patches(), range(0)
+        self._patches, self._passed = Patches(self._scratch), range(0)
         self.moves += 1
         self._view()
 
@@ -117,6 +118,11 @@ class Table:
         return range(self.start, self.count)
 
     @property
+    def room(self) -> range:
+        """The positions that `data` has."""
+        return range(self.base, self.base + len(self.data))
+
+    @property
     def held_bytes(self) -> int:
         return (self.count - self.start) * self.record_bytes
 
@@ -125,7 +131,7 @@ class Table:
         """What a snapshot would hold, as of the last `due_groups` or `capture`."""
         if not self.is_paged:
             return self.held_bytes
-        loose = int(self.changes.loose_counts.sum())
+        loose = sum(self.changes.loose_counts.values())
         return loose * self.record_bytes + 48 * len(self.directory.files)
 
     # Reading and writing
@@ -133,11 +139,19 @@ class Table:
     def read(self, positions: Array) -> Array:
         """The records at some positions, and any record at all for -1."""
         self.load(positions)
-        return self.data.take(positions, axis=0, mode="clip")
+        return self.data.take(positions - self.base, axis=0, mode="clip")
+
+    def column(self, name: str, positions: Array | int) -> Array:
+        """One member of the records at some loaded positions."""
+        return self.data[name][np.maximum(positions - self.base, 0) if self.base else positions]
+
+    def span(self, lo: int, hi: int) -> Array:
+        """A view of the records between two positions, from `start` on. It loads nothing."""
+        return self.data[lo - self.base : max(hi, lo) - self.base]
 
     def write(self, positions: Array, records: Any) -> None:
         self.load(positions)
-        self.data[positions] = records
+        self.data[positions - self.base] = records
         self.dirty.add(positions)
 
     def put(self, positions: Array, records: Array, is_news: bool = True) -> None:
@@ -153,7 +167,7 @@ class Table:
     def all(self) -> Array:
         """The records from `start` on."""
         self.load_range()
-        return self.data[self.start : self.count]
+        return self.span(self.start, self.count)
 
     def load(self, positions: Array) -> None:
         if self.absent and tables.want_positions(self, positions):
@@ -183,23 +197,25 @@ class Table:
         if self.absent:
             first = max(lo, self.start) >> self.shift
             stop = self._pages_for(self.count if hi is None else min(hi, self.count))
-            self.load_pages(first + np.flatnonzero(self.pages[first:stop]))
+            self.load_pages(first + np.flatnonzero(self._states(first, stop)))
 
     def load_like(self, other: "Table") -> None:
         """Load the pages that are loaded in another table, whose pages are as long."""
         if self.absent:
-            pages = slice(self.start >> self.shift, self._pages_for(self.count))
-            is_due = (self.pages[pages] != LOADED) & (other.pages[pages] == LOADED)
-            self.load_pages(pages.start + np.flatnonzero(is_due))
+            pages = max(self.start, other.start) >> self.shift, self._pages_for(self.count)
+            is_due = (self._states(*pages) != LOADED) & (other._states(*pages) == LOADED)
+            self.load_pages(pages[0] + np.flatnonzero(is_due))
 
     def load_wanted(self) -> None:
         first = self.start >> self.shift
-        states = self.pages[first : self._pages_for(self.count)]
-        wanted = np.flatnonzero(self.pages[first:] == WANTED)
-        self.pages[first + wanted] = ABSENT
+        states = self._states(first, self._pages_for(self.room.stop))
+        wanted = np.flatnonzero(states == WANTED)
+        states[wanted] = ABSENT
         self.load_pages(first + wanted)
         with suppress(CorruptionError):  # Damage is reported to whoever needs the page.
-            self.load_pages(first + pages_ahead(states, len(wanted)))
+            self.load_pages(
+                first + pages_ahead(states[: self._pages_for(self.count) - first], len(wanted))
+            )
             if len(wanted) == 1:
                 self._read_on(first + int(wanted[0]))
 
@@ -217,28 +233,36 @@ class Table:
 
     def _load(self, pages: Array) -> None:
         self._claim(pages)
-        rows, blank, size = self._memory.rows, set(pages.tolist()), 1 << self.shift
-        for page, plain in self.directory.read(pages.tolist(), rows.shape[1]):
-            blank.remove(page)
-            self.encoding.decode_page(plain, rows[page : page + 1])
+        rows, places, size = self._memory.rows, pages - self._memory.base, 1 << self.shift
+        stored = self.directory.read_into(pages, rows, places)
+        self.encoding.unshuffle(rows, places[stored])
         by_page = self.data.reshape(len(rows), size, *self.data.shape[1:])
-        by_page[sorted(blank)] = self._fill
-        self._patches.lay_over(_opaque(self.data), pages << self.shift, size)
-        if self.check and not self.check(rows[pages].view(self.data.dtype).reshape(-1)):
-            page = next(page for page in pages.tolist() if not self.check(by_page[page]))
+        if len(stored) < len(pages):
+            by_page[np.delete(places, stored)] = self._fill
+        self._patches.lay_over(self.data, self.base, pages << self.shift, size)
+        if self.check and not self.check(rows[places].view(self.data.dtype).reshape(-1)):
+            page = next(
+                p for p, at in zip(pages, places, strict=True) if not self.check(by_page[at])
+            )
             raise self.directory.damaged(page, f"table {self.name!r} is not consistent")
-        self.pages[pages] = LOADED
+        self.pages[places] = LOADED
         self.absent -= len(pages)
 
-    def loose_groups(self) -> set[int]:
-        return set(np.flatnonzero(self.changes.loose_counts).tolist())
+    def _states(self, first: int, stop: int) -> Array:
+        return self.pages[first - self._memory.base : max(stop, first) - self._memory.base]
+
+    def _set_states(self, first: int, stop: int, state: int) -> None:
+        """It cannot fail. Unlike `fill`, assigning a number to a slice allocates."""
+        states = self._states(first, stop)
+        self.absent += len(states) * (state != LOADED) - int(np.count_nonzero(states))
+        states.fill(state)
 
     def stretches_unlike(self, other: "Table") -> list[range]:
         """Where records may differ from this table's in another state, as both were loaded."""
         if not (self.is_paged and other.is_paged):
             return [self.held]
         groups = self.directory.groups_unlike(other.directory)
-        groups |= self.loose_groups() | other.loose_groups()
+        groups |= self.changes.loose_counts.keys() | other.changes.loose_counts.keys()
         size = 1 << self._group_shift
         return [range(group * size, min((group + 1) * size, self.count)) for group in groups]
 
@@ -264,7 +288,8 @@ class Table:
         """Make room to write the records up to `count`."""
         if count > self._claimed_to:
             self.load_range(self.count >> self.shift << self.shift)
-            stop = self._pages_for(count + min(count // 8, _BLOCK_BYTES >> 6))
+            ahead = min((count - self.start) // 8, _BLOCK_BYTES // max(self.record_bytes, 64))
+            stop = self._pages_for(count + ahead)
             self._make_room(stop)
             self._claim(np.arange(self.count >> self.shift, stop))
             self._claimed_to = stop << self.shift
@@ -273,20 +298,20 @@ class Table:
         """Grow by records that hold the fill value. In a paged table, they cost nothing yet."""
         end = min(self._pages_for(self.count) << self.shift, count) if self.is_paged else count
         self.reserve(end)
-        self.data[self.count : end] = self._fill
+        self.span(self.count, end)[:] = self._fill
         self._extend(count, self._pages_for(end))
         self.changes.skip_to(count)
 
     def drop_below(self, position: int) -> None:
-        """Forget the whole pages below a position, in a paged table."""
-        first, stop = self.start >> self.shift, min(position, self.count) >> self.shift
+        """In a paged table, forget the whole pages below a position, even one past its end."""
+        first, stop = self.start >> self.shift, position >> self.shift
         if first < stop:
-            self._settle(self.start, stop << self.shift)
-            self.absent -= int(np.count_nonzero(self.pages[first:stop]))
-            self.pages[first:stop].fill(LOADED)
+            self._settle(self.start, min(stop << self.shift, self.count))
+            self._set_states(first, stop, LOADED)
             self._memory.release(first, stop, for_good=True)
-            self.directory.drop(range(first // self.directory.per_file, self._group_of(stop)))
-            self.start = stop << self.shift
+            group = stop // self.directory.per_file
+            self.directory.drop([each for each in self.directory.files if each < group])
+            self.start, self.count = stop << self.shift, max(self.count, stop << self.shift)
 
     def parts(self) -> list[object]:
         """What `keep` and `replace` change, for `undone_on_failure`."""
@@ -308,31 +333,32 @@ class Table:
             self.fences.replace(_NO_POSITIONS)
 
     def _gather(self, positions: Array) -> None:
-        source = _opaque(self.data)
+        source, base = self.data, self.base
         self._empty()
         self.reserve(len(positions))
-
-        def move(block: slice) -> None:
-            _opaque(self.data)[block] = source[positions[block]]
-
-        in_blocks(len(positions), self.record_bytes, move)
+        for block in range(0, len(positions), _GATHERED):  # So that temporaries stay small.
+            rows = positions[block : block + _GATHERED] - base
+            tables.move_records(self.data, block + np.arange(len(rows)), source, rows)
         self.count = len(positions)
 
     def _extend(self, count: int, first_absent: int) -> None:
         stop = self._pages_for(count)
         self._make_room(stop)
         if first_absent < stop:
-            self.pages[first_absent:stop] = ABSENT
-            self.absent += stop - first_absent
+            self._set_states(first_absent, stop, ABSENT)
             self._claimed_to = 0
         self.count = count
 
-    def _make_room(self, pages: int) -> None:
-        if pages > len(self.pages):
-            self._memory.grow(pages)
+    def _make_room(self, stop: int) -> None:
+        """Have the pages up to `stop`, and give up the addresses of those that were dropped."""
+        memory = self._memory
+        if stop > memory.base + len(self.pages):
+            span = memory.span_for(self.start >> self.shift, stop)
+            pages = slid(self.pages, span.start - memory.base, len(span))
+            self.changes.slide(range(span.start << self.shift, span.stop << self.shift))
+            memory.slide(span)
+            self.pages = pages
             self._view()
-            self.changes.grow(len(self.data), self.is_paged)
-            self.pages = np.pad(self.pages, (0, len(self._memory.rows) - len(self.pages)))
 
     def _claim(self, pages: Array) -> None:
         try:
@@ -343,12 +369,10 @@ class Table:
     def _view(self) -> None:
         shape = len(self._memory.rows) << self.shift, *self.data.shape[1:]
         self.data = np.ndarray(shape, self.data.dtype, self._memory.rows)
+        self.base = self._memory.base << self.shift
 
     def _pages_for(self, count: int) -> int:
         return -(-count >> self.shift)
-
-    def _group_of(self, page: int) -> int:
-        return page // self.directory.per_file
 
     # Writing pages
 
@@ -361,12 +385,12 @@ class Table:
         """Those whose whole pages below `limit` have a loose record in every `sparseness`."""
         self.changes.count_loose(self.held)
         shift, limit = self._group_shift, limit >> self.shift << self.shift
-        groups = np.arange(self.start >> shift, -(-limit >> shift) if self.record_bytes else 0)
+        counts = self.changes.loose_counts if self.record_bytes else {}
+        groups, loose = np.array(sorted(counts.items()), np.int64).reshape(-1, 2).T
         sizes = np.minimum(groups + 1 << shift, limit) - np.maximum(groups << shift, self.start)
         beyond = np.clip(self.count, limit, np.maximum(groups + 1 << shift, limit)) - limit
         least = np.maximum(sizes // sparseness, 1 << self.shift)
-        loose = self.changes.loose_counts[groups] - beyond
-        return groups[(loose >= least) & (sizes > 0)].tolist()
+        return groups[(loose - beyond >= least) & (sizes > 0)].tolist()
 
     def draft(self, group: int, limit: int) -> Draft | None:
         """None if the group has been dropped since it was due."""
@@ -376,7 +400,7 @@ class Table:
         if not self.is_paged or stop <= first or (file and stop < base + file.pages):
             return None
         self.load_range(first << self.shift, stop << self.shift)
-        pages = self._memory.rows[first:stop].copy()
+        pages = self._memory.rows[first - self._memory.base : stop - self._memory.base].copy()
         return Draft(group, first, first - base, pages, self.encoding, self.moves)
 
     def install(self, draft: Draft, file: PageFile, may_unload: bool = True) -> range:
@@ -411,7 +435,7 @@ class Table:
         lowest, size, shed = self.start >> self.shift, self.directory.per_file, []
         for group, file in self.directory.files.items():
             first, stop = max(group * size, lowest), group * size + file.pages
-            if not self.changes.loose_counts[group] and not self.pages[first:stop].all():
+            if group not in self.changes.loose_counts and not self._states(first, stop).all():
                 self._unload(first, stop)
                 shed.append(range(first, stop))
         return shed
@@ -420,14 +444,13 @@ class Table:
         if (fences := self.fences) and fences.count < stop:
             first = max(fences.count, self.start >> self.shift)
             fences.reserve(stop)
-            fences.data[fences.count : first] = 0
-            ids = self.data["id"][first << self.shift : stop << self.shift : 1 << self.shift]
-            fences.data[first:stop], fences.count = ids, stop
+            fences.span(fences.count, first)[:] = 0
+            ids = self.span(first << self.shift, stop << self.shift)["id"][:: 1 << self.shift]
+            fences.span(first, stop)[:], fences.count = ids, stop
 
     def _unload(self, first: int, stop: int) -> None:
-        """It cannot fail. Unlike `fill`, assigning a number to a slice allocates."""
-        self.absent += stop - first - int(np.count_nonzero(self.pages[first:stop]))
-        self.pages[first:stop].fill(ABSENT)
+        """It cannot fail."""
+        self._set_states(first, stop, ABSENT)
         self._memory.release(first, stop)
 
     def _settle(self, lo: int, hi: int) -> None:
@@ -446,16 +469,20 @@ class Table:
 
     def _copy(self, positions: Array) -> Array:
         """Some loose records, without loading a page."""
-        data = _opaque(self.data)
         if not len(positions) or not self.record_bytes:
-            return data[:0]
-        out = maps.scratch_array(self._scratch, (len(positions), *data.shape[1:]), data.dtype)
-        is_absent = self.pages.take(positions >> self.shift) != LOADED if self.absent else None
-        if is_absent is None or not is_absent.any():
-            return data.take(positions, axis=0, out=out, mode="clip")
-        out[~is_absent] = data[positions[~is_absent]]
-        self._patches.copy_to(positions[is_absent], np.flatnonzero(is_absent), out)
-        return out
+            return _opaque(self.data)[:0]
+        out = self._scratch.array((len(positions), *self.data.shape[1:]), self.data.dtype)
+        here, away = self._split(positions)
+        tables.move_records(out, here, self.data, positions[here] - self.base)
+        self._patches.copy_to(positions[away], away, out)
+        return _opaque(out)
+
+    def _split(self, positions: Array) -> tuple[Array, Array]:
+        """Which of some positions are loaded, and which are not."""
+        if not self.absent:
+            return np.arange(len(positions)), _NO_POSITIONS
+        states = self.pages[positions - self.base >> self.shift]
+        return np.flatnonzero(states == LOADED), np.flatnonzero(states)
 
     def confirm(self) -> None:
         """Note that the last capture is durable."""
@@ -487,15 +514,13 @@ class Table:
             changed, records = encoding.changed_by(commit), encoding.records_in(commit, "changed")
             added = encoding.records_in(commit, "added")
             self._check_delta(count, start, changed, records, added)
-        first, unloaded = count - len(added), []
-        if start is None:
-            self.reserve(count)
-            self.count = count
-            _opaque(self.data)[changed] = _opaque(records)
-            _opaque(self.data)[first:count] = _opaque(added)
-        else:
-            unloaded = self._follow_files(commit, count, start)
-            self._enter(changed, records, added)
+        first, groups = (
+            count - len(added),
+            [] if start is None else self._follow_files(commit, start),
+        )
+        self._extend(count, self._pages_for(self.count))
+        unloaded = self._unload_replaced(groups) if self.changes.durable_count else []
+        self._enter(changed, records, added)
         self.changes.follow(count)
         for pages in unloaded:
             self.announce(range(pages.start << self.shift, pages.stop << self.shift))
@@ -516,18 +541,19 @@ class Table:
         if len(changed) != len(records) or first < lowest or not is_inside:
             raise ValueError(f"table {self.name!r} changes records that it does not have")
 
-    def _follow_files(self, commit: Commit, count: int, start: int) -> list[range]:
+    def _follow_files(self, commit: Commit, start: int) -> list[int]:
         self.begin_paging()
-        if not self.count:  # Spares a pass over the pages that were dropped long ago.
-            self.start = start >> self.shift << self.shift
-        self._extend(count, max(self._pages_for(self.count), self.start >> self.shift))
         with blaming(commit):
-            groups, unloaded = self.directory.apply(commit), []
+            groups = self.directory.apply(commit)
         self.drop_below(start)
-        for group in groups if self.changes.durable_count else ():
+        return groups
+
+    def _unload_replaced(self, groups: list[int]) -> list[range]:
+        unloaded = []
+        for group in groups:
             file, base = self.directory.files.get(group), group * self.directory.per_file
             first = max(base, self.start >> self.shift)
-            stop = min(base + file.pages, count >> self.shift) if file else first
+            stop = min(base + file.pages, self.count >> self.shift) if file else first
             if first < stop:
                 self._settle(first << self.shift, stop << self.shift)
                 self._unload(first, stop)
@@ -537,19 +563,22 @@ class Table:
     def _enter(self, changed: Array, records: Array, added: Array) -> None:
         """The pages that the added records fill become loaded, so the newest always are."""
         first = self.count - len(added)
-        self.changes.loosen(changed, range(first, self.count))
+        if self.is_paged:
+            self.changes.loosen(changed, range(first, self.count))
         edge = min(self._pages_for(first) << self.shift, self.count)
         if edge < self.count:
-            pages = np.arange(edge >> self.shift, self._pages_for(self.count))
-            self._claim(pages)
-            self.absent -= int(np.count_nonzero(self.pages[pages]))
-            self.pages[pages] = LOADED
-            _opaque(self.data)[edge : self.count] = _opaque(added)[edge - first :]
-        changed = np.append(changed, np.arange(first, edge))
-        records = np.concatenate([_opaque(records), _opaque(added)[: edge - first]])
-        is_absent = self.pages[changed >> self.shift] != LOADED
-        _opaque(self.data)[changed[~is_absent]] = records[~is_absent]
-        self._patches.add(changed[is_absent], records[is_absent])
+            pages = edge >> self.shift, self._pages_for(self.count)
+            self._claim(np.arange(*pages))
+            self._set_states(*pages, LOADED)
+            _opaque(self.span(edge, self.count))[:] = _opaque(added)[edge - first :]
+        self._patch(changed, records)
+        self._patch(np.arange(first, edge), added)
+
+    def _patch(self, positions: Array, records: Array) -> None:
+        here, away = self._split(positions)
+        tables.move_records(self.data, positions[here] - self.base, records, here)
+        if len(away):
+            self._patches.add(positions[away], away, records)
 
 
 def pages_ahead(is_absent: Array, wanted: int) -> Array:

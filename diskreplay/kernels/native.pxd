@@ -196,26 +196,34 @@ cdef enum:
 cdef enum:
     MARK_BLOCK_SHIFT = 9
 
-cdef struct View:  # Of a `Table`. It is good until Python code next runs.
+# Of a `Table`. It is good until Python code next runs. `data` and `pages` point to where position 0
+# would be, but exist only from `base` to `room`. The dropped record at `base` stands for all below.
+cdef struct View:
     Bytes data, pages, marks
-    i64 start, count, room, marks_size, record_bytes
+    i64 base, start, count, room, marks_base, marks_size, record_bytes
     int shift
     bint has_absent
 
 cdef inline View view_of(table) except *:
-    cdef cnp.ndarray data = table.data, marks = table.changes.dirty.bits
+    dirty = table.changes.dirty
+    cdef cnp.ndarray data = table.data, marks = dirty.bits
+    cdef i64 base = table.base, size = table.record_bytes
+    cdef int shift = table.shift
     return View(
-        bytes_of(data), bytes_of(table.pages), bytes_of(marks), table.start, table.count,
-        cnp.PyArray_DIM(data, 0), size_of(marks), table.record_bytes, table.shift, table.absent > 0,
+        bytes_of(data) - base * size, bytes_of(table.pages) - (base >> shift), bytes_of(marks),
+        base, table.start, table.count, base + cnp.PyArray_DIM(data, 0),
+        dirty.base, size_of(marks), size, shift, table.absent > 0,
     )
 
+cdef inline i64 within(View table, i64 at) noexcept nogil:
+    require(0 <= at < table.room and table.pages[max(at, table.base) >> table.shift] == LOADED)
+    return max(at, table.base)
+
 cdef inline Bytes record_at(View table, i64 at) noexcept nogil:
-    require(0 <= at < table.room and table.pages[at >> table.shift] == LOADED)
-    return table.data + at * table.record_bytes
+    return table.data + within(table, at) * table.record_bytes
 
 cdef inline Step* step_at(View table, i64 at) noexcept nogil:
-    record_at(table, at)
-    return <Step*>table.data + at
+    return <Step*>table.data + within(table, at)
 
 cdef inline Episode* episode_at(View table, i64 at) noexcept nogil:
     return <Episode*>record_at(table, at)
@@ -232,11 +240,14 @@ cdef inline void mark_bit(Bytes bits, i64 size, i64 at) noexcept nogil:
     bits[size - 1 - (at >> MARK_BLOCK_SHIFT)] = 1
 
 cdef inline void mark(View table, i64 at) noexcept nogil:
-    mark_bit(table.marks, table.marks_size, at)
+    if at >= table.marks_base:
+        mark_bit(table.marks, table.marks_size, at - table.marks_base)
 
 cdef inline bint lacks(View table, i64 at) noexcept nogil:
     """Whether a position's page has yet to be loaded, in which case it is marked as wanted."""
-    if not table.has_absent or not 0 <= at < table.room or table.pages[at >> table.shift] == LOADED:
+    if not table.has_absent or not table.base <= at < table.room:
+        return False
+    if table.pages[at >> table.shift] == LOADED:
         return False
     table.pages[at >> table.shift] = WANTED
     return True
@@ -270,7 +281,8 @@ cdef inline Sorted sorted_of(table) except *:
     cdef View view = view_of(table)
     if not view.has_absent:
         return Sorted(view, NULL, 0)
-    return Sorted(view, ints(table.fences.data), table.fences.count)
+    cdef i64 base = table.fences.base
+    return Sorted(view, ints(table.fences.data) - base, table.fences.count)
 
 cdef inline i64 id_at(View table, i64 at) noexcept nogil:
     return <i64>load(record_at(table, at), 8)

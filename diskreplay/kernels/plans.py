@@ -287,9 +287,8 @@ def _farthest(index: Any, places: cnp.ndarray, ahead: i64) -> i64:
 def _mutable_values(table: Any, positions: cnp.ndarray) -> Any:
     if table.absent:
         table.load(positions)
-    result = cnp.PyArray_TakeFrom(
-        table.data, positions, 0, cast(cnp.ndarray, cython.NULL), cnp.NPY_CLIP
-    )
+    rows = positions - table.base if table.base else positions
+    result = cnp.PyArray_TakeFrom(table.data, rows, 0, cast(cnp.ndarray, cython.NULL), cnp.NPY_CLIP)
     at, out = n.ints(positions), n.bytes_of(result)
     size: i64 = table.record_bytes
     for i in range(n.size_of(positions)):

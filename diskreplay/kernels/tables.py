@@ -3,6 +3,7 @@
 The pages that a function reads must be loaded, unless it says otherwise.
 """
 
+import mmap
 from typing import Any
 
 import cython
@@ -10,16 +11,19 @@ from cython import cast, cfunc
 from cython.cimports import numpy as cnp
 from cython.cimports.diskreplay.kernels import native as n
 from cython.cimports.diskreplay.kernels.native import (
+    Bytes,
     View,
     i64,
     u64,
 )
 from cython.cimports.libc.string import memcmp, memcpy
+from cython.cimports.posix.mman import POSIX_MADV_WILLNEED, posix_madvise
 
 cnp.import_array()
 
 _BLOCK = cython.declare(i64, 1 << n.MARK_BLOCK_SHIFT)
 _BLOCK_BYTES = cython.declare(i64, _BLOCK // 8)
+_SYSTEM_PAGE = cython.declare(i64, mmap.PAGESIZE)
 
 
 # Marks, laid out as index/marks.py says
@@ -30,12 +34,12 @@ def _ones(byte: i64) -> i64:
     return (byte * 0x08040201 >> 3 & 0x11111111) % 15
 
 
-def mark_all(bits: cnp.ndarray, positions: Any) -> None:
+def mark_all(bits: cnp.ndarray, base: i64, positions: Any) -> None:
     positions = n.as_ints(positions)
     marks, size, at = n.bytes_of(bits), n.size_of(bits), n.ints(positions)
     for i in range(n.size_of(positions)):
-        if at[i] >= 0:
-            n.mark_bit(marks, size, at[i])
+        if at[i] >= base:
+            n.mark_bit(marks, size, at[i] - base)
 
 
 def set_range(bits: cnp.ndarray, lo: i64, hi: i64, value: cython.bint) -> i64:
@@ -52,23 +56,39 @@ def set_range(bits: cnp.ndarray, lo: i64, hi: i64, value: cython.bint) -> i64:
     return count
 
 
-def absorb(bits: cnp.ndarray, other: cnp.ndarray, shift: i64, counts: cnp.ndarray) -> None:
-    """`counts`, unless it is empty, gains the new members by `position >> shift`."""
-    marks, theirs, last = n.bytes_of(bits), n.bytes_of(other), n.size_of(other) - 1
-    tally, is_counted = n.ints(counts), n.size_of(counts) > 0
-    for block in range((last + 1) // (_BLOCK_BYTES + 1)):
-        if theirs[last - block]:
-            marks[n.size_of(bits) - 1 - block] = 1
-            for at in range(block * _BLOCK_BYTES, (block + 1) * _BLOCK_BYTES):
-                fresh: i64 = theirs[at] & ~marks[at]
-                marks[at] |= fresh
-                if fresh and is_counted:
-                    tally[8 * at >> shift] += _ones(fresh) if shift >= 3 else 0
-                    for bit in range(8 if shift < 3 else 0):
-                        tally[(8 * at + bit) >> shift] += fresh >> bit & 1
+def absorb(
+    bits: cnp.ndarray, base: i64, other: cnp.ndarray, other_base: i64, shift: i64, counts: Any
+) -> None:
+    """`counts`, unless it is None, gains the new members by `position >> shift`."""
+    marks, last, theirs = n.bytes_of(bits), n.size_of(bits) - 1, n.bytes_of(other)
+    their_last: i64 = n.size_of(other) - 1
+    ahead: i64 = (base - other_base) // _BLOCK
+    for block in range(max(ahead, 0), (their_last + 1) // (_BLOCK_BYTES + 1)):
+        if theirs[their_last - block]:
+            own, given = marks + (block - ahead) * _BLOCK_BYTES, theirs + block * _BLOCK_BYTES
+            marks[last - block + ahead] = 1
+            if counts is not None:
+                _tally(own, given, other_base + block * _BLOCK, shift, counts)
+            for at in range(_BLOCK_BYTES):
+                own[at] |= given[at]
 
 
-def list_marks(bits: cnp.ndarray, blocks: cnp.ndarray, clear: cython.bint) -> Any:
+@cfunc
+def _tally(own: Bytes, given: Bytes, first: i64, shift: i64, counts: Any) -> cython.void:
+    """Count the bits that a block would gain. A group may be as short as one bit."""
+    size: i64 = min(cast(i64, 1) << shift, _BLOCK)
+    start: i64
+    for part in range(_BLOCK // size):
+        start = part * size
+        mask: i64 = ((1 << min(size, 8)) - 1) << (start & 7)
+        gained: i64 = 0
+        for at in range(start >> 3, (start + size + 7) >> 3):
+            gained += _ones(given[at] & ~own[at] & mask)
+        if gained:
+            counts[first + start >> shift] = counts.get(first + start >> shift, 0) + gained
+
+
+def list_marks(bits: cnp.ndarray, base: i64, blocks: cnp.ndarray, clear: cython.bint) -> Any:
     marks, block, count = n.bytes_of(bits), n.ints(blocks), 0
     for i in range(n.size_of(blocks)):
         for at in range(block[i] * _BLOCK_BYTES, (block[i] + 1) * _BLOCK_BYTES):
@@ -79,7 +99,7 @@ def list_marks(bits: cnp.ndarray, blocks: cnp.ndarray, clear: cython.bint) -> An
         for at in range(block[i] * _BLOCK_BYTES, (block[i] + 1) * _BLOCK_BYTES):
             if marks[at]:
                 for bit in range(8):
-                    out[count] = 8 * at + bit
+                    out[count] = base + 8 * at + bit
                     count += marks[at] >> bit & 1
                 marks[at] *= not clear
         marks[n.size_of(bits) - 1 - block[i]] = not clear
@@ -120,18 +140,98 @@ def want_along(
     return is_lacking
 
 
-def transpose(source: cnp.ndarray, target: cnp.ndarray, columns: i64) -> None:
-    """Each row of `target` gets the transpose of the next matrix of bytes in `source`."""
-    size: i64 = cnp.PyArray_DIM(target, 1)
-    rows, plain, turned = size // columns, n.bytes_of(source), n.bytes_of(target)
-    total = n.size_of(target)
-    thread = n.release_gil(total > 2**18)
-    for matrix in range(total // size):
+# Page files
+
+
+def locate(pages: cnp.ndarray, per_file: i64, files: dict[int, Any]) -> Any:
+    """Find the pages that some files hold, and have the disk start on them all.
+
+    `files` has each group's head and content. Returns which of `pages` were found, their chunks as
+    a `Decoding` takes them, and the first whose CRC is not the head's, or -1.
+    """
+    page, count = n.ints(pages), 0
+    which, table = n.new_like(pages, cnp.NPY_INT64), n.new_array(5 * len(pages), cnp.NPY_INT64)
+    found, chunks = n.ints(which), cast(n.Chunks, n.ints(table))
+    crcs = n.ints(table) + 4 * n.size_of(pages)
+    for i in range(n.size_of(pages)):
+        file = files.get(page[i] // per_file)
+        if file is not None and 3 * (page[i] % per_file) < n.size_of(file[0]):
+            entry = n.ints(file[0]) + 3 * (page[i] % per_file)
+            if entry[0] < entry[1]:
+                address = cast(i64, n.bytes_of(file[1])) + entry[0]
+                chunks[count] = n.Chunk(
+                    address, entry[1] - entry[0] - n.CRC_BYTES, count, count + 1
+                )
+                found[count], crcs[count], count = i, entry[2], count + 1
+    thread = n.release_gil(count > 16)
+    wrong = _first_unlike(chunks, crcs, count)
+    n.restore_gil(thread)
+    return which[:count], table[: 4 * count].reshape(-1, 4), wrong
+
+
+@cfunc
+@cython.exceptval(check=False)
+def _first_unlike(chunks: n.Chunks, crcs: n.Ints, count: i64) -> i64:
+    for chunk in chunks[:count]:
+        lead: i64 = chunk.address % _SYSTEM_PAGE
+        size: i64 = lead + chunk.size + n.CRC_BYTES
+        posix_madvise(cast(Bytes, chunk.address - lead), size, POSIX_MADV_WILLNEED)
+    for i in range(count):
+        end = cast(Bytes, chunks[i].address) + chunks[i].size
+        if chunks[i].size < 0 or cast(i64, n.load(end, n.CRC_BYTES)) != crcs[i]:
+            return i
+    return -1
+
+
+@cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _trade(words: n.Words, apart: i64, mask: u64) -> cython.void:
+    """Swap the two far corners of each square of bytes with a side of twice `apart`."""
+    for pair in range(4):
+        low: i64 = pair + (pair & -apart)
+        differing: u64 = (words[low] >> 8 * apart ^ words[low + apart]) & mask
+        words[low] ^= differing << 8 * apart
+        words[low + apart] ^= differing
+
+
+@cfunc
+@cython.exceptval(check=False)
+def _transpose(plain: Bytes, turned: Bytes, rows: i64, columns: i64) -> cython.void:
+    """In squares of 8 bytes by 8, of which the last overlap the others."""
+    if rows < 8 or columns < 8:
         for column in range(columns):
             for row in range(rows):
-                turned[matrix * size + column * rows + row] = plain[
-                    matrix * size + row * columns + column
-                ]
+                turned[column * rows + row] = plain[row * columns + column]
+        return
+    words = cython.declare(u64[8])
+    for across in range((columns + 7) >> 3):
+        for down in range((rows + 7) >> 3):
+            left: i64 = min(8 * across, columns - 8)
+            top: i64 = min(8 * down, rows - 8)
+            for k in range(8):
+                words[k] = n.load(plain + (top + k) * columns + left, 8)
+            _trade(words, 4, 0x00000000FFFFFFFF)
+            _trade(words, 2, 0x0000FFFF0000FFFF)
+            _trade(words, 1, 0x00FF00FF00FF00FF)
+            for k in range(8):
+                n.store(turned + (left + k) * rows + top, words[k], 8)
+
+
+def transpose(source: cnp.ndarray, target: cnp.ndarray, chosen: Any, columns: i64) -> None:
+    """Each chosen row of `source` is a matrix of bytes. `target`, which may be the same array,
+    gets its transpose in that row."""
+    size: i64 = cnp.PyArray_DIM(target, 1)
+    is_in_place: cython.bint = source is target
+    chosen, spare = n.as_ints(chosen), n.new_array(size * is_in_place, cnp.NPY_UINT8)
+    given, turned, copy = n.bytes_of(source), n.bytes_of(target), n.bytes_of(spare)
+    row, count = n.ints(chosen), n.size_of(chosen)
+    thread = n.release_gil(count * size > 2**20)
+    for i in range(count):
+        plain = given + row[i] * size
+        if is_in_place:
+            plain = cast(Bytes, memcpy(copy, plain, size))
+        _transpose(plain, turned + row[i] * size, size // columns, columns)
     n.restore_gil(thread)
 
 
@@ -142,6 +242,15 @@ def put(table: Any, positions: cnp.ndarray, records: cnp.ndarray) -> None:
     view, at, source = n.view_of(table), n.ints(positions), n.bytes_of(records)
     for i in range(n.size_of(positions)):
         memcpy(n.record_at(view, at[i]), source + i * view.record_bytes, view.record_bytes)
+
+
+def move_records(target: cnp.ndarray, to: cnp.ndarray, source: Any, rows: cnp.ndarray) -> None:
+    """`target[to] = source[rows]`, with no copy in between."""
+    out, given, place, row = n.bytes_of(target), n.bytes_of(source), n.ints(to), n.ints(rows)
+    size: i64 = cnp.PyArray_NBYTES(target) // max(len(target), 1)
+    for i in range(n.size_of(rows)):
+        n.require(0 <= place[i] < len(target) and 0 <= row[i] < len(source))
+        n.copy_value(out + place[i] * size, given + row[i] * size, size)
 
 
 def differing(table: Any, first: i64, records: cnp.ndarray) -> Any:

@@ -130,6 +130,7 @@ class Nodes:
     _blocks: Floats
     _page_states: Bytes
     _levels: i64
+    _base: i64
     _pages: i64
     _bits: i64
     _size: i64
@@ -138,13 +139,15 @@ class Nodes:
     is_settled = cython.declare(cython.bint, visibility="public")
 
     def point_at(
-        self, shift: i64, sums: Any, least: Any, starts: Any, blocks: Any, states: Any
+        self, shift: i64, base: i64, sums: Any, least: Any, starts: Any, blocks: Any, states: Any
     ) -> None:
-        self._sums, self._least, self._starts = n.floats(sums), n.floats(least), n.ints(starts)
-        self._blocks, self._page_states = cast(Floats, n.bytes_of(blocks)), n.bytes_of(states)
-        self._levels, self._pages = len(starts) - 1, len(states)
+        """The arrays begin with page `base`. `starts` says where each level's node 0 would be."""
+        self._base, self._levels, self._pages = base, len(starts) - 1, base + len(states)
         self._bits, self._size, self._inner = shift, 1 << shift, ((1 << shift) - 8) // 7
         self._stride = self._size + 2 * self._inner
+        self._sums, self._least = n.floats(sums) - base, n.floats(least) - base
+        self._blocks = cast(Floats, n.bytes_of(blocks)) - base * self._stride
+        self._starts, self._page_states = n.ints(starts), n.bytes_of(states) - base
         self._arrays = sums, least, starts, blocks, states
 
     @property
@@ -161,7 +164,7 @@ class Nodes:
         result = n.new_array(n.size_of(positions), cnp.NPY_INT64)
         out, count = n.ints(result), 0
         for at in n.ints(positions)[: n.size_of(positions)]:
-            if at >= 0:
+            if at >> self._bits >= self._base:
                 n.require(at >> self._bits < self._pages)
                 state = self._page_states + (at >> self._bits)
                 if state[0] == _BUILT:
@@ -199,9 +202,11 @@ class Nodes:
         """Recompute all that is above some pages, each given as `position >> shift`."""
         at, count, starts = n.ints(positions), n.size_of(positions), self._starts
         for level in range(self._levels):
-            width, below = (starts[level + 1] - starts[level]) // 8, shift + 3 * level + 3
+            lowest: i64 = self._base >> 3 * level + 3
+            width: i64 = (self._pages - 1 >> 3 * level + 3) - lowest + 1
+            below: i64 = shift + 3 * level + 3
             for i in range(min(count, width)):  # Near the root, doing every node is less work.
-                parent = i if count >= width else at[i] >> below
+                parent: i64 = lowest + i if count >= width else at[i] >> below
                 if count >= width or not i or parent != at[i - 1] >> below:
                     first, to = starts[level] + parent * 8, starts[level + 1] + parent
                     _combine(
@@ -232,12 +237,12 @@ class Nodes:
         result = n.new_like(positions, cnp.NPY_FLOAT64)
         at, count = n.ints(positions), n.size_of(positions)
         for i in range(count):
-            if self._page_states[at[i] >> self._bits] != _BUILT:
+            if self._page_states[max(at[i] >> self._bits, self._base)] != _BUILT:
                 cast(object, self).build_at(positions >> self._bits)
                 break
         out = n.floats(result)
         for i in range(count):
-            out[i] = self._leaf(at[i])[0]
+            out[i] = self._leaf(at[i])[0] if at[i] >> self._bits >= self._base else 0
         return result
 
     def find(self, shares: cnp.ndarray) -> Any:
@@ -269,8 +274,9 @@ class Nodes:
             nodes[i], masses[i] = 0, shares[i] * self._sums[self._starts[self._levels]]
         for level in range(self._levels - 1, -1, -1):
             sums = self._sums + self._starts[level]
+            lowest: i64 = self._base >> 3 * level  # Only a tree with no mass leads below it.
             for i in range(count):
-                nodes[i] = nodes[i] * 8 + _descend(sums + nodes[i] * 8, masses + i)
+                nodes[i] = max(nodes[i] * 8 + _descend(sums + nodes[i] * 8, masses + i), lowest)
         for i in range(count):
             if nodes[i] >= self._pages or self._page_states[nodes[i]] != _BUILT:
                 return False

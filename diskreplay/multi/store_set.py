@@ -19,7 +19,7 @@ from diskreplay.store.connectors import Chain
 from diskreplay.store.store import Store
 
 _COUNTS = ("steps", "episodes", "added", "evicted", "deleted", "sampled")
-_SIZES = ("bytes", "pinned_bytes", "raw_bytes")
+_SIZES = ("bytes", "pinned_bytes", "raw_bytes", "index_bytes", "scratch_bytes")
 _CACHE_COUNTS = ("cache_bytes", "cache_hits", "cache_misses", "chunks_decoded")
 
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import weakref
 from types import SimpleNamespace
+from typing import BinaryIO
 
 import numpy as np
 
@@ -22,6 +23,7 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _LEAST_MAPPED = 2**18
+_MAY_MOVE = _CLOSE_ON_EXEC = 1
 
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -72,11 +74,28 @@ def zero_bytes(size: int) -> Array:
     return sparse_bytes(size) if size >= _LEAST_MAPPED else np.zeros(size, np.uint8)
 
 
+def memory_file() -> BinaryIO:
+    """A nameless file in RAM. Not every build of Python has `os.memfd_create`."""
+    create = getattr(libc, "memfd_create", None)
+    if create is None or (file := create(b"diskreplay", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(errno.ENOTSUP, "no file in memory")
+    return open(file, "r+b", buffering=0)
+
+
 def map_shared(file: int, size: int) -> Array:
-    return owned(_mmap(0, size, _READ_WRITE, mmap.MAP_SHARED, file, 0), size)
+    return _owned(_mmap(0, size, _READ_WRITE, mmap.MAP_SHARED, file, 0), size)
 
 
-def owned(address: int, size: int) -> Array:
+def map_again(mapped: Array, size: int) -> Array:
+    """A second map of a file from where this one begins, which `mremap` makes from a size of 0."""
+    mremap, lead = libc.mremap, mapped.ctypes.data % mmap.PAGESIZE
+    mremap.restype, mremap.argtypes = ctypes.c_ssize_t, [ctypes.c_size_t] * 3 + [ctypes.c_int]
+    if (address := mremap(mapped.ctypes.data - lead, 0, lead + size, _MAY_MOVE)) == -1:
+        raise OSError(ctypes.get_errno(), "mremap failed")
+    return _owned(address, lead + size)[lead:]
+
+
+def _owned(address: int, size: int) -> Array:
     """A new, writable map of a file, which is read at random."""
     libc.madvise(address, size, mmap.MADV_RANDOM)
     return np.asarray(_Region(address, size, True))

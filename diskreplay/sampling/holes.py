@@ -34,7 +34,7 @@ class Holes:
         steps.load_range(first, steps.count)
         changed = changed[changed.searchsorted(head) : changed.searchsorted(first)]
         died = changed[steps.read(changed)["flags"] & LIVE == 0]
-        came_dead = first + np.flatnonzero(steps.data["flags"][first : steps.count] & LIVE == 0)
+        came_dead = first + np.flatnonzero(steps.span(first, steps.count)["flags"] & LIVE == 0)
         if len(died) or len(came_dead):
             kept = self._dead[self._dead.searchsorted(head) :]
             dead = np.sort(np.concatenate([kept, died, came_dead]), kind="stable")

@@ -12,7 +12,6 @@ from diskreplay.index.records import LIVE
 from diskreplay.index.sum_tree import SumTree
 from diskreplay.kernels import choosing
 from diskreplay.kernels.rng import integers
-from diskreplay.native.maps import scratch_array
 from diskreplay.sampling.groups import Groups, GroupShape, choose, lay_out
 from diskreplay.sampling.scope import Scope
 
@@ -86,9 +85,9 @@ class LargeGroups(Groups):
         super().update(index, scope, read)
         self._version = -1
         members, edges, span = self.members, self.edges, len(self.codes)
-        codes, self.codes = self.codes, scratch_array(index.scratch, (2 * span + FEW,), np.int32)
+        codes, self.codes = self.codes, index.scratch.array((2 * span + FEW,), np.int32)
         self.codes[:span], self.codes[span:] = codes, -1
-        self._pool = scratch_array(index.scratch, (4 * len(members) + FEW,), np.int64)
+        self._pool = index.scratch.array((4 * len(members) + FEW,), np.int64)
         self._pool[: len(members)], self._used = members, len(members)
         self._spans = np.zeros((len(self.numbers) + 1, 3), np.int64)
         spans = np.stack([edges[:-1], np.diff(edges), edges[1:]], axis=1)

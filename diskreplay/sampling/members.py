@@ -61,7 +61,7 @@ class Members:
 
     def _add(self, episodes: Array, joined: Array) -> None:
         fresh = self._index.live_positions(self._end)
-        fresh = fresh[among(self._index.steps.data["episode"][fresh], episodes)]
+        fresh = fresh[among(self._index.steps.column("episode", fresh), episodes)]
         if len(joined) and len(older := self._positions_of(joined)) and older[0] < self._end:
             # Only the members from the first of these on have to move.
             keep = int(self._held().searchsorted(older[0]))

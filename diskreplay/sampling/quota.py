@@ -39,7 +39,7 @@ class Quota:
         if (self.index.uses.read(positions) >= self.most).any():
             return False
         self.note(positions, Reach())
-        self.index.uses.data[positions] += 1
+        self.index.uses.data[positions - self.index.uses.base] += 1
         return True
 
     def note(self, starts: Array, reach: Reach) -> None:

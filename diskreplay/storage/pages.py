@@ -9,14 +9,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import google_crc32c
 import numpy as np
 import zstandard
 
+from diskreplay import codecs
 from diskreplay.backends.backend import Backend, Bytes, MissingObject, Ranges, Reuse
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
+from diskreplay.kernels import tables
+from diskreplay.native import maps
+from diskreplay.native.threads import core_count
 from diskreplay.storage.commit import MAX_EXPANSION, Blob, Commit
 
 PAGES = "_log/pages"
@@ -52,6 +57,15 @@ def file_key(number: int) -> str:
 
 
 _NO_FILE = PageFile(-1, 0, 0, 0, 0, bytes(32))
+_kept_maps: WeakValueDictionary[int, Array] = WeakValueDictionary()  # Those of all directories.
+
+
+class Located(NamedTuple):
+    """`which` of some pages a file holds, as `chunks` of memory that last as long as `files`."""
+
+    which: Array
+    chunks: Array
+    files: object
 
 
 class Encoded(NamedTuple):
@@ -115,6 +129,7 @@ class Directory:
         self.files: dict[int, PageFile] = {}
         self._blob = f"files/{name}"
         self._heads: dict[int, Array] = {}  # By group: each page's start, stop and CRC.
+        self._maps: dict[int, Array] = {}  # Those that are kept, of files on a disk.
         self._changed: set[int] = set()
         self._captured: set[int] = set()
 
@@ -162,26 +177,42 @@ class Directory:
             self._set(group, told[group])
         return changed
 
+    def locate(self, pages: Array) -> Located:
+        """For sorted pages. Each one's CRC is the one that the commit vouches for."""
+        files, wanted = {}, {}
+        for group, members in groupby(pages.tolist(), self.per_file.__rfloordiv__):
+            if group in self._maps:
+                files[group] = self._heads[group], self._maps[group]
+            elif group in self.files:
+                own = np.array(list(members)) % self.per_file
+                if own[0] < self.files[group].pages:
+                    wanted[group] = own[own < self.files[group].pages]
+        files |= self._fetch(wanted)
+        which, chunks, wrong = tables.locate(pages, self.per_file, files)
+        if wrong >= 0:
+            raise self._unsound(pages[which[wrong]])
+        return Located(which, chunks, files)
+
+    def read_into(self, pages: Array, rows: Array, places: Array) -> Array:
+        """Decompress sorted pages into those `places` of some rows. Returns which a file held."""
+        which, chunks, files = self.locate(pages)
+        if len(which):
+            stretches = np.ones((len(which), 3), np.int64)
+            stretches[:, 0] = pages[which]
+            stretches[:, 2] = rows.ctypes.data + places[which] * rows.shape[1]
+            form = codecs.ZSTD.format(1, rows.shape[1])
+            if (page := form.decoding(chunks, stretches, (files, rows), core_count()).run()) >= 0:
+                raise self._unsound(page)
+        return which
+
     def read(self, pages: Sequence[int], size: int | None = None) -> Iterator[tuple[int, bytes]]:
         """Those of some sorted pages that a file holds, verified, and of any given `size`."""
-        wanted = {}
-        for group, members in groupby(pages, lambda page: page // self.per_file):
-            held = self.files.get(group, _NO_FILE).pages
-            if own := [page % self.per_file for page in members if page % self.per_file < held]:
-                wanted[group] = np.array(own)
-        self._read_heads([group for group in wanted if group not in self._heads])
-        wanted = {
-            g: own[self._heads[g][own, 1] > self._heads[g][own, 0]] for g, own in wanted.items()
-        }
-        spans = {group: self._heads[group][own] for group, own in wanted.items() if len(own)}
-        contents = self._map({group: each[:, :2] for group, each in spans.items()})
-        decoder = zstandard.ZstdDecompressor()
-        for (group, own), content in zip(spans.items(), contents, strict=True):
-            for page, (start, stop, crc) in zip(wanted[group].tolist(), own.tolist(), strict=True):
-                plain = _decode(decoder, content[start:stop].tobytes(), crc, size)
-                if plain is None:
-                    raise self.damaged(group * self.per_file, f"page {page} fails its checksum")
-                yield group * self.per_file + page, plain
+        found, decoder = self.locate(np.array(pages, np.int64)), zstandard.ZstdDecompressor()
+        for at, (address, length, *_) in zip(found.which, found.chunks.tolist(), strict=True):
+            stored = maps.bytes_at(address, (length + _CRC_BYTES,)).tobytes()
+            if (plain := _decode(decoder, stored, size)) is None:
+                raise self._unsound(pages[at])
+            yield pages[at], plain
 
     def salvage(self, size: int | None = None) -> tuple[list[tuple[int, bytes]], int]:
         """As `read`, all the pages that are intact, and a count of the others."""
@@ -202,19 +233,33 @@ class Directory:
         file = self.files.get(page // self.per_file)
         return CorruptionError(f"{self._name(file) if file else 'the index'} is damaged: {why}")
 
+    def _unsound(self, page: int) -> CorruptionError:
+        return self.damaged(page, f"page {page % self.per_file} fails its checksum")
+
     def _set(self, group: int, file: PageFile | None) -> None:
+        self._maps.pop(group, None)
         self._heads.pop(group, None)
         if file is None:
             self.files.pop(group, None)
         else:
             self.files[group] = file
 
+    def _fetch(self, wanted: dict[int, Array]) -> dict[int, tuple[Array, Array]]:
+        """Each group's head, and content that has some pages of its file."""
+        self._read_heads([group for group in wanted if group not in self._heads])
+        contents = {group: self._maps[group] for group in wanted if group in self._maps}
+        spans = {g: self._heads[g][own, :2] for g, own in wanted.items() if g not in contents}
+        spans = {g: full for g, each in spans.items() if len(full := each[each[:, 0] < each[:, 1]])}
+        contents.update(zip(spans, self._map(spans), strict=True))
+        return {group: (self._heads[group], content) for group, content in contents.items()}
+
     def _read_heads(self, groups: list[int]) -> None:
         bounds = {group: np.array([[0, 8 * self.files[group].pages]]) for group in groups}
         for group, content in zip(groups, self._map(bounds), strict=True):
-            self._heads[group] = _read_head(
-                self._name(self.files[group]), self.files[group], content
-            )
+            file, backend = self.files[group], self.shelf.backend
+            self._heads[group] = _read_head(self._name(file), file, content)
+            if backend and backend.is_local and len(_kept_maps) < _MOST_HELD:
+                self._maps[group] = _kept_maps[id(content)] = content
 
     def _map(self, bounds: dict[int, Array]) -> list[Array]:
         if not bounds:
@@ -245,7 +290,7 @@ def verify_file(name: str, file: PageFile, content: Array) -> None:
     """Check every byte of a file against its commit."""
     _check_size(name, file, content)
     for page, (start, stop, crc) in enumerate(_read_head(name, file, content).tolist()):
-        if start < stop and not _crc_holds(content[start:stop].tobytes(), crc):
+        if start < stop and _crc_of(content[start:stop].tobytes()) != crc:
             raise CorruptionError(f"{name} is damaged: page {page} fails its checksum")
 
 
@@ -265,16 +310,15 @@ def _read_head(name: str, file: PageFile, content: Array) -> Array:
     return np.stack([stops - sizes, stops, crcs], axis=1)
 
 
-def _crc_holds(stored: bytes, crc: int) -> bool:
+def _crc_of(stored: bytes) -> int | None:
+    """The one that a page ends with, if it is right."""
     own = int.from_bytes(stored[-_CRC_BYTES:], "little")
-    return google_crc32c.value(stored[:-_CRC_BYTES]) == own == crc
+    return own if google_crc32c.value(stored[:-_CRC_BYTES]) == own else None
 
 
-def _decode(
-    decoder: zstandard.ZstdDecompressor, stored: bytes, crc: int, size: int | None
-) -> bytes | None:
+def _decode(decoder: zstandard.ZstdDecompressor, stored: bytes, size: int | None) -> bytes | None:
     """The size is checked first, so that a forged page cannot claim memory."""
-    if not _crc_holds(stored, crc):
+    if _crc_of(stored) is None:
         return None
     try:
         claimed = zstandard.frame_content_size(stored)

@@ -40,6 +40,10 @@ class Tail:
         self._promised: WeakSet[_Copy] = WeakSet()
         self.follow(schema)
 
+    @property
+    def spilled_bytes(self) -> int:
+        return self._spills * sum(column.nbytes for column in self.columns.values())
+
     def follow(self, schema: Schema) -> None:
         """Add columns for any new fields."""
         for name, field in schema.fields.items():

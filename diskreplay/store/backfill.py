@@ -12,7 +12,6 @@ from diskreplay.codecs.lossy import LossyCodec
 from diskreplay.codecs.settings import MAX_GROUP
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.index.table import Table, in_blocks
-from diskreplay.native.maps import scratch_array
 from diskreplay.sampling.reading import Fields
 from diskreplay.schema.casts import column_length
 from diskreplay.schema.field import Field, held_bytes, is_lossy, item_bytes, varies
@@ -47,7 +46,7 @@ class Backfill:
             raise UsageError(f"nothing may add or remove steps or fields while {self._call} runs")
 
     def spool(self, field: Field) -> Spool:
-        return Spool(self._index.scratch, field, self._index.steps.count - self._head)
+        return Spool(self._index.scratch.folder, field, self._index.steps.count - self._head)
 
     def results(
         self, name: str, function: Function, wanted: Fields, extra: int
@@ -109,7 +108,7 @@ class Backfill:
             rows = np.empty(segment.rows, object)
             rows.fill(ragged.blank_value(field) if varies(field) else None)
         else:
-            rows = scratch_array(self._index.scratch, (segment.rows, *field.shape), field.dtype)
+            rows = self._index.scratch.array((segment.rows, *field.shape), field.dtype)
 
         def copy(part: slice) -> None:
             places = positions[part] - self._head
@@ -129,7 +128,7 @@ class Backfill:
         live = self._index.live_positions()
         table.load_range(self._head)
         table.dirty.add(live)
-        table.data[self._head : table.count] = values
+        table.span(self._head, table.count)[:] = values
         self._state.touched = None  # They all are.
         self._state.edits += 1
 

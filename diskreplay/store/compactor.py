@@ -111,7 +111,7 @@ class Compactor:
     def _copy_forward(self, group: list[Segment]) -> None:
         with self._store.reading() as state:
             positions = np.concatenate([state.segment_positions(each) for each in group])
-            ids = state.index.steps.data["id"][np.sort(positions)]
+            ids = state.index.steps.column("id", np.sort(positions))
             size = self._steps_in_a_group(state)
         for start in range(0, len(ids), size):
             with self._store.faults.shield:

@@ -56,7 +56,7 @@ class Expiry:
         ).ravel()
         positions = positions[positions < steps.count]
         steps.load(positions)
-        positions = positions[steps.data["flags"][positions] & LIVE != 0]
+        positions = positions[steps.column("flags", positions) & LIVE != 0]
         values = read(positions) if len(positions) else self._least[:0]
         is_stale = values < limit
         owners = (positions[~is_stale] >> steps.shift) - self._first

@@ -134,7 +134,7 @@ class StorePopulation(Population):
 
     def ids(self) -> Array:
         positions = self.scope.positions(self.index)
-        return self.index.steps.data["id"][positions]
+        return self.index.steps.column("id", positions)
 
     def largest_id(self) -> int:
         return max(self.index.next_id - 1, 0)
@@ -420,7 +420,10 @@ class StorePopulation(Population):
         plan = self.plan(Reading(fields=checked_fields(fields)))
         positions = index.episode_positions(np.array([record]))
         episode = plan.read(index, positions, rows.read_hot if hot else rows.read, Episode)
-        entry, flags = index.episodes.data[record], index.steps.data["flags"][positions]
+        entry, flags = (
+            index.episodes.span(record, record + 1)[0],
+            index.steps.column("flags", positions),
+        )
         episode.id, episode.ended = int(entry["id"]), r.ENDINGS[entry["ended"]]
         episode.metadata = self.state.metadata_of(episode.id)
         episode.gaps = np.flatnonzero(flags[1:] & r.GAP_BEFORE) + 1

@@ -148,7 +148,7 @@ class Scan:
         def listing(state: State) -> StepList:
             index = state.index
             index.steps.load(positions := choose(index))
-            columns = (index.steps.data[name][positions] for name in ("id", "episode", "flags"))
+            columns = (index.steps.column(name, positions) for name in ("id", "episode", "flags"))
             return StepList._make([*columns, index.priorities.read(positions)])
 
         return self._store.run(listing)

@@ -141,7 +141,7 @@ class Sealer:
         state = self._state
         assert state.tail is not None
         positions = state.tail_positions(below_id=self._below_id)
-        slots = state.index.steps.data["row"][positions] - TAIL
+        slots = state.index.steps.column("row", positions) - TAIL
         return self.plan(positions, slots, state.tail.columns), dict(state.tail.columns)
 
 

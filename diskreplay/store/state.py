@@ -239,7 +239,7 @@ class State:
         index = self.index
         lo, hi = index.position_from(segment.first_id), index.position_from(segment.last_id + 1)
         index.steps.load_range(lo := max(lo, index.head), hi)
-        steps = index.steps.data[lo:hi]
+        steps = index.steps.span(lo, hi)
         is_here = steps["row"] >> index.segment_shift == segment.number
         return lo + np.flatnonzero(is_here & (steps["flags"] & r.LIVE != 0))
 
@@ -250,7 +250,7 @@ class State:
             blobs |= ledger.capture(whole)
         positions = self.tail_positions(0 if whole else unsaved_from)
         if self.tail and len(positions):
-            slots = self.index.steps.data["row"][positions] - TAIL
+            slots = self.index.steps.column("row", positions) - TAIL
             blobs |= self.tail.capture(slots, successors_among(self.index.steps, positions))
         header = {
             "store": self.uid,

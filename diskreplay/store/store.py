@@ -162,6 +162,7 @@ class Store:
             _counters(state),
             pinned_segments(state) - state.live_segments().keys(),
         )
+        spilled = state.tail.spilled_bytes if state.tail else 0
         return {
             "steps": counts["live"],
             "episodes": counts["live_episodes"],
@@ -170,6 +171,8 @@ class Store:
             "bytes": sum(self.backend.list().values()),
             "pinned_bytes": sum(state.catalog.segments[n].size for n in only_pinned),
             "raw_bytes": self._raw_bytes(state),
+            "index_bytes": state.index.scratch.size(on_disk=False),
+            "scratch_bytes": state.index.scratch.size(on_disk=True) + spilled,
             "cache_bytes": self.cache.size,
             "cache_hits": self.cache.hits,
             "cache_misses": self.cache.misses,

@@ -229,7 +229,7 @@ class Writer:
             self._append(arrival, _Steps(owners, cuts_before=True, cuts_after=True))
             self._crowd.endings += 1
             episodes = state.index.episodes
-            if not self.deferred and not episodes.data["live"][episodes.count - 1]:
+            if not self.deferred and not episodes.column("live", episodes.count - 1):
                 return -1
             if metadata is not None:
                 state.episode_metadata[str(episode_id)] = metadata

@@ -1,12 +1,14 @@
 """An index beside a plain Python model of it, and commits that never reach a disk."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
 from diskreplay.index import records as r
 from diskreplay.index.index import Index, Keeping, Offer
-from diskreplay.storage import commit
+from diskreplay.storage import commit, pages
 
 UNBOUNDED = Keeping(r.FIFO, 2**31)
 SLOTS = 2**20
@@ -151,3 +153,24 @@ class Twins:
             kept = self.index.describe(self.index.live_positions()).ids.tolist()
             assert len(kept) <= self.keeping.capacity
         self.live = {step_id: self.live[step_id] for step_id in kept}
+
+
+@contextmanager
+def reads_of_page_files():
+    """Gives a list that gains the size of each head and page that is read."""
+    sizes, locate, read_head = [], pages.Directory.locate, pages._read_head
+
+    def locating(directory, wanted):
+        found = locate(directory, wanted)
+        sizes.extend(found.chunks[:, 1] + 4)
+        return found
+
+    def reading_head(name, file, content):
+        sizes.append(8 * file.pages)
+        return read_head(name, file, content)
+
+    with (
+        mock.patch.object(pages.Directory, "locate", locating),
+        mock.patch.object(pages, "_read_head", reading_head),
+    ):
+        yield sizes

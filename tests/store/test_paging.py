@@ -8,8 +8,8 @@ import pytest
 
 import diskreplay as dr
 from diskreplay import health
-from diskreplay.backends.local import LocalBackend
 from diskreplay.view import store_of
+from tests.index.support import reads_of_page_files
 from tests.stores import SCHEMA, add_rounds, assert_windows_are_right, crashed_copy, flip, ticks_in
 from tests.stores import truncate as cut_short
 
@@ -150,7 +150,7 @@ def test_many_checkpoints_streams_and_segments_are_all_there_after_a_reopening(p
 
 
 @pytest.mark.parametrize("mode", "ra")
-def test_opening_and_drawing_read_a_small_part_of_the_index(mode, path, monkeypatch):
+def test_opening_and_drawing_read_a_small_part_of_the_index(mode, path):
     schema = {"wide": dr.Field((8,), "float32", mutable=True)}
     random = np.random.default_rng(0)
     with dr.open(path, sampler=dr.Prioritized(), schema=schema) as buffer:
@@ -158,20 +158,11 @@ def test_opening_and_drawing_read_a_small_part_of_the_index(mode, path, monkeypa
         buffer.extend(steps, priority=random.random(400_000))
     wide = 400_000 * 8 * 3  # At least this much of those files is that field's.
     total = sum(file.stat().st_size for file in (*page_files(path), *path.glob("_log/commits/*")))
-    touched, map_ranges = (
-        [file.stat().st_size for file in path.glob("_log/commits/*")],
-        LocalBackend.map,
-    )
-
-    def counted(backend, wanted):
-        touched.extend(np.diff(each.bounds).sum() for each in wanted if "pages" in each.key)
-        return map_ranges(backend, wanted)
-
-    monkeypatch.setattr(LocalBackend, "map", counted)
-    with dr.open(path, mode) as source:
+    commits = sum(file.stat().st_size for file in path.glob("_log/commits/*"))
+    with reads_of_page_files() as touched, dr.open(path, mode) as source:
         batch = source.sample(16, fields="x", offsets={"x": [0, 1]})
         assert batch["x"][:, 0].tolist() == batch.ids.tolist()
-        assert sum(touched) < (total - wide) / 20
+        assert 0 < sum(touched) < (total - wide) / 20 - commits
 
 
 @pytest.mark.slow

@@ -12,21 +12,18 @@ import statistics
 import subprocess
 import sys
 from contextlib import ExitStack
-from itertools import product
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 import diskreplay as dr
-from diskreplay.backends.local import LocalBackend
+from tests.index.support import reads_of_page_files
 from tests.support import disk_use
 from tools.benchmarks import long_store, recordings
 from tools.benchmarks.timing import duration, print_setting, print_table, take_turns
 
 MODES = {"a": "Writer", "r": "Reader"}
-WORKING_COPIES = {"The default": "", "In RAM": "/dev/shm"}
 
 
 def job(*arguments: Any, release: Path = recordings.ROOT) -> dict[str, Any]:
@@ -50,16 +47,10 @@ def store(steps: int, release: Path = recordings.ROOT) -> Path:
 
 def touched_share(path: Path, mode: str) -> float:
     """Of the bytes of the commits and the page files, to open and draw a batch."""
-    touched, map_ranges = [disk_use(path / "_log/commits")], LocalBackend.map
-
-    def counted(backend: LocalBackend, wanted: Any) -> Any:
-        touched.extend(np.diff(each.bounds).sum() for each in wanted if "_log/pages" in each.key)
-        return map_ranges(backend, wanted)
-
-    total = touched[0] + disk_use(path / "_log/pages")
-    with mock.patch.object(LocalBackend, "map", counted), dr.open(path, mode) as buffer:
+    commits = disk_use(path / "_log/commits")
+    with reads_of_page_files() as touched, dr.open(path, mode) as buffer:
         buffer.sample(long_store.BATCH)
-        return sum(touched) / total
+        return (commits + sum(touched)) / (commits + disk_use(path / "_log/pages"))
 
 
 def opening(options: argparse.Namespace) -> None:
@@ -95,16 +86,25 @@ def opening(options: argparse.Namespace) -> None:
     )
 
 
+def later(options: argparse.Namespace) -> None:
+    """Nearly every step of these batches needs a page that is not loaded yet."""
+    rows = []
+    for release in filter(None, (recordings.ROOT, options.against)):
+        found = job("read", store(options.steps), "r", 200, release=release)
+        rows.append([release.name, duration(found["first"]), duration(found["later"])])
+    print_table([f"{options.steps:,} steps", "First batch", "Batches 100 to 200"], rows)
+
+
 def pauses(options: argparse.Namespace) -> None:
     rows = []
-    for adds, (place, cache_dir) in product((1, 256), WORKING_COPIES.items()):
+    for adds in (1, 256):
         with recordings.workspace() as folder:
             copy = shutil.copytree(store(options.steps // 10), Path(folder) / "store")
             os.sync()  # Or the first commits would wait for the copy.
-            found = job("train", copy, options.seconds, adds, cache_dir)
+            found = job("train", copy, options.seconds, adds)
         slowest = ", ".join(map(duration, found["slowest"]))
-        rows.append([str(adds), place, f"{found['calls']:,}", f"{found['added']:,}", slowest])
-    headings = ["Steps added for each batch", "`cache_dir`", "Calls", "Steps evicted"]
+        rows.append([str(adds), f"{found['calls']:,}", f"{found['added']:,}", slowest])
+    headings = ["Steps added for each batch", "Calls", "Steps evicted"]
     print_table([*headings, "Slowest calls"], rows)
 
 
@@ -149,7 +149,7 @@ def billion(options: argparse.Namespace) -> None:
     print_table(["", "Open", "First batch", "Batches 100 to 200", "Heap"], rows)
 
 
-PARTS = {part.__name__: part for part in (opening, pauses, sequences, billion)}
+PARTS = {part.__name__: part for part in (opening, later, pauses, sequences, billion)}
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ def check(batch: Any) -> None:
 
 
 def warm_up() -> None:
-    """Load the compiled code, on a store that is just long enough to need all of it."""
+    """Load all the code, which older releases compile at first use."""
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         fill(folder, 6 * PIECE, 5 * PIECE)
@@ -92,7 +92,7 @@ def read(path: str, mode: str, later: str = "0") -> dict[str, float]:
     return {"open": spans[0], "first": spans[1], "later": np.median(spans[-100:]), "cpu": cpu}
 
 
-def train(path: str, seconds: str, adds: str, cache_dir: str = "") -> dict[str, float]:
+def train(path: str, seconds: str, adds: str) -> dict[str, float]:
     """Add, draw and update without rest, while commits run by the clock. Times every call."""
     warm_up()
     random, spans = np.random.default_rng(0), []
@@ -103,7 +103,7 @@ def train(path: str, seconds: str, adds: str, cache_dir: str = "") -> dict[str, 
         spans.append(time.perf_counter() - start)
         return result
 
-    with dr.open(path, cache_dir=cache_dir or None) as buffer:
+    with dr.open(path) as buffer:
         next_id, size = int(buffer.view(last=1).ids()[0]) + 1, len(buffer)
         first_id, end = next_id, time.perf_counter() + float(seconds)
         while time.perf_counter() < end:
