@@ -29,6 +29,8 @@ LOADED, ABSENT, WANTED = range(3)
 HELD_BYTES = 2**30
 
 _BLOCK_BYTES = 2**22
+# Writing records of over this size costs more than anything else that is done with them.
+_WIDE_BYTES = 64
 _GATHERED = 2**18
 _PAGE_BYTES = 2**15
 _PAGES_A_TURN, _MOST_READ_AHEAD = 512, 2**12
@@ -87,6 +89,7 @@ class Table:
         self.data = np.zeros((0, *shape), dtype)
         self.encoding = Encoding(name, dtype, shape)
         self.record_bytes = self.encoding.record_bytes
+        self.is_wide = self.record_bytes > _WIDE_BYTES
         shelf = shelf or Shelf()
         fitting = max(_PAGE_BYTES // max(self.record_bytes, 1), 1)
         self.shift = min(fitting, shelf.page_records).bit_length() - 1
@@ -127,12 +130,12 @@ class Table:
         return (self.count - self.start) * self.record_bytes
 
     @property
-    def loose_bytes(self) -> int:
-        """What a snapshot would hold, as of the last `due_groups` or `capture`."""
+    def snapshot_cost(self) -> int:
+        """The bytes that one would hold, as of the last `due_groups`. Wide records count twice."""
         if not self.is_paged:
             return self.held_bytes
         loose = sum(self.changes.loose_counts.values())
-        return loose * self.record_bytes + 48 * len(self.directory.files)
+        return (loose * self.record_bytes << self.is_wide) + 48 * len(self.directory.files)
 
     # Reading and writing
 
@@ -382,7 +385,10 @@ class Table:
             self.is_paged = True
 
     def due_groups(self, sparseness: int, limit: int) -> list[int]:
-        """Those whose whole pages below `limit` have a loose record in every `sparseness`."""
+        """Those whose whole pages below `limit` have a loose record in every `sparseness`.
+
+        So are the full ones whose file is short, or its last records might stay loose for ever.
+        """
         self.changes.count_loose(self.held)
         shift, limit = self._group_shift, limit >> self.shift << self.shift
         counts = self.changes.loose_counts if self.record_bytes else {}
@@ -390,7 +396,8 @@ class Table:
         sizes = np.minimum(groups + 1 << shift, limit) - np.maximum(groups << shift, self.start)
         beyond = np.clip(self.count, limit, np.maximum(groups + 1 << shift, limit)) - limit
         least = np.maximum(sizes // sparseness, 1 << self.shift)
-        return groups[(loose - beyond >= least) & (sizes > 0)].tolist()
+        is_outgrown = (sizes == 1 << shift) & self.directory.are_short(groups)
+        return groups[((loose - beyond >= least) | is_outgrown) & (sizes > 0)].tolist()
 
     def draft(self, group: int, limit: int) -> Draft | None:
         """None if the group has been dropped since it was due."""

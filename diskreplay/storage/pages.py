@@ -148,6 +148,11 @@ class Directory:
         for group in list(groups):
             self._set(group, None)
 
+    def are_short(self, groups: Array) -> Array:
+        """Whether each has a file, which lacks its last pages."""
+        pages = [self.files.get(group, _NO_FILE).pages for group in groups.tolist()]
+        return np.array(pages, np.int64) % self.per_file > 0
+
     def groups_unlike(self, other: "Directory") -> set[int]:
         return {group for group, _ in self.files.items() ^ other.files.items()}
 

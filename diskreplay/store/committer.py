@@ -349,7 +349,7 @@ class Committer:
             return kind is Kind.SNAPSHOT
         state = self._state
         factor, allowance = FOLD_AT_CLOSE if kind is Kind.LAST else FOLD_WHILE_OPEN
-        snapshot = sum(table.loose_bytes for table in state.index.tables())
+        snapshot = sum(table.snapshot_cost for table in state.index.tables())
         snapshot += self._ledger_bytes + self._tail_step_bytes * len(state.tail_positions())
         too_long = state.number - state.base >= MAX_CHAIN * 3 // 4
         is_newly_paged = state.index.is_paged and not self._is_chain_paged

@@ -19,6 +19,7 @@ from diskreplay.store.state import State
 # A file is written again once one of its records in this many is loose. That bounds both how much
 # more is written than has changed, and how much of the index an opening must go through.
 WHILE_OPEN, AT_CLOSE = 16, 256
+_WIDE_WHILE_OPEN = 2  # Wide records are then written under 4 times, with deltas and snapshots.
 
 _ATTEMPTS = 64
 _BATCH_BYTES = 2**22
@@ -120,7 +121,8 @@ class Pager:
     def _due(self, sparseness: int) -> _Due:
         due: _Due = deque()
         for table in self._state.index.tables():
-            groups = table.due_groups(sparseness, self._limit(table)) if table.is_paged else []
+            own = _WIDE_WHILE_OPEN if table.is_wide and sparseness == WHILE_OPEN else sparseness
+            groups = table.due_groups(own, self._limit(table)) if table.is_paged else []
             due += [(table, group) for group in groups]
         for ledger in self._state.ledgers().values():
             due += [(ledger, group) for group in ledger.due_groups(sparseness)]
