@@ -555,7 +555,7 @@ class Buffer(StoreSource):
         often an evicted step had been sampled, on average. `bytes` is the size of all the store's
         files, `pinned_bytes` that of the shards that only checkpoints need, and `raw_bytes` that of
         the steps uncompressed. `cache_bytes`, `cache_hits`, `cache_misses` and `chunks_decoded` are
-        this buffer's own. So are `index_bytes`, the RAM that the loaded parts of the index take, and
+        this buffer's own. So are `index_bytes`, the RAM that the index's loaded parts take, and
         `scratch_bytes`, the size of its nameless working files.
         """
         store = self._store()

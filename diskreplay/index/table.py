@@ -200,18 +200,18 @@ class Table:
         if self.absent:
             first = max(lo, self.start) >> self.shift
             stop = self._pages_for(self.count if hi is None else min(hi, self.count))
-            self.load_pages(first + np.flatnonzero(self._states(first, stop)))
+            self.load_pages(first + np.flatnonzero(self.states(first, stop)))
 
     def load_like(self, other: "Table") -> None:
         """Load the pages that are loaded in another table, whose pages are as long."""
         if self.absent:
             pages = max(self.start, other.start) >> self.shift, self._pages_for(self.count)
-            is_due = (self._states(*pages) != LOADED) & (other._states(*pages) == LOADED)
+            is_due = (self.states(*pages) != LOADED) & (other.states(*pages) == LOADED)
             self.load_pages(pages[0] + np.flatnonzero(is_due))
 
     def load_wanted(self) -> None:
         first = self.start >> self.shift
-        states = self._states(first, self._pages_for(self.room.stop))
+        states = self.states(first, self._pages_for(self.room.stop))
         wanted = np.flatnonzero(states == WANTED)
         states[wanted] = ABSENT
         self.load_pages(first + wanted)
@@ -251,12 +251,13 @@ class Table:
         self.pages[places] = LOADED
         self.absent -= len(pages)
 
-    def _states(self, first: int, stop: int) -> Array:
+    def states(self, first: int, stop: int) -> Array:
+        """A view of those of some pages, from the first that is not dropped on."""
         return self.pages[first - self._memory.base : max(stop, first) - self._memory.base]
 
     def _set_states(self, first: int, stop: int, state: int) -> None:
         """It cannot fail. Unlike `fill`, assigning a number to a slice allocates."""
-        states = self._states(first, stop)
+        states = self.states(first, stop)
         self.absent += len(states) * (state != LOADED) - int(np.count_nonzero(states))
         states.fill(state)
 
@@ -442,7 +443,7 @@ class Table:
         lowest, size, shed = self.start >> self.shift, self.directory.per_file, []
         for group, file in self.directory.files.items():
             first, stop = max(group * size, lowest), group * size + file.pages
-            if group not in self.changes.loose_counts and not self._states(first, stop).all():
+            if group not in self.changes.loose_counts and not self.states(first, stop).all():
                 self._unload(first, stop)
                 shed.append(range(first, stop))
         return shed
