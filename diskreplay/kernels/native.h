@@ -49,6 +49,22 @@ static inline void store(void *target, uint64_t value, size_t size) {
     memcpy(target, &value, size);
 }
 
+/* Of 8 bytes by 8: swap the far corners of squares with sides of 8, then 4, then 2. */
+static inline void transpose_square(
+    const uint8_t *source, int64_t source_step, uint8_t *target, int64_t target_step
+) {
+    uint64_t rows[8], mask = 0xFFFFFFFF;
+    _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) rows[k] = load(source + k * source_step, 8);
+    _Pragma("GCC unroll 3") for (int apart = 4; apart; apart /= 2, mask ^= mask << 8 * apart)
+        _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++)
+            if (!(k & apart)) {
+                uint64_t differing = (rows[k] >> 8 * apart ^ rows[k + apart]) & mask;
+                rows[k] ^= differing << 8 * apart;
+                rows[k + apart] ^= differing;
+            }
+    _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) store(target + k * target_step, rows[k], 8);
+}
+
 CRC_TARGET static inline uint32_t crc32c(const uint8_t *bytes, int64_t size) {
     uint64_t crc = 0xFFFFFFFF;
     int64_t at = 0, words = has_crc_instruction() ? size & ~7 : 0;

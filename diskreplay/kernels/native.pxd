@@ -25,6 +25,7 @@ cdef extern from "native.h" nogil:
     bint has_crc_instruction()
     u64 load(const void* source, size_t size)
     void store(void* target, u64 value, size_t size)
+    void transpose_square(const u8* source, i64 source_step, u8* target, i64 target_step)
     uint32_t crc32c(const u8* content, i64 size)
     void in_parallel(Work work, void* job, i64 count, i64 threads)
 

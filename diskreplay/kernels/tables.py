@@ -184,18 +184,6 @@ def _first_unlike(chunks: n.Chunks, crcs: n.Ints, count: i64) -> i64:
 
 
 @cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _trade(words: n.Words, apart: i64, mask: u64) -> cython.void:
-    """Swap the two far corners of each square of bytes with a side of twice `apart`."""
-    for pair in range(4):
-        low: i64 = pair + (pair & -apart)
-        differing: u64 = (words[low] >> 8 * apart ^ words[low + apart]) & mask
-        words[low] ^= differing << 8 * apart
-        words[low + apart] ^= differing
-
-
-@cfunc
 @cython.exceptval(check=False)
 def _transpose(plain: Bytes, turned: Bytes, rows: i64, columns: i64) -> cython.void:
     """In squares of 8 bytes by 8, of which the last overlap the others."""
@@ -204,18 +192,13 @@ def _transpose(plain: Bytes, turned: Bytes, rows: i64, columns: i64) -> cython.v
             for row in range(rows):
                 turned[column * rows + row] = plain[row * columns + column]
         return
-    words = cython.declare(u64[8])
     for across in range((columns + 7) >> 3):
         for down in range((rows + 7) >> 3):
             left: i64 = min(8 * across, columns - 8)
             top: i64 = min(8 * down, rows - 8)
-            for k in range(8):
-                words[k] = n.load(plain + (top + k) * columns + left, 8)
-            _trade(words, 4, 0x00000000FFFFFFFF)
-            _trade(words, 2, 0x0000FFFF0000FFFF)
-            _trade(words, 1, 0x00FF00FF00FF00FF)
-            for k in range(8):
-                n.store(turned + (left + k) * rows + top, words[k], 8)
+            n.transpose_square(
+                plain + top * columns + left, columns, turned + left * rows + top, rows
+            )
 
 
 def transpose(source: cnp.ndarray, target: cnp.ndarray, chosen: Any, columns: i64) -> None:
