@@ -1,6 +1,5 @@
 """Which records of a table have changed, and who has yet to hear of it."""
 
-from bisect import bisect_left
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -149,18 +148,17 @@ class Changes:
     def capture(self, whole: bool, held: range, is_paged: bool) -> Delta:
         """The loose records, or what differs from the last confirmed capture."""
         self._unsent.absorb(self._unconfirmed)
+        self.collect(held)
         if is_paged:
             self.count_loose(held)
-        if len(changed := self.unsent(held)):
+        changed = self._loose if whole and is_paged else self._unsent
+        if len(self._unsent.blocks()):
             self._unconfirmed, self._unsent = self._unsent, Marks(self._room)
         self._captured = _Baseline(held.stop)
-        first = 0 if whole else self._durable.size
+        first, kept = _Baseline() if whole else self._durable
         if is_paged:
-            changed = self._loose.listed() if whole else changed
-            newer = changed[changed.searchsorted(first) :]
-            first = max(first, _start_of_last_run(newer, held.stop))
-        kept = None if whole else self._durable.kept
-        return Delta(changed[: changed.searchsorted(first)], first, kept)
+            first = max(first, changed.start_of_run(held.stop))
+        return Delta(changed.below(first), first, kept)
 
     def confirm(self) -> None:
         """Note that the last capture is durable. It is repeated if any table fails to."""
@@ -171,9 +169,3 @@ class Changes:
     def follow(self, count: int) -> None:
         """Note that the table is as a commit has it."""
         self._durable, self._noted_to = _Baseline(count), count
-
-
-def _start_of_last_run(positions: Array, count: int) -> int:
-    """The position from which all that are below `count` are among these sorted ones."""
-    size = len(positions)
-    return count - size + bisect_left(range(size), count - size, key=lambda i: positions[i] - i)

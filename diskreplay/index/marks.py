@@ -48,5 +48,15 @@ class Marks:
         blocks = len(self.bits) // (_BLOCK_BYTES + 1)
         return blocks - 1 - self.bits[-blocks:].view(bool).nonzero()[0][::-1]
 
+    def start_of_run(self, stop: int) -> int:
+        """The position from which all that are below `stop` are here."""
+        return self.base + tables.start_of_run(self.bits, stop - self.base)
+
+    def below(self, stop: int) -> Array:
+        blocks = self.blocks()
+        blocks = blocks[self.base + (blocks << _BLOCK_SHIFT) < stop]
+        positions = tables.list_marks(self.bits, self.base, blocks, False)
+        return positions[: positions.searchsorted(stop)]
+
     def listed(self, clear: bool = False) -> Array:
         return tables.list_marks(self.bits, self.base, self.blocks(), clear)

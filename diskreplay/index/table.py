@@ -31,7 +31,6 @@ HELD_BYTES = 2**30
 _BLOCK_BYTES = 2**22
 # Writing records of over this size costs more than anything else that is done with them.
 _WIDE_BYTES = 64
-_GATHERED = 2**18
 _PAGE_BYTES = 2**15
 _PAGES_A_TURN, _MOST_READ_AHEAD = 512, 2**12
 _LEAST_SCATTERED = 8  # A turn that wants fewer pages is a lookup, and no sign of more to come.
@@ -159,7 +158,7 @@ class Table:
 
     def put(self, positions: Array, records: Array, is_news: bool = True) -> None:
         """As `write`, for loaded positions and records that fit exactly. It cannot fail."""
-        tables.put(self, positions, records)
+        tables.copy_loaded(self, positions, records, True)
         if is_news:
             self.dirty.add(positions)
 
@@ -340,9 +339,12 @@ class Table:
         source, base = self.data, self.base
         self._empty()
         self.reserve(len(positions))
-        for block in range(0, len(positions), _GATHERED):  # So that temporaries stay small.
-            rows = positions[block : block + _GATHERED] - base
-            tables.move_records(self.data, block + np.arange(len(rows)), source, rows)
+
+        def move(block: slice) -> None:
+            places = np.arange(block.start, block.stop)
+            tables.move_records(self.data, places, source, positions[block] - base)
+
+        in_blocks(len(positions), 16, move)
         self.count = len(positions)
 
     def _extend(self, count: int, first_absent: int) -> None:
@@ -471,26 +473,33 @@ class Table:
     def capture(self, whole: bool) -> dict[str, Blob]:
         """Copies of the loose records, or of what differs from the last confirmed capture."""
         changed, first, kept = self.changes.capture(whole, self.held, self.is_paged)
-        added = self._copy(np.arange(first, self.count))
+        added = self._copy_from(first)
         blobs = self.encoding.blobs(added, changed, self._copy(changed), kept)
         return blobs | self.directory.capture(whole)
+
+    def _copy_from(self, first: int) -> Array:
+        if (
+            first == self.count
+            or self.states(first >> self.shift, self._pages_for(self.count)).any()
+        ):
+            return self._copy(np.arange(first, self.count))
+        out = self._scratch.array((self.count - first, *self.data.shape[1:]), self.data.dtype)
+        out.view(np.uint8)[:] = self.span(first, self.count).view(np.uint8)
+        return out
 
     def _copy(self, positions: Array) -> Array:
         """Some loose records, without loading a page."""
         if not len(positions) or not self.record_bytes:
-            return _opaque(self.data)[:0]
+            return self.data[:0]
         out = self._scratch.array((len(positions), *self.data.shape[1:]), self.data.dtype)
-        here, away = self._split(positions)
-        tables.move_records(out, here, self.data, positions[here] - self.base)
-        self._patches.copy_to(positions[away], away, out)
-        return _opaque(out)
+        if tables.copy_loaded(self, positions, out, False):
+            self._patches.copy_to(*self._absent_among(positions), out)
+        return out
 
-    def _split(self, positions: Array) -> tuple[Array, Array]:
-        """Which of some positions are loaded, and which are not."""
-        if not self.absent:
-            return np.arange(len(positions)), _NO_POSITIONS
-        states = self.pages[positions - self.base >> self.shift]
-        return np.flatnonzero(states == LOADED), np.flatnonzero(states)
+    def _absent_among(self, positions: Array) -> tuple[Array, Array]:
+        """Those that are not loaded, and their places among these."""
+        places = np.flatnonzero(self.pages[positions - self.base >> self.shift])
+        return positions[places], places
 
     def confirm(self) -> None:
         """Note that the last capture is durable."""
@@ -573,20 +582,12 @@ class Table:
         first = self.count - len(added)
         if self.is_paged:
             self.changes.loosen(changed, range(first, self.count))
-        edge = min(self._pages_for(first) << self.shift, self.count)
-        if edge < self.count:
-            pages = edge >> self.shift, self._pages_for(self.count)
-            self._claim(np.arange(*pages))
-            self._set_states(*pages, LOADED)
-            _opaque(self.span(edge, self.count))[:] = _opaque(added)[edge - first :]
-        self._patch(changed, records)
-        self._patch(np.arange(first, edge), added)
-
-    def _patch(self, positions: Array, records: Array) -> None:
-        here, away = self._split(positions)
-        tables.move_records(self.data, positions[here] - self.base, records, here)
-        if len(away):
-            self._patches.add(positions[away], away, records)
+        if (filled := self._pages_for(first)) < (stop := self._pages_for(self.count)):
+            self._claim(np.arange(filled, stop))
+            self._set_states(filled, stop, LOADED)
+        for positions, given in ((changed, records), (np.arange(first, self.count), added)):
+            if tables.copy_loaded(self, positions, given, True):
+                self._patches.add(*self._absent_among(positions), given)
 
 
 def pages_ahead(is_absent: Array, wanted: int) -> Array:
@@ -606,8 +607,3 @@ def in_blocks(count: int, record_bytes: int, visit: Callable[[slice], Any]) -> l
     """Visit a long table a few megabytes at a time, so that temporaries stay small."""
     step = max(_BLOCK_BYTES // max(record_bytes, 1), 1)
     return [visit(slice(start, min(start + step, count))) for start in range(0, count, step)]
-
-
-def _opaque(data: Array) -> Array:
-    """Records as plain bytes, which NumPy copies many times faster than field by field."""
-    return data.view(f"V{data.itemsize}") if data.dtype.names else data

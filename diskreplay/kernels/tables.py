@@ -88,6 +88,14 @@ def _tally(own: Bytes, given: Bytes, first: i64, shift: i64, counts: Any) -> cyt
             counts[first + start >> shift] = counts.get(first + start >> shift, 0) + gained
 
 
+def start_of_run(bits: cnp.ndarray, stop: i64) -> i64:
+    """The bit from which all are set, up to `stop`."""
+    marks = n.bytes_of(bits)
+    while stop > 0 and marks[stop - 1 >> 3] >> (stop - 1 & 7) & 1:
+        stop -= 8 if stop & 7 == 0 and marks[stop - 1 >> 3] == 255 else 1
+    return stop
+
+
 def list_marks(bits: cnp.ndarray, base: i64, blocks: cnp.ndarray, clear: cython.bint) -> Any:
     marks, block, count = n.bytes_of(bits), n.ints(blocks), 0
     for i in range(n.size_of(blocks)):
@@ -221,10 +229,21 @@ def transpose(source: cnp.ndarray, target: cnp.ndarray, chosen: Any, columns: i6
 # Records
 
 
-def put(table: Any, positions: cnp.ndarray, records: cnp.ndarray) -> None:
-    view, at, source = n.view_of(table), n.ints(positions), n.bytes_of(records)
-    for i in range(n.size_of(positions)):
-        memcpy(n.record_at(view, at[i]), source + i * view.record_bytes, view.record_bytes)
+def copy_loaded(
+    table: Any, positions: cnp.ndarray, records: cnp.ndarray, inward: cython.bint
+) -> i64:
+    """Copy records into a table, or out of it. Returns how many it skips, as they are not loaded."""
+    view, at, given = n.view_of(table), n.ints(positions), n.bytes_of(records)
+    size, count, skipped = view.record_bytes, n.size_of(positions), 0
+    for i in range(count):
+        n.prefetch(view.data + at[min(i + 16, count - 1)] * size)
+        if view.pages[max(at[i], view.base) >> view.shift] != n.LOADED:
+            skipped += 1
+        elif inward:
+            n.copy_value(n.record_at(view, at[i]), given + i * size, size)
+        else:
+            n.copy_value(given + i * size, n.record_at(view, at[i]), size)
+    return skipped
 
 
 def move_records(target: cnp.ndarray, to: cnp.ndarray, source: Any, rows: cnp.ndarray) -> None:
