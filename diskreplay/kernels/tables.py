@@ -232,7 +232,7 @@ def transpose(source: cnp.ndarray, target: cnp.ndarray, chosen: Any, columns: i6
 def copy_loaded(
     table: Any, positions: cnp.ndarray, records: cnp.ndarray, inward: cython.bint
 ) -> i64:
-    """Copy records into a table, or out of it. Returns how many it skips, as they are not loaded."""
+    """Copy records into a table, or out of it. Returns how many it skips as not loaded."""
     view, at, given = n.view_of(table), n.ints(positions), n.bytes_of(records)
     size, count, skipped = view.record_bytes, n.size_of(positions), 0
     for i in range(count):

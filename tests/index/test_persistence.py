@@ -84,3 +84,13 @@ def test_a_commit_with_a_bad_priority_is_refused(whole):
     twins.offer([0], [r.OPEN], np.array([-1.0]))
     with pytest.raises(CorruptionError, match="negative or not finite"):
         follow(copy, twins.index, whole)
+
+
+def test_a_commit_that_drops_the_uses_of_live_steps_is_refused():
+    twins = Twins(Keeping(r.FIFO, 1000))
+    for _ in range(150):
+        twins.offer([0] * 4, [r.OPEN] * 4)
+    twins.index.uses.begin_paging()
+    twins.index.uses.drop_below(512)
+    with pytest.raises(CorruptionError, match="still needed"):
+        follow(Index(None), twins.index, whole=True)

@@ -1,10 +1,13 @@
 """A table's captures rebuild it elsewhere, and hold only what changed."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
 from diskreplay import CorruptionError
 from diskreplay.index.table import Table
+from tests.faults import Fuse, failing
 from tests.index.support import as_commit
 
 KINDS = [(np.int64, ()), (np.float32, (40,)), (np.dtype([("a", "<i8"), ("b", "u1")]), ())]
@@ -97,3 +100,24 @@ def test_a_count_that_the_commit_does_not_bear_out_is_refused(count, message):
     append(table, [1]), append(copy, [1, 2])
     with pytest.raises(CorruptionError, match=message):
         copy.apply(as_commit(table.capture(whole=False), False), count, None)
+
+
+def test_a_table_that_fails_to_move_past_its_dropped_pages_loses_nothing(tiny):
+    def reserve(fuse):
+        table = Table("t", np.int64, None)
+        append(table, range(2000))
+        table.begin_paging()
+        table.capture(whole=True), table.confirm()
+        table.drop_below(1600)
+        table.write(np.array([1700]), -1)
+        with failing("memory", fuse), suppress(MemoryError):
+            table.reserve(5000)
+        table.write(np.array([1800]), -2)
+        assert table.changed().tolist() == [1700, 1800]
+        table.reserve(5000)
+        assert table.base == 1592 and table.changed().tolist() == [1700, 1800]
+        assert table.all().tolist() == [{1700: -1, 1800: -2}.get(i, i) for i in range(1600, 2000)]
+        return fuse.count
+
+    for at in range(reserve(Fuse(0))):
+        reserve(Fuse(at + 1))
