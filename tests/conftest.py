@@ -1,12 +1,15 @@
 """Settings and fixtures for the whole suite."""
 
 import os
+import runpy
 
 import pytest
 
-from tests.support import stay_on_loopback
+from tests.support import ROOT, stay_on_loopback
 
 stay_on_loopback(os.environ)
+
+UNSYNCED = ROOT / "tests" / "unsynced"
 
 
 def pytest_addoption(parser):
@@ -31,6 +34,15 @@ def private_cache(tmp_path_factory):
         os.environ.pop(name, None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def unsynced():
+    """Neither the tests nor the processes that they start wait for the disk."""
+    runpy.run_path(str(UNSYNCED / "sitecustomize.py"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(UNSYNCED), os.environ.get("PYTHONPATH")])
+    )
+
+
 @pytest.fixture
 def path(tmp_path):
     """Where a test's store goes."""
@@ -50,9 +62,3 @@ def unpaged(tiny, monkeypatch):
     """As `tiny`, but the commits hold the whole index, as they do in a small store."""
     monkeypatch.setattr("diskreplay.index.index.SMALL_BYTES", 2**20)
     monkeypatch.setattr("diskreplay.storage.pages.PAGE_RECORDS", 512)
-
-
-@pytest.fixture
-def no_sync(monkeypatch):
-    """For tests that write thousands of files, and to which a sync makes no difference."""
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)

@@ -15,7 +15,7 @@ from tests.support import cli, disk_use, need
 
 
 @pytest.fixture(autouse=True)
-def short_segments(monkeypatch, no_sync):
+def short_segments(monkeypatch):
     monkeypatch.setattr("diskreplay.storage.array.MAX_SEGMENT_ROWS", 32)
 
 

@@ -17,7 +17,6 @@ from tests.support import fingerprint, need
 
 need("av"), need("simplejpeg")
 
-pytestmark = pytest.mark.usefixtures("no_sync")
 
 DRAWS = json.loads(frozen.DRAWS.read_text())
 KEPT = [*range(20), *range(23, 36), *range(40, 70)]  # Of "cameras", after its trim.

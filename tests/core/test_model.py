@@ -539,7 +539,7 @@ def test_the_buffer_behaves_as_the_model(monkeypatch):
 @pytest.mark.parametrize(
     "seed", range(max(int(os.environ.get("DISKREPLAY_EXAMPLES", "60")) // 20, 1))
 )
-def test_the_buffer_behaves_as_the_model_with_the_real_limits(path, seed, no_sync):
+def test_the_buffer_behaves_as_the_model_with_the_real_limits(path, seed):
     """Calls of up to a million steps, beside a timer, with a reader that lags."""
     options, chance = large.settings(seed), random.Random(seed)
     journal = large.Journal(options["capacity"])

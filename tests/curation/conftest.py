@@ -19,7 +19,7 @@ def take(number, length):
 
 
 @pytest.fixture
-def buffer(path, tiny, no_sync):
+def buffer(path, tiny):
     """Five episodes in several segments, of which the last steps are still in the tail."""
     with dr.open(path, flush_every=None, seed=0) as buffer:
         for number, length in enumerate(LENGTHS):

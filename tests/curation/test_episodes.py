@@ -116,7 +116,7 @@ def test_a_key_that_no_episode_has_warns_and_lists_the_others(buffer):
 
 @pytest.mark.parametrize("follows", [False, True])
 @pytest.mark.filterwarnings("ignore:no episode has the key")
-def test_a_view_follows_new_steps_tags_trims_and_eviction(path, tiny, no_sync, follows):
+def test_a_view_follows_new_steps_tags_trims_and_eviction(path, tiny, follows):
     chance, tags = np.random.default_rng(0), {}
     with dr.open(path, capacity=150, flush_every=None) as buffer:
         source = dr.open(path, "r") if follows else buffer

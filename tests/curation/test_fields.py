@@ -364,7 +364,7 @@ def test_raw_bytes_follow_the_text_fields_as_they_change(path):
 
 @pytest.mark.parametrize("byte", [-1, 60], ids=["a blob", "its header"])
 @pytest.mark.parametrize("edit", ["add", "drop", "rename"])
-def test_a_repaired_checkpoint_has_the_fields_that_it_had(path, no_sync, edit, byte):
+def test_a_repaired_checkpoint_has_the_fields_that_it_had(path, edit, byte):
     with dr.open(path, flush_every=None) as buffer:
         buffer.extend({"x": np.arange(8), "y": -np.arange(8)})
         buffer.compact()

@@ -121,7 +121,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_advice_gives_the_right_store(tmp_path, case, no_sync):
+def test_advice_gives_the_right_store(tmp_path, case):
     (folder := tmp_path / "source").mkdir()
     source, expected = CASES[case][0](folder), CASES[case][1]
     with pytest.raises(dr.UsageError) as refusal:

@@ -60,7 +60,7 @@ def saved(folder, content, name="steps.csv"):
 
 
 @pytest.mark.parametrize("form", SAVED)
-def test_every_way_of_saving_gives_the_same_store(tmp_path, path, form, no_sync):
+def test_every_way_of_saving_gives_the_same_store(tmp_path, path, form):
     report, episodes = imported(saved(tmp_path, SAVED[form]), path)
     assert (report.format, sizes(episodes), endings(episodes)) == (
         "csv",

@@ -19,7 +19,7 @@ from tests.stores import (
 )
 from tests.support import fingerprint
 
-pytestmark = pytest.mark.usefixtures("tiny", "no_sync")
+pytestmark = pytest.mark.usefixtures("tiny")
 
 LIVE = set(range(36)) - {4, 16}
 HURTS = flip, truncate, Path.unlink

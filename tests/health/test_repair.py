@@ -25,8 +25,6 @@ from tests.stores import (
 )
 from tests.support import fingerprint
 
-pytestmark = pytest.mark.usefixtures("no_sync")
-
 ROWS = (np.arange(4000)[:, None] // [1, 3, 7, 11]).astype(np.int64)  # 256 rows to a chunk
 
 

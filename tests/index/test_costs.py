@@ -10,10 +10,7 @@ import diskreplay as dr
 from diskreplay.view import store_of
 from tests.support import python
 
-pytestmark = [
-    pytest.mark.usefixtures("no_sync"),
-    pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"),
-]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 OPENING = """
 import resource, sys

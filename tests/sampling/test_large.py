@@ -6,7 +6,7 @@ import pytest
 import diskreplay as dr
 from tests.support import disk_use
 
-pytestmark = pytest.mark.usefixtures("tiny", "no_sync")
+pytestmark = pytest.mark.usefixtures("tiny")
 
 SCHEMA = {"label": dr.Field((), "int64", mutable=True)}
 

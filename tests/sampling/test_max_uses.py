@@ -41,7 +41,7 @@ def ids_in(source, drawn):
 @pytest.mark.parametrize("most", [1, 2])
 @pytest.mark.parametrize("sampler", SAMPLERS, ids=repr)
 @pytest.mark.parametrize("draw", DRAWS)
-def test_the_limit_holds_until_nothing_is_left_to_draw(path, no_sync, draw, sampler, most, mixed):
+def test_the_limit_holds_until_nothing_is_left_to_draw(path, draw, sampler, most, mixed):
     with filled(path, [6] * 8, max_uses=most, sampler=sampler, seed=most) as buf:
         source, uses = dr.mix([buf, buf.view(last=40)]) if mixed else buf, Counter()
         with pytest.raises(dr.NotEnoughData):

@@ -50,7 +50,7 @@ def test_ranks_count_the_live_steps_and_the_ineligible_are_asked_for_again(tmp_p
     buf.close()
 
 
-def test_ranks_follow_adds_deletions_and_eviction_in_a_writer_and_a_reader(path, tiny, no_sync):
+def test_ranks_follow_adds_deletions_and_eviction_in_a_writer_and_a_reader(path, tiny):
     rng, sampler = np.random.default_rng(0), Fixed(lambda n, size: np.arange(n))
     with dr.open(path, capacity=70, sampler=sampler) as buf:
         reader = dr.open(path, "r", sampler=sampler)

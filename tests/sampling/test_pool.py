@@ -12,7 +12,6 @@ from tests.backends.steps import check
 from tests.support import episode
 
 POOLED = dr.Epochs(pool="20kB")  # About 500 of these steps.
-pytestmark = pytest.mark.usefixtures("no_sync")
 
 
 def fill(buffer, count, start=0, streams=1):

@@ -149,7 +149,7 @@ def test_connectors_take_sequences_with_a_burn_in_and_stacks(path):
     assert np.allclose(batch["intrinsic_reward"], batch.mask)  # No relabelled step was ever seen.
 
 
-def test_a_strided_draw_does_not_depend_on_what_was_drawn_before(path, no_sync):
+def test_a_strided_draw_does_not_depend_on_what_was_drawn_before(path):
     """The writer follows each change. A new reader has only the stored records to go by."""
     rng, counts = np.random.default_rng(0), [0, 1000, 2000]
     with dr.open(path, capacity=120, sampler=dr.Prioritized()) as buf:

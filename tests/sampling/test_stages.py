@@ -11,8 +11,6 @@ import diskreplay as dr
 from diskreplay.view import store_of
 from tests.support import episode, python
 
-pytestmark = pytest.mark.usefixtures("no_sync")
-
 WINDOWS = {
     "plain": {},
     "n_step": {"n_step": 3},

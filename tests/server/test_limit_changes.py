@@ -6,8 +6,6 @@ import pytest
 import diskreplay as dr
 from tests.support import episode
 
-pytestmark = pytest.mark.usefixtures("no_sync")
-
 
 def until_held(call):
     """How many times a call can be made before it would wait."""

@@ -12,8 +12,6 @@ from tests.stores import SCHEMA, add_rounds, crashed_copy, ticks_in
 from tests.support import disk_use, episode, python
 from tools.benchmarks.checkpoint import Run
 
-pytestmark = pytest.mark.usefixtures("no_sync")
-
 DRAW_FIVE = """
 import json, sys
 import diskreplay as dr

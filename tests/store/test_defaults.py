@@ -10,8 +10,6 @@ import zarr
 import diskreplay as dr
 from tests.support import episode
 
-pytestmark = pytest.mark.usefixtures("no_sync")
-
 
 def test_a_tagged_episode_that_loses_every_step_and_goes_on_still_matches(path):
     buffer = dr.open(path, capacity=10)
@@ -74,10 +72,11 @@ def test_compacting_before_a_new_field_does_not_change_what_max_bytes_evicts(tmp
     assert kept(compacts=True) == kept(compacts=False)
 
 
-@pytest.mark.parametrize("limits", ["tiny", "no_sync"])
+@pytest.mark.parametrize("limits", ["tiny", "real"])
 @pytest.mark.parametrize("earlier", [None, 50])
 def test_uses_count_from_when_the_limit_was_set(path, earlier, limits, request):
-    request.getfixturevalue(limits)
+    if limits == "tiny":
+        request.getfixturevalue("tiny")
     with dr.open(path, max_uses=earlier) as buffer:
         buffer.extend({"x": np.arange(100)})
         buffer.sample(100, replace=False)

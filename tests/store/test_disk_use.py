@@ -6,8 +6,6 @@ import pytest
 import diskreplay as dr
 from tests.support import disk_use
 
-pytestmark = pytest.mark.usefixtures("no_sync")
-
 MIB = 2**20
 CAPACITY = 12_000
 WAYS = {

@@ -139,7 +139,7 @@ def check_going_on(buffer, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("tiny", "no_sync")
+@pytest.mark.usefixtures("tiny")
 @pytest.mark.filterwarnings("ignore:episodes keep starting|most steps")
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("kind", ["memory", "files"])
@@ -151,8 +151,6 @@ def test_a_call_that_meets_a_fault_takes_effect_whole_or_not_at_all(name, kind, 
             add_rounds(made, 0, ROUNDS)
         with opened(original, path) as buffer:
             before = contents(buffer)
-        with opened(original, path) as buffer:  # Compiled code is loaded with no fault.
-            call(buffer)
         with opened(original, path) as buffer:
             counter = Fuse(0)
             assert attempt(buffer, call, kind, counter)[1] is None
@@ -177,7 +175,7 @@ def test_a_call_that_meets_a_fault_takes_effect_whole_or_not_at_all(name, kind, 
             assert health.verify(path).ok, where
 
 
-@pytest.mark.usefixtures("tiny", "no_sync")
+@pytest.mark.usefixtures("tiny")
 def test_nothing_is_allocated_once_a_page_file_is_listed(path, monkeypatch):
     """A failure there would have the file listed again, and so deleted as if it were replaced."""
     fuse, listed_at, later = Fuse(0), {}, []

@@ -20,7 +20,7 @@ from tests.stores import SCHEMA, add_rounds, commits, forge, in_child, ticks_in
 from tests.support import fingerprint
 
 pytestmark = [
-    pytest.mark.usefixtures("unpaged", "no_sync"),
+    pytest.mark.usefixtures("unpaged"),
     pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
 ]
 

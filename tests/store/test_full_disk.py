@@ -15,8 +15,6 @@ from diskreplay.backends import local
 from tests.stores import SCHEMA, add_rounds, ticks_in
 from tests.support import ROOT, disk_use, episode, fingerprint
 
-pytestmark = pytest.mark.usefixtures("no_sync")
-
 
 class Quota:
     """Once `fill` is called, the store cannot grow past its size then."""

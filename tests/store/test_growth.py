@@ -8,7 +8,7 @@ import diskreplay as dr
 from diskreplay.cli import main
 from diskreplay.storage.pages import Directory
 
-pytestmark = pytest.mark.usefixtures("no_sync", "tiny")
+pytestmark = pytest.mark.usefixtures("tiny")
 
 STEPS = 2000
 

@@ -25,10 +25,7 @@ from tests.stores import (
 from tools.crash_loop import loop
 from tools.crash_loop.workload import Broken
 
-pytestmark = [
-    pytest.mark.usefixtures("no_sync"),
-    pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
 def kills(original, copy, prepare, act):

@@ -11,8 +11,6 @@ import diskreplay as dr
 from diskreplay import health
 from diskreplay.backends import local
 
-pytestmark = pytest.mark.usefixtures("no_sync")
-
 LIMIT = 1_000_000
 RAGGED = {"tokens": dr.Field((None,), "uint8", compression="zstd")}
 

@@ -13,8 +13,6 @@ from tests.index.support import reads_of_page_files
 from tests.stores import SCHEMA, add_rounds, assert_windows_are_right, crashed_copy, flip, ticks_in
 from tests.stores import truncate as cut_short
 
-pytestmark = pytest.mark.usefixtures("no_sync")
-
 RULES = {"fifo": None, "steps": dr.Reservoir(), "episodes": dr.Reservoir("episode")}
 
 

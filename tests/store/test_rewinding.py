@@ -10,8 +10,6 @@ from tests.support import episode
 
 SCHEMA = {"score": dr.Field((), "int64", mutable=True)}
 
-pytestmark = pytest.mark.usefixtures("no_sync")
-
 
 def start(path, **options):
     with dr.open(path, schema=SCHEMA, sampler=dr.Prioritized(), **options) as buffer:
@@ -31,9 +29,10 @@ def actions(path, checkpoint):
 
 
 @pytest.mark.parametrize("options", [{}, {"capacity": 5000}, {"max_uses": 1}], ids=str)
-@pytest.mark.parametrize("limits", ["tiny", "no_sync"])
+@pytest.mark.parametrize("limits", ["tiny", "real"])
 def test_rewinding_again_keeps_what_the_first_rewind_left(path, options, limits, request):
-    request.getfixturevalue(limits)
+    if limits == "tiny":
+        request.getfixturevalue("tiny")
     start(path, **options)
     with dr.open(path) as buffer:
         buffer.add_episode(episode(10, 990))

@@ -19,7 +19,7 @@ from tests.support import fingerprint, python
 from tools.crash_loop.workload import STREAMS, values
 
 pytestmark = [
-    pytest.mark.usefixtures("tiny", "no_sync"),
+    pytest.mark.usefixtures("tiny"),
     pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
 ]
 

@@ -20,7 +20,7 @@ import diskreplay as dr
 from diskreplay import health
 from tests.support import episode
 
-pytestmark = pytest.mark.usefixtures("tiny", "no_sync")
+pytestmark = pytest.mark.usefixtures("tiny")
 
 SCHEMA = {"score": dr.Field((), "float32", mutable=True)}
 NUMBER = dr.Field((), "float32")

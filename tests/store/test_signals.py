@@ -16,7 +16,7 @@ from diskreplay.kernels import signals
 from tests.stores import SCHEMA, add_rounds, assert_windows_are_right, ticks_in
 from tools.crash_loop.workload import STREAMS, values
 
-pytestmark = pytest.mark.usefixtures("tiny", "no_sync")
+pytestmark = pytest.mark.usefixtures("tiny")
 
 
 @contextmanager

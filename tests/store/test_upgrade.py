@@ -12,10 +12,7 @@ from tests.store.test_kills import kills
 from tests.stores import commits
 from tests.support import fingerprint
 
-pytestmark = [
-    pytest.mark.usefixtures("no_sync"),
-    pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 TIMES = {None: [*range(50, 100), *range(102, 200)], "early": list(range(120))}
 

@@ -297,7 +297,7 @@ def drifting_frames(streams, rounds):
 
 
 @pytest.mark.parametrize("one_by_one", [False, True])
-def test_many_streams_compress_nearly_as_well_as_few(tmp_path, one_by_one, monkeypatch, no_sync):
+def test_many_streams_compress_nearly_as_well_as_few(tmp_path, one_by_one, monkeypatch):
     monkeypatch.setattr("diskreplay.native.maps.HEAP_LIMIT", 2**16)
     sizes = []
     for streams in 2, 128:
