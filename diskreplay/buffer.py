@@ -24,11 +24,11 @@ from diskreplay.schema.field import Field
 from diskreplay.schema.steps import Given, RowOptions, merged_step
 from diskreplay.server.server import Server
 from diskreplay.source import Connector, Result
-from diskreplay.store import edits, tags
-from diskreplay.store.fields import add_field, annotate, edit_fields
+from diskreplay.store.editing import edits, tags
+from diskreplay.store.editing.fields import add_field, annotate, edit_fields
 from diskreplay.store.recovery import open_store
 from diskreplay.store.rewind import warning_about_kept_states
-from diskreplay.store.writer import Writer
+from diskreplay.store.writing.writer import Writer
 from diskreplay.urls import absolute_url
 from diskreplay.view import StoreSource, View
 
@@ -462,7 +462,7 @@ class Buffer(StoreSource):
 
         What a checkpoint needs is kept. Compaction does not change what is sampled.
         """
-        self._store().require_writer().committer.compact()
+        self._store().require_writer().compact()
 
     def use(self, connector: Connector, on: str = "sample", name: str | None = None) -> Connector:
         """Append a connector, which is a function from `Batch` to `Batch`, to the buffer's chain.
@@ -583,7 +583,7 @@ class Buffer(StoreSource):
 
     def __repr__(self) -> str:
         store = self._handle.store
-        if store is None or store.is_closed:
+        if store is None or store.access.is_closed:
             return f"<diskreplay.Buffer, {'not yet opened' if self._handle.ticket else 'closed'}>"
         return f"<diskreplay.Buffer {self.url!r}, {len(self)} steps>"
 

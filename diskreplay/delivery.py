@@ -11,7 +11,7 @@ from diskreplay.kernels.signals import Shield
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.requests import Request
 from diskreplay.store import connectors
-from diskreplay.store.limiter import Held
+from diskreplay.store.writing.limiter import Held
 
 # Calls a function with a source's population, under every lock that it needs.
 Run = Callable[[Callable[[Population], Any]], Any]

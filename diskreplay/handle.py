@@ -107,7 +107,7 @@ class Handle:
 
     def become_copy(self) -> None:
         self._opening = threading.Lock()
-        is_open = not self.store.is_closed if self.store else self.ticket is not None
+        is_open = not self.store.access.is_closed if self.store else self.ticket is not None
         self.ticket = self._next_ticket() if is_open else None
         if self.store:
             self._finalizer.detach()

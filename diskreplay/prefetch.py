@@ -15,7 +15,7 @@ from diskreplay.delivery import Order, Undelivered, drawn, fetch_ahead, read_ahe
 from diskreplay.errors import Error
 from diskreplay.native.threads import is_ours
 from diskreplay.sampling.population import Population
-from diskreplay.store.limiter import Held
+from diskreplay.store.writing.limiter import Held
 
 Item = TypeVar("Item")
 

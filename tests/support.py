@@ -75,12 +75,12 @@ def shrink(set_attribute, run_steps=0):
     set_attribute("diskreplay.storage.pages.FILE_PAGES", 2)
     set_attribute("diskreplay.sampling.population.LARGE", 16)
     set_attribute("diskreplay.sampling.large_groups.FEW", 4)
-    set_attribute("diskreplay.store.streams.KEPT_NAMES", 4)
+    set_attribute("diskreplay.store.writing.streams.KEPT_NAMES", 4)
     set_attribute("diskreplay.sampling.epochs.STRETCH", 8)
-    set_attribute("diskreplay.store.compactor.MAX_SHORT_SEGMENTS", 3)
-    set_attribute("diskreplay.store.committer.FOLD_WHILE_OPEN", (1.6, 2**14))
-    set_attribute("diskreplay.store.committer.OPEN_RESERVE", 2**15)
-    set_attribute("diskreplay.store.writer.RUN_STEPS", run_steps)
+    set_attribute("diskreplay.store.writing.compactor.MAX_SHORT_SEGMENTS", 3)
+    set_attribute("diskreplay.store.writing.committer.FOLD_WHILE_OPEN", (1.6, 2**14))
+    set_attribute("diskreplay.store.writing.committer.OPEN_RESERVE", 2**15)
+    set_attribute("diskreplay.store.writing.writer.RUN_STEPS", run_steps)
 
 
 def cli(*arguments, **options):

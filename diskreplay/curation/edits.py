@@ -14,8 +14,8 @@ from diskreplay.curation.trimming import Ends, Idle
 from diskreplay.errors import UsageError
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import usual_field
-from diskreplay.store import edits, fields
 from diskreplay.store.checkpoints import known_checkpoint
+from diskreplay.store.editing import edits, fields
 from diskreplay.store.overview import require_no_writer, timestamp
 from diskreplay.store.rewind import BEFORE_REWIND
 from diskreplay.store.scan import Scan

@@ -26,11 +26,12 @@ from diskreplay.storage.log import Log, commit_key
 from diskreplay.storage.pages import PAGES, PageFile
 from diskreplay.storage.segment import FieldRows, Plan, SegmentWriter, label_upload
 from diskreplay.storage.tail import TAIL, Tail
-from diskreplay.store import checkpoints, pager, zarr_metadata
-from diskreplay.store.committer import CLOSED_RESERVE
+from diskreplay.store import checkpoints, zarr_metadata
 from diskreplay.store.faults import Faults
-from diskreplay.store.sealer import Sealer
 from diskreplay.store.state import State
+from diskreplay.store.writing import pager
+from diskreplay.store.writing.committer import CLOSED_RESERVE
+from diskreplay.store.writing.sealer import Sealer
 
 
 def repair(

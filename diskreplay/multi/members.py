@@ -149,7 +149,8 @@ class Members:
         try:
             has_changed = store.refresh()
         finally:
-            if store.is_closed:  # Damage has shut it. It must not read as empty, so it opens anew.
+            # Damage has shut it. It must not read as empty, so it opens anew.
+            if store.access.is_closed:
                 del self._by_url[url]
                 self._due, self.version = -float("inf"), self.version + 1
         if has_changed:
@@ -197,8 +198,8 @@ class Members:
         # In powers of two, as a new share empties the caches.
         share = self._cache_bytes >> max(len(self.parts) - 1, 0).bit_length()
         for part in self.parts.values():
-            if part.store.cache.budget != share:
-                part.store.resize_cache(share)
+            if part.store.values.cache.budget != share:
+                part.store.values.resize_cache(share)
 
 
 def _common_sampler(parts: list[StorePopulation]) -> SamplerOption:

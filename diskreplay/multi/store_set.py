@@ -14,8 +14,8 @@ from diskreplay.multi.numbering import LOCAL, SHIFT, split
 from diskreplay.multi.union import Union
 from diskreplay.source import Connector, Result, Source, ViewType
 from diskreplay.storage.ledger import Ledger
-from diskreplay.store import edits
 from diskreplay.store.connectors import Chain
+from diskreplay.store.editing import edits
 from diskreplay.store.store import Store
 
 _COUNTS = ("steps", "episodes", "added", "evicted", "deleted", "sampled")

@@ -9,7 +9,7 @@ from diskreplay import checks
 from diskreplay.schema.schema import common_length
 from diskreplay.schema.steps import Given, RowOptions
 from diskreplay.server.wire import Message, decode
-from diskreplay.store.writer import Writer
+from diskreplay.store.writing.writer import Writer
 
 Apply = Callable[[Writer, slice], object]
 

@@ -20,7 +20,7 @@ from diskreplay.server import wire
 from diskreplay.server.received import Received, parse
 from diskreplay.server.wire import Malformed, Message
 from diskreplay.store.store import Store
-from diskreplay.store.writer import Writer
+from diskreplay.store.writing.writer import Writer
 
 # After a restart, the open episodes of clients that have not come back by then are cut.
 GRACE_SECONDS = 5.0
@@ -81,7 +81,7 @@ class Sessions:
             yield self.store.require_writer()
 
     def require_open(self) -> None:
-        if self.is_closed or self.store.is_closed:
+        if self.is_closed or self.store.access.is_closed:
             raise ConnectionError("the learner has stopped serving")
 
     def cut(self, is_chosen: Callable[[str, str], bool]) -> None:

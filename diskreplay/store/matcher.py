@@ -1,7 +1,7 @@
 """Finding the episodes that meet some conditions, and keeping up as the store changes."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,9 +13,7 @@ from diskreplay.sampling.members import among
 from diskreplay.sampling.scope import Subset
 from diskreplay.schema.field import is_number, is_text
 from diskreplay.store.state import State
-
-if TYPE_CHECKING:
-    from diskreplay.store.store import Store
+from diskreplay.store.values import Values
 
 _BLOCK_EPISODES, _BLOCK_STEPS = 4096, 2**18
 _MISSING = object()
@@ -26,8 +24,8 @@ _KEYS_NAMED = 40
 class Matcher:
     """Used inside a block of its store. It tests again only the episodes that may have changed."""
 
-    def __init__(self, store: "Store", state: State, conditions: Conditions) -> None:
-        self._store, self._state, self._conditions = store, state, conditions
+    def __init__(self, values: Values, state: State, conditions: Conditions) -> None:
+        self._values, self._state, self._conditions = values, state, conditions
         self._matches = self._open = _NONE
         self._emptied = _NONE  # Open episodes that had no live step to test, and may go on.
         self._seen = np.zeros(0, r.EPISODE)  # The records, as of the last removal that was noticed.
@@ -114,7 +112,7 @@ class Matcher:
             return [state.stream_names[str(number)] for number in entries["stream"].tolist()]
         if own_keys(state)[key] != [key]:
             return list(self._returns(records, entries["live"]))
-        values = self._store.read_columns([key], entries["first"].astype(np.int64))[key].ravel()
+        values = self._values.read_columns([key], entries["first"].astype(np.int64))[key].ravel()
         # By its shortest spelling, so that a float32 of 0.1 equals 0.1.
         return [float(str(v)) for v in values] if values.dtype.kind == "f" else values.tolist()
 
@@ -122,7 +120,7 @@ class Matcher:
         blocks = np.flatnonzero(np.diff(np.cumsum(lengths, dtype=np.int64) // _BLOCK_STEPS)) + 1
         for some, counts in zip(np.split(records, blocks), np.split(lengths, blocks), strict=True):
             positions = self._state.index.episode_positions(some)
-            rewards = self._store.read_columns(["reward"], positions)["reward"].ravel()
+            rewards = self._values.read_columns(["reward"], positions)["reward"].ravel()
             with np.errstate(all="ignore"):
                 yield from np.add.reduceat(rewards, counts.cumsum() - counts, dtype=float).tolist()
 
@@ -134,9 +132,9 @@ class Filter:
         version: rises when those ids change.
     """
 
-    def __init__(self, store: "Store", state: State, subset: Subset) -> None:
+    def __init__(self, values: Values, state: State, subset: Subset) -> None:
         self._given = self.subset = subset
-        self._matchers = [shared_matcher(store, state, each) for each in subset.conditions]
+        self._matchers = [shared_matcher(values, state, each) for each in subset.conditions]
         self._matches: list[Array] = []
         self.version = 0
 
@@ -147,10 +145,10 @@ class Filter:
             self.version += 1
 
 
-def shared_matcher(store: "Store", state: State, conditions: Conditions) -> Matcher:
+def shared_matcher(values: Values, state: State, conditions: Conditions) -> Matcher:
     """A set of stores makes its views anew at each change, and they go on with the old matchers."""
     key = id(state), repr(conditions)
-    matcher = _in_use[key] = _in_use.get(key) or Matcher(store, state, conditions)
+    matcher = _in_use[key] = _in_use.get(key) or Matcher(values, state, conditions)
     return matcher
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -39,16 +39,12 @@ from diskreplay.sampling.scope import (
 )
 from diskreplay.sampling.state import Ceiling, DrawState
 from diskreplay.schema.field import Field, step_bytes
-from diskreplay.schema.schema import Columns, Schema
-from diskreplay.storage import ragged
+from diskreplay.schema.schema import Schema
 from diskreplay.store import connectors
 from diskreplay.store.matcher import Filter, doubt_about, shared_matcher
 from diskreplay.store.state import State
+from diskreplay.store.store import Store
 
-if TYPE_CHECKING:
-    from diskreplay.store.store import Store
-
-Kind = TypeVar("Kind", bound=Batch)
 Value = TypeVar("Value")
 
 _MOST_PLANS = 64
@@ -67,7 +63,7 @@ class StorePopulation(Population):
 
     def __init__(
         self,
-        store: "Store",
+        store: Store,
         state: State,
         subset: Subset | None = None,
         draws: DrawState | None = None,
@@ -81,7 +77,7 @@ class StorePopulation(Population):
         self.quota = None if for_connector else store.quota
         self.links = [] if for_connector else store.chain.on_sample
         self.names_episodes = subset is not None and subset.names_episodes
-        self._filter = Filter(store, state, subset) if subset and subset.conditions else None
+        self._filter = Filter(store.values, state, subset) if subset and subset.conditions else None
         self._memos: dict[object, tuple[object, Any]] = {}
         self.plans: dict[Reading, Plan] = {}
         self._members: dict[int, Members] = {}
@@ -241,7 +237,9 @@ class StorePopulation(Population):
         groups = self._memo(
             ("groups", by), validity, lambda: LargeGroups(index) if is_large else Groups()
         )
-        groups.update(self.index, self.scope, lambda at: self.store.read_columns([by], at)[by])
+        groups.update(
+            self.index, self.scope, lambda at: self.store.values.read_columns([by], at)[by]
+        )
         return groups
 
     def plan(self, reading: Reading) -> Plan:
@@ -256,7 +254,7 @@ class StorePopulation(Population):
         return walk(self.index, starts, reach.back, reach.ahead, reach.across)
 
     def read(self, places: Array, reading: Reading) -> Batch:
-        plan, rows = self.plans.get(reading), self.store.rows()
+        plan, rows = self.plans.get(reading), self.store.values.rows()
         if plan is None or plan.schema is not (self.shown or self.state.schema):
             plan = self.plan(reading)
         if self.for_connector or (self.subset is not None and self._is_hot()):
@@ -270,7 +268,7 @@ class StorePopulation(Population):
 
     def fetch(self, places: Array, reading: Reading) -> list[Any]:
         refs = {} if self._is_hot() else self.plan(reading).locate(self.index, places)[0]
-        return self.store.rows().hold(refs, is_lasting=False) if refs else []
+        return self.store.values.rows().hold(refs, is_lasting=False) if refs else []
 
     def hold(self, ids: Array, names: list[str], reach: Reach | None) -> object:
         positions = self.index.find(ids)
@@ -285,10 +283,10 @@ class StorePopulation(Population):
             leads_out = ((near >= 0) & ~np.isin(near, positions)).any(axis=1)
             margins = self.walk(positions[leads_out], reach)
             positions = np.append(positions, margins[margins >= 0])
-        refs = self.store.refs([n for n in names if n not in self.index.mutable], positions)
-        return self.store.rows().hold(refs, is_lasting=True) if refs else []
+        refs = self.store.values.refs([n for n in names if n not in self.index.mutable], positions)
+        return self.store.values.rows().hold(refs, is_lasting=True) if refs else []
 
-    def stores(self) -> list["Store"]:
+    def stores(self) -> list[Store]:
         return [self.store]
 
     def episode_records(self, whole: bool = False) -> Array:
@@ -322,7 +320,7 @@ class StorePopulation(Population):
         return self.index.episodes.read(self.episode_records())["id"].copy()
 
     def match_episodes(self, where: Conditions) -> Array:
-        ids = shared_matcher(self.store, self.state, where).ids()
+        ids = shared_matcher(self.store.values, self.state, where).ids()
         return ids[self.find_episodes(ids) >= 0]
 
     def doubt_about(self, where: Conditions) -> str | None:
@@ -416,7 +414,7 @@ class StorePopulation(Population):
         return np.where(self.scope.holds(positions), positions, -1)
 
     def _read_episode(self, record: int, fields: Fields, hot: bool) -> Episode:
-        index, rows = self.index, self.store.rows()
+        index, rows = self.index, self.store.values.rows()
         plan = self.plan(Reading(fields=checked_fields(fields)))
         positions = index.episode_positions(np.array([record]))
         episode = plan.read(index, positions, rows.read_hot if hot else rows.read, Episode)
@@ -436,7 +434,7 @@ class StorePopulation(Population):
         store, schema, specs = self.store, self.schema, list(self.state.catalog.specs.values())
         size = self.scope.size * step_bytes([schema.fields[name] for name in schema.stored])
         is_costly = not store.backend.is_local or any(spec.codec.compresses for spec in specs)
-        return is_costly and size <= store.cache.budget * 3 // 4
+        return is_costly and size <= store.values.cache.budget * 3 // 4
 
     def _memo(self, name: object, validity: object, make: Callable[[], Value]) -> Value:
         memo = self._memos.get(name)
@@ -450,18 +448,6 @@ def _in_lineage(subset: Subset, state: State) -> Subset:
     episodes = subset.witnesses.same_in(state) if subset.witnesses else subset.episodes
     parent = subset.parent and _in_lineage(subset.parent, state)
     return Subset(subset.last, episodes, parent, subset.where)
-
-
-def as_batch(kind: type[Kind], schema: Schema, columns: Columns) -> Kind:
-    """Nest flat columns into a batch, padding the ragged ones."""
-    lengths = {}
-    for name in schema.ragged:
-        if name in columns:
-            padded, lengths[name] = ragged.pad(schema.fields[name], columns[name])
-            columns = {**columns, name: padded}
-    batch = kind(schema.nest(columns))
-    batch.lengths = lengths
-    return batch
 
 
 def connect(chain: list[connectors.Link], drawn: Any) -> Any:

@@ -13,10 +13,10 @@ from diskreplay.storage.commit import FORMAT_VERSION
 from diskreplay.storage.log import Log, Note
 from diskreplay.storage.pages import Shelf
 from diskreplay.store import checkpoints, follower, zarr_metadata
-from diskreplay.store.committer import Kind
 from diskreplay.store.rewind import rewound
 from diskreplay.store.state import State, Touched
 from diskreplay.store.store import Store
+from diskreplay.store.writing.committer import Kind
 
 
 def open_store(request: Request, copy_seed: int = 0) -> Store:

@@ -101,7 +101,10 @@ class Scan:
     def find(self, where: Conditions) -> Array:
         """The ids of the episodes that meet some conditions."""
         ids, doubt = self._store.run(
-            lambda state: (Matcher(self._store, state, where).ids(), doubt_about([state], where))
+            lambda state: (
+                Matcher(self._store.values, state, where).ids(),
+                doubt_about([state], where),
+            )
         )
         if doubt:
             warnings.warn(doubt, stacklevel=2)
@@ -180,7 +183,7 @@ class Scan:
         def read(state: State) -> tuple[Array, Columns]:
             positions = state.index.find(ids)
             rows = np.flatnonzero(positions >= 0)
-            return rows, self._store.read_encoded(names, positions[rows], encoded)
+            return rows, self._store.values.read_encoded(names, positions[rows], encoded)
 
         return self._store.run(read)
 

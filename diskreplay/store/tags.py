@@ -1,15 +1,8 @@
-"""The metadata of a store and of its episodes. Each edit is one commit."""
+"""The metadata that describes a store as a whole."""
 
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from diskreplay import checks
-from diskreplay.errors import UsageError
-from diskreplay.store.edits import editing, require_episodes
 from diskreplay.store.state import State
-from diskreplay.store.store import Store
 
 # The keys of an episode's metadata that may describe its whole dataset.
 DATASET_KEYS = (
@@ -31,37 +24,3 @@ def dataset_metadata(state: State) -> dict[str, Any]:
         if isinstance(first, dict) and "dataset" in first:
             return {key: first[key] for key in DATASET_KEYS if key in first} | own
     return own
-
-
-def update_metadata(store: Store, changes: Any) -> None:
-    with store.faults.shield:
-        with editing(store), store.changing() as state:
-            for key, value in _checked(changes).items():
-                if value is not None or key in state.metadata:
-                    state.metadata[key] = value
-        store.require_writer().committer.commit()
-
-
-def update_episodes(store: Store, ids: Any, changes: Any) -> None:
-    with store.faults.shield:
-        with editing(store) as state:
-            ids, changes = np.unique(checks.id_array("episode ids", ids)), _checked(changes)
-            require_episodes(state, ids, "nothing was changed")
-            keys = list(map(str, ids.tolist()))
-            known = state.episode_metadata.some(keys)
-            merged = {key: _merged(key, known.get(key, {}), changes) for key in keys}
-            with store.changing():
-                state.episode_metadata.update(merged)
-        store.require_writer().committer.commit()
-
-
-def _checked(changes: Any) -> dict[str, Any]:
-    if not isinstance(changes, Mapping) or not all(isinstance(key, str) for key in changes):
-        raise UsageError(f"metadata is updated from a dict with text keys, not {changes!r:.80}")
-    return checks.json_value("metadata", dict(changes))
-
-
-def _merged(episode: str, known: Any, changes: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(known, dict):
-        raise UsageError(f"the metadata of episode {episode} is {known!r:.60}, which has no keys")
-    return {k: v for k, v in (known | changes).items() if v is not None or k not in changes}

@@ -15,8 +15,8 @@ from diskreplay.storage.log import HEAD, Log, Note, commit_key
 from diskreplay.storage.pages import PageFile, verify_file
 from diskreplay.storage.shard import Shard, verify_shard
 from diskreplay.store import checkpoints, zarr_metadata
-from diskreplay.store.committer import CLOSED_RESERVE
 from diskreplay.store.state import State
+from diskreplay.store.writing.committer import CLOSED_RESERVE
 
 Progress = Callable[[int, int], None]
 # What an object must be: a shard, a page file, or the label or commit of this number.

@@ -36,7 +36,7 @@ def store(path, monkeypatch):
     add_rounds(buffer, 6, 5)
     buffer.delete([7])
     with monkeypatch.context() as patch:
-        patch.setattr("diskreplay.store.committer.FOLD_WHILE_OPEN", (0, 0))
+        patch.setattr("diskreplay.store.writing.committer.FOLD_WHILE_OPEN", (0, 0))
         buffer.flush()
     store_of(buffer).close(commit=False)
     return path

@@ -257,7 +257,9 @@ def test_an_add_that_raises_has_added_nothing_and_any_other_all(
 def test_a_call_that_outgrew_the_tail_is_committed_once_there_is_room(
     ending, path, monkeypatch, tiny
 ):
-    monkeypatch.setattr("diskreplay.store.writer.OPEN_RESERVE", 2**15)  # Too little for the steps.
+    monkeypatch.setattr(
+        "diskreplay.store.writing.writer.OPEN_RESERVE", 2**15
+    )  # Too little for the steps.
     quota, buffer = Quota(path, monkeypatch), dr.open(path, flush_every=None)
     buffer.extend(counted(0, 3))
     quota.fill()

@@ -10,7 +10,7 @@ import pytest
 import diskreplay as dr
 from diskreplay import health
 from diskreplay.storage.log import Log, Note
-from diskreplay.store import committer
+from diskreplay.store.writing import committer
 from tests.s3 import moto_server  # noqa: F401
 from tests.stores import (
     SCHEMA,
@@ -163,7 +163,7 @@ def test_the_crash_loop_catches_deleting_before_committing(tmp_path, monkeypatch
     publish = committer.Committer._publish
 
     def delete_then_publish(self, captured):
-        self._store.backend.delete(self._doomed)
+        self._backend.delete(self._doomed)
         publish(self, captured)
 
     monkeypatch.setattr(committer.Committer, "_publish", delete_then_publish)

@@ -137,7 +137,7 @@ def test_recovery_syncs_a_killed_writers_commit_before_it_deletes_older_ones(
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(local, "_sync_folder", die)
-        patch.setattr("diskreplay.store.committer.FOLD_WHILE_OPEN", (0, 0))
+        patch.setattr("diskreplay.store.writing.committer.FOLD_WHILE_OPEN", (0, 0))
         buffer.delete([0])
         buffer.flush()
     store_of(buffer).close(commit=False)

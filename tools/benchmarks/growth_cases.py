@@ -14,7 +14,7 @@ import typer
 
 import diskreplay as dr
 from diskreplay import cli, health
-from diskreplay.store.committer import Kind
+from diskreplay.store.writing.committer import Kind
 from diskreplay.view import store_of
 
 FLAT, LINEAR = 2.5, 13

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,12 +12,11 @@ from diskreplay.index.records import FIFO
 from diskreplay.schema.field import held_bytes
 from diskreplay.storage.array import SEGMENT_BYTES
 from diskreplay.storage.catalog import Segment
+from diskreplay.store.access import Access
 from diskreplay.store.checkpoints import pinned_segments
-from diskreplay.store.sealer import Sealer
 from diskreplay.store.state import State
-
-if TYPE_CHECKING:
-    from diskreplay.store.store import Store
+from diskreplay.store.values import Values
+from diskreplay.store.writing.sealer import Sealer
 
 # Each close leaves a short segment. They are merged once there are this many.
 MAX_SHORT_SEGMENTS = 16
@@ -31,9 +29,8 @@ _SHORT = 0.25
 class Compactor:
     """Steps keep their ids and positions, so compaction changes no result."""
 
-    def __init__(self, store: "Store", sealer: Sealer) -> None:
-        self._store = store
-        self._sealer = sealer
+    def __init__(self, access: Access, values: Values, sealer: Sealer, budget: int) -> None:
+        self._access, self._values, self._sealer, self._budget = access, values, sealer, budget
         self._busy = threading.RLock()  # Never waited for while the store's lock is held.
         self._damaged: set[int] = set()
 
@@ -58,7 +55,7 @@ class Compactor:
     def compact(self, commit: Callable[[], None]) -> None:
         """Commits after each group, so that it needs room for only one, and lets signals in."""
         for group in self._groups(thorough=True):
-            with self._store.faults.shield, self.alone():
+            with self._access.faults.shield, self.alone():
                 self._copy_forward(group)
                 commit()
 
@@ -66,9 +63,9 @@ class Compactor:
     def alone(self) -> Iterator[None]:
         """Keep other compactions out. One that is running needs the store's lock to finish, and
         a connector may call with that held, so waiting lets go of it."""
-        with self._store.lock:
+        with self._access.lock:
             while not self._busy.acquire(blocking=False):
-                threading.Condition(self._store.lock).wait(_POLL_SECONDS)
+                threading.Condition(self._access.lock).wait(_POLL_SECONDS)
         try:
             yield
         finally:
@@ -76,7 +73,7 @@ class Compactor:
 
     def _groups(self, thorough: bool) -> list[list[Segment]]:
         """The segments to rewrite, in groups that each fill about one new segment."""
-        with self._store.reading() as state:
+        with self._access.reading() as state:
             live = state.live_segments()
             if not live:
                 return []
@@ -104,28 +101,27 @@ class Compactor:
         return [g for g in groups if len(g) > 1 or live[g[0].number] < g[0].steps or g[0] in stale]
 
     def _steps_in_a_group(self, state: State) -> int:
-        budget = max(self._store.request.cache_bytes // 4, 2**20)
-        in_budget = budget // max(held_bytes(list(state.known_fields.values())), 1)
+        in_budget = self._budget // max(held_bytes(list(state.known_fields.values())), 1)
         return max(min(state.catalog.segment_rows * 7 // 8, in_budget), 1)
 
     def _copy_forward(self, group: list[Segment]) -> None:
-        with self._store.reading() as state:
+        with self._access.reading() as state:
             positions = np.concatenate([state.segment_positions(each) for each in group])
             ids = state.index.steps.column("id", np.sort(positions))
             size = self._steps_in_a_group(state)
         for start in range(0, len(ids), size):
-            with self._store.faults.shield:
+            with self._access.faults.shield:
                 self._copy_steps(ids[start : start + size])
 
     def _copy_steps(self, ids: Array) -> None:
-        with self._store.reading() as state:
+        with self._access.reading() as state:
             positions, schema = state.index.find(ids), state.require_schema()
             positions = positions[positions >= 0]
             names = [*schema.stored, *schema.predecessors]
-            columns = self._store.read_encoded(names, positions, schema.lossy)
+            columns = self._values.read_encoded(names, positions, schema.lossy)
             plans = self._sealer.plan(positions, np.arange(len(positions)), columns)
         written = self._sealer.write(columns, plans)
-        with self._store.changing():
+        with self._access.changing():
             self._sealer.install(written)
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay import checks
+from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array, Batch
 from diskreplay.codecs.frames import copy_pixels
 from diskreplay.errors import StorageError, UsageError, reporting_memory
@@ -24,20 +25,22 @@ from diskreplay.schema.steps import Arrival, Given, Name, RowOptions, StepCopier
 from diskreplay.storage.array import plan_segment_rows
 from diskreplay.storage.ragged import value_size
 from diskreplay.storage.tail import Tail, longest_half, slot_bytes
-from diskreplay.store import headers, streams
-from diskreplay.store.advice import Advice
-from diskreplay.store.blocks import Blocks
-from diskreplay.store.committer import OPEN_RESERVE, Committer
+from diskreplay.store import headers
+from diskreplay.store.access import Access
+from diskreplay.store.connectors import Chain
 from diskreplay.store.connectors import run as run_connectors
-from diskreplay.store.crowd import Crowd
-from diskreplay.store.encoder import Encoder
-from diskreplay.store.observers import Observers
-from diskreplay.store.population import as_batch
-from diskreplay.store.sealer import Sealer
 from diskreplay.store.state import State
-
-if TYPE_CHECKING:
-    from diskreplay.store.store import Store
+from diskreplay.store.values import Values, as_batch
+from diskreplay.store.writing import streams
+from diskreplay.store.writing.advice import Advice
+from diskreplay.store.writing.blocks import Blocks
+from diskreplay.store.writing.committer import OPEN_RESERVE, Committer, Kind
+from diskreplay.store.writing.compactor import Compactor
+from diskreplay.store.writing.crowd import Crowd
+from diskreplay.store.writing.encoder import Encoder
+from diskreplay.store.writing.limiter import Limiter
+from diskreplay.store.writing.observers import Observers
+from diskreplay.store.writing.sealer import Sealer
 
 LEAST_TAIL_BYTES = 2**20
 # Half of the tail holds this many steps of each stream, in up to so many times its share of RAM.
@@ -101,20 +104,33 @@ class Writer:
             enter the index together, when the store is next used.
     """
 
-    def __init__(self, store: "Store", state: State) -> None:
-        self._store, self._state, self._faults = store, state, store.faults
-        self._budget = max(store.request.cache_bytes // 4, LEAST_TAIL_BYTES)
-        self._sealer = Sealer(store.backend, state, store.faults, self._budget)
-        self.committer = Committer(store, state, self._sealer)
+    def __init__(
+        self,
+        access: Access,
+        backend: Backend,
+        state: State,
+        values: Values,
+        chain: Chain,
+        limiter: Limiter | None,
+        cache_bytes: int,
+    ) -> None:
+        self._access, self._faults, self._backend = access, access.faults, backend
+        self._state, self._chain = state, chain
+        self._budget = max(cache_bytes // 4, LEAST_TAIL_BYTES)
+        self._sealer = sealer = Sealer(backend, state, access.faults, self._budget)
+        self._compactor = Compactor(access, values, sealer, self._budget)
+        self.committer = Committer(
+            access, backend, state, sealer, self._compactor, values, chain, limiter
+        )
         max_bytes = state.config.max_bytes
-        self.blocks = Blocks(store, state, self._sealer, max_bytes) if max_bytes else None
+        self.blocks = Blocks(values, state, sealer, max_bytes) if max_bytes else None
         self.advice = Advice()
         self.pending: list[int] = []
         self.deferred: _Steps | None = None
         self._pending_priorities: dict[int, float] = {}  # By slot, for those that have one.
         self._streams = streams.Streams(state)
-        self._observers = Observers(store, state)
-        self._encoder = Encoder(store, state, self._budget)
+        self._observers = Observers(values, state, chain)
+        self._encoder = Encoder(values, state, self._budget)
         self._tail: Tail | None = None  # None until the first step.
         # The next free slot, and where its half of the tail ends.
         self._cursor = self._half_end = 0
@@ -131,7 +147,7 @@ class Writer:
         That is too short to afford a shield. Handlers run only around calls, so the step takes
         effect in lines that make none, and not if a handler has closed the path meanwhile.
         """
-        with self._store.lock:
+        with self._access.lock:
             owner = self._streams.numbers.get(stream) if type(stream) in (int, str) else None
             is_plain = priority is None or (isinstance(priority, float) and 0 <= priority < inf)
             copier, slot = self._copier, self._cursor
@@ -148,7 +164,7 @@ class Writer:
                     self._cursor, self._state.is_dirty = slot + 1, True
                     self.pending += (owner,)
                     return self._id_at_zero + slot
-        with self._store.reading():
+        with self._access.reading():
             step_id = int(self.extend(Given.one(step), stream, priority)[0])
             with suppress(MemoryError):
                 self._open_short_path()
@@ -161,7 +177,7 @@ class Writer:
             if count == 0:
                 return np.zeros(0, np.int64)
             arrival = self._connect(self._check(given))
-            if self._store.chain.observers:
+            if self._chain.observers:
                 self._show_endings(arrival, self._streams.known([name]).repeat(count))
             self._make_room(arrival, self._streams.known([name]))
             owners = np.full(count, self._streams.register(name), np.int32)
@@ -219,7 +235,7 @@ class Writer:
             arrival = self._connect(self._check(given))
             ending = streams.only_ending(arrival)
             episode_id = int(state.index.counters[r.NEXT_EPISODE])
-            if self._store.chain.observers:
+            if self._chain.observers:
                 self._observers.show_open_episode(self._streams.numbers.get(name, -1))
                 self._observers.show_episode(
                     arrival, list(range(count)), episode_id, ending, metadata
@@ -257,7 +273,7 @@ class Writer:
                 self._streams.discard(owner)
 
     def open_streams(self) -> list[Name]:
-        with self._store.reading():
+        with self._access.reading():
             return self._streams.open_names()
 
     @reporting_memory
@@ -272,8 +288,15 @@ class Writer:
             self._enter(waiting, first, np.empty(len(waiting.owners), np.int64))
             self.pending, self._pending_priorities, self.deferred = [], {}, None
 
-    def forget_streams(self) -> None:
-        self._streams.forget_idle(lazily=False)
+    def compact(self) -> None:
+        self._access.refuse_inside_a_call("compact the store")
+        self.committer.commit()
+        with self._access.changing() as state:
+            self._sealer.seal_all()
+            self._streams.forget_idle(lazily=False)
+            state.drop_dead(lazily=False)
+        self._compactor.compact(self.committer.commit)
+        self.committer.commit(Kind.SNAPSHOT)
 
     def leave_short_path(self) -> None:
         """Called when the schema, the connectors or the store's being open changes."""
@@ -296,7 +319,7 @@ class Writer:
 
     def finish(self) -> None:
         """Seal and commit everything, for `close`."""
-        with self._store.reading() as state:
+        with self._access.reading() as state:
             self._faults.raise_fatal()
             try:
                 self._sealer.seal_all()
@@ -316,8 +339,8 @@ class Writer:
 
     @contextmanager
     def _adding(self) -> Iterator[State]:
-        with self._store.changing() as state:
-            if self._store.chain.is_running or self._is_copying:
+        with self._access.changing() as state:
+            if self._chain.is_running or self._is_copying:
                 who = "a signal handler" if self._is_copying else "a connector"
                 raise UsageError(f"{who} cannot add to the buffer in the middle of another add")
             self._faults.raise_latest()
@@ -325,7 +348,7 @@ class Writer:
                 self.committer.commit()  # It deletes the files. Between calls, it holds no half.
                 self.blocks.has_evicted = False
             self._streams.forget_idle(lazily=True)
-            with self._store.chain.adding():
+            with self._chain.adding():
                 yield state
 
     def _close_block(self, blocks: Blocks) -> None:
@@ -337,7 +360,7 @@ class Writer:
         """The streams in `picks` are indices into `names`."""
         which = picks.owners
         arrival, owners = self._connect(arrival), self._streams.known(names)[which]
-        if self._store.chain.observers:
+        if self._chain.observers:
             self._show_endings(arrival, np.where(owners < 0, -1 - which, owners))
         self._make_room(arrival, owners)
         for new in np.flatnonzero(owners < 0).tolist():
@@ -347,13 +370,11 @@ class Writer:
 
     def _check(self, given: Given) -> Arrival:
         schema, config = self._state.schema, self._state.config
-        return given.cast(
-            schema, config.declared, config.compression, bool(self._store.chain.on_add)
-        )
+        return given.cast(schema, config.declared, config.compression, bool(self._chain.on_add))
 
     def _connect(self, arrival: Arrival) -> Arrival:
         """What the connectors make of some steps."""
-        chain, config = self._store.chain, self._state.config
+        chain, config = self._chain, self._state.config
         if not chain.on_add:
             return arrival
         batch = as_batch(Batch, arrival.schema, arrival.as_pixels())
@@ -373,7 +394,7 @@ class Writer:
     def _make_room(self, arrival: Arrival, owners: Array) -> None:
         """Do now the reading and writing that these steps are foreseen to wait for."""
         state = self._state
-        self._store.require_writer()  # A connector may have closed it.
+        self._access.require_open()  # A connector may have closed it.
         if min(len(state.index) + arrival.size, state.keeping.capacity) >= r.MAX_POSITIONS:
             raise UsageError(
                 f"a store holds fewer than {r.MAX_POSITIONS} steps; use several with open_many"
@@ -435,7 +456,7 @@ class Writer:
         if state.ids_open or count != added:
             state.index.counters[r.NEXT_ID] = (epoch + 2) * r.EPOCH + added
         state.ids_open = state.is_dirty = True
-        self._store.backend.keep_reserve(OPEN_RESERVE)
+        self._backend.keep_reserve(OPEN_RESERVE)
         self.committer.commit()
         self._use_tail()
         self.advice.note_fields(schema)
@@ -569,7 +590,7 @@ class Writer:
 
     def _open_short_path(self) -> None:
         """Only under FIFO is a step's id known before the index has seen it."""
-        schema, chain = self._state.require_schema(), self._store.chain
+        schema, chain = self._state.require_schema(), self._chain
         is_simple = self._state.keeping.rule == r.FIFO and not (chain.on_add or chain.observers)
         if self._copier is None and is_simple and StepCopier.suits(schema):
             self._copier = StepCopier(schema, self._columns())

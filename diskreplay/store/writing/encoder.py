@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,9 +20,7 @@ from diskreplay.native.threads import core_count
 from diskreplay.schema.field import step_bytes
 from diskreplay.schema.schema import Schema
 from diskreplay.store.state import State
-
-if TYPE_CHECKING:
-    from diskreplay.store.store import Store
+from diskreplay.store.values import Values
 
 
 @cache
@@ -47,8 +44,8 @@ class Encoder:
         stored_bytes: the size of the packets that have been seen to arrive, until it is reset.
     """
 
-    def __init__(self, store: "Store", state: State, budget: int) -> None:
-        self._store, self._state, self._budget = store, state, budget
+    def __init__(self, values: Values, state: State, budget: int) -> None:
+        self._values, self._state, self._budget = values, state, budget
         self._threads = ThreadPoolExecutor(core_count(), "diskreplay-encode")
         self._latest: dict[tuple[str, int], Frame] = {}  # By field and stream, during a call.
         self._open: dict[Group, None] = {}
@@ -68,7 +65,7 @@ class Encoder:
         positions = streams["last"][goes_on].astype(np.int64)
         for name in schema.lossy.keys() - schema.predecessors.keys() if len(positions) else ():
             with suppress(CorruptionError):  # Then nobody can compare the new picture with it.
-                frames = self._store.read_frames(schema.successors.get(name, name), positions)
+                frames = self._values.read_frames(schema.successors.get(name, name), positions)
                 for owner, frame in zip(owners[goes_on].tolist(), frames, strict=True):
                     self._latest[name, owner] = frame
 

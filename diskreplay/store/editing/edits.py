@@ -125,7 +125,7 @@ def expire(store: Store, name: str, below: Any) -> int:
         known = state.expiries.pop(name, None)  # It is good again only once the steps are gone.
         if known is None or known[0] is not state.schema:
             known = state.schema, Expiry(state.index, name, field.dtype)
-        stale = known[1].stale(limit.item(), lambda at: store.read_columns([name], at)[name])
+        stale = known[1].stale(limit.item(), lambda at: store.values.read_columns([name], at)[name])
         count, state.expiries[name] = _remove(store, stale, by_hand=False), known
         return count
 

@@ -8,17 +8,16 @@ Adds wait while it is `slack` or more, and draws while it is `-slack` or less, s
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
+from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData, RateTimeout
 from diskreplay.index.records import ADDED, NO_THRESHOLD, SAMPLED, THRESHOLD
 from diskreplay.options import RateLimit
+from diskreplay.store.access import Access
 from diskreplay.store.state import State
-
-if TYPE_CHECKING:
-    from diskreplay.store.store import Store
+from diskreplay.store.writing.blocks import is_at_limit
 
 # Waiters also look this often, which is how they notice an edit, or that the store has closed.
 _POLL_SECONDS = 0.05
@@ -63,8 +62,10 @@ class Limiter:
         queue_steps: how many steps an actor may queue, so that they are not stale when admitted.
     """
 
-    def __init__(self, store: "Store", state: State, limit: RateLimit) -> None:
-        self._store, self._limit = store, limit
+    def __init__(
+        self, access: Access, state: State, limit: RateLimit, undelivered: Mapping[object, Array]
+    ) -> None:
+        self._access, self._limit, self._undelivered = access, limit, undelivered
         self._offset = self._first_offset(state)
         self._removals, self._uses_at_removal = state.index.removals, state.index.uses_at_removal
         # A store that fills before it has had `min_size` steps owes no more adds.
@@ -82,7 +83,7 @@ class Limiter:
     def adding(self) -> Iterator[None]:
         since = time.monotonic()
         while True:
-            with self._store.reading() as state:
+            with self._access.reading() as state:
                 if self.admit(state, 1):
                     yield
                     return
@@ -109,7 +110,7 @@ class Limiter:
         self._adds.note_wait()
         if missing := self._missing(state):
             raise Held(self, f"the store is {missing} steps short of min_size")
-        reserved = sum(int((ids >= 0).sum()) for ids in self._store.undelivered.values())
+        reserved = sum(int((ids >= 0).sum()) for ids in self._undelivered.values())
         if (lead := self._lead(state) - reserved) <= -self._limit.slack:
             raise Held(self, f"draws are {-lead:g} steps ahead of the adds")
         try:
@@ -134,13 +135,13 @@ class Limiter:
         """False if the time is up, or if the lock that we hold keeps the other side out."""
         timeout = self._limit.timeout
         left = math.inf if timeout is None else since + timeout - time.monotonic()
-        if left <= 0 or self._store.is_inside_a_call():
+        if left <= 0 or self._access.is_inside_a_call():
             return False
         turns.wait(min(left, _POLL_SECONDS))
         return True
 
     def _waited(self) -> str:
-        if self._store.is_inside_a_call():
+        if self._access.is_inside_a_call():
             return "a call inside another call to the buffer cannot wait"
         return f"the rate limit's timeout of {self._limit.timeout:g} seconds has passed, waiting"
 
@@ -184,7 +185,7 @@ class Limiter:
 
     def _is_full(self, state: State) -> bool:
         """Whether it is as large as its eviction lets it be."""
-        index, writer = state.index, self._store.writer
+        index = state.index
         if len(index) >= state.keeping.capacity or index.counters[THRESHOLD] != NO_THRESHOLD:
             return True
-        return bool(writer and writer.blocks and writer.blocks.is_at_limit)
+        return is_at_limit(state)

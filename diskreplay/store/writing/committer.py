@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from diskreplay import checks
-from diskreplay.backends.backend import SyncFailed
+from diskreplay.backends.backend import Backend, SyncFailed
 from diskreplay.errors import (
     CorruptionError,
     LockedError,
@@ -19,16 +19,18 @@ from diskreplay.errors import (
 from diskreplay.index.records import DELETED, EVICTED
 from diskreplay.storage import commit
 from diskreplay.storage.commit import Blob
-from diskreplay.storage.log import MAX_CHAIN
+from diskreplay.storage.log import MAX_CHAIN, Log
 from diskreplay.storage.pages import file_key
 from diskreplay.storage.tail import Tail
-from diskreplay.store import checkpoints, pager, zarr_metadata
-from diskreplay.store.compactor import Compactor
-from diskreplay.store.sealer import Sealer
+from diskreplay.store import checkpoints, zarr_metadata
+from diskreplay.store.access import Access
+from diskreplay.store.connectors import Chain
 from diskreplay.store.state import State, commit_weight
-
-if TYPE_CHECKING:
-    from diskreplay.store.store import Store
+from diskreplay.store.values import Values
+from diskreplay.store.writing import pager
+from diskreplay.store.writing.compactor import Compactor
+from diskreplay.store.writing.limiter import Limiter
+from diskreplay.store.writing.sealer import Sealer
 
 OPEN_RESERVE = 2**20
 CLOSED_RESERVE = 2**15
@@ -84,11 +86,21 @@ class Committer:
         durable_next_id: the `next_id` of the newest commit.
     """
 
-    def __init__(self, store: "Store", state: State, sealer: Sealer) -> None:
-        self._store, self._state, self._sealer = store, state, sealer
-        self._backend, self._log, self._faults = store.backend, store.log, store.faults
-        self._compactor = Compactor(store, sealer)
-        self._pager = pager.Pager(store.backend, state, store.reading)
+    def __init__(
+        self,
+        access: Access,
+        backend: Backend,
+        state: State,
+        sealer: Sealer,
+        compactor: Compactor,
+        values: Values,
+        chain: Chain,
+        limiter: Limiter | None,
+    ) -> None:
+        self._access, self._state, self._sealer, self._compactor = access, state, sealer, compactor
+        self._backend, self._log, self._faults = backend, Log(backend), access.faults
+        self._values, self._chain, self._limiter = values, chain, limiter
+        self._pager = pager.Pager(backend, state, access.reading)
         self._writing = threading.Lock()  # Taken after the store's lock, never before it.
         self._closing = threading.Event()
         self._timer: threading.Thread | None = None
@@ -131,23 +143,13 @@ class Committer:
                 with suppress(StorageError):
                     self.commit()
 
-    def compact(self) -> None:
-        self._store.refuse_inside_a_call("compact the store")
-        self.commit()
-        with self._store.changing() as state:
-            self._sealer.seal_all()
-            self._store.require_writer().forget_streams()
-            state.drop_dead(lazily=False)
-        self._compactor.compact(self.commit)
-        self.commit(Kind.SNAPSHOT)
-
     def checkpoint(self, name: str, metadata: Any) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 200:
             raise UsageError(f"a checkpoint's name is text of 1 to 200 characters, not {name!r}")
         metadata = checks.json_value("metadata", {} if metadata is None else metadata)
         with self._faults.shield:
             self._write_pages(Kind.LIGHTER)  # Before we hold the lock throughout.
-        with self._store.reading() as state:
+        with self._access.reading() as state:
             replaced = state.checkpoints.get(name)
 
             def enter(number: int, base: int) -> None:
@@ -167,7 +169,7 @@ class Committer:
 
     def delete_checkpoint(self, name: str) -> None:
         with self._faults.shield:
-            with self._store.changing() as state:
+            with self._access.changing() as state:
                 self._faults.raise_fatal()
                 entry = state.checkpoints[checkpoints.known_checkpoint(state.checkpoints, name)]
                 state.set_checkpoint(name, None)
@@ -207,7 +209,7 @@ class Committer:
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Hold the store's lock, with no compaction under way."""
-        with self._compactor.alone(), self._store.lock:
+        with self._compactor.alone(), self._access.lock:
             yield
 
     def finish(self) -> None:
@@ -292,7 +294,7 @@ class Committer:
 
     def _commit(self, kind: Kind, edit: _Edit | None) -> None:
         with ExitStack() as until_written:
-            with self._store.reading():
+            with self._access.reading():
                 until_written.enter_context(self._writing)
                 with self._undone_on_failure(edit):
                     captured = self._capture(kind, edit)
@@ -324,11 +326,11 @@ class Committer:
         self._sealer.end_overflow()
         self._sealer.finish(retry=False)
         self._faults.raise_fatal()
-        has_new_states = self._store.chain.save(state.connectors)
+        has_new_states = self._chain.save(state.connectors)
         if not (state.is_dirty or has_new_states or edit or kind is Kind.SNAPSHOT):
             return None
         self._doomed += self._unlist(checkpoints.unneeded_segments(state))
-        state.pace = self._store.limiter.pace(state) if self._store.limiter else None
+        state.pace = self._limiter.pace(state) if self._limiter else None
         state.drop_dead()
         state.store_masses()
         self._doomed_files += checkpoints.retire_files(state, review=self._has_unpinned)
@@ -410,7 +412,7 @@ class Committer:
         for number in numbers:
             catalog.remove(number)
         if numbers:
-            self._store.release_unlisted()
+            self._values.release_unlisted()
         return keys
 
 

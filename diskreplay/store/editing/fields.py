@@ -19,8 +19,9 @@ from diskreplay.storage import labels
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.segment import FieldRows, SegmentWriter, label_upload
 from diskreplay.storage.spool import Spool
-from diskreplay.store import edits, headers
-from diskreplay.store.backfill import Backfill, Function
+from diskreplay.store import headers
+from diskreplay.store.editing import edits
+from diskreplay.store.editing.backfill import Backfill, Function
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
 
@@ -135,7 +136,7 @@ def planned(
 def _changing_fields(store: Store) -> Iterator[State]:
     """With every step sealed, and no compaction under way."""
     writer = store.require_writer()
-    store.refuse_inside_a_call("change the fields")
+    store.access.refuse_inside_a_call("change the fields")
     with writer.committer.alone():
         with edits.editing(store) as state:
             if state.schema is None:

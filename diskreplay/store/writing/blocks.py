@@ -5,7 +5,7 @@ oldest are evicted until the charges fit. Where a block ends depends only on the
 that a close or a crash has split is sealed again, so neither timing nor reopening changes a result.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,9 @@ from diskreplay.index.records import ADDED
 from diskreplay.schema.field import step_bytes, varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.array import SEGMENT_BYTES
-from diskreplay.store.sealer import Sealer
 from diskreplay.store.state import State
-
-if TYPE_CHECKING:
-    from diskreplay.store.store import Store
+from diskreplay.store.values import Values
+from diskreplay.store.writing.sealer import Sealer
 
 _OPEN = "open"
 _SEGMENTS = 9  # An eighth of `max_bytes` each, less room for checksums and tables of chunks.
@@ -47,9 +45,9 @@ class Blocks:
         has_evicted: files are waiting for a commit to delete them.
     """
 
-    def __init__(self, store: "Store", state: State, sealer: Sealer, max_bytes: int) -> None:
-        self._store, self._state, self._sealer, self._max_bytes = store, state, sealer, max_bytes
-        self._ledger, self.has_evicted = state.blocks, False
+    def __init__(self, values: Values, state: State, sealer: Sealer, max_bytes: int) -> None:
+        self._values, self._state, self._sealer = values, state, sealer
+        self._max_bytes, self._ledger, self.has_evicted = max_bytes, state.blocks, False
         self._most_varying = min(max_bytes // _SEGMENTS // 2, SEGMENT_BYTES)
 
     def most_rows(self, schema: Schema) -> int:
@@ -100,12 +98,6 @@ class Blocks:
     def is_full(self) -> bool:
         return _OPEN in self._ledger and not self.room(None)
 
-    @property
-    def is_at_limit(self) -> bool:
-        """Whether another block like the largest would make the store evict."""
-        largest = max((self._ledger[str(end)][0] for end in self.ends()), default=0)
-        return self._total(0) + largest > self._max_bytes
-
     def room(self, sizes: Array | None) -> int:
         """How many more steps the block takes. `sizes` are running totals of varying bytes."""
         block = self._open
@@ -146,7 +138,7 @@ class Blocks:
     def _seal_again(self, positions: Array) -> None:
         schema, sealer = self._state.require_schema(), self._sealer
         names = [*schema.stored, *schema.predecessors]
-        columns = self._store.read_encoded(names, positions, schema.lossy)
+        columns = self._values.read_encoded(names, positions, schema.lossy)
         plans = sealer.plan(positions, np.arange(len(positions)), columns)
         sealer.install(sealer.write(columns, plans))
         self.has_evicted = True
@@ -192,3 +184,11 @@ class Blocks:
 
     def _total(self, column: int) -> int:
         return sum(entry[column] for key, entry in self._ledger.items() if key != _OPEN)
+
+
+def is_at_limit(state: State) -> bool:
+    """Whether another block like the largest would make the store evict."""
+    if not state.config.max_bytes:
+        return False
+    sizes = [entry[0] for key, entry in state.blocks.items() if key != _OPEN]
+    return sum(sizes) + max(sizes, default=0) > state.config.max_bytes

@@ -1,0 +1,1 @@
+"""What only a writer has: adding, sealing, committing and compacting."""
