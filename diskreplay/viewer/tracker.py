@@ -56,7 +56,7 @@ class Tracker:
     @property
     def is_closed(self) -> bool:
         """Damage may shut a reader."""
-        return store_of(self.reader).is_closed
+        return store_of(self.reader).access.is_closed
 
     def close(self) -> None:
         self.reader.close()
