@@ -188,12 +188,16 @@ class Column:
             out[count - 1].hi = i + 1
         return result[: 4 * count].reshape(count, 4), maps
 
+    @cython.final
+    @cython.inline
     @cfunc
     @nogil
     @cython.exceptval(check=False)
     def _chunk_of(self, row: i64) -> i64:
         return (row & ((1 << self._shard_shift) - 1)) >> self._chunk_shift
 
+    @cython.final
+    @cython.inline
     @cfunc
     @nogil
     @cython.exceptval(check=False)
@@ -204,6 +208,8 @@ class Column:
         shard, chunk = self._shards + (row >> self._shard_shift), self._chunk_of(row)
         return shard if chunk < shard.chunks and shard.states[chunk] != _ABSENT else cython.NULL
 
+    @cython.final
+    @cython.inline
     @cfunc
     @nogil
     @cython.exceptval(check=False)
@@ -213,6 +219,8 @@ class Column:
         is_next: cython.bint = before >= 0 and ref < _TAIL_REFS and row == ((before + 1) >> 1) + 1
         return is_next and row & ((1 << self._chunk_shift) - 1) != 0
 
+    @cython.final
+    @cython.inline
     @cfunc
     @nogil
     @cython.exceptval(check=False)
@@ -222,6 +230,8 @@ class Column:
             return cython.NULL
         return self._tail_rows[ref & 1] + slot * self._row_bytes
 
+    @cython.final
+    @cython.inline
     @cfunc
     @nogil
     @cython.exceptval(check=False)

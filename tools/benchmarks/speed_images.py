@@ -31,7 +31,7 @@ def atari_batches(folder: Path, count: int) -> Iterator[Result]:
             racing = calls | {"diskreplay": lambda: delta.sample(BATCH, stack=4).to_torch()}
             _check_stacks(steps, racing)
             times = take_turns(racing, seconds=0.4)
-            for peer, most in ("Stable-Baselines3", 1), ("cpprb", 1.5):
+            for peer, most in ("Stable-Baselines3", 0.7), ("cpprb", 1.2):
                 yield Race("Atari batch, `delta`", times, peer, most, racing["diskreplay"])
         times, ours = take_turns(calls, seconds=0.4), calls["diskreplay"]
         yield Race("Atari batch", times, "Stable-Baselines3", 1.5, ours)

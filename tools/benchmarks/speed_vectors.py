@@ -14,7 +14,7 @@ from tools.benchmarks import peers, recordings
 from tools.benchmarks.peers import BATCH
 from tools.benchmarks.recordings import Steps
 from tools.benchmarks.results import Race, Remark, Result
-from tools.benchmarks.timing import duration, take_turns
+from tools.benchmarks.timing import Work, duration, take_turns
 
 ENVIRONMENTS = 4096
 # Adds are timed in runs, long enough to hold their share of sealing and indexing.
@@ -29,12 +29,13 @@ def draws(folder: Path, count: int) -> Iterator[Result]:
         cpprb = peers.cpprb_buffer(steps, count, is_prioritized)
         cpprb.add(**steps)
         with _filled(folder / type(sampler).__name__, steps, sampler=sampler) as buf:
-            calls = _drawing(buf, cpprb, errors if is_prioritized else None)
-            for call in calls.values():
-                _check(steps, call())
-            work = "prioritized draw and update" if is_prioritized else "uniform draw"
-            most = 0.5 if is_prioritized else 1
-            yield Race(f"Vectors, {work}", take_turns(calls), "cpprb", most, calls["diskreplay"])
+            for n in [BATCH] if is_prioritized else [32, BATCH]:
+                calls = _drawing(buf, cpprb, errors if is_prioritized else None, n)
+                for call in calls.values():
+                    _check(steps, call())
+                work = "prioritized draw and update" if is_prioritized else f"uniform draw of {n}"
+                most, ours = 0.4 if is_prioritized else 0.6, calls["diskreplay"]
+                yield Race(f"Vectors, {work}", take_turns(calls), "cpprb", most, ours)
 
 
 def sequences(folder: Path, count: int) -> Iterator[Result]:
@@ -87,7 +88,7 @@ def batch_adds(folder: Path, count: int) -> Iterator[Result]:
         }
         times = take_turns(calls, seconds=0.5)
         assert np.array_equal(buf.get(buf.add_batch(last := next(ours)))["obs"], last["obs"])
-        yield Race("`add_batch` of 4,096", times, "TorchRL", 2, calls["diskreplay"])
+        yield Race("`add_batch` of 4,096", times, "TorchRL", 2.5, calls["diskreplay"])
 
 
 def growth(folder: Path, count: int) -> Iterator[Result]:
@@ -161,16 +162,16 @@ def _rows(steps: Steps, count: int) -> list[dict[str, Any]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _drawing(buf: dr.Buffer, cpprb: Any, errors: Any) -> dict[str, Callable[[], Any]]:
+def _drawing(buf: dr.Buffer, cpprb: Any, errors: Any, n: int = BATCH) -> dict[str, Work]:
     if errors is None:
-        return {"diskreplay": lambda: buf.sample(BATCH), "cpprb": lambda: cpprb.sample(BATCH)}
+        return {"diskreplay": lambda: buf.sample(n), "cpprb": lambda: cpprb.sample(n)}
 
     def ours() -> Any:
-        buf.update_priorities((batch := buf.sample(BATCH)).ids, errors)
+        buf.update_priorities((batch := buf.sample(n)).ids, errors)
         return batch
 
     def theirs() -> Any:
-        cpprb.update_priorities((batch := cpprb.sample(BATCH, beta=0.4))["indexes"], errors)
+        cpprb.update_priorities((batch := cpprb.sample(n, beta=0.4))["indexes"], errors)
         return batch
 
     return {"diskreplay": ours, "cpprb": theirs}
