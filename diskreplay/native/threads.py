@@ -4,10 +4,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from diskreplay.native.maps import sparse_bytes
+
+Result = TypeVar("Result")
 
 _MOST_THREADS = 8
 _THREAD_BYTES = 2**25  # Well over what a stack and the first frames take.
@@ -42,84 +46,93 @@ def is_ours() -> bool:
     return threading.current_thread().name.startswith("diskreplay")
 
 
-class _Crew:
-    """Daemon threads, as a `ThreadPoolExecutor` refuses work while the interpreter exits."""
+class Pool(ThreadPoolExecutor):
+    """Daemon threads, for work that must go on while the interpreter exits, which the standard
+    pool refuses. It is a subclass because asyncio takes no other kind.
 
-    def __init__(self) -> None:
-        self.size = core_count()
-        self.tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        for _ in range(self.size - 1):  # Whoever asks for help does what no helper takes.
-            started("read", self._serve)
+    Each call starts a thread, if one can be had, until there are `size`.
+    """
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name, self._size = name, size
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._daemons: list[threading.Thread] = []
+
+    def grow(self) -> None:
+        if len(self._daemons) < self._size and (thread := started(self._name, self._serve)):
+            self._daemons.append(thread)
+
+    def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._calls.put((future, partial(call, *args, **kwargs)))
+        self.grow()
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for _ in self._daemons:
+            self._calls.put(None)
+        for thread in self._daemons if wait else ():
+            thread.join()
+
+    def each(self, work: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
+        """Call `work` on each item, on this thread and any idle ones. A failure stops it."""
+        waiting, results = deque(enumerate(items)), dict[int, Result]()
+
+        def drain() -> None:
+            try:
+                while True:
+                    try:
+                        place, item = waiting.popleft()
+                    except IndexError:
+                        return
+                    results[place] = work(item)
+            finally:
+                waiting.clear()
+
+        helpers = []
+        try:
+            for _ in range(min(self._size, len(items) - 1)):
+                helpers.append(self.submit(drain))
+            drain()
+        finally:
+            waiting.clear()
+            errors = [helper.exception() for helper in helpers if not helper.cancel()]
+        for error in filter(None, errors):
+            raise error
+        return [results[place] for place in range(len(items))]
 
     def _serve(self) -> None:
-        while True:
-            self.tasks.get()()
+        while self._serve_one():  # An idle thread keeps no call alive.
+            pass
 
-
-_crews: dict[int, _Crew] = {}
+    def _serve_one(self) -> bool:
+        if (task := self._calls.get()) is None:
+            return False
+        future, call = task
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+        return True
 
 
 def run_each(work: Callable[[Any], None], items: Sequence[Any], threads: int) -> None:
-    """Call `work` on each item, on threads of its own as it may wait long. A failure stops it."""
-    waiting = deque(items)
-    errors: list[BaseException] = []
-
-    def drain() -> None:
-        while not errors:
-            try:
-                item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                work(item)
-            except BaseException as error:
-                errors.append(error)
-
-    helpers = [started("seal", drain) for _ in range(min(threads, len(items)) - 1)]
-    drain()
-    for helper in filter(None, helpers):
-        helper.join()
-    if errors:
-        raise errors[0]
+    """As `Pool.each`, on threads of its own, as the work may wait long."""
+    with Pool("seal", threads - 1) as pool:
+        pool.each(work, items)
 
 
-def run_in_pieces(work: Callable[[int, int], Any], count: int, pieces: int) -> list[Any]:
-    """Call `work(lo, hi)` over pieces of `range(count)`, on this thread and any idle helpers."""
+def run_in_pieces(work: Callable[[int, int], Result], count: int, pieces: int) -> list[Result]:
+    """Call `work(lo, hi)` over pieces of `range(count)`."""
     if pieces <= 1:
         return [work(0, count)]
-    if os.getpid() not in _crews:  # Threads do not survive a fork.
-        _crews[os.getpid()] = _Crew()
-    crew = _crews[os.getpid()]
-    pieces = min(pieces, 4 * crew.size)
-    waiting = [(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)][::-1]
-    results: list[Any] = []
-    helping = [threading.Lock() for _ in range(min(crew.size, pieces) - 1)]
+    pieces = min(pieces, 4 * core_count())
+    edges = [count * i // pieces for i in range(pieces + 1)]
+    return _readers(os.getpid()).each(lambda i: work(edges[i], edges[i + 1]), range(pieces))
 
-    def drain() -> None:
-        while waiting:
-            try:
-                bounds = waiting.pop()
-            except IndexError:
-                return
-            results.append(work(*bounds))
 
-    def assist(busy: threading.Lock) -> None:
-        with busy:
-            try:
-                drain()
-            except Exception as error:
-                results.append(error)
-
-    try:
-        for busy in helping:
-            crew.tasks.put(lambda busy=busy: assist(busy))  # type: ignore[misc]
-        drain()
-    finally:
-        waiting.clear()
-        for busy in helping:  # A helper that has not started will find nothing left to do.
-            with busy:
-                pass
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results
+@cache
+def _readers(process: int) -> Pool:
+    """One for each process, as threads do not survive a fork."""
+    return Pool("read", core_count() - 1)

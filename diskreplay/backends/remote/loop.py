@@ -12,14 +12,14 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from diskreplay.backends.remote.progress import WatchfulLoop
 from diskreplay.errors import storage_errors
 from diskreplay.kernels import signals
+from diskreplay.native.threads import Pool
 
 Result = TypeVar("Result")
 Item = TypeVar("Item")
@@ -27,33 +27,6 @@ Job = Coroutine[Any, Any, Result]
 
 _BLOCKING_THREADS = 8
 _CLOSING_SECONDS = 2
-
-
-class _Daemons(ThreadPoolExecutor):
-    """Runs blocking calls, even while the interpreter exits."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
-        for _ in range(_BLOCKING_THREADS):
-            threading.Thread(target=self._serve, name="diskreplay-io", daemon=True).start()
-
-    def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._calls.put((future, lambda: call(*args, **kwargs)))
-        return future
-
-    def _serve(self) -> None:
-        while True:
-            _settle(*self._calls.get())
-
-
-def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
 
 
 class _Process:
@@ -133,7 +106,9 @@ def current() -> asyncio.AbstractEventLoop:
 
 def _new_loop() -> asyncio.AbstractEventLoop:
     loop = WatchfulLoop(selectors.PollSelector())  # A child would share an epoll.
-    loop.set_default_executor(_Daemons())
+    loop.set_default_executor(pool := Pool("io", _BLOCKING_THREADS))
+    for _ in range(_BLOCKING_THREADS):  # No thread can start once the interpreter exits.
+        pool.grow()
     threading.Thread(target=loop.run_forever, name="diskreplay-io", daemon=True).start()
     return loop
 
