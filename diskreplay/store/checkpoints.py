@@ -43,10 +43,6 @@ def pinned_segments(state: State) -> set[int]:
     return set(listed[state.pins.segments(listed)].tolist())
 
 
-def pinned_chains(state: State) -> list[range]:
-    return [chain_of(entry) for entry in state.checkpoints.values()]
-
-
 def chain_of(entry: dict[str, Any]) -> range:
     return range(entry["base"], entry["commit"] + 1)
 

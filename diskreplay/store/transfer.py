@@ -14,7 +14,8 @@ from diskreplay.storage.labels import label_key
 from diskreplay.storage.log import HEAD, Log, Note, commit_key
 from diskreplay.storage.pages import PageFile, verify_file
 from diskreplay.storage.shard import Shard, verify_shard
-from diskreplay.store import checkpoints, zarr_metadata
+from diskreplay.store import zarr_metadata
+from diskreplay.store.checkpoints import chain_of
 from diskreplay.store.state import State
 from diskreplay.store.writing.committer import CLOSED_RESERVE
 
@@ -75,7 +76,7 @@ def _copy_newest(origin: Backend, target: Backend, progress: Progress) -> State:
 def _contents(origin: Backend, number: int) -> _Contents:
     state = State.load(Log(origin), number)
     state.shelf.hold(state.listed_files())
-    chains = [range(state.base, number + 1), *checkpoints.pinned_chains(state)]
+    chains = [range(state.base, number + 1), *map(chain_of, state.checkpoints.values())]
     numbers = sorted({each for chain in chains for each in chain})
     loaded, commits = iter(origin.load([commit_key(each) for each in numbers])), {}
     for each in numbers:

@@ -37,10 +37,6 @@ class Backfill:
         self._store, self._state, self._index, self._call = store, state, state.index, call
         self._head, self._extent = state.index.head, self._now()
 
-    @property
-    def segments(self) -> list[int]:
-        return list(self._state.live_segments())
-
     def require_unchanged(self) -> None:
         if self._now() != self._extent:
             raise UsageError(f"nothing may add or remove steps or fields while {self._call} runs")

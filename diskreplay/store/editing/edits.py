@@ -1,7 +1,7 @@
 """The calls that change or remove stored steps."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -85,24 +85,20 @@ def delete_episodes(store: Store, ids: Any) -> int:
 
 def trim(store: Store, kept: Mapping[int, slice]) -> None:
     """Keep a slice of each of some episodes, in one commit."""
-    with store.faults.shield:
-        with editing(store) as state:
-            ids = checks.id_array("episode ids", list(kept))
-            records, index = require_episodes(state, ids, "nothing was trimmed"), state.index
-            lengths = index.episodes.read(records)["live"].tolist()
-            spans = [
-                range(length)[part] for length, part in zip(lengths, kept.values(), strict=True)
-            ]
-            for episode_id, length, span in zip(kept, lengths, spans, strict=True):
-                if not span:
-                    raise UsageError(
-                        f"that would leave none of the {length} steps of episode {episode_id}; "
-                        "delete_episodes removes one"
-                    )
-            with store.changing():
-                index.trim(records, spans)
-                state.edits += 1
-        store.require_writer().committer.commit()
+    with committing(store) as state:
+        ids = checks.id_array("episode ids", list(kept))
+        records, index = require_episodes(state, ids, "nothing was trimmed"), state.index
+        lengths = index.episodes.read(records)["live"].tolist()
+        spans = [range(length)[part] for length, part in zip(lengths, kept.values(), strict=True)]
+        for episode_id, length, span in zip(kept, lengths, spans, strict=True):
+            if not span:
+                raise UsageError(
+                    f"that would leave none of the {length} steps of episode {episode_id}; "
+                    "delete_episodes removes one"
+                )
+        with store.changing():
+            index.trim(records, spans)
+            state.edits += 1
 
 
 def clear(store: Store) -> None:
@@ -147,6 +143,15 @@ def editing(store: Store) -> AbstractContextManager[State]:
     store.require_writer()
     store.faults.raise_fatal()
     return store.reading()
+
+
+@contextmanager
+def committing(store: Store) -> Iterator[State]:
+    """As `editing`, and then commit before any signal handler runs."""
+    with store.faults.shield:
+        with editing(store) as state:
+            yield state
+        store.require_writer().committer.commit()
 
 
 def require_episodes(state: State, ids: Array, outcome: str) -> Array:

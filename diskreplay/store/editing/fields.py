@@ -190,19 +190,17 @@ def _homes_with(store: Store, state: State, schema: Schema) -> dict[str, Field]:
 def _adopt(store: Store, schema: Schema, steps: Backfill, new: _NewField) -> None:
     """Switch to a schema, all at once, and commit."""
     writer = store.require_writer()
-    with store.faults.shield:
-        with store.changing() as state:
-            steps.require_unchanged()
-            homes, tables = _homes_with(store, state, schema), state.index.mutable_tables(schema)
-            if new.values is not None:
-                steps.fill(tables[new.name], new.values)
-            writer.change_schema(schema, tables)
-            state.catalog.homes = homes
-            for segment in new.segments:
-                state.catalog.add(segment)
-            if writer.blocks and new.block_sizes:
-                writer.blocks.charge(new.block_sizes)
-        writer.committer.commit()
+    with edits.committing(store), store.changing() as state:
+        steps.require_unchanged()
+        homes, tables = _homes_with(store, state, schema), state.index.mutable_tables(schema)
+        if new.values is not None:
+            steps.fill(tables[new.name], new.values)
+        writer.change_schema(schema, tables)
+        state.catalog.homes = homes
+        for segment in new.segments:
+            state.catalog.add(segment)
+        if writer.blocks and new.block_sizes:
+            writer.blocks.charge(new.block_sizes)
 
 
 def _write_shards(
@@ -215,7 +213,7 @@ def _write_shards(
     writer, home, done = SegmentWriter(store.backend, state.catalog), schema.home(name), []
     created: list[str] = []
     try:
-        for number in steps.segments:
+        for number in state.live_segments():
             with store.reading():
                 steps.require_unchanged()
                 segment = state.catalog.segments[number]

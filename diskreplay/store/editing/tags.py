@@ -7,30 +7,26 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.errors import UsageError
-from diskreplay.store.editing.edits import editing, require_episodes
+from diskreplay.store.editing.edits import committing, require_episodes
 from diskreplay.store.store import Store
 
 
 def update_metadata(store: Store, changes: Any) -> None:
-    with store.faults.shield:
-        with editing(store), store.changing() as state:
-            for key, value in _checked(changes).items():
-                if value is not None or key in state.metadata:
-                    state.metadata[key] = value
-        store.require_writer().committer.commit()
+    with committing(store), store.changing() as state:
+        for key, value in _checked(changes).items():
+            if value is not None or key in state.metadata:
+                state.metadata[key] = value
 
 
 def update_episodes(store: Store, ids: Any, changes: Any) -> None:
-    with store.faults.shield:
-        with editing(store) as state:
-            ids, changes = np.unique(checks.id_array("episode ids", ids)), _checked(changes)
-            require_episodes(state, ids, "nothing was changed")
-            keys = list(map(str, ids.tolist()))
-            known = state.episode_metadata.some(keys)
-            merged = {key: _merged(key, known.get(key, {}), changes) for key in keys}
-            with store.changing():
-                state.episode_metadata.update(merged)
-        store.require_writer().committer.commit()
+    with committing(store) as state:
+        ids, changes = np.unique(checks.id_array("episode ids", ids)), _checked(changes)
+        require_episodes(state, ids, "nothing was changed")
+        keys = list(map(str, ids.tolist()))
+        known = state.episode_metadata.some(keys)
+        merged = {key: _merged(key, known.get(key, {}), changes) for key in keys}
+        with store.changing():
+            state.episode_metadata.update(merged)
 
 
 def _checked(changes: Any) -> dict[str, Any]:
