@@ -11,7 +11,7 @@ PROGRAM = """if True:
     from tests.backends.steps import check
     driver.FIRST_WAIT = 0.001
     resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
-    for _ in "before any compiled code is loaded", "and after":
+    for _ in "before anything that a draw needs is loaded", "and after":
         buffer, twin = (dr.open(sys.argv[1], "r", seed=0) for _ in range(2))
         taken = []
         with contextlib.suppress(OSError):

@@ -45,7 +45,7 @@ class Keyboard(io.StringIO):
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    """The command line's entry point, in this process, which saves a second a call."""
+    """The command line's entry point, in this process, which saves starting one for each call."""
 
     def run(*arguments, answer=None):
         monkeypatch.setattr(sys, "argv", ["diskreplay", *map(str, arguments)])

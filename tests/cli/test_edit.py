@@ -90,20 +90,26 @@ def test_compacting_frees_space_and_changes_no_step(run, path):
     assert episodes_of(path) == before
 
 
-def test_checkpoints_are_listed_rewound_to_and_deleted(run, kept):
+@pytest.mark.parametrize("evicts", [False, True])
+def test_checkpoints_are_listed_rewound_to_and_deleted(run, store, request, evicts):
     def listed(*options):
         entries = run("checkpoints", kept, *options, "--yes", "--json").json
         return [(entry["name"], entry["steps"]) for entry in entries]
 
+    if evicts:
+        dr.open(store, capacity=1000).close()
+    kept = request.getfixturevalue("kept")
     whole = episodes_of(kept)
     assert run("checkpoints", kept, "--json").json[0]["metadata"] == {"updates": 7}
     assert listed("--rewind", "kept") == [("kept", 91), ("before-rewind", 100)]
     assert list(episodes_of(kept)) == list(range(13))
     assert listed("--create", "new")[-1] == ("new", 91)
-    assert "replacing the one of 100" in run("checkpoints", kept, "--rewind", "new").err
+    plan = run("checkpoints", kept, "--rewind", "new").err
+    assert "This rewinds" in plan and ("replacing the one of 100" in plan) == evicts
     listed("--rewind", "before-rewind")
     assert episodes_of(kept) == whole
-    assert listed("--delete", "new", "--delete", "kept") == [("before-rewind", 91)]
+    older = [] if evicts else [("before-rewind-1", 100)]
+    assert sorted(listed("--delete", "new", "--delete", "kept")) == [("before-rewind", 91), *older]
 
 
 def test_wrong_names_and_wrong_usage_change_nothing(run, kept):

@@ -1,6 +1,6 @@
 """Hypothesis drives a real buffer beside the naive model, with tiny chunks and segments.
 
-DISKREPLAY_EXAMPLES sets how many runs to make.
+DISKREPLAY_EXAMPLES sets how many runs to make with --slow. Without it, a few are made.
 """
 
 import os
@@ -46,6 +46,7 @@ WINDOWS = st.fixed_dictionaries(
 )
 GAMMA = 0.5
 EXTRAS = "spare", "other"
+EXAMPLES, FEW_EXAMPLES = int(os.environ.get("DISKREPLAY_EXAMPLES", "60")), 10
 
 
 class BufferAgainstModel(RuleBasedStateMachine):
@@ -511,14 +512,13 @@ class BufferAgainstModel(RuleBasedStateMachine):
             assert group["text/values"][start:stop].tobytes().decode() == step["text"]
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_the_buffer_behaves_as_the_model(monkeypatch):
+def test_the_buffer_behaves_as_the_model(monkeypatch, pytestconfig):
     shrink(monkeypatch.setattr, run_steps=10)
     need("av")
     need("simplejpeg")
     options = settings(
-        max_examples=int(os.environ.get("DISKREPLAY_EXAMPLES", "60")),
+        max_examples=EXAMPLES if pytestconfig.getoption("--slow") else FEW_EXAMPLES,
         stateful_step_count=40,
         deadline=None,
         derandomize=True,
@@ -536,9 +536,7 @@ def test_the_buffer_behaves_as_the_model(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.filterwarnings("ignore:most steps do not continue|episodes keep starting")
-@pytest.mark.parametrize(
-    "seed", range(max(int(os.environ.get("DISKREPLAY_EXAMPLES", "60")) // 20, 1))
-)
+@pytest.mark.parametrize("seed", range(max(EXAMPLES // 20, 1)))
 def test_the_buffer_behaves_as_the_model_with_the_real_limits(path, seed):
     """Calls of up to a million steps, beside a timer, with a reader that lags."""
     options, chance = large.settings(seed), random.Random(seed)

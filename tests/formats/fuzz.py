@@ -168,7 +168,7 @@ def main(first, count):
     counts = Counter()
     with tempfile.TemporaryDirectory() as root:
         write_npz(sound := Path(root, "sound.npz"), {"action": np.arange(3)})
-        import_dataset(sound, Path(root, "store"))  # Compiling is not the parsers' time.
+        import_dataset(sound, Path(root, "store"))  # Libraries load before memory is capped.
         if sys.platform == "linux":
             cap_memory()
         for kind in KINDS:

@@ -51,7 +51,7 @@ def test_urls_are_searched_like_folders(tmp_path):
     assert find_stores(f"{root}/b/") == [f"{root}/b"]
 
 
-def test_finding_loads_no_compiler(fleet):
+def test_finding_does_not_load_the_store(fleet):
     code = "import sys; from diskreplay.multi import find_stores; find_stores(sys.argv[1])"
     assert (
         python(f"{code}; print('diskreplay.store.store' in sys.modules)", fleet).strip() == "False"

@@ -225,7 +225,7 @@ def add_until_memory_runs_out(path, size):
             return [buffer.add(tick=first, obs=obs[0], priority=2.0)]
         return buffer.extend({"tick": ticks + first, "obs": obs}, priority=2.0)
 
-    while len(given) * size < 300_000:  # So that all compiled code is loaded.
+    while len(given) * size < 300_000:  # So that all that adding needs is loaded.
         given.append(add()[0])
     buffer.flush()
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

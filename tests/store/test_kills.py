@@ -38,11 +38,6 @@ def kills(original, copy, prepare, act):
         die_at_change(changes)
         held.append((subject, act(subject)))  # A buffer that is dropped would go on to close.
 
-    shutil.copytree(original, copy)
-    subject = prepare()  # Once without a kill, so that no child has to load compiled code.
-    for opened in (act(subject), subject):
-        if isinstance(opened, dr.Buffer):
-            opened.close()
     for changes in count(1):
         shutil.rmtree(copy, ignore_errors=True)
         shutil.copytree(original, copy)

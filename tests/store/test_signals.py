@@ -73,7 +73,7 @@ def assert_is_sound(path):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # A file just opened
 def test_ctrl_c_anywhere_leaves_a_buffer_that_closes_with_all_that_it_holds(tmp_path):
-    with opened(tmp_path / "warm-up") as buffer:
+    with opened(tmp_path / "warm-up") as buffer:  # So that no import is interrupted.
         train(buffer)
     interrupted = 0
     with handling(signal.SIGINT, signal.default_int_handler):
