@@ -97,7 +97,8 @@ def test_checkpoints_are_listed_rewound_to_and_deleted(run, store, request, evic
         return [(entry["name"], entry["steps"]) for entry in entries]
 
     if evicts:
-        dr.open(store, capacity=1000).close()
+        with dr.open(store) as buffer:
+            buffer.resize(1000)
     kept = request.getfixturevalue("kept")
     whole = episodes_of(kept)
     assert run("checkpoints", kept, "--json").json[0]["metadata"] == {"updates": 7}

@@ -28,7 +28,6 @@ def small_blocks(monkeypatch):
 def long(tmp_path_factory):
     with dr.open(path := tmp_path_factory.mktemp("long") / "store") as buffer:
         buffer.add_episode({"obs": {"top": FRAMES}, "action": np.arange(STEPS)})
-        assert buffer.get(buffer.ids()[:1]).size == 1  # The kernels load before any measuring.
     return path
 
 
@@ -46,7 +45,7 @@ def peak_of(call, *arguments, **options):
 @pytest.mark.filterwarnings("ignore:the video")
 def test_no_episode_is_held_whole(long, tmp_path, path, format):
     options = {"format": "lerobot", "video": True} if format == "video" else {"format": format}
-    with dr.open(tmp_path / "short") as short:  # Libraries and kernels load on first use.
+    with dr.open(tmp_path / "short") as short:  # Libraries load on first use.
         short.add_episode({"obs": {"top": FRAMES[:3]}, "action": np.arange(2)})
         export_dataset(short, tmp_path / "first", **options)
     import_dataset(tmp_path / "first", tmp_path / "copy")
