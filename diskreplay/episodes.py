@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from diskreplay import checks, conditions
 from diskreplay.batch import Array, Episode
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.reading import Fields
+from diskreplay.store.matcher import doubt_about
+from diskreplay.store.population import StorePopulation
 
 
 class Episodes:
@@ -23,7 +26,7 @@ class Episodes:
         self._run = run
 
     def __len__(self) -> int:
-        return self._run(lambda population: population.episode_count())
+        return self._run(lambda each: sum(part.episode_count() for part in each.parts.values()))
 
     def __iter__(self) -> Iterator[Episode]:
         for episode_id in self.ids().tolist():
@@ -52,7 +55,7 @@ class Episodes:
 
         Returns: their ids as int64, oldest first. In a set or a mix, they come store by store.
         """
-        return self._run(lambda population: population.episode_ids())
+        return self._run(lambda population: population.gather(StorePopulation.episode_ids))
 
     def find(self, where: str | Iterable[str]) -> Array:
         """Find the episodes that meet a condition, such as "length>100", or all those of a list.
@@ -68,7 +71,12 @@ class Episodes:
         Raises: `UsageError` for a malformed condition.
         """
         chosen = conditions.checked(where)
-        ids, doubt = self._run(lambda each: (each.match_episodes(chosen), each.doubt_about(chosen)))
+
+        def search(population: Population) -> tuple[Array, str | None]:
+            ids = population.gather(lambda part: part.match_episodes(chosen))
+            return ids, doubt_in(population, chosen)
+
+        ids, doubt = self._run(search)
         if doubt:
             warnings.warn(doubt, stacklevel=2)
         return ids
@@ -83,14 +91,21 @@ class Episodes:
 
     def _read(self, episode_id: int, fields: Fields, is_scan: bool) -> Episode | None:
         def read(population: Population) -> Episode | None:
-            record = _record_of(population, episode_id)
-            return None if record < 0 else population.look_up_episode(record, fields, is_scan)
+            if (record := _record_of(population, episode_id)) < 0:
+                return None
+            look_up = partial(StorePopulation.look_up_episode, fields=fields, is_scan=is_scan)
+            return population.episodes(np.array([record]), look_up)[0]
 
         return self._run(read)
+
+
+def doubt_in(population: Population, where: conditions.Conditions) -> str | None:
+    """A warning, if no episode has one of the conditions' keys."""
+    return doubt_about([part.state for part in population.parts.values()], where)
 
 
 def _record_of(population: Population, episode_id: object) -> int:
     wanted = checks.integer(episode_id)
     if wanted is None or not 0 <= wanted < 2**63:
         return -1
-    return int(population.find_episodes(np.array([wanted]))[0])
+    return int(population.translate(np.array([wanted]), StorePopulation.find_episodes)[0])

@@ -123,7 +123,7 @@ def drawn_ahead(draw: Callable[[], Batch], depth: int) -> Generator[Batch, None,
 
 def _gains_by_downloading(population: Population) -> bool:
     """Under `max_uses` or a rate limit, a draw depends on the steps of the ones before it."""
-    stores = population.stores()
+    stores = [part.store for part in population.parts.values()]
     is_remote = not all(store.backend.is_local for store in stores)
     return is_remote and not any(store.quota is not None or store.limiter for store in stores)
 

@@ -14,14 +14,14 @@ from diskreplay import checks, conditions
 from diskreplay.batch import Array, Batch, Episode
 from diskreplay.checks import ArrayLike
 from diskreplay.delivery import Order, drawn
-from diskreplay.episodes import Episodes
+from diskreplay.episodes import Episodes, doubt_in
 from diskreplay.errors import NoSuchEpisode, UsageError
 from diskreplay.kernels.choosing import ones
 from diskreplay.kernels.plans import Memo
 from diskreplay.prefetch import prefetched
 from diskreplay.sampling import requests
 from diskreplay.sampling.groups import GroupShape
-from diskreplay.sampling.population import Population
+from diskreplay.sampling.population import SHIFT, Population
 from diskreplay.sampling.reading import Fields, Offsets, Reading, checked_fields, checked_length
 from diskreplay.sampling.scope import Subset
 from diskreplay.schema.field import Field, is_text, step_bytes
@@ -70,7 +70,7 @@ class Source(ABC, Generic[ViewType]):
 
         Returns: their ids as int64, oldest first. In a set or a mix, they come store by store.
         """
-        return self._run(lambda population: population.ids())
+        return self._run(lambda population: population.gather(methodcaller("ids")))
 
     def sample(
         self,
@@ -286,7 +286,7 @@ class Source(ABC, Generic[ViewType]):
         seed = None if seed is None else checks.seed(seed)
 
         choice = Subset(last, ids, None, () if where is None else conditions.checked(where))
-        if choice.where and (doubt := self._run(lambda each: each.doubt_about(choice.where))):
+        if choice.where and (doubt := self._run(lambda each: doubt_in(each, choice.where))):
             warnings.warn(doubt, stacklevel=2)
         return narrow(self, choice, seed)
 
@@ -321,7 +321,7 @@ class Source(ABC, Generic[ViewType]):
         """Ids as int64. A narrower type may have lost their high bits, as JAX's int32 does."""
         array = checks.numbers(name, ids, "iu", "whole numbers")
         if array.itemsize < 8 and array.size:
-            largest = self._run(lambda population: population.largest_id())
+            largest = self._run(_largest_id)
             if largest > np.iinfo(array.dtype).max:
                 raise UsageError(
                     f"these {name} are {array.dtype}, which cannot hold the id {largest}, so they "
@@ -352,12 +352,19 @@ def attempt(population: Population, call: Callable[[Population], Result]) -> Res
 
 def narrow(source: Source[ViewType], choice: Subset, seed: int | None) -> ViewType:
     def make(population: Population) -> ViewType:
-        ids = choice.episodes
-        if ids is not None and (gone := population.find_episodes(ids, anywhere=True) < 0).any():
-            raise NoSuchEpisode(f"there is no episode {ids[gone][0]}")
+        if (ids := choice.episodes) is not None:  # They may lie outside the parent view.
+            records = population.translate(ids, lambda part, own: part.index.find_episodes(own))
+            if (records < 0).any():
+                raise NoSuchEpisode(f"there is no episode {ids[records < 0][0]}")
         return source._narrow(population, choice, seed)  # noqa: SLF001
 
     return run(source, make)
+
+
+def _largest_id(population: Population) -> int:
+    """No id that was ever given is larger."""
+    parts = population.parts.items()
+    return max((n << SHIFT | max(part.index.next_id - 1, 0) for n, part in parts), default=0)
 
 
 def _id_blocks(source: Source[Any], size: int) -> Iterator[Array]:

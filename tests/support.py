@@ -74,7 +74,7 @@ def shrink(set_attribute, run_steps=0):
     set_attribute("diskreplay.storage.pages.PAGE_RECORDS", 8)
     set_attribute("diskreplay.storage.pages.FILE_PAGES", 2)
     set_attribute("diskreplay.sampling.population.LARGE", 16)
-    set_attribute("diskreplay.sampling.large_groups.FEW", 4)
+    set_attribute("diskreplay.sampling.groups.FEW", 4)
     set_attribute("diskreplay.store.writing.streams.KEPT_NAMES", 4)
     set_attribute("diskreplay.sampling.epochs.STRETCH", 8)
     set_attribute("diskreplay.store.writing.compactor.MAX_SHORT_SEGMENTS", 3)

@@ -104,7 +104,8 @@ class _Frames:
     def __init__(self, source: Any, job: Job) -> None:
         self._source, stored = source, stored_names(source, job)
         fields = {name: source.schema[own] for name, own in stored.items()}
-        for store in reversed(run(source, lambda population: population.stores())):
+        stores = run(source, lambda population: [part.store for part in population.parts.values()])
+        for store in reversed(stores):
             job.metadata |= store.run(dataset_metadata)
         needed = {n: stored[n] for n in (*FLAGS, instruction_field(fields)) if n and n in stored}
         episodes = _unbroken_episodes(source, needed)

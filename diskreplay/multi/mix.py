@@ -17,11 +17,11 @@ from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.kernels.rng import derive_seed, fractions
 from diskreplay.kernels.signals import Shield
 from diskreplay.multi.batches import merge, relabel
-from diskreplay.multi.numbering import LOCAL, MAX_STORES, SHIFT, Numbering, apportion
+from diskreplay.multi.numbering import LOCAL, MAX_STORES, Numbering, apportion
 from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Union
-from diskreplay.sampling.population import Population
+from diskreplay.sampling.population import SHIFT, Population
 from diskreplay.sampling.reading import Fields
 from diskreplay.sampling.scope import Subset
 from diskreplay.source import Result, Source, attempt, narrow, run

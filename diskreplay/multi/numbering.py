@@ -8,10 +8,9 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.sampling.population import SHIFT
 from diskreplay.urls import shown_url
 
-# In a set, an id or a position has its store's number above this many bits.
-SHIFT = 52
 LOCAL = 2**SHIFT - 1
 MAX_STORES = 2 ** (63 - SHIFT)
 

@@ -10,8 +10,9 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.checks import ArrayLike
 from diskreplay.errors import UsageError
-from diskreplay.multi.numbering import LOCAL, SHIFT, split
+from diskreplay.multi.numbering import LOCAL, split
 from diskreplay.multi.union import Union
+from diskreplay.sampling.population import SHIFT
 from diskreplay.source import Connector, Result, Source, ViewType
 from diskreplay.storage.ledger import Ledger
 from diskreplay.store.connectors import Chain

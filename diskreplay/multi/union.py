@@ -1,7 +1,7 @@
 """Several stores as one population.
 
-An id, a place or a record is *tagged* with its store's number. Candidates are proposed over the
-whole set and rejected over the whole set, so a store's share of a batch follows its eligible steps.
+Candidates are proposed over the whole set and rejected over the whole set, so a store's share of a
+batch follows its eligible steps.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -12,24 +12,21 @@ from typing import Any, TypeVar
 import numpy as np
 
 from diskreplay.batch import Array, Batch, Episode, unflattened
-from diskreplay.conditions import Conditions
 from diskreplay.errors import NotEnoughData, SchemaError
-from diskreplay.index.priorities import Scale
 from diskreplay.index.records import SAMPLED
 from diskreplay.kernels.rng import fractions
 from diskreplay.multi.batches import merge, relabel
-from diskreplay.multi.numbering import LOCAL, SHIFT, split, tagged
-from diskreplay.options import SamplerOption
+from diskreplay.multi.numbering import LOCAL, split, tagged
+from diskreplay.options import Prioritized, SamplerOption
 from diskreplay.sampling.draw import Draw
-from diskreplay.sampling.groups import Groups
+from diskreplay.sampling.groups import GroupShape, Listing
 from diskreplay.sampling.plan import Plan
-from diskreplay.sampling.population import Masses, Population, Proposer
-from diskreplay.sampling.reading import Fields, Reach, Reading
-from diskreplay.sampling.state import Ceiling, DrawState
+from diskreplay.sampling.population import SHIFT, Masses, Population, Proposer
+from diskreplay.sampling.reading import Reach, Reading
+from diskreplay.sampling.state import DrawState
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.store import connectors
-from diskreplay.store.matcher import doubt_about
 from diskreplay.store.population import StorePopulation, connect
 
 Item = TypeVar("Item")
@@ -44,6 +41,8 @@ _COLUMNS = {"id": "i8", "length": "i8", "ended": "O", "stream": "O", "metadata":
 class Union(Population):
     """Good until a store changes. A connector's reader has no `chain`."""
 
+    parts: Parts
+
     def __init__(
         self, parts: Parts, chain: connectors.Chain | None, draws: DrawState, sampler: SamplerOption
     ) -> None:
@@ -55,7 +54,7 @@ class Union(Population):
         self._side_by_side = len(stores) == len(parts) and not all(
             store.backend.is_local for store in stores
         )
-        self._groups: dict[str, Groups] = {}
+        self._groups: dict[str, Listing] = {}
 
     @property
     def sampler(self) -> SamplerOption:
@@ -72,14 +71,29 @@ class Union(Population):
     def fields(self) -> dict[str, Field]:
         return next((part.fields() for part in self.parts.values() if part.state.schema), {})
 
-    def ids(self) -> Array:
-        return self._joined(StorePopulation.ids)
+    def gather(self, own: Callable[[StorePopulation], Array]) -> Array:
+        pieces = (tagged(number, own(part)) for number, part in self.parts.items())
+        return np.concatenate([np.zeros(0, np.int64), *pieces])
 
-    def largest_id(self) -> int:
-        return max((n << SHIFT | part.largest_id() for n, part in self.parts.items()), default=0)
+    def translate(self, values: Array, own: Callable[[StorePopulation, Array], Array]) -> Array:
+        result = np.full(len(values), -1)
+        for number, rows, local in split(values):
+            if number in self.parts:
+                result[rows] = tagged(number, own(self.parts[number], local))
+        return result
+
+    def episodes(
+        self, records: Array, own: Callable[[StorePopulation, int], Episode]
+    ) -> list[Episode]:
+        pieces, episodes = list(split(records)), {}
+        found = self.each(lambda p: self.parts[p[0]].episodes(p[2], own), pieces)
+        for (number, rows, _), some in zip(pieces, found, strict=True):
+            for row, episode in zip(rows.tolist(), some, strict=True):
+                episodes[row] = relabel(episode, partial(tagged, number))
+        return [episodes[row] for row in range(len(records))]
 
     def find(self, ids: Array) -> Array:
-        return self._translated(ids, StorePopulation.find)
+        return self.translate(ids, StorePopulation.find)
 
     def proposer(self) -> Proposer:
         scopes = {n: scope for n, part in self.parts.items() if (scope := part.scope).size}
@@ -97,11 +111,10 @@ class Union(Population):
         starts = np.cumsum([0, *(part.size for part in self.parts.values())])
         chosen = np.searchsorted(starts, ranks, "right") - 1
         own = numbers[chosen] << SHIFT | ranks - starts[chosen]
-        return self._translated(own, StorePopulation.at_ranks)
+        return self.translate(own, StorePopulation.at_ranks)
 
-    def masses(self, alpha: float, eps: float) -> Masses:
-        indexes = {number: part.index for number, part in self.parts.items() if len(part.index)}
-        trees = {number: index.priorities.tree(alpha, eps) for number, index in indexes.items()}
+    def masses(self, option: Prioritized | None, reach: Reach | None = None) -> Masses:
+        trees = {n: part.tree(option, reach) for n, part in self.parts.items() if len(part.index)}
         totals = {n: tree.total for n, tree in trees.items() if tree.total and self.parts[n].size}
 
         def of(places: Array) -> Array:
@@ -115,25 +128,6 @@ class Union(Population):
 
         least = min(tree.least for tree in trees.values())
         return of, least, self._proposer(totals, locate) if totals else None
-
-    def ceiling(self) -> Ceiling:
-        return {number: part.ceiling() for number, part in self.parts.items()}
-
-    def ranked(self, key: int, ceiling: Ceiling, start: int, stop: int) -> Array:
-        """Stores share their own ids, so each ranks them by a key of its own."""
-        assert isinstance(ceiling, dict)
-        found = [np.empty((2, 0), np.int64)]
-        for number, part in self.parts.items():
-            found.append(part.ranked(key ^ (number << SHIFT), ceiling.get(number, 0), start, stop))
-            found[-1][1] = tagged(number, found[-1][1])
-        return np.concatenate(found, axis=1)
-
-    def id_spans(self) -> list[tuple[int, int]]:
-        return [
-            (number << SHIFT | start, number << SHIFT | stop)
-            for number, part in self.parts.items()
-            for start, stop in part.id_spans()
-        ]
 
     def ids_within(self, spans: Array) -> list[Array]:
         found = [np.zeros(0, np.int64)] * len(spans)
@@ -155,25 +149,10 @@ class Union(Population):
                 marks[rows] = self.parts[number].is_whole(positions, reach)
         return marks
 
-    def eligible(self, reach: Reach) -> Array:
-        return self._joined(lambda part: part.eligible(reach))
-
-    def eligible_proposer(self, reach: Reach, scale: Scale | None) -> Proposer | None:
-        trees = {n: part.eligible_tree(reach, scale) for n, part in self.parts.items() if part.size}
-        totals = {number: tree.total for number, tree in trees.items() if tree.total}
-        return self._proposer(totals, lambda n, shares: trees[n].find(shares)) if totals else None
-
-    def least_eligible(self, reach: Reach, scale: Scale) -> float:
-        return min(part.least_eligible(reach, scale) for part in self.parts.values() if part.size)
-
-    def groups(self, by: str) -> Groups:
-        """A value that several stores hold is one group."""
+    def draw_groups(self, by: str, n: int, shape: GroupShape) -> Array:
         if not (isinstance(by, str) and by in self._groups):
-            parts = self._filled()
-            found = self.each(lambda part: part.groups(by), list(parts.values()))
-            places = [tagged(n, groups.members) for n, groups in zip(parts, found, strict=True)]
-            self._groups[by] = Groups.merged(found, np.concatenate(places))
-        return self._groups[by]
+            self._groups[by] = self._list_groups(by)
+        return self._groups[by].draw(self.draws.generator, n, shape)
 
     def plan(self, reading: Reading) -> Plan:
         return next(iter(self._filled().values())).plan(reading)
@@ -205,27 +184,6 @@ class Union(Population):
         pieces = [piece for piece in split(ids) if piece[0] in self.parts]
         return self.each(lambda piece: self.parts[piece[0]].hold(piece[2], names, reach), pieces)
 
-    def stores(self) -> list[Any]:
-        return [part.store for part in self.parts.values()]
-
-    def episode_records(self, whole: bool = False) -> Array:
-        return self._joined(lambda part: part.episode_records(whole))
-
-    def episode_count(self) -> int:
-        return sum(part.episode_count() for part in self.parts.values())
-
-    def find_episodes(self, ids: Array, anywhere: bool = False) -> Array:
-        return self._translated(ids, lambda part, own: part.find_episodes(own, anywhere))
-
-    def episode_ids(self) -> Array:
-        return self._joined(StorePopulation.episode_ids)
-
-    def match_episodes(self, where: Conditions) -> Array:
-        return self._joined(lambda part: part.match_episodes(where))
-
-    def doubt_about(self, where: Conditions) -> str | None:
-        return doubt_about([part.state for part in self.parts.values()], where)
-
     def episode_table(self) -> dict[str, Array]:
         tables = [{name: np.zeros(0, dtype) for name, dtype in _COLUMNS.items()}]
         for number, part in self.parts.items():
@@ -238,18 +196,6 @@ class Union(Population):
         pieces = split(records)
         places = [tagged(n, self.parts[n].episode_places(own)) for n, _, own in pieces]
         return np.concatenate([records[:0], *places])
-
-    def read_episodes(self, records: Array) -> list[Episode]:
-        pieces, episodes = list(split(records)), {}
-        found = self.each(lambda piece: self.parts[piece[0]].read_episodes(piece[2]), pieces)
-        for (number, rows, _), own in zip(pieces, found, strict=True):
-            for row, episode in zip(rows.tolist(), own, strict=True):
-                episodes[row] = relabel(episode, partial(tagged, number))
-        return [episodes[row] for row in range(len(records))]
-
-    def look_up_episode(self, record: int, fields: Fields, is_scan: bool) -> Episode:
-        episode = self.parts[record >> SHIFT].look_up_episode(record & LOCAL, fields, is_scan)
-        return relabel(episode, partial(tagged, record >> SHIFT))
 
     def choose(self, request: Any, n: int, beta: Any) -> Any:
         return Draw(self, request, n, beta)
@@ -274,17 +220,16 @@ class Union(Population):
             raise NotEnoughData("the stores have no steps yet")
         return filled
 
-    def _joined(self, own: Callable[[StorePopulation], Array]) -> Array:
-        pieces = (tagged(number, own(part)) for number, part in self.parts.items())
-        return np.concatenate([np.zeros(0, np.int64), *pieces])
-
-    def _translated(self, values: Array, own: Callable[[StorePopulation, Array], Array]) -> Array:
-        """What each value's store makes of it, or -1 if it has none."""
-        result = np.full(len(values), -1)
-        for number, rows, local in split(values):
-            if number in self.parts:
-                result[rows] = tagged(number, own(self.parts[number], local))
-        return result
+    def _list_groups(self, by: str) -> Listing:
+        """A value that several stores hold is one group."""
+        parts, places, codes, values = self._filled(), [], [], dict[bytes, int]()
+        found = self.each(lambda part: part.groups(by), list(parts.values()))
+        for number, groups in zip(parts, found, strict=True):
+            shared = [values.setdefault(value, len(values)) for value in groups.values]
+            positions = groups.scope.positions(groups.index)
+            places.append(tagged(number, positions))
+            codes.append(np.array(shared, np.int32)[groups.codes_at(positions)])
+        return Listing.of(np.concatenate(places), np.concatenate(codes), len(values))
 
     def _proposer(self, masses: dict[int, Any], locate: Callable[[int, Array], Array]) -> Proposer:
         """Proposes a store in proportion to its mass, and then a position in it."""

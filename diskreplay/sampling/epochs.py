@@ -4,10 +4,11 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
+from diskreplay.kernels import choosing
 from diskreplay.kernels.rng import integers
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.pool import schedule_of
-from diskreplay.sampling.population import Population
+from diskreplay.sampling.population import SHIFT, Population
 from diskreplay.sampling.scope import RANKS
 from diskreplay.sampling.state import Pass
 
@@ -55,7 +56,7 @@ class Shuffler:
                 found, stop = pool.stretch(population, state.key, state.schedule, state.done)
             else:
                 stop = min(state.done + RANKS // (picker.size // STRETCH + 1), RANKS)
-                found = population.ranked(state.key, state.ceiling, state.done, stop)
+                found = _ranked(population, state, stop)
             self._ranks, self._ids = found[:, found[0].argsort(kind="stable")]
             self._key, self._start, self._stop = state.key, state.done, stop
         first = np.searchsorted(self._ranks, state.done)
@@ -66,8 +67,24 @@ def _begin(population: Population, pool_bytes: int | None) -> Pass:
     draws = population.draws
     key = int(integers(draws.generator, 0, 2**53, 1)[0])
     if pool_bytes is None:
-        return Pass(key, population.ceiling(), 0)
+        ceilings = {number: part.index.next_id for number, part in population.parts.items()}
+        return Pass(key, ceilings if population.index is None else ceilings[0], 0)
     return Pass(key, 0, 0, (), schedule_of(population, pool_bytes, draws.share))
+
+
+def _ranked(population: Population, state: Pass, stop: int) -> Array:
+    """Rows of ranks and ids, for the steps of a pass that come next, up to the rank `stop`."""
+    ceilings = state.ceiling if isinstance(state.ceiling, dict) else {0: state.ceiling}
+    found = [np.empty((2, 0), np.int64)]
+    for number, part in population.parts.items():
+        index, scope, tag = part.index, part.scope, number << SHIFT
+        hi = min(scope.hi, index.position_from(ceilings.get(number, 0)))
+        index.steps.load_range(scope.lo, hi)
+        # Stores share their own ids, so each ranks them by a key of its own.
+        rows = choosing.ranked(index.steps, scope.lo, hi, state.key ^ tag, state.done, stop)
+        found.append(rows if scope.members is None else rows[:, scope.holds(index.find(rows[1]))])
+        found[-1][1] |= tag
+    return np.concatenate(found, axis=1)
 
 
 def _offer(picker: Picker, ids: Array) -> tuple[int, list[int]]:

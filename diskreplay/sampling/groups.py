@@ -8,13 +8,22 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
 from diskreplay.index.index import Index
+from diskreplay.index.records import LIVE
 from diskreplay.index.table import in_blocks
 from diskreplay.kernels import choosing
 from diskreplay.kernels.rng import fractions, integers
 from diskreplay.sampling.quota import Quota
 from diskreplay.sampling.reading import Reach
 from diskreplay.sampling.scope import Scope
+from diskreplay.sampling.scope_tree import ScopeTree
 from diskreplay.schema.casts import value_bytes
+
+# Up to this many groups, a draw lists them all, however large the store is.
+FEW = 256
+
+_ROUNDS = 4
+_FIRST, _SIZE, _END = range(3)
+_NO_CODES = np.full(1, -1, np.int32)
 
 
 class GroupShape(NamedTuple):
@@ -25,108 +34,170 @@ class GroupShape(NamedTuple):
     replace: bool
 
 
-class _Listing(NamedTuple):
+class Listing(NamedTuple):
+    """Some groups, ranked by their oldest member. Each is a run of `members`."""
+
     members: Array
-    edges: Array
-
-
-class Groups:
-    """Derived from the steps, and good until positions or the field's values change.
-
-    Groups are ranked by their oldest member, so draws do not depend on when this was built.
-    """
-
-    def __init__(self) -> None:
-        self.numbers: dict[bytes, int] = {}
-        # The group of each position, from `origin` on.
-        self.codes, self.origin = np.zeros(0, np.int32), 0
-        self._version = -1
-        self._listing: _Listing | Callable[[], Array] = _Listing(*np.zeros((2, 0), np.int64))
-
-    @property
-    def members(self) -> Array:
-        """Group k is `members[edges[k] : edges[k + 1]]`."""
-        return self._listed().members
-
-    @property
-    def edges(self) -> Array:
-        return self._listed().edges
-
-    def update(self, index: Index, scope: Scope, read: Callable[[Array], Array]) -> None:
-        """Catch up with the index. `read` gives the field's values at some positions."""
-        if self._version == index.version:
-            return
-        positions, codes = scope.positions(index), np.full(scope.hi - scope.first, -1, np.int32)
-        lo, hi = max(scope.first, self.origin), min(scope.hi, self.origin + len(self.codes))
-        if lo < hi:
-            codes[lo - scope.first : hi - scope.first] = self.codes[
-                lo - self.origin : hi - self.origin
-            ]
-        fresh = positions[codes[positions - scope.first] < 0]
-        codes[fresh - scope.first] = self.read_codes(fresh, read)
-        self.codes, self.origin, self._version = codes, scope.first, index.version
-        self._listing = self._sorted(positions)
-
-    def read_codes(self, positions: Array, read: Callable[[Array], Array]) -> Array:
-        parts = in_blocks(len(positions), 256, lambda at: self._encode(read(positions[at])))
-        return np.concatenate([self.codes[:0], *parts])
-
-    def codes_at(self, positions: Array) -> Array:
-        return self.codes[positions - self.origin]
-
-    def list_later(self, positions: Callable[[], Array]) -> None:
-        self._listing = positions
-
-    def _listed(self) -> "_Listing":
-        if not isinstance(self._listing, _Listing):
-            self._listing = self._sorted(self._listing())
-        return self._listing
-
-    def _sorted(self, positions: Array) -> "_Listing":
-        members, ranks = np.empty(len(positions), np.int64), np.full(len(self.numbers), -1)
-        edges = np.zeros(len(self.numbers) + 2, np.int64)
-        count = choosing.sort_by_group(positions, self.codes_at(positions), ranks, edges, members)
-        return _Listing(members, edges[: count + 1])
+    starts: Array
+    sizes: Array
 
     @classmethod
-    def merged(cls, stores: list["Groups"], places: Array) -> "Groups":
-        """The groups of several stores, whose members have these places, store after store."""
-        result, codes = cls(), []
-        for groups in stores:
-            values = list(groups.numbers)
-            own = groups.codes_at(groups.members[groups.edges[:-1]]).tolist()
-            shared = [result.numbers.setdefault(values[at], len(result.numbers)) for at in own]
-            codes.append(np.repeat(np.array(shared, np.int64), np.diff(groups.edges)))
-        edges = np.append(0, np.cumsum(np.bincount(np.concatenate(codes))))
-        result._listing = _Listing(places[np.concatenate(codes).argsort(kind="stable")], edges)
-        return result
+    def of(cls, places: Array, codes: Array, limit: int) -> "Listing":
+        """From sorted places, and a code below `limit` for each one's value. It has no gaps."""
+        members, ranks = np.empty(len(places), np.int64), np.full(limit, -1)
+        edges = np.zeros(limit + 2, np.int64)
+        count = choosing.sort_by_group(places, codes, ranks, edges, members)
+        return cls(members, edges[:count], np.diff(edges[: count + 1]))
 
-    def draw(self, generator: Array, n: int, shape: GroupShape, quota: Quota | None) -> Array:
+    def only(self, kept: Array) -> "Listing":
+        """With only the marked members of a listing that has no gaps."""
+        sizes = np.add.reduceat(kept, self.starts, dtype=np.int64)
+        return Listing(self.members[kept], (sizes.cumsum() - sizes)[sizes > 0], sizes[sizes > 0])
+
+    def draw(self, generator: Array, n: int, shape: GroupShape, max_uses: int = 0) -> Array:
         """Places of shape [n, width], with -1 on padding."""
-        places = self._propose(generator, n, shape)
-        if quota is None:
-            return places
-        rows = [row for row in places if quota.claim(row)]
-        while len(rows) < n:  # The rest come from what a next call would find.
-            kept = quota.left(self.members, Reach()) > 0
+        (members, starts, sizes), (size, pad, replace) = self, shape
+        if size and not pad:
+            starts, sizes = starts[sizes >= size], sizes[sizes >= size]
+        if len(sizes) < (1 if replace else n):
+            asked = f"{n} more groups within max_uses={max_uses}" if max_uses else f"{n} groups"
+            which = f" of at least {size} steps" if size and not pad else ""
+            raise NotEnoughData(f"cannot draw {asked}: there are {len(sizes)}{which}")
+        if replace:
+            chosen = integers(generator, 0, len(sizes), n)
+        else:
+            chosen = fractions(generator, len(sizes)).argsort(kind="stable")[:n]
+        return Listing(members, starts[chosen], sizes[chosen]).lay_out(generator, size)
+
+    def lay_out(self, generator: Array, size: int | None) -> Array:
+        """A row for each group: all its members, or a random run of `size`."""
+        members, starts, sizes = self
+        if size:
+            spare = np.maximum(sizes - size, 0)
+            starts = starts + (fractions(generator, len(sizes)) * (spare + 1)).astype(np.int64)
+        columns = np.arange(size or sizes.max())
+        places = members.take(starts[:, None] + columns, mode="clip")
+        return np.where(columns < sizes[:, None], places, -1)
+
+
+class Groups(ScopeTree):
+    """Good until positions or the field's values change. `read` gives those at some positions.
+
+    Each group's members lie in order in a *pool*, where it moves on once it outgrows its room. The
+    tree has a leaf of 1 at each group's oldest member, and so finds a group by its rank.
+
+    Attributes:
+        values: the code of each value that has been seen.
+    """
+
+    def __init__(self, index: Index, read: Callable[[Array], Array]) -> None:
+        super().__init__(index)
+        self.values: dict[bytes, int] = {}
+        self._read, self._used = read, 0
+        self._codes = _NO_CODES  # By position from `origin` on. Both ends stay -1, for no group.
+        self._version: object = None
+        self._listing: Listing | None = None
+
+    def update(self, scope: Scope, version: object) -> None:
+        if self._version != version:
+            self._version = self._listing = None
+            self._heads, self._version = self.tree(scope), version
+
+    def codes_at(self, positions: Array) -> Array:
+        return self._codes.take(positions - self.origin, mode="clip")
+
+    def draw(
+        self, generator: Array, n: int, shape: GroupShape, quota: Quota | None, is_large: bool
+    ) -> Array:
+        places = self._by_rejection(generator, n, shape) if is_large else None
+        if places is None:
+            self._listing = self._listing or self._listed(self._by_rank(np.arange(self._count)))
+            places = self._listing.draw(generator, n, shape)
+        return places if quota is None else self._within(quota, places, generator, shape)
+
+    def weigh(self, positions: Array) -> Array:
+        codes = self.codes_at(positions)
+        oldest = self._pool.take(self._spans[codes, _FIRST], mode="clip")
+        return ((codes >= 0) & (oldest == positions)).astype(np.float64)
+
+    def start(self) -> None:
+        """With room for the steps to turn over about once."""
+        scope, scratch = self.scope, self.index.scratch
+        if len(self.values) > 2 * scope.size:  # Most of them are no step's any more.
+            self.values, self._codes = {}, _NO_CODES
+        positions = scope.positions(self.index)
+        own = self.codes_at(positions)
+        own[own < 0] = self._read_codes(positions[own < 0])
+        codes = scratch.array((2 * (scope.hi - scope.first) + FEW,), np.int32)
+        codes[:], origin = -1, scope.first - 1
+        codes[positions - origin] = own
+        self._codes, self.origin = codes, origin
+        members, starts, sizes = Listing.of(positions, own, len(self.values))
+        self._pool = scratch.array((4 * len(members) + FEW,), np.int64)
+        self._pool[: len(members)], self._used = members, len(members)
+        self._spans = np.zeros((len(self.values) + 1, 3), np.int64)  # Where, how long, how far.
+        self._spans[self.codes_at(members[starts])] = np.stack([starts, sizes, starts + sizes], 1)
+
+    def follow(self, changed: Array, passed: Array, before: Scope) -> Array | None:
+        scope = self.scope
+        if scope.first < before.first or scope.hi - self.origin >= len(self._codes):
+            return None
+        changed = changed[scope.holds(changed) | (self.codes_at(changed) >= 0)]
+        changed = changed[changed >= scope.first]
+        is_live = self.index.steps.read(changed)["flags"] & LIVE != 0
+        dead, fresh = changed[~is_live], changed[is_live & (changed >= before.hi)]
+        if self._spans[self.codes_at(dead), _SIZE].sum() > 16 * scope.size:  # Each shifts a group.
+            return None
+        codes, dead = self._read_codes(fresh), np.concatenate([passed, dead])
+        if len(self.values) >= len(self._spans):
+            self._spans = np.pad(self._spans, ((0, len(self.values)), (0, 0)))
+        tables = self._pool, self._spans, self._codes, self.origin
+        heirs = choosing.leave_groups(*tables, dead)
+        self._used = choosing.join_groups(*tables, self._used, fresh, codes)
+        return None if self._used < 0 else np.concatenate([dead, heirs, fresh])
+
+    @property
+    def _count(self) -> int:
+        return int(self._heads.total)
+
+    def _by_rank(self, ranks: Array) -> Array:
+        return self.codes_at(self._heads.find((ranks + 0.5) / self._count))
+
+    def _listed(self, codes: Array) -> Listing:
+        spans = self._spans.take(codes, axis=0)
+        return Listing(self._pool, spans[:, _FIRST], spans[:, _SIZE])
+
+    def _by_rejection(self, generator: Array, n: int, shape: GroupShape) -> Array | None:
+        """None if there are few groups, or a few rounds find too few that fit."""
+        least, chosen = 1 if shape.pad else shape.size or 1, np.zeros(0, np.int64)
+        for _ in range(_ROUNDS if self._count > max(FEW, 4 * n) else 0):
+            drawn = self._by_rank(integers(generator, 0, self._count, 2 * n + 16))
+            chosen = np.append(chosen, drawn[self._spans[drawn, _SIZE] >= least])
+            if not shape.replace:
+                chosen = chosen[np.sort(np.unique(chosen, return_index=True)[1])]
+            if len(chosen) >= n:
+                return self._listed(chosen[:n]).lay_out(generator, shape.size)
+        return None
+
+    def _within(self, quota: Quota, places: Array, generator: Array, shape: GroupShape) -> Array:
+        """Claim the rows. In place of those that do not fit, draw what a next call would find."""
+        rows, listing = [row for row in places if quota.claim(row)], None
+        while missing := len(places) - len(rows):
+            if listing is None:
+                positions = self.scope.positions(self.index)
+                listing = Listing.of(positions, self.codes_at(positions), len(self.values))
+            kept = quota.left(listing.members, Reach()) > 0
             if rows and not shape.replace:
-                kept &= ~np.isin(
-                    self.codes_at(self.members), self.codes_at(np.array([row[0] for row in rows]))
-                )
-            others: Groups = self._only(kept)
-            rest = others._propose(generator, n - len(rows), shape, quota.most)
+                taken = self.codes_at(np.array([row[0] for row in rows]))
+                kept &= ~np.isin(self.codes_at(listing.members), taken)
+            rest = listing.only(kept).draw(generator, missing, shape, quota.most)
             rows += [row for row in rest if quota.claim(row)]
         width = shape.size or max(np.count_nonzero(row >= 0) for row in rows)
         return np.stack([np.append(row, np.full(width, -1))[:width] for row in rows])
 
-    def _propose(self, generator: Array, n: int, shape: GroupShape, max_uses: int = 0) -> Array:
-        chosen = choose(generator, self.edges[:-1], np.diff(self.edges), n, shape, max_uses)
-        return lay_out(generator, self.members, *chosen, shape.size)
-
-    def _only(self, kept: Array) -> "Groups":
-        result, edges = Groups(), np.unique(np.append(0, np.cumsum(kept))[self.edges])
-        result._listing = _Listing(self.members[kept], edges)
-        return result
+    def _read_codes(self, positions: Array) -> Array:
+        parts = in_blocks(len(positions), 256, lambda at: self._encode(self._read(positions[at])))
+        return np.concatenate([_NO_CODES[:0], *parts])
 
     def _encode(self, values: Array) -> Array:
         inverse = np.arange(len(values))
@@ -134,35 +205,5 @@ class Groups:
             values = values + 0  # So that -0.0 and 0.0 are one group.
         if values.dtype != object and values.ndim == 1:
             values, inverse = np.unique(values, return_inverse=True)
-        codes = [self.numbers.setdefault(value_bytes(v), len(self.numbers)) for v in values]
+        codes = [self.values.setdefault(value_bytes(v), len(self.values)) for v in values]
         return np.array(codes, np.int32)[inverse]
-
-
-def choose(
-    generator: Array, starts: Array, sizes: Array, n: int, shape: GroupShape, max_uses: int = 0
-) -> tuple[Array, Array]:
-    """The starts and sizes of `n` of some groups."""
-    size, pad, replace = shape
-    if size and not pad:
-        starts, sizes = starts[sizes >= size], sizes[sizes >= size]
-    if len(sizes) < (1 if replace else n):
-        asked = f"{n} more groups within max_uses={max_uses}" if max_uses else f"{n} groups"
-        which = f" of at least {size} steps" if size and not pad else ""
-        raise NotEnoughData(f"cannot draw {asked}: there are {len(sizes)}{which}")
-    if replace:
-        chosen = integers(generator, 0, len(sizes), n)
-    else:
-        chosen = fractions(generator, len(sizes)).argsort(kind="stable")[:n]
-    return starts[chosen], sizes[chosen]
-
-
-def lay_out(
-    generator: Array, members: Array, starts: Array, sizes: Array, size: int | None
-) -> Array:
-    """A row for each group: all its members, or a random run of `size`."""
-    if size:
-        spare = np.maximum(sizes - size, 0)
-        starts = starts + (fractions(generator, len(sizes)) * (spare + 1)).astype(np.int64)
-    columns = np.arange(size or sizes.max())
-    places = members.take(starts[:, None] + columns, mode="clip")
-    return np.where(columns < sizes[:, None], places, -1)

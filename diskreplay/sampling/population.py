@@ -1,39 +1,42 @@
 """The steps that a call draws from. Samplers and the reading calls know nothing else."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from diskreplay.batch import Array, Batch, Episode
-from diskreplay.conditions import Conditions
 from diskreplay.index.index import Index
-from diskreplay.index.priorities import Scale
-from diskreplay.options import SamplerOption
-from diskreplay.sampling.groups import Groups
+from diskreplay.options import Prioritized, SamplerOption
+from diskreplay.sampling.groups import GroupShape
 from diskreplay.sampling.plan import Plan
 from diskreplay.sampling.quota import Quota
-from diskreplay.sampling.reading import Fields, Reach, Reading
-from diskreplay.sampling.state import Ceiling, DrawState
+from diskreplay.sampling.reading import Reach, Reading
+from diskreplay.sampling.state import DrawState
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 
 # Above this many steps, no draw lists them all. Draws then differ from those of release 1.0.
 LARGE = 2**15
+# An id, a place or a record is *tagged* with its store's number, above this many bits.
+SHIFT = 52
 
-# What prioritized draws go by, which is `(priority + eps) ** alpha` for each step: a function that
-# gives that at some places, the least positive one, and a proposer, unless they are all 0.
-Masses = tuple[Callable[[Array], Array], float, "Proposer | None"]
 # Gives this many candidates at random, with -1 for any that it already knows to be unfit.
 Proposer = Callable[[int], Array]
+# What a draw goes by: a function that gives the masses at some places, the least positive one, and
+# a proposer, unless they are all 0.
+Masses = tuple[Callable[[Array], Array], float, Proposer | None]
 
 
 class Population(ABC):
     """The live steps of one store or of several, or a view's part of them.
 
-    A *place* stands for a step until the call ends, and a *record* for an episode. In one store
-    they are positions in the index's tables. -1 is padding, or something that is not here.
+    A *place* stands for a step until the call ends, and a *record* for an episode. They are tagged
+    positions in an index's tables. -1 is padding, or something that is not here.
+
+    It has what differs between one store and several. The rest is asked of each of its `parts`.
 
     Attributes:
+        parts: each store's `StorePopulation`, by rising number. A store on its own is number 0.
         draws: the generator, and the progress of beta and of the current pass.
         quota: what `max_uses` leaves, or None where uses are not limited.
         links: the connectors that a draw runs.
@@ -43,6 +46,7 @@ class Population(ABC):
         postponed: while it is a list, `read` may leave long decodings there.
     """
 
+    parts: Mapping[int, Any]
     draws: DrawState
     quota: Quota | None = None
     links: list[Any]
@@ -72,16 +76,35 @@ class Population(ABC):
     def fields(self) -> dict[str, Field]:
         """The fields that are known, even before the first step."""
 
-    @abstractmethod
-    def ids(self) -> Array: ...
+    # Asking each store
 
     @abstractmethod
-    def largest_id(self) -> int:
-        """No id that was ever given is larger."""
+    def gather(self, own: Callable[[Any], Array]) -> Array:
+        """The ids, places or records that each part gives, tagged and end to end."""
+
+    @abstractmethod
+    def translate(self, values: Array, own: Callable[[Any, Array], Array]) -> Array:
+        """What each value's part makes of it, tagged, or -1 if it has none."""
+
+    @abstractmethod
+    def episodes(self, records: Array, own: Callable[[Any, int], Episode]) -> list[Episode]:
+        """Each as its part reads it, with tagged ids."""
 
     @abstractmethod
     def find(self, ids: Array) -> Array:
         """Each id's place."""
+
+    def id_spans(self) -> list[tuple[int, int]]:
+        """The first id and the end of some runs of ids, in order, which hold every step."""
+        return [
+            (number << SHIFT | start, number << SHIFT | stop)
+            for number, part in self.parts.items()
+            for start, stop in part.scope.id_spans(part.index)
+        ]
+
+    @abstractmethod
+    def ids_within(self, spans: Array) -> list[Array]:
+        """The ids of the steps in each of some parts of those runs, as `[start, stop]` rows."""
 
     # Proposing and accepting
 
@@ -90,26 +113,15 @@ class Population(ABC):
         """Proposes each step with equal probability."""
 
     @abstractmethod
+    def masses(self, option: Prioritized | None, reach: Reach | None = None) -> Masses:
+        """Each step's `(priority + eps) ** alpha` or, with no `option`, 1.
+
+        With a `reach`, only the steps whose windows are whole have any.
+        """
+
+    @abstractmethod
     def at_ranks(self, ranks: Array) -> Array:
-        """The places of the steps at these indices of `ids()`."""
-
-    @abstractmethod
-    def masses(self, alpha: float, eps: float) -> Masses: ...
-
-    @abstractmethod
-    def ceiling(self) -> Ceiling: ...
-
-    @abstractmethod
-    def ranked(self, key: int, ceiling: Ceiling, start: int, stop: int) -> Array:
-        """Rows of ranks and ids, for the steps below `ceiling` ranked from `start` to `stop`."""
-
-    @abstractmethod
-    def id_spans(self) -> list[tuple[int, int]]:
-        """The first id and the end of some runs of ids, in order, which hold every step."""
-
-    @abstractmethod
-    def ids_within(self, spans: Array) -> list[Array]:
-        """The ids of the steps in each of some parts of those runs, as `[start, stop]` rows."""
+        """The places of the steps at these indices of a list of all their ids."""
 
     @abstractmethod
     def allow(self, reach: Reach) -> None:
@@ -119,20 +131,13 @@ class Population(ABC):
     def is_whole(self, places: Array, reach: Reach) -> Array:
         """Whether each place is a step here whose window has lost nothing."""
 
-    @abstractmethod
     def eligible(self, reach: Reach) -> Array:
         """All the places with a whole window, sorted."""
+        return self.gather(lambda part: part.scope.eligible(part.index, reach))
 
     @abstractmethod
-    def eligible_proposer(self, reach: Reach, scale: Scale | None) -> Proposer | None:
-        """Proposes only those places, by their masses or evenly. None if they have no mass."""
-
-    @abstractmethod
-    def least_eligible(self, reach: Reach, scale: Scale) -> float:
-        """The least positive mass among those places."""
-
-    @abstractmethod
-    def groups(self, by: str) -> Groups: ...
+    def draw_groups(self, by: str, n: int, shape: GroupShape) -> Array:
+        """Places of shape [n, width]."""
 
     # Reading
 
@@ -161,50 +166,11 @@ class Population(ABC):
         """
 
     @abstractmethod
-    def stores(self) -> list[Any]: ...
-
-    # Episodes
-
-    @abstractmethod
-    def episode_records(self, whole: bool = False) -> Array:
-        """The episodes with a step here, or with every step that they ever had."""
-
-    def episode_count(self) -> int:
-        return len(self.episode_records())
-
-    def episode_proposer(self) -> Proposer | None:
-        """Proposes the records of whole episodes evenly, if that is quicker than listing them."""
-        return None
-
-    @abstractmethod
-    def find_episodes(self, ids: Array, anywhere: bool = False) -> Array:
-        """Each id's record. `anywhere` looks outside a view as well."""
-
-    @abstractmethod
-    def episode_ids(self) -> Array: ...
-
-    @abstractmethod
-    def match_episodes(self, where: Conditions) -> Array:
-        """The ids of the episodes here that meet some conditions."""
-
-    @abstractmethod
-    def doubt_about(self, where: Conditions) -> str | None:
-        """A warning, if no episode has one of their keys."""
-
-    @abstractmethod
     def episode_table(self) -> dict[str, Array]: ...
 
     @abstractmethod
     def episode_places(self, records: Array) -> Array:
         """The steps of some episodes, one episode after another."""
-
-    @abstractmethod
-    def read_episodes(self, records: Array) -> list[Episode]:
-        """Read drawn episodes, which use the hot cache as drawn steps do."""
-
-    @abstractmethod
-    def look_up_episode(self, record: int, fields: Fields, is_scan: bool) -> Episode:
-        """Read one episode through the hot cache, unless for a scan of a whole store."""
 
     # Delivering
 

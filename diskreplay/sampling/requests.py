@@ -89,8 +89,7 @@ class Groups:
 
     def choose(self, population: Population, n: int, beta: Any) -> tuple[Array, Array]:
         population.plan(self.reading)
-        groups, generator = population.groups(self.by), population.draws.generator
-        return groups.draw(generator, n, self.shape, population.quota), ones(n)
+        return population.draw_groups(self.by, n, self.shape), ones(n)
 
     def read(self, population: Population, chosen: Array, weights: Array) -> tuple[Any, Array]:
         batch = population.read(chosen, self.reading)
@@ -103,7 +102,7 @@ class WholeEpisodes:
         return choose_episodes(population, n), ones(n)
 
     def read(self, population: Population, chosen: Array, weights: Array) -> tuple[Any, Array]:
-        episodes = population.read_episodes(chosen)
+        episodes = population.episodes(chosen, lambda part, own: part.read_episode(own))
         for episode in episodes:
             episode.weights = np.ones(episode.size, np.float32)
         return episodes, population.episode_places(chosen)

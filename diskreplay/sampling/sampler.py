@@ -8,7 +8,6 @@ import numpy as np
 from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
-from diskreplay.index.priorities import Scale
 from diskreplay.kernels.choosing import ones
 from diskreplay.kernels.rng import integers
 from diskreplay.kernels.trees import relative_weights
@@ -20,6 +19,7 @@ from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.pool import Pool
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.reading import Reach
+from diskreplay.sampling.scope import are_whole
 
 
 class Sampler(Protocol):
@@ -50,7 +50,7 @@ def choose_episodes(population: Population, n: int) -> Array:
     chosen, quota = _proposed_episodes(population, n), population.quota
     if len(chosen) == n:
         return chosen
-    records = population.episode_records(whole=True)
+    records = population.gather(lambda part: part.episode_records(whole=True))
     if not len(records):
         lost = "; every episode has lost a step" if population.size else ""
         raise NotEnoughData(f"there are no whole episodes to draw{lost}")
@@ -68,13 +68,17 @@ def choose_episodes(population: Population, n: int) -> Array:
 
 
 def _proposed_episodes(population: Population, n: int) -> Array:
-    """As many of the `n` as a few rounds of rejection find."""
+    """As many of the `n` as a few rounds of rejection find, in one large store."""
     chosen: list[int] = []
-    propose, quota = population.episode_proposer(), population.quota
-    for spares in (2, 8, 32) if propose else ():
-        assert propose is not None
-        records = propose(spares * (n - len(chosen) + 4))
-        for record in records[records >= 0, None]:
+    index, quota = population.index, population.quota
+    if index is None or not population.is_large:
+        return np.array(chosen, np.int64)
+    span, scope = index.episode_span(), population.parts[0].scope
+    for spares in (2, 8, 32):
+        count = spares * (n - len(chosen) + 4)
+        ids = integers(population.draws.generator, span.start, span.stop, count)
+        records = index.find_episodes(ids)
+        for record in records[are_whole(index, scope, records), None]:
             if quota is None or quota.claim(population.episode_places(record)):
                 chosen += record.tolist()
             if len(chosen) == n:
@@ -82,46 +86,36 @@ def _proposed_episodes(population: Population, n: int) -> Array:
     return np.array(chosen, np.int64)
 
 
-def _fill_from_eligible(picker: Picker, scale: Scale | None) -> bool:
-    """Where few candidates are eligible, a large population can propose only those that are."""
+def _fill_from_eligible(picker: Picker, option: Prioritized | None) -> None:
+    """Rejection has found too few. Propose only eligible steps, or else list them all."""
     population = picker.population
-    exact = population.eligible_proposer(picker.reach, scale) if population.is_large else None
-    return exact is not None and picker.fill_by_rejection(exact)
+    exact = population.masses(option, picker.reach)[2] if population.is_large else None
+    if exact is None or not picker.fill_by_rejection(exact):
+        eligible = population.eligible(picker.reach)
+        masses = population.masses(option)[0](eligible) if option else np.ones(len(eligible))
+        if len(eligible) and not masses.any():
+            raise NotEnoughData("every eligible step has priority 0; raise some, or the eps")
+        picker.fill_from(eligible[masses > 0], masses[masses > 0])
 
 
 def _uniform(option: Uniform, picker: Picker, beta: float | None) -> None:
-    population = picker.population
-    if not (
-        picker.fill_by_rejection(population.proposer(), False) or _fill_from_eligible(picker, None)
-    ):
-        pool = population.eligible(picker.reach)
-        picker.fill_from(pool, np.ones(len(pool)))
+    if not picker.fill_by_rejection(picker.population.proposer(), False):
+        _fill_from_eligible(picker, None)
 
 
 def _prioritized(option: Prioritized, picker: Picker, beta: float | None) -> Array:
     population, draws = picker.population, picker.population.draws
-    masses_at, least, propose = population.masses(option.alpha, option.eps)
+    masses_at, least, propose = population.masses(option)
     if picker.reach.stride > 1:  # The other steps keep their first priority, and must not count.
-        propose = population.eligible_proposer(picker.reach, _scale(option))
-        least = population.least_eligible(picker.reach, _scale(option))
-    if propose is None or not (
-        picker.fill_by_rejection(propose, False) or _fill_from_eligible(picker, _scale(option))
-    ):
-        eligible = population.eligible(picker.reach)
-        pool = eligible[masses_at(eligible) > 0]
-        if len(eligible) and not len(pool):
-            raise NotEnoughData("every eligible step has priority 0; raise some, or the eps")
-        picker.fill_from(pool, masses_at(pool))
+        _, least, propose = population.masses(option, picker.reach)
+    if propose is None or not picker.fill_by_rejection(propose, False):
+        _fill_from_eligible(picker, option)
     if beta is None:
         progress = min(draws.calls / option.beta_steps, 1.0) if option.beta_steps else 0.0
         beta = option.beta + (1.0 - option.beta) * progress
     draws.calls += 1
     drawn = masses_at(picker.picked)
     return relative_weights(drawn.min() if option.normalize == "batch" else least, drawn, beta)
-
-
-def _scale(option: Prioritized) -> Scale:
-    return Scale(option.alpha, option.eps)
 
 
 def _epochs(option: Epochs, picker: Picker, beta: float | None) -> None:

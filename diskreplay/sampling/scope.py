@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.conditions import Conditions
 from diskreplay.index.index import Index
-from diskreplay.index.records import LIVE_EPISODES
+from diskreplay.index.records import EPOCH, LIVE_EPISODES
 from diskreplay.kernels import choosing
 from diskreplay.sampling.members import Members, among
 from diskreplay.sampling.reading import Reach
@@ -47,6 +47,24 @@ class Scope(NamedTuple):
         if self.members is None:
             return (positions >= self.lo) & (positions < self.hi)
         return among(positions, self.members)
+
+    def eligible(self, index: Index, reach: Reach) -> Array:
+        positions = self.positions(index)
+        return positions[have_windows(index, positions, reach)]
+
+    def id_spans(self, index: Index) -> list[tuple[int, int]]:
+        """A crash or a rewind skips whole epochs of ids, which are left out."""
+        lo, hi = self.first, self.hi
+        if self.size and self.members is not None:
+            hi = int(self.members[-1]) + 1
+        spans: list[tuple[int, int]] = []
+        while self.size and lo < hi:
+            start = _id_at(index, lo)
+            epoch = start - start % EPOCH
+            lo = min(index.position_from(epoch + EPOCH), hi)
+            resumed = epoch + spans[-1][1] % EPOCH if spans else start
+            spans.append((min(start, resumed), _id_at(index, lo - 1) + 1))
+        return spans
 
 
 @dataclass(frozen=True)
@@ -137,9 +155,5 @@ def have_windows(index: Index, positions: Array, reach: Reach) -> Array:
     return marks
 
 
-def ranked(index: Index, scope: Scope, key: int, ceiling: int, start: int, stop: int) -> Array:
-    """Rows of ranks and ids, for the steps below id `ceiling` with ranks from `start` to `stop`."""
-    hi = min(scope.hi, index.position_from(ceiling))
-    index.steps.load_range(scope.lo, hi)
-    found = choosing.ranked(index.steps, scope.lo, hi, key, start, stop)
-    return found[:, scope.holds(index.find(found[1]))]
+def _id_at(index: Index, position: int) -> int:
+    return int(index.describe(np.array([position])).ids[0])

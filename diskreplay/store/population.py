@@ -17,31 +17,21 @@ from diskreplay.index.sum_tree import SumTree
 from diskreplay.kernels import links
 from diskreplay.kernels.plans import walk
 from diskreplay.kernels.rng import fractions, integers
-from diskreplay.options import SamplerOption, Uniform
+from diskreplay.options import Prioritized, SamplerOption, Uniform
 from diskreplay.sampling import population as populations
 from diskreplay.sampling.draw import Draw
 from diskreplay.sampling.eligible import Eligible
-from diskreplay.sampling.groups import Groups
-from diskreplay.sampling.holes import Holes
-from diskreplay.sampling.large_groups import LargeGroups
+from diskreplay.sampling.groups import Groups, GroupShape
 from diskreplay.sampling.members import Members
 from diskreplay.sampling.plan import Plan
 from diskreplay.sampling.population import Masses, Population, Proposer
 from diskreplay.sampling.reading import Fields, Reach, Reading, checked_fields
-from diskreplay.sampling.scope import (
-    Scope,
-    Subset,
-    are_whole,
-    episodes_in,
-    everything,
-    have_windows,
-    ranked,
-)
-from diskreplay.sampling.state import Ceiling, DrawState
+from diskreplay.sampling.scope import Scope, Subset, episodes_in, everything, have_windows
+from diskreplay.sampling.state import DrawState
 from diskreplay.schema.field import Field, step_bytes
 from diskreplay.schema.schema import Schema
 from diskreplay.store import connectors
-from diskreplay.store.matcher import Filter, doubt_about, shared_matcher
+from diskreplay.store.matcher import Filter, shared_matcher
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
 
@@ -107,6 +97,19 @@ class StorePopulation(Population):
     def schema(self) -> Schema:
         return self.shown or self.state.require_schema()
 
+    @property
+    def parts(self) -> dict[int, "StorePopulation"]:  # type: ignore[override]
+        return {0: self}
+
+    def gather(self, own: Callable[[Any], Array]) -> Array:
+        return own(self)
+
+    def translate(self, values: Array, own: Callable[[Any, Array], Array]) -> Array:
+        return own(self, values)
+
+    def episodes(self, records: Array, own: Callable[[Any, int], Episode]) -> list[Episode]:
+        return [own(self, record) for record in records]
+
     def narrowed(
         self, last: int | None, episodes: Array | None, where: Conditions = ()
     ) -> "StorePopulation":
@@ -132,9 +135,6 @@ class StorePopulation(Population):
         positions = self.scope.positions(self.index)
         return self.index.steps.column("id", positions)
 
-    def largest_id(self) -> int:
-        return max(self.index.next_id - 1, 0)
-
     def find(self, ids: Array) -> Array:
         return self._within(self.index.find(ids))
 
@@ -153,37 +153,16 @@ class StorePopulation(Population):
             return scope.members[ranks]
         if scope.size == scope.hi - scope.lo:
             return ranks + scope.lo
-        return self._memo("holes", None, lambda: Holes(self.index)).live_from(scope.lo, ranks)
+        return self.tree(None, Reach()).find((ranks + 0.5) / scope.size)
 
-    def masses(self, alpha: float, eps: float) -> Masses:
-        tree, generator = self.index.priorities.tree(alpha, eps), self.draws.generator
+    def masses(self, option: Prioritized | None, reach: Reach | None = None) -> Masses:
+        tree, generator = self.tree(option, reach), self.draws.generator
 
         def propose(count: int) -> Array:
             found = tree.find(fractions(generator, count))
             return found if self.subset is None else self._within(found)
 
         return tree.leaves, tree.least, propose if tree.total else None
-
-    def ceiling(self) -> int:
-        return self.index.next_id
-
-    def ranked(self, key: int, ceiling: Ceiling, start: int, stop: int) -> Array:
-        assert isinstance(ceiling, int)
-        return ranked(self.index, self.scope, key, ceiling, start, stop)
-
-    def id_spans(self) -> list[tuple[int, int]]:
-        """A crash or a rewind skips whole epochs of ids, which are left out."""
-        lo, hi, size, members, _ = self.scope
-        if size and members is not None:
-            lo, hi = int(members[0]), int(members[-1]) + 1
-        spans: list[tuple[int, int]] = []
-        while size and lo < hi:
-            start = self._id_at(lo)
-            epoch = start - start % r.EPOCH
-            lo = min(self.index.position_from(epoch + r.EPOCH), hi)
-            resumed = epoch + spans[-1][1] % r.EPOCH if spans else start
-            spans.append((min(start, resumed), self._id_at(lo - 1) + 1))
-        return spans
 
     def ids_within(self, spans: Array) -> list[Array]:
         index, scope = self.index, self.scope
@@ -210,37 +189,32 @@ class StorePopulation(Population):
         self.allow(reach)
         return have_windows(self.index, self._within(places), reach)
 
-    def eligible(self, reach: Reach) -> Array:
-        positions = self.scope.positions(self.index)
-        return positions[have_windows(self.index, positions, reach)]
-
-    def eligible_proposer(self, reach: Reach, scale: Scale | None) -> Proposer | None:
-        tree, generator = self.eligible_tree(reach, scale), self.draws.generator
-        return (lambda count: tree.find(fractions(generator, count))) if tree.total else None
-
-    def least_eligible(self, reach: Reach, scale: Scale) -> float:
-        return self.eligible_tree(reach, scale).least
-
-    def eligible_tree(self, reach: Reach, scale: Scale | None) -> SumTree:
-        key = reach._replace(members=1), scale, scale and self.index.priorities.table
-        known = self._eligible.pop(key) if key in self._eligible else None
-        self._eligible[key] = known or Eligible(self.index, reach, scale)
+    def tree(self, option: Prioritized | None, reach: Reach | None) -> SumTree:
+        """That of the `masses`. Without a `reach`, it has the steps outside a view too."""
+        index = self.index
+        if option and reach is None:
+            return index.priorities.tree(option.alpha, option.eps)
+        reach, scale = reach or Reach(), option and Scale(option.alpha, option.eps)
+        key = reach._replace(members=1), scale, scale and index.priorities.table
+        known = self._eligible[key] = self._eligible.pop(key, None) or Eligible(index, reach, scale)
         if len(self._eligible) > _ELIGIBLE_TREES:
             del self._eligible[next(iter(self._eligible))]
-        return self._eligible[key].tree(self.scope)
+        if reach.stride > 1:
+            index.numbers.catch_up()
+        return known.tree(self.scope)
 
     def groups(self, by: str) -> Groups:
         if self.schema.select([by]) != [by]:
             raise UsageError(f"groups need a single field, and {by!r} has parts")
-        index, is_large = self.index, self.subset is None and self.is_large
-        validity = index.layout, is_large, self._edits_to(by), self._version()[1], self.schema
-        groups = self._memo(
-            ("groups", by), validity, lambda: LargeGroups(index) if is_large else Groups()
-        )
-        groups.update(
-            self.index, self.scope, lambda at: self.store.values.read_columns([by], at)[by]
-        )
+        index, store = self.index, self.store
+        make = partial(Groups, index, lambda at: store.values.read_columns([by], at)[by])
+        groups = self._memo(("groups", by), (index.layout, self._edits_to(by), self.schema), make)
+        groups.update(self.scope, self._version())
         return groups
+
+    def draw_groups(self, by: str, n: int, shape: GroupShape) -> Array:
+        is_large = self.subset is None and self.is_large
+        return self.groups(by).draw(self.draws.generator, n, shape, self.quota, is_large)
 
     def plan(self, reading: Reading) -> Plan:
         plan, plans = self.plans.get(reading), self.plans
@@ -286,10 +260,8 @@ class StorePopulation(Population):
         refs = self.store.values.refs([n for n in names if n not in self.index.mutable], positions)
         return self.store.values.rows().hold(refs, is_lasting=True) if refs else []
 
-    def stores(self) -> list[Store]:
-        return [self.store]
-
     def episode_records(self, whole: bool = False) -> Array:
+        """The episodes with a step here, or with every step that they ever had."""
         index = self.index
         return self._memo(whole, self._version(), lambda: episodes_in(index, self.scope, whole))
 
@@ -298,21 +270,9 @@ class StorePopulation(Population):
             return int(self.index.counters[r.LIVE_EPISODES])
         return len(self.episode_records())
 
-    def episode_proposer(self) -> Proposer | None:
-        index, scope, generator = self.index, self.scope, self.draws.generator
-        if not self.is_large:
-            return None
-        ids = index.episode_span()
-
-        def propose(count: int) -> Array:
-            records = index.find_episodes(integers(generator, ids.start, ids.stop, count))
-            return np.where(are_whole(index, scope, records), records, -1)
-
-        return propose
-
-    def find_episodes(self, ids: Array, anywhere: bool = False) -> Array:
+    def find_episodes(self, ids: Array) -> Array:
         records = self.index.find_episodes(ids)
-        if anywhere or self.subset is None:
+        if self.subset is None:
             return records
         return np.where(np.isin(records, self.episode_records()), records, -1)
 
@@ -322,9 +282,6 @@ class StorePopulation(Population):
     def match_episodes(self, where: Conditions) -> Array:
         ids = shared_matcher(self.store.values, self.state, where).ids()
         return ids[self.find_episodes(ids) >= 0]
-
-    def doubt_about(self, where: Conditions) -> str | None:
-        return doubt_about([self.state], where)
 
     def episode_table(self) -> dict[str, Array]:
         records, state = self.index.episodes.read(self.episode_records()), self.state
@@ -345,12 +302,26 @@ class StorePopulation(Population):
     def episode_places(self, records: Array) -> Array:
         return self.index.episode_positions(records)
 
-    def read_episodes(self, records: Array) -> list[Episode]:
-        return [self._read_episode(record, None, self._is_hot()) for record in records]
-
     def look_up_episode(self, record: int, fields: Fields, is_scan: bool) -> Episode:
+        """Read one through the hot cache, unless for a scan of a whole store."""
         hot = self.for_connector or self.subset is not None or not is_scan
-        return self._read_episode(record, fields, hot)
+        return self.read_episode(record, fields, hot)
+
+    def read_episode(self, record: int, fields: Fields = None, hot: bool | None = None) -> Episode:
+        """By default it uses the hot cache as drawn steps do."""
+        hot = self._is_hot() if hot is None else hot
+        index, rows = self.index, self.store.values.rows()
+        plan = self.plan(Reading(fields=checked_fields(fields)))
+        positions = index.episode_positions(np.array([record]))
+        episode = plan.read(index, positions, rows.read_hot if hot else rows.read, Episode)
+        entry, flags = (
+            index.episodes.span(record, record + 1)[0],
+            index.steps.column("flags", positions),
+        )
+        episode.id, episode.ended = int(entry["id"]), r.ENDINGS[entry["ended"]]
+        episode.metadata = self.state.metadata_of(episode.id)
+        episode.gaps = np.flatnonzero(flags[1:] & r.GAP_BEFORE) + 1
+        return episode
 
     def choose(self, request: Any, n: int, beta: Any) -> Draw:
         store = self.store
@@ -387,9 +358,6 @@ class StorePopulation(Population):
         elif not self.for_connector and (store.quota is not None or store.limiter):
             store.undelivered[draw] = ids
 
-    def _id_at(self, position: int) -> int:
-        return int(self.index.describe(np.array([position])).ids[0])
-
     def _version(self) -> tuple[int, int]:
         """Changes when the steps of the store do, or the episodes that meet a view's conditions."""
         if self._filter:
@@ -412,20 +380,6 @@ class StorePopulation(Population):
         if self.subset is None:
             return positions
         return np.where(self.scope.holds(positions), positions, -1)
-
-    def _read_episode(self, record: int, fields: Fields, hot: bool) -> Episode:
-        index, rows = self.index, self.store.values.rows()
-        plan = self.plan(Reading(fields=checked_fields(fields)))
-        positions = index.episode_positions(np.array([record]))
-        episode = plan.read(index, positions, rows.read_hot if hot else rows.read, Episode)
-        entry, flags = (
-            index.episodes.span(record, record + 1)[0],
-            index.steps.column("flags", positions),
-        )
-        episode.id, episode.ended = int(entry["id"]), r.ENDINGS[entry["ended"]]
-        episode.metadata = self.state.metadata_of(episode.id)
-        episode.gaps = np.flatnonzero(flags[1:] & r.GAP_BEFORE) + 1
-        return episode
 
     def _is_hot(self) -> bool:
         """A view is worth caching when it fits, and its chunks cost something to get."""

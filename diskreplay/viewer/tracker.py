@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.conditions import Conditions
+from diskreplay.episodes import doubt_in
 from diskreplay.multi.numbering import tagged
 from diskreplay.sampling.scope import Subset
 from diskreplay.source import narrow, run
@@ -93,7 +94,7 @@ class Tracker:
         return self.in_set(self._view(where).episodes.ids())
 
     def doubt_about(self, where: Conditions) -> str | None:
-        return run(self.reader, lambda population: population.doubt_about(where))
+        return run(self.reader, lambda population: doubt_in(population, where))
 
     def _view(self, where: Conditions) -> Any:
         """A view that is kept tests only the episodes that have changed since it was last used."""

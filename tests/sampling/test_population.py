@@ -1,12 +1,17 @@
 """What every population must do, whether it is a store, a view, a set of stores or a mix."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.sampling import epochs
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.reading import Reach, Reading
+from diskreplay.sampling.state import Pass
 from diskreplay.source import run
+from diskreplay.store.population import StorePopulation
 from tests.support import episode
 
 # A step's action is 100 times its episode's number, plus its place there.
@@ -38,7 +43,8 @@ def check(request, tmp_path):
         a.flush(), b.flush()
         make, actions = SOURCES[request.param]
         source = make(a, b, dr.open_many(tmp_path, seed=0))
-        yield lambda test: run(source, lambda p: test(p, p.find(p.ids()), np.array(actions)))
+        ids = source.ids()
+        yield lambda test: run(source, lambda p: test(p, p.find(ids), np.array(actions)))
 
 
 def actions_at(population, places):
@@ -49,7 +55,7 @@ def test_it_holds_its_steps_and_no_others(check):
     def test(population, places, actions):
         assert population.size == len(actions)
         assert actions_at(population, places).tolist() == actions.tolist()
-        others = np.setdiff1d(np.arange(-2, 40), population.ids())
+        others = np.setdiff1d(np.arange(-2, 40), population.gather(StorePopulation.ids))
         assert (population.find(others) == -1).all()
 
     check(test)
@@ -71,7 +77,7 @@ def test_eligible_steps_are_those_whose_window_is_whole(check, ahead):
 @pytest.mark.parametrize("is_prioritized", [False, True])
 def test_accepted_proposals_come_in_true_proportion(check, is_prioritized):
     def test(population, places, actions):
-        masses_at, _, propose = population.masses(1.0, 0.0)
+        masses_at, _, propose = population.masses(dr.Prioritized(alpha=1, eps=0))
         picker = Picker(population, 40_000, Reach(), True)
         assert masses_at(places).tolist() == (actions % 100 + 1).tolist()
         assert picker.fill_by_rejection(propose if is_prioritized else population.proposer())
@@ -97,21 +103,26 @@ def test_without_replacement_a_picker_takes_each_step_once(check):
 def test_ranks_list_every_step_once_however_they_are_divided(check):
     def test(population, places, actions):
         edges = [0, 2**61, 2**62, 2**63 - 1]
-        parts = [population.ranked(7, population.ceiling(), *edges[i : i + 2]) for i in range(3)]
-        assert sorted(np.concatenate(parts, axis=1)[1]) == population.ids().tolist()
+        ceiling = epochs._begin(population, None).ceiling
+        parts = [epochs._ranked(population, Pass(7, ceiling, lo), hi) for lo, hi in pairwise(edges)]
+        assert (
+            sorted(np.concatenate(parts, axis=1)[1])
+            == population.gather(StorePopulation.ids).tolist()
+        )
 
     check(test)
 
 
 def test_episodes_are_those_with_a_step_here(check):
     def test(population, places, actions):
-        records = population.episode_records()
-        episodes = population.read_episodes(records)
+        records = population.gather(StorePopulation.episode_records)
+        ids = population.gather(StorePopulation.episode_ids)
+        episodes = population.episodes(records, StorePopulation.read_episode)
         assert [each["action"][0] // 100 for each in episodes] == np.unique(actions // 100).tolist()
-        assert [each.id for each in episodes] == population.episode_ids().tolist()
-        assert population.find_episodes(population.episode_ids()).tolist() == records.tolist()
+        assert [each.id for each in episodes] == ids.tolist()
+        assert population.translate(ids, StorePopulation.find_episodes).tolist() == records.tolist()
         assert [each.gaps.tolist() for each in episodes if len(each.gaps)] == [[2]]
-        whole = population.episode_places(population.episode_records(whole=True)[:1])
-        assert np.isin(whole, places).all()
+        whole = population.gather(lambda part: part.episode_records(whole=True))
+        assert np.isin(population.episode_places(whole[:1]), places).all()
 
     check(test)
