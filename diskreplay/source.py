@@ -285,7 +285,7 @@ class Source(ABC, Generic[ViewType]):
         ids = None if episodes is None else np.unique(self._episode_ids(episodes))
         seed = None if seed is None else checks.seed(seed)
 
-        choice = Subset(last, ids, None, () if where is None else conditions.checked(where))
+        choice = Subset(last, ids, () if where is None else conditions.checked(where))
         if choice.where and (doubt := self._run(lambda each: doubt_in(each, choice.where))):
             warnings.warn(doubt, stacklevel=2)
         return narrow(self, choice, seed)

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any
 
 from diskreplay.backends.backend import MissingObject
@@ -33,11 +32,11 @@ class StoreSource(Source["View"]):
     def __init__(
         self,
         handle: Handle | weakref.ref[Handle] | None,
-        subset: Subset | None = None,
+        subsets: tuple[Subset, ...] = (),
         draw_state: DrawState | None = None,
         copy_seed: int = 0,
     ) -> None:
-        self._handle, self._subset = handle, subset
+        self._handle, self._subsets = handle, subsets
         self._draw_state, self._copy_seed = draw_state, copy_seed
         self._population: StorePopulation | None = None
 
@@ -89,7 +88,7 @@ class StoreSource(Source["View"]):
                 seed = derive_seed(self._draw_state.seed, store.copy_seed)
                 self._draw_state, self._copy_seed = self._draw_state.reseeded(seed), store.copy_seed
             for_connector = type(self._handle) is weakref.ref
-            own = self._subset, self._draw_state, for_connector
+            own = self._subsets, self._draw_state, for_connector
             self._population = StorePopulation(store, state, *own)
         return self._population
 
@@ -99,10 +98,10 @@ class StoreSource(Source["View"]):
         is_stored = self._draw_state is None and seed is None and type(self._handle) is Handle
         with store.changing() if is_stored else store.reading() as state:
             if choice.episodes is not None:
-                choice = replace(choice, witnesses=Witnesses.of(state, choice.episodes))
+                choice = choice._replace(witnesses=Witnesses.of(state, choice.episodes))
             draw_state = population.draws.child(seed)
-        subset = narrowed(self._subset, choice)
-        return View(self._handle, subset, draw_state, store.copy_seed)
+        subsets = narrowed(self._subsets, choice)
+        return View(self._handle, subsets, draw_state, store.copy_seed)
 
 
 class View(StoreSource):

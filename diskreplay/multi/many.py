@@ -5,7 +5,7 @@ import secrets
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -87,7 +87,7 @@ def open_many(
         checked_field_names(fields),
     )
     members.refresh(must_find=not allow_empty)
-    return Many(members, None, draw_state, Chain(), is_view=False)
+    return Many(members, (), draw_state, Chain(), is_view=False)
 
 
 class Many(StoreSet["Many"]):
@@ -100,12 +100,12 @@ class Many(StoreSet["Many"]):
     def __init__(
         self,
         members: Members,
-        subset: Subset | None,
+        subsets: tuple[Subset, ...],
         draw_state: DrawState,
         chain: Chain | None,
         is_view: bool = True,
     ) -> None:
-        self._members, self._subset, self._is_view = members, subset, is_view
+        self._members, self._subsets, self._is_view = members, subsets, is_view
         self._draw_state, self._chain, self._copy_seed = draw_state, chain, members.copy_seed
         self._population: Union | None = None
         self._version = -1
@@ -174,13 +174,13 @@ class Many(StoreSet["Many"]):
         if choice.episodes is not None:
             parts, pieces = self._members.parts, split(choice.episodes)
             witnesses = {n: Witnesses.of(parts[n].state, own) for n, _, own in pieces}
-            choice = replace(choice, witnesses=witnesses)
-        subset = narrowed(self._subset, choice)
-        return Many(self._members, subset, self._draw_state.child(seed), self._chain)
+            choice = choice._replace(witnesses=witnesses)
+        subsets = narrowed(self._subsets, choice)
+        return Many(self._members, subsets, self._draw_state.child(seed), self._chain)
 
     def _for_connectors(self) -> "Many":
         draw_state = DrawState(self._draw_state.for_connectors().child().seed)
-        return Many(self._members, None, draw_state, None)
+        return Many(self._members, (), draw_state, None)
 
     def _union(self) -> Union:
         members, draws = self._members, self._draw_state
@@ -191,22 +191,20 @@ class Many(StoreSet["Many"]):
             projection = Projection(members.fields, members.parts.values())
             parts = {n: p if self._chain else p.for_connectors() for n, p in members.parts.items()}
             drawing = self._chain, self._draw_state, self.sampler
-            self._population = Union(projection.of_all(_within(parts, self._subset)), *drawing)
-            self._population.names_episodes = bool(self._subset and self._subset.names_episodes)
+            parts = projection.of_all(reduce(_within, self._subsets, parts))
+            self._population = Union(parts, *drawing)
+            self._population.names_episodes = any(each.names_episodes for each in self._subsets)
             self._version = members.version
         return self._population
 
 
-def _within(parts: Parts, subset: Subset | None) -> Parts:
-    if subset is None:
-        return parts
-    parts = _within(parts, subset.parent)
+def _within(parts: Parts, subset: Subset) -> Parts:
     if subset.where:
-        parts = {n: part.narrowed(None, None, subset.where) for n, part in parts.items()}
+        parts = {n: part.narrowed(Subset(where=subset.where)) for n, part in parts.items()}
     if subset.episodes is not None:
         known, none = subset.witnesses, subset.episodes[:0]
         parts = {
-            n: part.narrowed(None, known[n].same_in(part.state) if n in known else none)
+            n: part.narrowed(Subset(None, known[n].same_in(part.state) if n in known else none))
             for n, part in parts.items()
         }
     sizes = np.array([part.size for part in parts.values()], np.int64)
@@ -214,6 +212,6 @@ def _within(parts: Parts, subset: Subset | None) -> Parts:
         return parts
     counts = apportion(subset.last, sizes * (subset.last / sizes.sum())).tolist()
     return {
-        number: part.narrowed(count, None) if count else part.narrowed(None, sizes[:0])
+        number: part.narrowed(Subset(count) if count else Subset(episodes=sizes[:0]))
         for (number, part), count in zip(parts.items(), counts, strict=True)
     }

@@ -7,13 +7,14 @@ batch follows its eligible steps.
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from diskreplay.batch import Array, Batch, Episode, unflattened
 from diskreplay.errors import NotEnoughData, SchemaError
 from diskreplay.index.records import SAMPLED
+from diskreplay.index.sum_tree import SumTree
 from diskreplay.kernels.rng import fractions
 from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, split, tagged
@@ -36,6 +37,19 @@ Parts = dict[int, StorePopulation]
 
 _MOST_THREADS = 32
 _COLUMNS = {"id": "i8", "length": "i8", "ended": "O", "stream": "O", "metadata": "O", "store": "O"}
+
+
+class _Forest(NamedTuple):
+    """The masses of several stores."""
+
+    trees: dict[int, SumTree]
+    least: float
+
+    def leaves(self, places: Array) -> Array:
+        result = np.empty(len(places))
+        for number, rows, positions in split(places):
+            result[rows] = self.trees[number].leaves(positions)
+        return result
 
 
 class Union(Population):
@@ -113,21 +127,14 @@ class Union(Population):
         own = numbers[chosen] << SHIFT | ranks - starts[chosen]
         return self.translate(own, StorePopulation.at_ranks)
 
-    def masses(self, option: Prioritized | None, reach: Reach | None = None) -> Masses:
-        trees = {n: part.tree(option, reach) for n, part in self.parts.items() if len(part.index)}
-        totals = {n: tree.total for n, tree in trees.items() if tree.total and self.parts[n].size}
-
-        def of(places: Array) -> Array:
-            result = np.empty(len(places))
-            for number, rows, positions in split(places):
-                result[rows] = trees[number].leaves(positions)
-            return result
-
-        def locate(number: int, shares: Array) -> Array:
-            return trees[number].find(shares)
-
-        least = min(tree.least for tree in trees.values())
-        return of, least, self._proposer(totals, locate) if totals else None
+    def masses(
+        self, option: Prioritized | None, reach: Reach | None = None
+    ) -> tuple[Masses, Proposer | None]:
+        parts = self.parts
+        trees = {n: part.masses(option, reach)[0] for n, part in parts.items() if len(part.index)}
+        totals = {n: tree.total for n, tree in trees.items() if tree.total and parts[n].size}
+        propose = self._proposer(totals, lambda n, own: trees[n].find(own)) if totals else None
+        return _Forest(trees, min(tree.least for tree in trees.values())), propose
 
     def ids_within(self, spans: Array) -> list[Array]:
         found = [np.zeros(0, np.int64)] * len(spans)

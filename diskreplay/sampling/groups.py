@@ -117,7 +117,7 @@ class Groups(ScopeTree):
 
     def weigh(self, positions: Array) -> Array:
         codes = self.codes_at(positions)
-        oldest = self._pool.take(self._spans[codes, _FIRST], mode="clip")
+        oldest = self._pool.take(self._spans.take(codes, axis=0)[:, _FIRST], mode="clip")
         return ((codes >= 0) & (oldest == positions)).astype(np.float64)
 
     def start(self) -> None:
@@ -142,12 +142,14 @@ class Groups(ScopeTree):
         scope = self.scope
         if scope.first < before.first or scope.hi - self.origin >= len(self._codes):
             return None
-        changed = changed[scope.holds(changed) | (self.codes_at(changed) >= 0)]
-        changed = changed[changed >= scope.first]
-        is_live = self.index.steps.read(changed)["flags"] & LIVE != 0
-        dead, fresh = changed[~is_live], changed[is_live & (changed >= before.hi)]
-        if self._spans[self.codes_at(dead), _SIZE].sum() > 16 * scope.size:  # Each shifts a group.
-            return None
+        changed = changed[changed.searchsorted(scope.first) :]
+        if scope.members is None:
+            is_in = self.index.describe(changed).flags & LIVE != 0
+        else:
+            is_in = scope.holds(changed)
+        dead, fresh = changed[~is_in], changed[is_in & (changed >= before.hi)]
+        if len(dead) and self._spans[self.codes_at(dead), _SIZE].sum() > 16 * scope.size:
+            return None  # Each removal would shift its group.
         codes, dead = self._read_codes(fresh), np.concatenate([passed, dead])
         if len(self.values) >= len(self._spans):
             self._spans = np.pad(self._spans, ((0, len(self.values)), (0, 0)))
@@ -203,7 +205,7 @@ class Groups(ScopeTree):
         inverse = np.arange(len(values))
         if values.dtype.kind in "fc":
             values = values + 0  # So that -0.0 and 0.0 are one group.
-        if values.dtype != object and values.ndim == 1:
+        if values.dtype != object and values.ndim == 1 and len(values) > 16:
             values, inverse = np.unique(values, return_inverse=True)
         codes = [self.values.setdefault(value_bytes(v), len(self.values)) for v in values]
         return np.array(codes, np.int32)[inverse]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from diskreplay.batch import Array, Batch, Episode
 from diskreplay.index.index import Index
@@ -22,9 +22,14 @@ SHIFT = 52
 
 # Gives this many candidates at random, with -1 for any that it already knows to be unfit.
 Proposer = Callable[[int], Array]
-# What a draw goes by: a function that gives the masses at some places, the least positive one, and
-# a proposer, unless they are all 0.
-Masses = tuple[Callable[[Array], Array], float, Proposer | None]
+
+
+class Masses(Protocol):
+    def leaves(self, places: Array, /) -> Array: ...
+
+    @property
+    def least(self) -> float:
+        """The least positive one."""
 
 
 class Population(ABC):
@@ -113,10 +118,13 @@ class Population(ABC):
         """Proposes each step with equal probability."""
 
     @abstractmethod
-    def masses(self, option: Prioritized | None, reach: Reach | None = None) -> Masses:
-        """Each step's `(priority + eps) ** alpha` or, with no `option`, 1.
+    def masses(
+        self, option: Prioritized | None, reach: Reach | None = None
+    ) -> tuple[Masses, Proposer | None]:
+        """Each step's `(priority + eps) ** alpha` or, with no `option`, 1, and a proposer by those.
 
-        With a `reach`, only the steps whose windows are whole have any.
+        With a `reach`, only the steps whose windows are whole have any. If all are 0, there is no
+        proposer.
         """
 
     @abstractmethod

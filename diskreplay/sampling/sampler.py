@@ -89,10 +89,10 @@ def _proposed_episodes(population: Population, n: int) -> Array:
 def _fill_from_eligible(picker: Picker, option: Prioritized | None) -> None:
     """Rejection has found too few. Propose only eligible steps, or else list them all."""
     population = picker.population
-    exact = population.masses(option, picker.reach)[2] if population.is_large else None
+    exact = population.masses(option, picker.reach)[1] if population.is_large else None
     if exact is None or not picker.fill_by_rejection(exact):
         eligible = population.eligible(picker.reach)
-        masses = population.masses(option)[0](eligible) if option else np.ones(len(eligible))
+        masses = population.masses(option)[0].leaves(eligible) if option else np.ones(len(eligible))
         if len(eligible) and not masses.any():
             raise NotEnoughData("every eligible step has priority 0; raise some, or the eps")
         picker.fill_from(eligible[masses > 0], masses[masses > 0])
@@ -105,17 +105,18 @@ def _uniform(option: Uniform, picker: Picker, beta: float | None) -> None:
 
 def _prioritized(option: Prioritized, picker: Picker, beta: float | None) -> Array:
     population, draws = picker.population, picker.population.draws
-    masses_at, least, propose = population.masses(option)
+    masses, propose = population.masses(option)
     if picker.reach.stride > 1:  # The other steps keep their first priority, and must not count.
-        _, least, propose = population.masses(option, picker.reach)
+        masses, propose = population.masses(option, picker.reach)
     if propose is None or not picker.fill_by_rejection(propose, False):
         _fill_from_eligible(picker, option)
     if beta is None:
         progress = min(draws.calls / option.beta_steps, 1.0) if option.beta_steps else 0.0
         beta = option.beta + (1.0 - option.beta) * progress
     draws.calls += 1
-    drawn = masses_at(picker.picked)
-    return relative_weights(drawn.min() if option.normalize == "batch" else least, drawn, beta)
+    drawn = masses.leaves(picker.picked)
+    least = drawn.min() if option.normalize == "batch" else masses.least
+    return relative_weights(least, drawn, beta)
 
 
 def _epochs(option: Epochs, picker: Picker, beta: float | None) -> None:

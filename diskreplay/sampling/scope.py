@@ -1,7 +1,5 @@
 """The steps of one store that a view covers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +9,7 @@ from diskreplay.conditions import Conditions
 from diskreplay.index.index import Index
 from diskreplay.index.records import EPOCH, LIVE_EPISODES
 from diskreplay.kernels import choosing
-from diskreplay.sampling.members import Members, among
+from diskreplay.sampling.members import among
 from diskreplay.sampling.reading import Reach
 
 # A step's *rank* is a keyed hash of its id, below this. Ranks shuffle steps with no memory.
@@ -48,6 +46,27 @@ class Scope(NamedTuple):
             return (positions >= self.lo) & (positions < self.hi)
         return among(positions, self.members)
 
+    def between(self, lo: int, hi: int) -> Array:
+        """The positions there that it `holds`. It loads nothing, so some may be dead."""
+        if self.members is None:
+            return np.arange(max(lo, self.lo), min(hi, self.hi))
+        return self.members[slice(*self.members.searchsorted([lo, hi]))]
+
+    def among(self, positions: Array, era: int) -> "Scope":
+        """Only the steps at some sorted, live positions, which have an era of their own."""
+        members = positions[positions.searchsorted(self.lo) :]
+        members = members if self.members is None else members[self.holds(members)]
+        return Scope(self.lo, self.hi, len(members), members, self.era + era)
+
+    def newest(self, index: Index, count: int) -> "Scope":
+        lo, hi, size, members, era = self
+        if count >= size:
+            return self
+        if members is not None:
+            return Scope(lo, hi, count, members[-count:], era)
+        start = hi - count if size == hi - lo else index.start_of_newest(lo, hi, count)
+        return Scope(start, hi, count)
+
     def eligible(self, index: Index, reach: Reach) -> Array:
         positions = self.positions(index)
         return positions[have_windows(index, positions, reach)]
@@ -67,61 +86,24 @@ class Scope(NamedTuple):
         return spans
 
 
-@dataclass(frozen=True)
-class Subset:
-    """The newest `last` steps of some episodes of a parent subset. None means all.
+class Subset(NamedTuple):
+    """The newest `last` steps of those of some episodes that meet some conditions. None means all.
 
-    The episodes must also meet the conditions `where`, which are turned into ids before `resolve`.
+    A view has a tuple of these, each of which chooses among the steps that the one before leaves.
     """
 
     last: int | None = None
     episodes: Array | None = None
-    parent: "Subset | None" = None
     where: Conditions = ()
     witnesses: Any = None  # Which episodes those ids meant when they were chosen.
 
     @property
     def names_episodes(self) -> bool:
-        is_own = self.episodes is not None or bool(self.where)
-        return is_own or bool(self.parent and self.parent.names_episodes)
-
-    @property
-    def conditions(self) -> list[Conditions]:
-        """Those of each subset in the chain that has any."""
-        return [self.where] * bool(self.where) + (self.parent.conditions if self.parent else [])
-
-    def with_matches(self, matches: Sequence[Array]) -> "Subset":
-        """With the ids that meet each of the `conditions` in their place."""
-        parent = self.parent and self.parent.with_matches(matches[bool(self.where) :])
-        return Subset(
-            self.last, self.episodes, Subset(None, matches[0], parent) if self.where else parent
-        )
-
-    def resolve(self, index: Index, memory: dict[int, Members], depth: int = 0) -> Scope:
-        """`memory` keeps, between calls, what spares listing the episodes' steps again."""
-        scope = self.parent.resolve(index, memory, depth + 1) if self.parent else everything(index)
-        if self.episodes is not None:
-            known = memory.get(depth) or memory.setdefault(depth, Members(index))
-            members = known.of(self.episodes)
-            members = members[members.searchsorted(scope.lo) :]
-            members = members if scope.members is None else members[scope.holds(members)]
-            scope = Scope(scope.lo, scope.hi, len(members), members, scope.era + known.regroupings)
-        if self.last is None or self.last >= scope.size:
-            return scope
-        if scope.members is not None:
-            return Scope(scope.lo, scope.hi, self.last, scope.members[-self.last :], scope.era)
-        if scope.size == scope.hi - scope.lo:
-            return Scope(scope.hi - self.last, scope.hi, self.last)
-        start = index.start_of_newest(scope.lo, scope.hi, self.last)
-        return Scope(start, scope.hi, self.last)
+        return self.episodes is not None or bool(self.where)
 
 
-def narrowed(subset: Subset | None, choice: Subset) -> Subset | None:
-    return (
-        subset
-        if choice.last is None and not choice.names_episodes
-        else replace(choice, parent=subset)
-    )
+def narrowed(subsets: tuple[Subset, ...], choice: Subset) -> tuple[Subset, ...]:
+    return subsets if choice.last is None and not choice.names_episodes else (*subsets, choice)
 
 
 def everything(index: Index) -> Scope:

@@ -10,7 +10,6 @@ from diskreplay.batch import Array
 from diskreplay.conditions import Conditions
 from diskreplay.index import records as r
 from diskreplay.sampling.members import among
-from diskreplay.sampling.scope import Subset
 from diskreplay.schema.field import is_number, is_text
 from diskreplay.store.state import State
 from diskreplay.store.values import Values
@@ -123,26 +122,6 @@ class Matcher:
             rewards = self._values.read_columns(["reward"], positions)["reward"].ravel()
             with np.errstate(all="ignore"):
                 yield from np.add.reduceat(rewards, counts.cumsum() - counts, dtype=float).tolist()
-
-
-class Filter:
-    """A view's subset, with its conditions turned into ids.
-
-    Attributes:
-        version: rises when those ids change.
-    """
-
-    def __init__(self, values: Values, state: State, subset: Subset) -> None:
-        self._given = self.subset = subset
-        self._matchers = [shared_matcher(values, state, each) for each in subset.conditions]
-        self._matches: list[Array] = []
-        self.version = 0
-
-    def update(self) -> None:
-        matches = [matcher.ids() for matcher in self._matchers]
-        if list(map(id, matches)) != list(map(id, self._matches)):
-            self.subset, self._matches = self._given.with_matches(matches), matches
-            self.version += 1
 
 
 def shared_matcher(values: Values, state: State, conditions: Conditions) -> Matcher:

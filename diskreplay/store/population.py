@@ -22,16 +22,17 @@ from diskreplay.sampling import population as populations
 from diskreplay.sampling.draw import Draw
 from diskreplay.sampling.eligible import Eligible
 from diskreplay.sampling.groups import Groups, GroupShape
-from diskreplay.sampling.members import Members
+from diskreplay.sampling.holes import Holes
 from diskreplay.sampling.plan import Plan
-from diskreplay.sampling.population import Masses, Population, Proposer
+from diskreplay.sampling.population import Population, Proposer
 from diskreplay.sampling.reading import Fields, Reach, Reading, checked_fields
 from diskreplay.sampling.scope import Scope, Subset, episodes_in, everything, have_windows
 from diskreplay.sampling.state import DrawState
 from diskreplay.schema.field import Field, step_bytes
 from diskreplay.schema.schema import Schema
 from diskreplay.store import connectors
-from diskreplay.store.matcher import Filter, shared_matcher
+from diskreplay.store.matcher import shared_matcher
+from diskreplay.store.selection import Selection
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
 
@@ -55,22 +56,21 @@ class StorePopulation(Population):
         self,
         store: Store,
         state: State,
-        subset: Subset | None = None,
+        subsets: tuple[Subset, ...] = (),
         draws: DrawState | None = None,
         for_connector: bool = False,
     ) -> None:
         self.store, self.state, self.index = store, state, state.index
-        self.subset = subset = subset and _in_lineage(subset, state)
+        self._subsets = subsets
+        self._view = Selection(store.values, state, subsets) if subsets else None
         self.for_connector = for_connector
         self.draws = draws or (state.draws.for_connectors() if for_connector else state.draws)
         self.mark = self.draws.mark  # type: ignore[method-assign]
         self.quota = None if for_connector else store.quota
         self.links = [] if for_connector else store.chain.on_sample
-        self.names_episodes = subset is not None and subset.names_episodes
-        self._filter = Filter(store.values, state, subset) if subset and subset.conditions else None
+        self.names_episodes = any(subset.names_episodes for subset in subsets)
         self._memos: dict[object, tuple[object, Any]] = {}
         self.plans: dict[Reading, Plan] = {}
-        self._members: dict[int, Members] = {}
         self._eligible: dict[object, Eligible] = {}  # The most recently used is last.
 
     @property
@@ -79,14 +79,11 @@ class StorePopulation(Population):
 
     @property
     def scope(self) -> Scope:
-        index, subset = self.index, self.subset
-        if subset is None:
-            return everything(index)
-        return self._memo("scope", self._version(), lambda: self._resolve(subset))
+        return everything(self.index) if self._view is None else self._view.scope()
 
     @property
     def size(self) -> int:
-        return self.index.counters.item(r.LIVE_STEPS) if self.subset is None else self.scope.size
+        return self.index.counters.item(r.LIVE_STEPS) if self._view is None else self.scope.size
 
     @property
     def is_large(self) -> bool:
@@ -110,11 +107,9 @@ class StorePopulation(Population):
     def episodes(self, records: Array, own: Callable[[Any, int], Episode]) -> list[Episode]:
         return [own(self, record) for record in records]
 
-    def narrowed(
-        self, last: int | None, episodes: Array | None, where: Conditions = ()
-    ) -> "StorePopulation":
-        subset = Subset(last, episodes, self.subset, where)
-        return StorePopulation(self.store, self.state, subset, self.draws, self.for_connector)
+    def narrowed(self, subset: Subset) -> "StorePopulation":
+        subsets = *self._subsets, subset
+        return StorePopulation(self.store, self.state, subsets, self.draws, self.for_connector)
 
     def projected(self, schema: Schema) -> "StorePopulation":
         """The same steps with only some fields, whose floats may be wider."""
@@ -140,7 +135,7 @@ class StorePopulation(Population):
 
     def proposer(self) -> Proposer:
         index, generator = self.index, self.draws.generator
-        if self.subset is None:
+        if self._view is None:
             return partial(integers, generator, index.counters.item(r.HEAD), index.steps.count)
         lo, hi, size, members, _ = self.scope
         if members is None:
@@ -153,28 +148,30 @@ class StorePopulation(Population):
             return scope.members[ranks]
         if scope.size == scope.hi - scope.lo:
             return ranks + scope.lo
-        return self.tree(None, Reach()).find((ranks + 0.5) / scope.size)
+        return self._memo("holes", None, lambda: Holes(self.index)).live_from(scope.lo, ranks)
 
-    def masses(self, option: Prioritized | None, reach: Reach | None = None) -> Masses:
-        tree, generator = self.tree(option, reach), self.draws.generator
+    def masses(
+        self, option: Prioritized | None, reach: Reach | None = None
+    ) -> tuple[SumTree, Proposer | None]:
+        if option and reach is None:
+            tree = self.index.priorities.tree(option.alpha, option.eps)
+        else:
+            tree = self._eligible_tree(option, reach or Reach())
+        generator = self.draws.generator
 
         def propose(count: int) -> Array:
             found = tree.find(fractions(generator, count))
-            return found if self.subset is None else self._within(found)
+            return found if self._view is None else self._within(found)
 
-        return tree.leaves, tree.least, propose if tree.total else None
+        return tree, propose if tree.total else None
 
     def ids_within(self, spans: Array) -> list[Array]:
         index, scope = self.index, self.scope
         index.find(spans)  # The index's pages come in two rounds, and not in one for each span.
         bounds = [[index.position_from(edge) for edge in span] for span in spans.tolist()]
-        if scope.members is not None:  # The steps between a view's own need not be loaded.
-            parts = [scope.members[slice(*scope.members.searchsorted(each))] for each in bounds]
-            index.steps.load(np.concatenate(parts))
-            return [index.describe(positions).ids for positions in parts]
-        index.steps.load(np.concatenate([np.arange(lo, hi) for lo, hi in bounds]))
-        live = (index.live_positions(lo, hi) for lo, hi in bounds)
-        return [index.describe(positions[scope.holds(positions)]).ids for positions in live]
+        parts = [scope.between(lo, hi) for lo, hi in bounds]
+        index.steps.load(np.concatenate(parts))
+        return [steps.ids[steps.flags & r.LIVE != 0] for steps in map(index.describe, parts)]
 
     def allow(self, reach: Reach) -> None:
         if (reach.back or reach.ahead) and getattr(
@@ -189,20 +186,6 @@ class StorePopulation(Population):
         self.allow(reach)
         return have_windows(self.index, self._within(places), reach)
 
-    def tree(self, option: Prioritized | None, reach: Reach | None) -> SumTree:
-        """That of the `masses`. Without a `reach`, it has the steps outside a view too."""
-        index = self.index
-        if option and reach is None:
-            return index.priorities.tree(option.alpha, option.eps)
-        reach, scale = reach or Reach(), option and Scale(option.alpha, option.eps)
-        key = reach._replace(members=1), scale, scale and index.priorities.table
-        known = self._eligible[key] = self._eligible.pop(key, None) or Eligible(index, reach, scale)
-        if len(self._eligible) > _ELIGIBLE_TREES:
-            del self._eligible[next(iter(self._eligible))]
-        if reach.stride > 1:
-            index.numbers.catch_up()
-        return known.tree(self.scope)
-
     def groups(self, by: str) -> Groups:
         if self.schema.select([by]) != [by]:
             raise UsageError(f"groups need a single field, and {by!r} has parts")
@@ -213,7 +196,7 @@ class StorePopulation(Population):
         return groups
 
     def draw_groups(self, by: str, n: int, shape: GroupShape) -> Array:
-        is_large = self.subset is None and self.is_large
+        is_large = self._view is None and self.is_large
         return self.groups(by).draw(self.draws.generator, n, shape, self.quota, is_large)
 
     def plan(self, reading: Reading) -> Plan:
@@ -231,7 +214,7 @@ class StorePopulation(Population):
         plan, rows = self.plans.get(reading), self.store.values.rows()
         if plan is None or plan.schema is not (self.shown or self.state.schema):
             plan = self.plan(reading)
-        if self.for_connector or (self.subset is not None and self._is_hot()):
+        if self.for_connector or (self._view is not None and self._is_hot()):
             return plan.read(self.index, places, rows.read_hot, Batch)
         # A bucket's cache may take a map away as soon as the lock is let go.
         rows.postponed = self.postponed if self.store.backend.is_local else None
@@ -262,17 +245,17 @@ class StorePopulation(Population):
 
     def episode_records(self, whole: bool = False) -> Array:
         """The episodes with a step here, or with every step that they ever had."""
-        index = self.index
-        return self._memo(whole, self._version(), lambda: episodes_in(index, self.scope, whole))
+        find = partial(episodes_in, self.index, self.scope, whole)
+        return self._memo(whole, self._version(), find)
 
     def episode_count(self) -> int:
-        if self.subset is None:
+        if self._view is None:
             return int(self.index.counters[r.LIVE_EPISODES])
         return len(self.episode_records())
 
     def find_episodes(self, ids: Array) -> Array:
         records = self.index.find_episodes(ids)
-        if self.subset is None:
+        if self._view is None:
             return records
         return np.where(np.isin(records, self.episode_records()), records, -1)
 
@@ -304,7 +287,7 @@ class StorePopulation(Population):
 
     def look_up_episode(self, record: int, fields: Fields, is_scan: bool) -> Episode:
         """Read one through the hot cache, unless for a scan of a whole store."""
-        hot = self.for_connector or self.subset is not None or not is_scan
+        hot = self.for_connector or self._view is not None or not is_scan
         return self.read_episode(record, fields, hot)
 
     def read_episode(self, record: int, fields: Fields = None, hot: bool | None = None) -> Episode:
@@ -358,14 +341,20 @@ class StorePopulation(Population):
         elif not self.for_connector and (store.quota is not None or store.limiter):
             store.undelivered[draw] = ids
 
-    def _version(self) -> tuple[int, int]:
-        """Changes when the steps of the store do, or the episodes that meet a view's conditions."""
-        if self._filter:
-            self._filter.update()
-        return self.index.version, self._filter.version if self._filter else 0
+    def _version(self) -> int:
+        """Rises when the scope, as it was last asked for, may have changed."""
+        return self.index.version if self._view is None else self._view.version
 
-    def _resolve(self, subset: Subset) -> Scope:
-        return (self._filter.subset if self._filter else subset).resolve(self.index, self._members)
+    def _eligible_tree(self, option: Prioritized | None, reach: Reach) -> SumTree:
+        index, scale = self.index, Scale(option.alpha, option.eps) if option else None
+        key = reach._replace(members=1), scale, scale and index.priorities.table
+        known = self._eligible.pop(key) if key in self._eligible else Eligible(index, reach, scale)
+        self._eligible[key] = known
+        if len(self._eligible) > _ELIGIBLE_TREES:
+            del self._eligible[next(iter(self._eligible))]
+        if reach.stride > 1:  # The steps whose numbers change are news to the tree.
+            index.numbers.catch_up()
+        return known.tree(self.scope)
 
     def _edits_to(self, name: str) -> object:
         """Differs from its last value if any step's value of a field may have been set since."""
@@ -377,13 +366,13 @@ class StorePopulation(Population):
         return table, token[0]
 
     def _within(self, positions: Array) -> Array:
-        if self.subset is None:
+        if self._view is None:
             return positions
         return np.where(self.scope.holds(positions), positions, -1)
 
     def _is_hot(self) -> bool:
         """A view is worth caching when it fits, and its chunks cost something to get."""
-        if self.for_connector or self.subset is None:
+        if self.for_connector or self._view is None:
             return self.for_connector
         store, schema, specs = self.store, self.schema, list(self.state.catalog.specs.values())
         size = self.scope.size * step_bytes([schema.fields[name] for name in schema.stored])
@@ -395,13 +384,6 @@ class StorePopulation(Population):
         if memo is None or memo[0] != validity:
             memo = self._memos[name] = validity, make()
         return memo[1]
-
-
-def _in_lineage(subset: Subset, state: State) -> Subset:
-    """Without the episodes whose ids have passed to others."""
-    episodes = subset.witnesses.same_in(state) if subset.witnesses else subset.episodes
-    parent = subset.parent and _in_lineage(subset.parent, state)
-    return Subset(subset.last, episodes, parent, subset.where)
 
 
 def connect(chain: list[connectors.Link], drawn: Any) -> Any:

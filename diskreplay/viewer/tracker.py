@@ -100,7 +100,7 @@ class Tracker:
         """A view that is kept tests only the episodes that have changed since it was last used."""
         views, key = dict(self._views), repr(where)
         if (view := views.pop(key, None)) is None:
-            view = narrow(self.reader, Subset(None, None, None, where), seed=0)
+            view = narrow(self.reader, Subset(where=where), seed=0)
         self._views = dict([*views.items(), (key, view)][-_KEPT_FILTERS:])
         return view
 

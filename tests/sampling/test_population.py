@@ -77,9 +77,9 @@ def test_eligible_steps_are_those_whose_window_is_whole(check, ahead):
 @pytest.mark.parametrize("is_prioritized", [False, True])
 def test_accepted_proposals_come_in_true_proportion(check, is_prioritized):
     def test(population, places, actions):
-        masses_at, _, propose = population.masses(dr.Prioritized(alpha=1, eps=0))
+        masses, propose = population.masses(dr.Prioritized(alpha=1, eps=0))
         picker = Picker(population, 40_000, Reach(), True)
-        assert masses_at(places).tolist() == (actions % 100 + 1).tolist()
+        assert masses.leaves(places).tolist() == (actions % 100 + 1).tolist()
         assert picker.fill_by_rejection(propose if is_prioritized else population.proposer())
         shares = actions % 100 + 1.0 if is_prioritized else np.ones(len(actions))
         due = 40_000 * shares / shares.sum()

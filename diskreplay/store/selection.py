@@ -1,0 +1,43 @@
+"""The scope of a view of one store, as its steps and the episodes that match change."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from diskreplay.sampling.members import Members
+from diskreplay.sampling.scope import Scope, Subset, everything
+from diskreplay.store.matcher import Matcher, shared_matcher
+from diskreplay.store.state import State
+from diskreplay.store.values import Values
+
+
+class Selection:
+    """It cuts the store down in turn: by a matcher, by some episodes' ids, or to a count of steps.
+
+    Attributes:
+        version: rises when the scope may have changed.
+    """
+
+    def __init__(self, values: Values, state: State, subsets: tuple[Subset, ...]) -> None:
+        self._index, self._cuts = state.index, list[Any]()
+        for subset in subsets:
+            matcher = shared_matcher(values, state, subset.where) if subset.where else None
+            # This leaves out the episodes whose ids have passed to others.
+            episodes = subset.witnesses.same_in(state) if subset.witnesses else subset.episodes
+            self._cuts += [cut for cut in (matcher, episodes, subset.last) if cut is not None]
+        self._members: dict[int, Members] = defaultdict(partial(Members, state.index))
+        self._scope, self.version = Scope(0, 0, 0), 0
+        self._basis: object = None
+
+    def scope(self) -> Scope:
+        cuts = [cut.ids() if type(cut) is Matcher else cut for cut in self._cuts]
+        # Each `Members` keeps the last array that it was given, so no other has its address.
+        if self._basis != (basis := (self._index.version, *map(id, cuts))):
+            scope, self._basis = everything(self._index), None
+            for at, cut in enumerate(cuts):
+                if isinstance(cut, int):
+                    scope = scope.newest(self._index, cut)
+                else:
+                    scope = scope.among(self._members[at].of(cut), self._members[at].regroupings)
+            self._scope, self._basis, self.version = scope, basis, self.version + 1
+        return self._scope
