@@ -148,9 +148,10 @@ def _label_of(segment: Segment, states: Iterable[State]) -> Label | None:
     """A label for the steps of a segment that are live in any of the states. The last counts."""
     found = []
     for state in states:
-        steps = state.index.describe(state.segment_positions(segment))
-        if len(steps.ids):
-            found.append(state.label(steps.ids, steps.refs // 2 % state.catalog.segment_rows))
+        if len(positions := state.segment_positions(segment)):
+            found.append(label := state.label(positions))
+            rows = state.index.steps.column("row", positions)
+            label.steps[labels.ROW] = rows % state.catalog.segment_rows
     if not found:
         return None
     lines = np.concatenate([label.steps for label in found], axis=1)

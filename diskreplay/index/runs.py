@@ -9,7 +9,7 @@ from diskreplay.batch import Array
 from diskreplay.index.index import Index
 from diskreplay.index.records import GAP_BEFORE
 from diskreplay.kernels import runs
-from diskreplay.storage import labels
+from diskreplay.storage.labels import ID, ROW, STREAM, Label
 from diskreplay.storage.segment import Plan
 
 
@@ -20,35 +20,39 @@ class Alignment(NamedTuple):
     rows: int
 
 
+def label_lines(index: Index, positions: Array) -> Array:
+    """The lines of a label for some live steps, but for their rows."""
+    index.steps.load_along(positions, 1, False, GAP_BEFORE)
+    if index.episodes.absent:
+        index.episodes.load_ids(index.steps.column("episode", positions))
+    return runs.label_lines(index, positions).T
+
+
 def plan_segments(
-    index: Index,
-    positions: Array,
+    label: Label,
+    successors: Array,
     sources: Array,
     segment_rows: int,
     extra_rows: bool,
     alignment: Alignment | None = None,
 ) -> list[Plan]:
-    """Lay out the steps at sorted positions. With `extra_rows`, each run ends with one."""
-    phases, multiple = alignment or (np.zeros(len(positions), np.int64), 1)
-    successors, multiple = (
-        runs.successors_among(index.steps, positions),
-        min(multiple, segment_rows),
-    )
+    """Lay out the steps of a label, and divide it. With `extra_rows`, each run ends with one.
+
+    It does not need the index, and so no lock.
+    """
+    phases, multiple = alignment or (np.zeros(len(sources), np.int64), 1)
+    multiple = min(multiple, segment_rows)
     order, rows, ends = runs.lay_out(successors, phases, multiple, segment_rows, extra_rows)
-    ids, sources = index.describe(positions).ids[order], sources[order]
-    edges = [*np.flatnonzero(np.diff(rows // segment_rows, prepend=-1)).tolist(), len(rows)]
-    rows %= segment_rows
-    return [Plan(ids[a:b], sources[a:b], rows[a:b], ends[a:b]) for a, b in pairwise(edges)]
+    firsts = np.arange(0, rows[-1] + 1 if len(rows) else 0, segment_rows)
+    plans = []
+    for a, b in pairwise([*np.unique(rows.searchsorted(firsts)).tolist(), len(rows)]):
+        lines, own_rows = label.steps.T.take(order[a:b], axis=0).T, rows[a:b] % segment_rows
+        lines[ROW], names = own_rows, label.about["streams"]
+        streams = {key: names[key] for key in stream_keys(lines) if key in names}
+        part = Label(lines, label.about | {"streams": streams})
+        plans.append(Plan(lines[ID].copy(), sources[order[a:b]], own_rows, ends[a:b], part))
+    return plans
 
 
-def label_steps(index: Index, ids: Array, rows: Array) -> Array:
-    """The lines of the label of a segment that holds these live steps at these rows."""
-    lines = np.empty((len(labels.LINES), len(ids)), np.int64)
-    lines[labels.ID], lines[labels.ROW] = ids, rows
-    positions = index.find(ids)
-    index.steps.load_along(positions, 1, False, GAP_BEFORE)
-    episodes = lines[labels.EPISODE]
-    runs.label_steps(index.steps, positions, episodes, lines[labels.PREVIOUS], lines[labels.FLAGS])
-    index.episodes.load_ids(episodes)
-    runs.label_episodes(index.episodes, episodes, lines[labels.STREAM], lines[labels.ENDED])
-    return lines
+def stream_keys(lines: Array) -> list[str]:
+    return list(map(str, np.bincount(lines[STREAM]).nonzero()[0].tolist()))

@@ -196,29 +196,35 @@ class Linker:
 
     # Each of these three gives a record to be changed.
 
+    @cython.inline
     @cfunc
     @cython.exceptval(check=False)
     def _step(self, at: i64) -> n.StepPointer:
         n.mark(self.steps, at)
         return n.step_at(self.steps, at)
 
+    @cython.inline
     @cfunc
     @cython.exceptval(check=False)
     def _episode(self, at: i64) -> n.EpisodePointer:
         n.mark(self.episodes.table, at)
         return n.episode_at(self.episodes.table, at)
 
+    @cython.inline
     @cfunc
     @cython.exceptval(check=False)
     def _stream(self, owner: i64) -> cython.pointer[n.Stream]:
         n.mark(self.streams, owner)
         return n.stream_at(self.streams, owner)
 
+    @cython.inline
     @cfunc
+    @cython.exceptval(check=False)
     def _record_of(self, episode_id: i64) -> i64:
         # Only a forged page can lack it.
         return max(n.find(self.episodes, episode_id), self.episodes.table.start)
 
+    @cython.inline
     @cfunc
     @cython.exceptval(check=False)
     def _count_in_segment(self, row: i64, change: i64) -> cython.void:
@@ -331,7 +337,9 @@ class Linker:
         if self.removed[0] < self.removed_room:
             self.removed[self.removed[0]] = at
 
+    @cython.inline
     @cfunc
+    @cython.exceptval(check=False)
     def _is_live(self, at: i64) -> cython.bint:
         return n.step_at(self.steps, at).flags & n.LIVE
 

@@ -149,6 +149,9 @@ cdef struct Reach:
     bint full, across
     i64 members
 
+cdef struct Line:  # What a segment's label says of a step.
+    i64 id, row, episode, stream, previous, flags, ended
+
 cdef struct Span:
     i64 first, size, end
 

@@ -60,22 +60,17 @@ def lay_out(
     return result
 
 
-def label_steps(table: Any, positions: Any, episodes: Any, previous: Any, flags: Any) -> None:
-    """Fill in some steps' episodes, their flags, and the ids of the steps before them."""
-    steps, at = n.view_of(table), n.ints(positions)
-    episode, before, flag = n.ints(episodes), n.ints(previous), n.ints(flags)
-    for i in range(n.size_of(positions)):
-        step = n.step_at(steps, at[i])
+def label_lines(index: Any, positions: cnp.ndarray) -> Any:
+    """A row for each step, with the lines of storage/labels.py. `ROW` is left to the caller."""
+    count = n.size_of(positions)
+    result = n.new_array(7 * count, cnp.NPY_INT64)
+    steps, known, at = n.view_of(index.steps), n.sorted_of(index.episodes), n.ints(positions)
+    lines = cython.cast(cython.pointer[n.Line], n.ints(result))
+    for i in range(count):
+        step, line = n.step_at(steps, at[i]), lines + i
+        episode = n.episode_at(known.table, max(n.find(known, step.episode), known.table.start))
         is_linked: cython.bint = step.before >= 0 and not step.flags & n.GAP_BEFORE
-        before[i] = n.id_at(steps, step.before) if is_linked else -1
-        episode[i], flag[i] = step.episode, step.flags
-
-
-def label_episodes(table: Any, ids: Any, streams: Any, endings: Any) -> None:
-    known, wanted, stream, ended = n.sorted_of(table), n.ints(ids), n.ints(streams), n.ints(endings)
-    record = known.table.start
-    for i in range(n.size_of(ids)):
-        if not i or wanted[i] != wanted[i - 1]:
-            record = max(n.find(known, wanted[i]), known.table.start)
-        episode = n.episode_at(known.table, record)
-        stream[i], ended[i] = episode.stream, episode.ended
+        line.id, line.episode, line.flags = step.id, step.episode, step.flags
+        line.previous = n.id_at(steps, step.before) if is_linked else -1
+        line.stream, line.ended = episode.stream, episode.ended
+    return result.reshape(count, 7)

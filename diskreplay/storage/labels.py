@@ -6,6 +6,8 @@ No read needs one. They let `verify` test the index, and `repair` rebuild one th
 import json
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from diskreplay.backends.backend import Backend, Bytes, MissingObject
 from diskreplay.batch import Array
 from diskreplay.storage import commit
@@ -29,8 +31,9 @@ def label_key(number: int) -> str:
 
 
 def encode(number: int, label: Label) -> list[Bytes]:
-    differences = label.steps.copy()
-    differences[:, 1:] -= label.steps[:, :-1]
+    steps, differences = label.steps, np.empty(label.steps.shape, np.int64)
+    differences[:, :1] = steps[:, :1]
+    np.subtract(steps[:, 1:], steps[:, :-1], out=differences[:, 1:])
     blobs = {"about": Blob(json.dumps(label.about).encode()), "steps": Blob(differences)}
     return commit.encode({"number": number, "base": number}, blobs).parts
 

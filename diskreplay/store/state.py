@@ -24,7 +24,7 @@ from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Catalog, Segment, bounded
 from diskreplay.storage.commit import FORMAT_VERSION, Blob, Commit, blaming
-from diskreplay.storage.labels import STREAM, Label
+from diskreplay.storage.labels import Label
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
 from diskreplay.storage.pages import Directory, PageFile, Shelf
@@ -304,17 +304,17 @@ class State:
                     self._check_index(thoroughly=is_fresh)
         self.is_torn = False
 
-    def label(self, ids: Array, rows: Array) -> Label:
-        """What a segment that holds these live steps at these rows says about itself."""
+    def label(self, positions: Array) -> Label:
+        """What a segment that holds these live steps says about itself, but for their rows."""
         assert self.schema is not None
-        steps = runs.label_steps(self.index, ids, rows)
+        lines = runs.label_lines(self.index, positions)
         about = {
             "store": self.uid,
             "config": self.config.to_json(),
             "schema": self.schema.to_json(),
-            "streams": self.stream_names.some(map(str, _distinct(steps[STREAM]))),
+            "streams": self.stream_names.some(runs.stream_keys(lines)),
         }
-        return Label(steps, about)
+        return Label(lines, about)
 
     def use_segment_rows(self, rows: int) -> None:
         self.catalog.segment_rows = rows
@@ -395,11 +395,6 @@ class State:
         self.tail.follow(self.schema)
         if commit.has("tail/slots"):
             self.tail.apply(commit)
-
-
-def _distinct(numbers: Array) -> list[int]:
-    """Quick where equal ones lie together."""
-    return np.unique(numbers[np.diff(numbers, prepend=-1) != 0]).tolist()
 
 
 def commit_weight(sizes: dict[str, tuple[int, int]], is_snapshot: bool) -> int:

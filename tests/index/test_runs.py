@@ -6,9 +6,15 @@ import numpy as np
 import pytest
 
 from diskreplay.index import records as r
-from diskreplay.index.runs import plan_segments
+from diskreplay.index.runs import label_lines, plan_segments
 from diskreplay.kernels.runs import successors_among
+from diskreplay.storage.labels import Label
 from tests.index.support import Twins
+
+
+def planned(index, positions, *others):
+    label = Label(label_lines(index, positions), {"streams": {}})
+    return plan_segments(label, successors_among(index.steps, positions), *others)
 
 
 def some_steps(seed):
@@ -36,7 +42,7 @@ def test_a_successor_is_the_very_next_step_of_the_episode(seed):
 @pytest.mark.parametrize("extra_rows", [False, True])
 def test_each_step_gets_one_row_and_its_successor_the_next(seed, extra_rows):
     index, positions, ids, following = some_steps(seed)
-    plans = plan_segments(index, positions, np.array(ids) + 1000, 8, extra_rows)
+    plans = planned(index, positions, np.array(ids) + 1000, 8, extra_rows)
     assert sorted(np.concatenate([plan[0] for plan in plans])) == ids
     for placed, sources, rows, ends in (plan[:4] for plan in plans):
         assert sources.tolist() == (placed + 1000).tolist()
@@ -50,5 +56,5 @@ def test_each_step_gets_one_row_and_its_successor_the_next(seed, extra_rows):
 def test_a_run_that_fills_a_segment_goes_on_in_the_next():
     twins = Twins()
     twins.offer([0, 1] * 4, [r.OPEN] * 8)
-    plans = plan_segments(twins.index, np.arange(8), np.arange(8), 4, True)
+    plans = planned(twins.index, np.arange(8), np.arange(8), 4, True)
     assert [ids.tolist() for ids, *_ in plans] == [[0, 2, 4], [6, 1], [3, 5, 7]]

@@ -1,7 +1,7 @@
 """Moving steps from the tail into segments, in the background."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -12,6 +12,7 @@ from diskreplay.batch import Array
 from diskreplay.codecs.frames import close_groups
 from diskreplay.errors import StorageError
 from diskreplay.index.runs import Alignment, plan_segments
+from diskreplay.kernels.runs import successors_among
 from diskreplay.native.threads import in_background, run_each
 from diskreplay.schema.field import held_bytes
 from diskreplay.schema.schema import Schema
@@ -41,11 +42,11 @@ class Sealer:
     def start(self) -> None:
         """Begin sealing the whole tail. The last seal must have been finished."""
         self._below_id = self._state.index.next_id
-        plans, columns = self._plan_tail()
+        write = self._tail_writing()
 
         def seal() -> None:
             try:
-                self._written = self.write(columns, plans)
+                self._written = write()
             except Exception as error:
                 self._faults.note(error)
 
@@ -64,8 +65,7 @@ class Sealer:
         if self._written is None:
             self._faults.raise_fatal()
             self._faults.latest = None
-            plans, columns = self._plan_tail()
-            self._written = self.write(columns, plans)
+            self._written = self._tail_writing()()
         self.install(self._written)
         self._state.unsealed_from = self._below_id
         self._thread = self._below_id = self._written = None
@@ -100,13 +100,7 @@ class Sealer:
 
     def plan(self, positions: Array, sources: Array, columns: Mapping[str, Array]) -> list[Plan]:
         """Lay out steps whose values are at `sources` in the columns."""
-        state, schema = self._state, self._state.require_schema()
-        for name in schema.lossy:
-            close_groups(columns[name][sources])
-        rows, paired = state.catalog.segment_rows, bool(schema.successors)
-        aligned = _alignment(schema, columns, sources)
-        plans = plan_segments(state.index, positions, sources, rows, paired, aligned)
-        return [plan._replace(label=state.label(plan.ids, plan.rows)) for plan in plans]
+        return self._planning(positions, sources, columns)()
 
     def write(self, columns: Mapping[str, Array], plans: list[Plan]) -> Written:
         """Write segments, all or none. Needs no lock."""
@@ -137,12 +131,24 @@ class Sealer:
             self._state.index.relocate(segment.number, plan.ids, plan.rows)
             self._state.is_dirty = True
 
-    def _plan_tail(self) -> tuple[list[Plan], Mapping[str, Array]]:
+    def _planning(
+        self, positions: Array, sources: Array, columns: Mapping[str, Array]
+    ) -> Callable[[], list[Plan]]:
+        """Copies what it needs of the index, so that the rest can be done without the lock."""
+        state, schema = self._state, self._state.require_schema()
+        for name in schema.lossy:
+            close_groups(columns[name][sources])
+        label, successors = state.label(positions), successors_among(state.index.steps, positions)
+        rows, paired = state.catalog.segment_rows, bool(schema.successors)
+        aligned = _alignment(schema, columns, sources)
+        return partial(plan_segments, label, successors, sources, rows, paired, aligned)
+
+    def _tail_writing(self) -> Callable[[], Written]:
         state = self._state
         assert state.tail is not None
-        positions = state.tail_positions(below_id=self._below_id)
-        slots = state.index.steps.column("row", positions) - TAIL
-        return self.plan(positions, slots, state.tail.columns), dict(state.tail.columns)
+        positions, columns = state.tail_positions(below_id=self._below_id), dict(state.tail.columns)
+        plan = self._planning(positions, state.index.steps.column("row", positions) - TAIL, columns)
+        return lambda: self.write(columns, plan())
 
 
 def _alignment(schema: Schema, columns: Mapping[str, Array], sources: Array) -> Alignment | None:
