@@ -117,7 +117,7 @@ def _repeated(value: Any, kind: str, count: int) -> Any:
 
 def _episode_metadata(files: list[Path], job: Job) -> Iterator[Any]:
     """It is in each episode's first row, which a filter may have removed since the export."""
-    previous = -1
+    previous = np.int64(-1)
     for batch in arrow.batches(files, [_EPISODE, _METADATA]):
         numbers = np.append(previous, arrow.to_numpy(_EPISODE, batch.column(_EPISODE)))
         for text in batch.column(_METADATA).take(np.flatnonzero(np.diff(numbers))).to_pylist():

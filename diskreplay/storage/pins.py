@@ -28,7 +28,7 @@ class Pins:
 
     def segments(self, numbers: Array) -> Array:
         """Which of some segments are pinned."""
-        return np.append(self._segments, 0).take(numbers, mode="clip") > 0
+        return np.append(self._segments, np.int32(0)).take(numbers, mode="clip") > 0
 
     def holds_commit(self, number: int) -> bool:
         """Chains with different bases never overlap, so the next checkpoint decides."""

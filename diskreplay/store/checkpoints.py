@@ -54,7 +54,8 @@ def unneeded_commits(state: State, numbers: Iterable[int], base: int) -> list[in
 
 def unneeded_segments(state: State) -> list[int]:
     listed = state.catalog.segments.numbers()
-    dead = listed[np.append(state.index.segments.all(), 0).take(listed, mode="clip") == 0]
+    counts = np.append(state.index.segments.all(), np.int32(0))
+    dead = listed[counts.take(listed, mode="clip") == 0]
     return dead[~state.pins.segments(dead)].tolist() if len(dead) else []
 
 
