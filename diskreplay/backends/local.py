@@ -31,7 +31,8 @@ from diskreplay.backends.backend import (
 )
 from diskreplay.batch import Array
 from diskreplay.errors import LockedError, StorageError, UsageError
-from diskreplay.native.maps import libc, map_file
+from diskreplay.kernels.files import read_ahead
+from diskreplay.native.maps import map_file
 from diskreplay.native.threads import run_each
 
 LOCK = "_log/lock"
@@ -42,6 +43,7 @@ _MOST_SYNCS = 64
 _GROUP_BYTES = 2**25
 _UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY
 _NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
+_WHOLE, _FOR_GOOD = np.array([[0, 2**62]]), Permit()
 
 _lockers: "weakref.WeakSet[LocalBackend]" = weakref.WeakSet()
 
@@ -78,10 +80,13 @@ class LocalBackend:
         """The disk starts on every range at once. Left to page faults, it would go one by one."""
         found = []
         for ranges in wanted:
-            with self._doing("read", ranges.key):
+            try:
                 content = map_file(self.path(ranges.key), random_access=True)
-            _read_ahead(content, ranges.bounds)
-            found.append(Mapped(content, np.array([[0, len(content)]]), b"", Permit()))
+            except OSError:
+                with self._doing("read", ranges.key):
+                    raise
+            read_ahead(content, ranges.bounds)
+            found.append(Mapped(content, _WHOLE, b"", _FOR_GOOD))
         return found
 
     def hold(self, wanted: Sequence[Ranges], is_lasting: bool) -> Hold:
@@ -367,15 +372,6 @@ def sync_name(path: str) -> None:
     """Make a new name durable, unless the folder that holds it is closed to listing."""
     with suppress(PermissionError):
         _sync_folder(os.path.dirname(path))
-
-
-def _read_ahead(content: Array, bounds: Array) -> None:
-    address, end = content.ctypes.data, 0
-    for start, stop in bounds.tolist():
-        start, stop = max(start - start % mmap.PAGESIZE, end), min(stop, len(content))
-        if start < stop:
-            libc.madvise(address + start, stop - start, mmap.MADV_WILLNEED)
-            end = stop + -stop % mmap.PAGESIZE
 
 
 def _open_in_place(path: str, flags: int) -> int:

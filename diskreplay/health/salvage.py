@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -104,7 +105,7 @@ def decode(spec: ArraySpec, listed: Shard, content: Array | None, keep: bool) ->
     content, problem = (np.zeros(0, np.uint8), MISSING) if content is None else (content, None)
     try:
         shard.verify_shard("", spec, listed, content)
-        spans = shard.read_index("", spec, listed, content).tolist()
+        spans = _spans(spec, listed, content)
     except CorruptionError as error:
         problem, spans = problem or problem_in(error), _surviving_spans(spec, listed, content)
     rows = shard.blank_rows(spec, len(spans) * spec.chunk_rows) if keep else None
@@ -124,14 +125,19 @@ def own_listing(spec: ArraySpec, number: int, content: Array) -> Shard:
     return Shard(number, len(content), bytes(content[start - DIGEST_BYTES : start]).hex())
 
 
+def _spans(spec: ArraySpec, listed: Shard, content: Array) -> list[list[int]]:
+    """Each chunk's start and size."""
+    return [[a, b - a] for a, b in pairwise(shard.read_edges("", spec, listed, content).tolist())]
+
+
 def _surviving_spans(spec: ArraySpec, listed: Shard, content: Array) -> list[list[int]]:
     """Where a damaged shard's chunks should be. Each still has to pass its own checksum."""
     with suppress(CorruptionError):
-        return shard.read_index("", spec, listed, content).tolist()
+        return _spans(spec, listed, content)
     start, own = shard.body_start(spec), own_listing(spec, listed.number, content)
     if hashlib.sha256(content[start:].data).hexdigest() != listed.digest:
         with suppress(CorruptionError):
-            shard.read_index("", spec, own, content)
+            _spans(spec, own, content)
             return []  # Another shard has taken its place: good chunks, but not ours.
     spans: list[list[int]] = []
     while start < len(content) and len(spans) < spec.chunks_per_shard:

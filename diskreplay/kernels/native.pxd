@@ -4,6 +4,8 @@ cimport numpy as cnp
 from cpython.pystate cimport PyThreadState
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
+from posix.mman cimport MADV_WILLNEED, madvise
+from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 ctypedef int64_t i64
 ctypedef uint64_t u64
@@ -123,6 +125,12 @@ cdef inline void prefetch_span(const u8* start, i64 size) noexcept nogil:
     for offset in range(0, min(size, 4096), 64):
         prefetch(start + offset)
     prefetch(start + size - 1)
+
+cdef inline void read_soon(Bytes start, i64 size) noexcept nogil:
+    """Have the system start to read part of a mapped file."""
+    cdef i64 slack = <i64>start % sysconf(_SC_PAGESIZE)
+    if size > 0:
+        madvise(start - slack, slack + size, MADV_WILLNEED)
 
 # A read lists *stretches*: consecutive rows of one chunk, and the address that they go to.
 

@@ -14,9 +14,7 @@ from cython.cimports.diskreplay.kernels.native import (
     i64,
 )
 from cython.cimports.libc.string import memset
-from cython.cimports.posix.mman import MADV_WILLNEED, madvise
 from cython.cimports.posix.resource import RUSAGE_SELF, getrusage, rusage
-from cython.cimports.posix.unistd import _SC_PAGESIZE, sysconf
 
 cnp.import_array()
 
@@ -100,8 +98,8 @@ class Column:
             self._tail_slots = len(tail[0])
             self._tail_rows[0], self._tail_rows[1] = n.bytes_of(tail[0]), n.bytes_of(tail[-1])
 
-    def point_at(self, number: i64, content: Any, edges: Any, is_present: Any) -> None:
-        """Read a shard from this map, in which some chunks are present."""
+    def point_at(self, number: i64, content: Any, edges: Any, bounds: Any) -> None:
+        """Read a shard from this map, in which the chunks within some `bounds` are present."""
         if number >= self._shard_count:
             count = number + number // 8 + 64
             table = n.new_array(count * cython.sizeof(Shard), cnp.NPY_UINT8)
@@ -110,8 +108,14 @@ class Column:
                 table[: len(self._table)] = self._table
             self._table, self._shard_count = table, count
             self._shards = cast(cython.pointer[Shard], n.bytes_of(table))
-        self._owners[number] = content, edges, is_present
-        shard = Shard(n.bytes_of(content), len(edges) - 1, n.ints(edges), n.bytes_of(is_present))
+        states, bounds = n.new_array(len(edges) - 1, cnp.NPY_UINT8), n.as_ints(bounds)
+        shard = Shard(n.bytes_of(content), len(states), n.ints(edges), n.bytes_of(states))
+        bound, last = n.ints(bounds), n.ints(bounds) + n.size_of(bounds)
+        for chunk in range(shard.chunks):
+            while bound < last and bound[1] < shard.edges[chunk + 1]:
+                bound += 2
+            shard.states[chunk] = bound < last and bound[0] <= shard.edges[chunk]
+        self._owners[number] = content, edges, states
         self._shards[number] = shard
 
     def forget(self, number: i64) -> None:
@@ -286,16 +290,6 @@ def _copy_rows(given: n.Pointer, thread: i64, lo: i64, hi: i64) -> cython.void:
     job = cast(cython.pointer[Copy], given)
     if not cast(Column, job.column)._copy_rows(job.refs, job.target, lo, hi):  # noqa: SLF001
         job.has_failed = True
-
-
-def advise(chunks: cnp.ndarray) -> None:
-    """Have the system start reading every chunk, so that the disk works on all at once."""
-    first, count, page = cast(n.Chunks, n.ints(chunks)), len(chunks), sysconf(_SC_PAGESIZE)
-    thread = n.release_gil(True)
-    for chunk in first[:count]:
-        slack = chunk.address % page
-        madvise(cast(Bytes, chunk.address - slack), slack + chunk.size + n.CRC_BYTES, MADV_WILLNEED)
-    n.restore_gil(thread)
 
 
 @cython.cclass

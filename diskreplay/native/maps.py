@@ -7,14 +7,13 @@ import mmap
 import os
 import sys
 import tempfile
-import weakref
 from types import SimpleNamespace
 from typing import BinaryIO
 
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import OutOfMemory
+from diskreplay.kernels.files import map_descriptor, map_failure, owning
 
 # Below this size an array is not worth a file.
 HEAP_LIMIT = 8 * 2**20
@@ -29,36 +28,13 @@ _MAY_MOVE = _CLOSE_ON_EXEC = 1
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_int64]
-libc.munmap.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
-
-
-class _Region:
-    """Owns a mapping until the last array over it is gone."""
-
-    def __init__(self, address: int, size: int, writable: bool) -> None:
-        self.__array_interface__ = {
-            "data": (address, not writable),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-        weakref.finalize(self, libc.munmap, address, size).atexit = False
 
 
 def map_file(path: str, random_access: bool = False) -> Array:
     """A file's bytes, read-only."""
     with open(path, "rb", buffering=0) as file:
-        return map_descriptor(file.fileno(), os.fstat(file.fileno()).st_size, random_access)
-
-
-def map_descriptor(file: int, size: int, random_access: bool) -> Array:
-    if size == 0:
-        return np.zeros(0, np.uint8)
-    address = _mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, file, 0)
-    if random_access:
-        libc.madvise(address, size, mmap.MADV_RANDOM)
-    return np.asarray(_Region(address, size, False))
+        return map_descriptor(file.fileno(), file.seek(0, os.SEEK_END), random_access)
 
 
 def sparse_bytes(size: int) -> Array:
@@ -66,7 +42,7 @@ def sparse_bytes(size: int) -> Array:
     address = _mmap(0, size, _READ_WRITE, _ANONYMOUS, -1, 0)
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         libc.madvise(address, size, mmap.MADV_NOHUGEPAGE)
-    return np.asarray(_Region(address, size, True))
+    return owning(address, size, True)
 
 
 def zero_bytes(size: int) -> Array:
@@ -98,7 +74,7 @@ def map_again(mapped: Array, size: int) -> Array:
 def _owned(address: int, size: int) -> Array:
     """A new, writable map of a file, which is read at random."""
     libc.madvise(address, size, mmap.MADV_RANDOM)
-    return np.asarray(_Region(address, size, True))
+    return owning(address, size, True)
 
 
 def release(memory: Array, is_file: bool = False) -> None:
@@ -123,7 +99,7 @@ def scratch_bytes(folder: str | None, size: int) -> Array:
             address = _mmap(0, size, _READ_WRITE, mmap.MAP_SHARED, file.fileno(), 0)
     except OSError:
         return np.zeros(size, np.uint8)
-    return np.asarray(_Region(address, size, True))
+    return owning(address, size, True)
 
 
 def zero_array(shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Array:
@@ -144,7 +120,5 @@ def bytes_at(address: int, shape: tuple[int, ...]) -> Array:
 def _mmap(address: int, size: int, protection: int, flags: int, file: int, offset: int) -> int:
     result = libc.mmap(address, size, protection, flags, file, offset)
     if result == -1:
-        number = ctypes.get_errno()
-        kind = OutOfMemory if number == errno.ENOMEM else OSError
-        raise kind(number, f"could not map {size:,} bytes: {os.strerror(number)}")
+        raise map_failure(ctypes.get_errno(), size)
     return result

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,7 @@ class MappedArray(Column):
         super().__init__(spec, tail)
         self.spec = spec
         self.held: dict[int, _Held] = {}
+        self.head = np.array([[0, shard.body_start(spec)]])
         _arrays.add(self)
 
     def shards_of(self, stretches: Array) -> list[int]:
@@ -47,12 +49,7 @@ class MappedArray(Column):
 
     def enter(self, number: int, mapped: Mapped) -> None:
         held = self.held[number]
-        is_present = np.zeros(len(held.edges) - 1, np.uint8)
-        firsts = held.edges.searchsorted(mapped.bounds[:, 0]).tolist()
-        ends = held.edges.searchsorted(mapped.bounds[:, 1], "right").tolist()
-        for first, end in zip(firsts, ends, strict=True):
-            is_present[first : max(end - 1, 0)] = True
-        self.point_at(number, mapped.content, held.edges, is_present)
+        self.point_at(number, mapped.content, held.edges, mapped.bounds)
         held.mapped = mapped
 
     def unmap(self, number: int) -> None:
@@ -176,7 +173,7 @@ class Mapper:
 
     def _wanted(self, job: Job, number: int) -> Ranges:
         spec, held = job.array.spec, job.array.held.get(number)
-        head = self._head(spec, number)
+        head = self._head(job.array, number)
         if held is None:
             return head
         rows, first = job.stretches[:, ROW], number * spec.shard_rows
@@ -192,22 +189,21 @@ class Mapper:
             runs = runs[is_edge].reshape(-1, 2)
         return head._replace(bounds=held.edges[runs])
 
-    def _head(self, spec: ArraySpec, number: int) -> Ranges:
-        listed = self._catalog.shard(spec.path, number)
+    def _head(self, array: MappedArray, number: int) -> Ranges:
+        spec, listed = array.spec, self._catalog.shard(array.spec.path, number)
         if listed.size <= shard.body_start(spec):
-            name = f"{self._backend.url}/{spec.key(number)}"
+            name = self._name(array, number)
             raise CorruptionError(f"{name} is damaged: it is listed with no room for a chunk")
-        bounds = np.array([[0, shard.body_start(spec)]])
         reuse = Reuse.OFTEN if spec.path in self._small else Reuse.USUAL
-        return Ranges(spec.key(number), listed.digest, listed.size, bounds, reuse)
+        return Ranges(spec.key(number), listed.digest, listed.size, array.head, reuse)
 
     def _enter(self, array: MappedArray, number: int, mapped: Mapped) -> None:
         """Only a shard's head ties it to its commit, so the rest must be of the same version."""
         name, listed = self._name(array, number), self._catalog.shard(array.spec.path, number)
         shard.check_size(name, listed, len(mapped.content))
         if number not in array.held:
-            index = shard.read_index(name, array.spec, listed, mapped.content)
-            array.held[number] = _Held(np.append(index[:, 0], listed.size), mapped.version)
+            edges = shard.read_edges(name, array.spec, listed, mapped.content)
+            array.held[number] = _Held(edges, mapped.version)
         elif mapped.version != array.held[number].version:
             raise CorruptionError(f"{name} is damaged: it was replaced while it was being read")
         array.enter(number, mapped)
@@ -216,7 +212,7 @@ class Mapper:
 
     def _doubt(self, array: MappedArray, number: int, error: CorruptionError) -> None:
         """The damage may be in a cached copy alone, so each read starts a shard afresh once."""
-        head = self._head(array.spec, number)
+        head = self._head(array, number)
         array.drop(number)
         self._backend.forget(head)
         if head.key in self._doubted:
@@ -228,9 +224,10 @@ class Mapper:
         if excess <= 0:
             return
         needed = {array: set(array.shards_of(stretches)) for array, stretches in jobs}
-        for array in sorted(self.arrays.values(), key=lambda array: -len(array.held)):
-            spare = [number for number in array.held if number not in needed.get(array, ())]
-            for number in spare[: max(excess, 0)]:
+        by_count = sorted(self.arrays.values(), key=lambda array: len(array.held))
+        for others, array in enumerate(by_count):
+            spare = filterfalse(needed.get(array, set()).__contains__, array.held)
+            for number in list(islice(spare, -(-excess // (len(by_count) - others)))):
                 array.drop(number)
                 excess -= 1
 

@@ -15,7 +15,8 @@ from diskreplay.backends.backend import Backend, Hold
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import LossyCodec, Target
 from diskreplay.errors import CorruptionError
-from diskreplay.kernels.rows import PIECE_BYTES, Gatherer, advise, new_values
+from diskreplay.kernels.files import read_chunks_ahead
+from diskreplay.kernels.rows import PIECE_BYTES, Gatherer, new_values
 from diskreplay.native.threads import core_count
 from diskreplay.schema.casts import value_bytes
 from diskreplay.schema.field import is_lossy, varies
@@ -201,7 +202,7 @@ class RowReader(Gatherer):
                 if not is_mapped:
                     self._mapper.map(part)
                 for array, stretches in part if self.is_cold else ():
-                    advise(array.chunks(stretches)[0])
+                    read_chunks_ahead(array.chunks(stretches)[0])
                 for job in part:
                     while (row := decode(job)) >= 0:
                         self._mapper.doubt_chunk(job.array, row)

@@ -14,6 +14,7 @@ import numpy as np
 from diskreplay.backends.backend import Bytes
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
+from diskreplay.kernels.files import chunk_edges, is_intact
 from diskreplay.native import maps
 from diskreplay.storage.array import ArraySpec
 
@@ -54,23 +55,17 @@ def encode_shard(spec: ArraySpec, rows: Array) -> tuple[list[Bytes], int, str]:
     return parts, body_start(spec) + int(sizes.sum()), digest.hexdigest()
 
 
-def read_index(name: str, spec: ArraySpec, shard: Shard, start: Bytes) -> Array:
-    """The verified (offset, size) of each chunk present, from a shard's first bytes."""
-    head = bytes(start[: body_start(spec)])
-    if len(head) != body_start(spec) or not _crc_holds(head[:-DIGEST_BYTES]):
+def read_edges(name: str, spec: ArraySpec, shard: Shard, content: Array) -> Array:
+    """Where each chunk begins and the last one ends, verified, from a shard's first bytes."""
+    first = body_start(spec)
+    if len(content) < first or not is_intact(content[: first - DIGEST_BYTES]):
         raise CorruptionError(f"{name} is damaged: its index fails its checksum")
-    if head[-DIGEST_BYTES:].hex() != shard.digest:
+    if content[first - DIGEST_BYTES : first].data.hex() != shard.digest:
         raise CorruptionError(f"{name} is damaged: it is not the shard that was committed")
-    index = np.frombuffer(head, "<i8", 2 * spec.chunks_per_shard).reshape(-1, 2)
-    index = index[: np.count_nonzero(index[:, 0] != -1)]
-    offsets, sizes = index.T
-    fits = (sizes > CRC_BYTES) & (sizes <= shard.size)
-    if not spec.codec.compresses:
-        fits &= sizes == spec.chunk_bytes + CRC_BYTES
-    ends = body_start(spec) + np.cumsum(sizes)
-    if not (len(index) and fits.all() and ends[-1] == shard.size and all(offsets == ends - sizes)):
+    raw_size = 0 if spec.codec.compresses else spec.chunk_bytes + CRC_BYTES
+    if (edges := chunk_edges(content, spec.chunks_per_shard, first, shard.size, raw_size)) is None:
         raise CorruptionError(f"{name} is damaged: its index does not match its size")
-    return index
+    return edges
 
 
 def blank_rows(spec: ArraySpec, count: int) -> Array:
@@ -89,16 +84,15 @@ def decode_chunk(
     spec: ArraySpec, stored: Array, rows: Iterable[int] | None = None, out: Array | None = None
 ) -> Array | None:
     """A verified chunk in which at least `rows` are filled, or None if it is damaged."""
-    content = stored.tobytes()
     out = np.empty((spec.chunk_rows, *spec.shape), spec.dtype) if out is None else out
-    is_intact = _crc_holds(content) and spec.codec.decode(content[:-CRC_BYTES], out, rows)
-    return out if is_intact else None
+    is_sound = is_intact(stored) and spec.codec.decode(stored[:-CRC_BYTES].tobytes(), out, rows)
+    return out if is_sound else None
 
 
 def verify_shard(name: str, spec: ArraySpec, shard: Shard, content: Array) -> None:
     """Check every byte of a shard against its commit."""
     check_size(name, shard, len(content))
-    read_index(name, spec, shard, content)
+    read_edges(name, spec, shard, content)
     if hashlib.sha256(content[body_start(spec) :].data).hexdigest() != shard.digest:
         raise CorruptionError(f"{name} is damaged: it fails its checksum")
 
@@ -114,11 +108,6 @@ def damaged_chunk(name: str, number: int) -> CorruptionError:
 
 def _with_crc(content: bytes) -> bytes:
     return content + google_crc32c.value(content).to_bytes(CRC_BYTES, "little")
-
-
-def _crc_holds(stored: bytes) -> bool:
-    crc = int.from_bytes(stored[-CRC_BYTES:], "little")
-    return len(stored) > CRC_BYTES and google_crc32c.value(stored[:-CRC_BYTES]) == crc
 
 
 def encode_chunks(spec: ArraySpec, rows: Array) -> tuple[Bytes, Array]:

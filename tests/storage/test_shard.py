@@ -25,8 +25,8 @@ def encoded(spec, rows=ROWS):
 
 def read(spec, listed, content):
     """Each chunk's rows, or None if it is damaged."""
-    index = shard.read_index("x/c.0", spec, listed, content)
-    return [shard.decode_chunk(spec, content[at : at + size]) for at, size in index]
+    edges = shard.read_edges("x/c.0", spec, listed, content)
+    return [shard.decode_chunk(spec, chunk) for chunk in np.split(content, edges)[1:-1]]
 
 
 def test_the_bytes_are_those_that_the_format_specifies():

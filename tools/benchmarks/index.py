@@ -87,12 +87,19 @@ def opening(options: argparse.Namespace) -> None:
 
 
 def later(options: argparse.Namespace) -> None:
-    """Nearly every step of these batches needs a page that is not loaded yet."""
+    """Nearly every step of these batches needs a page that is not loaded, or a shard."""
+    shards = recordings.FOLDER / f"shards-{options.steps // 2}"
+    if not shards.exists():
+        with recordings.workspace() as folder:
+            job("shards", written := Path(folder, "store"), options.steps // 2)
+            written.rename(shards)
     rows = []
-    for release in filter(None, (recordings.ROOT, options.against)):
-        found = job("read", store(options.steps), "r", 200, release=release)
-        rows.append([release.name, duration(found["first"]), duration(found["later"])])
-    print_table([f"{options.steps:,} steps", "First batch", "Batches 100 to 200"], rows)
+    for path in store(options.steps), shards:
+        for release in filter(None, (recordings.ROOT, options.against)):
+            job("read", path, "r", 200, release=release)  # Both find the page cache warm.
+            found = job("read", path, "r", 200, release=release)
+            rows.append([path.name, release.name, *map(duration, (found["first"], found["later"]))])
+    print_table(["Store", "Release", "First batch", "Batches 100 to 200"], rows)
 
 
 def pauses(options: argparse.Namespace) -> None:

@@ -73,6 +73,16 @@ def write(path: str, count: str, capacity: str = "") -> dict[str, float]:
     return {"seconds": time.perf_counter() - start, "cpu": time.process_time() - cpu}
 
 
+def write_shards(path: str, count: str) -> dict[str, float]:
+    """As many files as so many Atari steps take: five fields, in segments of 8,192 rows."""
+    with dr.open(path, "x", cache="1MB") as buffer:
+        for start in range(0, int(count), PIECE):
+            steps = steps_at(ids := np.arange(start, start + PIECE))
+            flags = {"reward": np.zeros(PIECE, np.float32)}
+            buffer.extend(steps | flags | {"frame": np.zeros((PIECE, 138), np.uint8)})
+    return {}
+
+
 def read(path: str, mode: str, later: str = "0") -> dict[str, float]:
     """Open and draw a batch. Then draw `later` ones, and time the last hundred."""
     warm_up()
@@ -125,7 +135,7 @@ def main() -> None:
             time.sleep(0.05)
 
     threading.Thread(target=watch, daemon=True).start()
-    jobs: dict[str, Any] = {"write": write, "read": read, "train": train}
+    jobs: dict[str, Any] = {"write": write, "shards": write_shards, "read": read, "train": train}
     result = jobs[sys.argv[1]](*sys.argv[2:])
     print(json.dumps(result | {"heap": max(peak[0], heap_bytes())}), flush=True)
     os._exit(0)  # A writer that has only drawn leaves the store as it was, for the next run.

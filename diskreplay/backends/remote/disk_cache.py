@@ -28,6 +28,7 @@ from diskreplay.backends.backend import Bytes, Mapped, Permit, Ranges
 from diskreplay.backends.remote.watcher import watcher
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.kernels.files import map_descriptor
 from diskreplay.native import maps
 
 BLOCK_BYTES = 2**18
@@ -88,7 +89,7 @@ class DiskCache:
                 if _covers(flags, wanted):
                     is_there = np.frombuffer(b"\0" + flags + b"\0", np.uint8) == 1
                     edges = np.minimum(np.flatnonzero(np.diff(is_there)) * BLOCK_BYTES, wanted.size)
-                    content = maps.map_descriptor(file, wanted.size, random_access=True)
+                    content = map_descriptor(file, wanted.size, random_access=True)
                     self._mapped[name] = permit
                     return Mapped(content, edges.reshape(-1, 2), version, permit)
         return None
