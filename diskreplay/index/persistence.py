@@ -83,15 +83,6 @@ def apply(index: Index, commit: Commit, schema: Schema | None) -> None:
     index.priorities.adopt_masses(header.masses)
 
 
-def apply_table(table: Table, commit: Commit) -> Applied:
-    """Follow a commit in one table, whose positions it has not moved."""
-    with blaming(commit):
-        header = commit.header["index"]
-        count, start = header["tables"].get(table.name, 0), header.get("paged", {}).get(table.name)
-        start = None if start is None else bounded("a start", start, count)
-    return table.apply(commit, count, start)
-
-
 def generation_of(commit: Commit, name: str) -> int:
     with blaming(commit):
         generations = commit.header["index"].get("generations", {})
@@ -116,7 +107,11 @@ def _reset_tables(index: Index, commit: Commit) -> None:
 def _apply_table(table: Table, commit: Commit) -> Applied:
     if (kept := table.kept_by(commit)) is not None:
         table.keep(kept)
-    return apply_table(table, commit)
+    with blaming(commit):
+        header = commit.header["index"]
+        count, start = header["tables"].get(table.name, 0), header.get("paged", {}).get(table.name)
+        start = None if start is None else bounded("a start", start, count)
+    return table.apply(commit, count, start)
 
 
 def _follow_in_tree(index: Index, changes: dict[Table, Applied]) -> None:

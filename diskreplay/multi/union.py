@@ -199,11 +199,6 @@ class Union(Population):
             tables.append(table | {"id": tagged(number, table["id"]), "store": store})
         return {name: np.concatenate([table[name] for table in tables]) for name in _COLUMNS}
 
-    def episode_places(self, records: Array) -> Array:
-        pieces = split(records)
-        places = [tagged(n, self.parts[n].episode_places(own)) for n, _, own in pieces]
-        return np.concatenate([records[:0], *places])
-
     def choose(self, request: Any, n: int, beta: Any) -> Any:
         return Draw(self, request, n, beta)
 

@@ -176,10 +176,6 @@ class Population(ABC):
     @abstractmethod
     def episode_table(self) -> dict[str, Array]: ...
 
-    @abstractmethod
-    def episode_places(self, records: Array) -> Array:
-        """The steps of some episodes, one episode after another."""
-
     # Delivering
 
     @abstractmethod

@@ -105,4 +105,4 @@ class WholeEpisodes:
         episodes = population.episodes(chosen, lambda part, own: part.read_episode(own))
         for episode in episodes:
             episode.weights = np.ones(episode.size, np.float32)
-        return episodes, population.episode_places(chosen)
+        return episodes, population.find(np.concatenate([each.ids for each in episodes]))

@@ -58,7 +58,7 @@ def choose_episodes(population: Population, n: int) -> Array:
         drawn = records[integers(population.draws.generator, 0, len(records), n - len(chosen))]
         if quota is None:
             return np.append(chosen, drawn)
-        fits = np.array([quota.claim(population.episode_places(one)) for one in drawn[:, None]])
+        fits = np.array([quota.claim(quota.index.episode_positions(one)) for one in drawn[:, None]])
         chosen, records = np.append(chosen, drawn[fits]), np.setdiff1d(records, drawn[~fits])
         if not len(records):
             raise NotEnoughData(
@@ -79,7 +79,7 @@ def _proposed_episodes(population: Population, n: int) -> Array:
         ids = integers(population.draws.generator, span.start, span.stop, count)
         records = index.find_episodes(ids)
         for record in records[are_whole(index, scope, records), None]:
-            if quota is None or quota.claim(population.episode_places(record)):
+            if quota is None or quota.claim(index.episode_positions(record)):
                 chosen += record.tolist()
             if len(chosen) == n:
                 return np.array(chosen)

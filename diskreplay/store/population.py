@@ -174,9 +174,8 @@ class StorePopulation(Population):
         return [steps.ids[steps.flags & r.LIVE != 0] for steps in map(index.describe, parts)]
 
     def allow(self, reach: Reach) -> None:
-        if (reach.back or reach.ahead) and getattr(
-            self.state.config.eviction, "unit", ""
-        ) == "step":
+        keeps_steps = getattr(self.state.config.eviction, "unit", "") == "step"
+        if keeps_steps and (reach.back or reach.ahead):
             raise UsageError(
                 "Reservoir(unit='step') keeps scattered steps, so it has no windows, sequences or "
                 "episodes to draw; use Reservoir(unit='episode')"
@@ -282,9 +281,6 @@ class StorePopulation(Population):
             "metadata": metadata,
         }
 
-    def episode_places(self, records: Array) -> Array:
-        return self.index.episode_positions(records)
-
     def look_up_episode(self, record: int, fields: Fields, is_scan: bool) -> Episode:
         """Read one through the hot cache, unless for a scan of a whole store."""
         hot = self.for_connector or self._view is not None or not is_scan
@@ -297,10 +293,8 @@ class StorePopulation(Population):
         plan = self.plan(Reading(fields=checked_fields(fields)))
         positions = index.episode_positions(np.array([record]))
         episode = plan.read(index, positions, rows.read_hot if hot else rows.read, Episode)
-        entry, flags = (
-            index.episodes.span(record, record + 1)[0],
-            index.steps.column("flags", positions),
-        )
+        entry = index.episodes.span(record, record + 1)[0]
+        flags = index.steps.column("flags", positions)
         episode.id, episode.ended = int(entry["id"]), r.ENDINGS[entry["ended"]]
         episode.metadata = self.state.metadata_of(episode.id)
         episode.gaps = np.flatnonzero(flags[1:] & r.GAP_BEFORE) + 1

@@ -78,18 +78,20 @@ def test_draws_do_not_depend_on_what_was_kept_from_earlier_ones(kind, sampler, p
                 assert view.ids().tolist() == fresh.ids().tolist()
 
 
-def test_the_whole_store_keeps_its_groups_as_steps_come_and_go(path):
+@pytest.mark.parametrize("view", [None, {"last": 60}, {"where": "length>2", "last": 90}], ids=str)
+def test_a_store_or_a_view_keeps_its_groups_as_steps_come_and_go(view, path):
     random = np.random.default_rng(1)
     with dr.open(path, capacity=150, schema=SCHEMA, flush_every=None, seed=0) as buffer:
         add(buffer, random, 40)
+        source = buffer.view(**view) if view else buffer
         for turn in range(150):
             change(buffer, random)
             if turn % 7 == 0:
                 buffer.flush()
-            ids = buffer.ids()
+            ids = source.ids()
             for by, values in (("group", ids // 5 % 40), ("label", buffer.get(ids)["label"])):
                 for n in (2, len(set(values))):
-                    batch = buffer.sample_groups(n, by)
+                    batch = source.sample_groups(n, by)
                     assert len(set(batch[by][:, 0])) == n
                     for row, value in zip(batch.ids, batch[by][:, 0], strict=True):
                         assert row[row >= 0].tolist() == ids[values == value].tolist()

@@ -123,6 +123,7 @@ def test_episodes_are_those_with_a_step_here(check):
         assert population.translate(ids, StorePopulation.find_episodes).tolist() == records.tolist()
         assert [each.gaps.tolist() for each in episodes if len(each.gaps)] == [[2]]
         whole = population.gather(lambda part: part.episode_records(whole=True))
-        assert np.isin(population.episode_places(whole[:1]), places).all()
+        for each in population.episodes(whole, StorePopulation.read_episode):
+            assert np.isin(population.find(each.ids), places).all()
 
     check(test)
