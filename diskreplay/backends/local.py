@@ -3,7 +3,6 @@
 import builtins
 import errno
 import fcntl
-import mmap
 import os
 import resource
 import socket

@@ -14,11 +14,13 @@ from cython.cimports import numpy as cnp
 from cython.cimports.diskreplay.kernels import native as n
 from cython.cimports.diskreplay.kernels.native import (
     Bytes,
+    Chunk,
     Job,
     Layout,
     Space,
     i64,
 )
+from cython.cimports.libc.stdlib import free, malloc
 from cython.cimports.libc.string import memcpy, memmove
 
 cnp.import_array()
@@ -163,12 +165,10 @@ def _scatter(layout: Layout, plain: Bytes, stretches: n.Stretches, count: i64) -
 @cfunc
 @nogil
 @cython.exceptval(check=False)
-def _unpack(
-    layout: Layout, space: Space, stored: Bytes, size: i64, stretches: n.Stretches, count: i64
+def _fill(
+    layout: Layout, space: Space, plain: Bytes, size: i64, stretches: n.Stretches, count: i64
 ) -> cython.bint:
-    plain = stored
-    if layout.kind != 0:
-        plain, size = space.plain, _zstd(_decompress, space, space.plain, layout.size, stored, size)
+    """From a chunk's rows or its listing."""
     if layout.kind == 2 and 0 < size < layout.size:
         if layout.rows * count <= _FEW_ROWS:
             return _apply_changes(layout, plain, size, stretches, count)
@@ -185,15 +185,47 @@ def _unpack(
 @cfunc
 @nogil
 @cython.exceptval(check=False)
+def _unpack(layout: Layout, space: Space, chunk: Chunk, stretches: n.Stretches) -> cython.bint:
+    plain, size = cast(Bytes, chunk.address), chunk.size
+    if layout.kind != 0:
+        plain, size = space.plain, _zstd(_decompress, space, space.plain, layout.size, plain, size)
+    if chunk.kept and 0 < size < layout.size // 4:
+        _keep(chunk.kept, plain, size)
+    return _fill(layout, space, plain, size, stretches, chunk.hi - chunk.lo)
+
+
+@cfunc
+@nogil
+@cython.exceptval(check=False)
+def _keep(kept: cython.pointer[n.Kept], listing: Bytes, size: i64) -> cython.void:
+    """Most of a delta chunk's time goes to zstd. A scan reads a chunk twice at most."""
+    kept.reads += 1
+    if kept.reads > 2 and kept.budget[0] + size <= kept.budget[1]:
+        copy = cast(n.Ints, malloc(8 + size))
+        if copy:
+            copy[0] = size
+            memcpy(copy + 1, listing, size)
+            if n.swap_atomically(cython.address(kept.listing), cython.NULL, copy):
+                n.add_atomically(kept.budget, size)
+            else:
+                free(copy)
+
+
+@cfunc
+@nogil
+@cython.exceptval(check=False)
 def _decode(given: n.Pointer, thread: i64, lo: i64, hi: i64) -> cython.void:
     job = cast(cython.pointer[Job], given)
+    layout, space = job.layout, job.spaces[thread]
     for chunk in job.chunks[lo:hi]:
-        stored, stretches = cast(Bytes, chunk.address), job.stretches + chunk.lo
-        space, count = job.spaces[thread], chunk.hi - chunk.lo
-        if not (
-            n.is_intact(stored, chunk.size)
-            and _unpack(job.layout, space, stored, chunk.size, stretches, count)
-        ):
+        stretches, count = job.stretches + chunk.lo, chunk.hi - chunk.lo
+        listing: n.Ints = chunk.kept.listing if chunk.kept else cython.NULL
+        if listing:
+            is_sound = _fill(layout, space, cast(Bytes, listing + 1), listing[0], stretches, count)
+        else:
+            is_sound = n.is_intact(cast(Bytes, chunk.address), chunk.size)
+            is_sound = is_sound and _unpack(layout, space, chunk, stretches)
+        if not is_sound:
             job.damaged = stretches[0].row
 
 
@@ -209,6 +241,10 @@ class Format:
         first = cython.NULL if reference is None else n.bytes_of(reference)
         self.layout = Layout(kind, rows, row_bytes, rows * row_bytes, first)
         self._reference = reference
+
+    @property
+    def has_listings(self) -> cython.bint:
+        return self.layout.kind == 2
 
     @property
     def room(self) -> i64:
@@ -248,7 +284,8 @@ class Format:
             self.layout.rows,
             cast(i64, n.bytes_of(out)),
         )
-        is_sound = _unpack(self.layout, space, cast(Bytes, stored), len(stored), whole, 1)
+        chunk = Chunk(cast(i64, cast(Bytes, stored)), len(stored), 0, 1, cython.NULL)
+        is_sound = _unpack(self.layout, space, chunk, whole)
         _spare_contexts[True].extend(kept[::2])
         return is_sound
 

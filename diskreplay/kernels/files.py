@@ -16,7 +16,6 @@ from diskreplay.errors import OutOfMemory
 cnp.import_array()
 
 
-
 @cython.final
 @cython.cclass
 class _Region:

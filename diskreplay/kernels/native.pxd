@@ -29,6 +29,8 @@ cdef extern from "native.h" nogil:
     void store(void* target, u64 value, size_t size)
     void transpose_square(const u8* source, i64 source_step, u8* target, i64 target_step)
     uint32_t crc32c(const u8* content, i64 size)
+    i64 add_atomically "__sync_add_and_fetch"(i64* total, i64 change)
+    bint swap_atomically "__sync_bool_compare_and_swap"(Ints* place, Ints old, Ints new)
     void in_parallel(Work work, void* job, i64 count, i64 threads)
 
 cdef extern from "<signal.h>" nogil:
@@ -137,8 +139,14 @@ cdef inline void read_soon(Bytes start, i64 size) noexcept nogil:
 cdef struct Stretch:
     i64 row, count, target
 
+# A delta chunk's listing in RAM, after its size. `budget` is the bytes that all have, and may have.
+cdef struct Kept:
+    Ints listing, budget
+    i64 reads
+
 cdef struct Chunk:  # Its stored bytes, less their CRC, and the stretches `lo` to `hi` that it fills.
     i64 address, size, lo, hi
+    Kept* kept
 
 ctypedef Stretch* Stretches
 ctypedef Chunk* Chunks

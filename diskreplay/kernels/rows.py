@@ -13,6 +13,7 @@ from cython.cimports.diskreplay.kernels.native import (
     Shard,
     i64,
 )
+from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memset
 from cython.cimports.posix.resource import RUSAGE_SELF, getrusage, rusage
 
@@ -69,11 +70,36 @@ def new_values(refs: cnp.ndarray, shape: tuple[Any, ...], dtype: cnp.dtype) -> A
     return result
 
 
+@cython.final
+@cython.no_gc
+@cython.cclass
+class _Listings:
+    """Those that are kept of one shard's chunks. They last as long as its map."""
+
+    entries: cython.pointer[n.Kept]
+    _count: i64
+    _arrays: tuple[Any, ...]
+
+    def __init__(self, count: i64, budget: cnp.ndarray) -> None:
+        self._arrays = n.new_array(3 * count, cnp.NPY_INT64), budget
+        self.entries, self._count = cast(cython.pointer[n.Kept], n.ints(self._arrays[0])), count
+        for i in range(count):
+            self.entries[i] = n.Kept(cython.NULL, n.ints(budget), 0)
+        n.add_atomically(n.ints(budget), count * cython.sizeof(n.Kept))
+
+    def __dealloc__(self) -> None:
+        for kept in self.entries[: self._count]:
+            size: i64 = cython.sizeof(n.Kept) + (kept.listing[0] if kept.listing else 0)
+            n.add_atomically(kept.budget, -size)
+            free(kept.listing)
+
+
 @cython.cclass
 class Column:
     """Where the rows of one array lie. `tail` is its columns there: its own, and its `next_obs`'s.
 
-    `format` is the compiled codec of its chunks, if they have one.
+    `format` is the compiled codec of its chunks, if they have one. With a `budget`, they are delta
+    chunks whose listings are kept.
     """
 
     format = cython.declare(object, visibility="readonly")
@@ -88,8 +114,10 @@ class Column:
     _shards: cython.pointer[Shard]
     _shard_count: i64
     _owners: dict[Any, Any]  # What each mapped shard's entry points into.
+    _budget: Any
 
-    def __init__(self, spec: Any, tail: Any) -> None:
+    def __init__(self, spec: Any, tail: Any, budget: Any) -> None:
+        self._budget = budget
         self._row_bytes, self._is_raw = spec.row_bytes, not spec.codec.compresses
         self._chunk_shift = spec.chunk_rows.bit_length() - 1
         self._shard_shift = spec.shard_rows.bit_length() - 1
@@ -115,7 +143,7 @@ class Column:
             while bound < last and bound[1] < shard.edges[chunk + 1]:
                 bound += 2
             shard.states[chunk] = bound < last and bound[0] <= shard.edges[chunk]
-        self._owners[number] = content, edges, states
+        self._owners[number] = [content, edges, states, None]
         self._shards[number] = shard
 
     def forget(self, number: i64) -> None:
@@ -172,12 +200,13 @@ class Column:
 
         None if one is not mapped.
         """
-        result, maps = n.new_array(4 * len(stretches), cnp.NPY_INT64), []
+        result, maps = n.new_array(5 * len(stretches), cnp.NPY_INT64), []
         out, stretch, count = (
             cast(n.Chunks, n.ints(result)),
             cast(n.Stretches, n.ints(stretches)),
             0,
         )
+        kept: cython.pointer[n.Kept] = cython.NULL
         for i in range(len(stretches)):
             row = stretch[i].row
             if not i or row >> self._chunk_shift != stretch[i - 1].row >> self._chunk_shift:
@@ -186,11 +215,21 @@ class Column:
                     return None
                 if not i or row >> self._shard_shift != stretch[i - 1].row >> self._shard_shift:
                     maps.append(self._owners[row >> self._shard_shift])
+                    kept = self._listings(maps[-1], shard.chunks)
+                out[count].kept = kept + self._chunk_of(row) if kept else cython.NULL
                 edge = shard.edges + self._chunk_of(row)
                 out[count].address, out[count].lo = cast(i64, shard.content + edge[0]), i
                 out[count].size, count = edge[1] - edge[0] - n.CRC_BYTES, count + 1
             out[count - 1].hi = i + 1
-        return result[: 4 * count].reshape(count, 4), maps
+        return result[: 5 * count].reshape(count, 5), maps
+
+    @cfunc
+    def _listings(self, owners: list[Any], chunks: i64) -> cython.pointer[n.Kept]:
+        """A shard's table of them, which is made only while the budget has room."""
+        budget = self._budget
+        if owners[3] is None and budget is not None and n.ints(budget)[0] < n.ints(budget)[1]:
+            owners[3] = _Listings(chunks, budget)
+        return cython.NULL if owners[3] is None else cast(_Listings, owners[3]).entries
 
     @cython.final
     @cython.inline

@@ -158,9 +158,9 @@ def locate(pages: cnp.ndarray, per_file: i64, files: dict[int, Any]) -> Any:
     a `Decoding` takes them, and the first whose CRC is not the head's, or -1.
     """
     page, count = n.ints(pages), 0
-    which, table = n.new_like(pages, cnp.NPY_INT64), n.new_array(5 * len(pages), cnp.NPY_INT64)
+    which, table = n.new_like(pages, cnp.NPY_INT64), n.new_array(6 * len(pages), cnp.NPY_INT64)
     found, chunks = n.ints(which), cast(n.Chunks, n.ints(table))
-    crcs = n.ints(table) + 4 * n.size_of(pages)
+    crcs = n.ints(table) + 5 * n.size_of(pages)
     for i in range(n.size_of(pages)):
         file = files.get(page[i] // per_file)
         if file is not None and 3 * (page[i] % per_file) < n.size_of(file[0]):
@@ -168,13 +168,13 @@ def locate(pages: cnp.ndarray, per_file: i64, files: dict[int, Any]) -> Any:
             if entry[0] < entry[1]:
                 address = cast(i64, n.bytes_of(file[1])) + entry[0]
                 chunks[count] = n.Chunk(
-                    address, entry[1] - entry[0] - n.CRC_BYTES, count, count + 1
+                    address, entry[1] - entry[0] - n.CRC_BYTES, count, count + 1, cython.NULL
                 )
                 found[count], crcs[count], count = i, entry[2], count + 1
     thread = n.release_gil(count > 16)
     wrong = _first_unlike(chunks, crcs, count)
     n.restore_gil(thread)
-    return which[:count], table[: 4 * count].reshape(-1, 4), wrong
+    return which[:count], table[: 5 * count].reshape(-1, 5), wrong
 
 
 @cfunc

@@ -3,6 +3,8 @@
 import heapq
 from collections import OrderedDict
 
+import numpy as np
+
 from diskreplay.batch import Array
 
 # The chunk's shard, the row where it ends there, and the array's path. Later keys are newer.
@@ -22,11 +24,13 @@ class HotCache:
 
     Attributes:
         lent: the part of the budget, at most half, that a bucket's small fields take.
+        listings: on a disk, the bytes that delta chunks' listings take instead, and may take.
     """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.size = self.lent = self.hits = self.misses = 0
+        self.listings = np.array([0, budget // 2], np.int64)
         self._chunks: dict[Key, Array] = {}
         self._protected: OrderedDict[Key, int] = OrderedDict()
         self._protected_size = 0
@@ -57,11 +61,12 @@ class HotCache:
         self.size += _cost(chunk)
         self._queue(key)
         self._note_use(key)
-        while self.size > self.budget - self.lent:
+        while self.size > self.budget - min(self.lent + self.listings[0], self.budget // 2):
             oldest = heapq.heappop(self._unprotected)
             self._queued.remove(oldest)
             if oldest not in self._protected:
                 self.size -= _cost(self._chunks.pop(oldest))
+        self.listings[1] = min(self.budget - self.size, self.budget // 2)
 
     def _note_use(self, key: Key) -> None:
         if key in self._protected:

@@ -38,7 +38,7 @@ class ChunkByChunk:
 
     def _run(self, first: int, stop: int) -> int:
         array, stretches = self._job
-        for address, size, lo, hi in self._chunks[first:stop]:
+        for address, size, lo, hi, _ in self._chunks[first:stop]:
             stored = maps.bytes_at(address, (size + shard.CRC_BYTES,))
             if not self._fill(array.spec, stored, stretches[lo:hi]):
                 return int(stretches[lo, ROW])

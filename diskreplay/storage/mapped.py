@@ -37,8 +37,8 @@ class _Held:
 class MappedArray(Column):
     """One array's shards. `tail` is its columns there: its own, and its `next_obs`'s."""
 
-    def __init__(self, spec: ArraySpec, tail: Sequence[Array]) -> None:
-        super().__init__(spec, tail)
+    def __init__(self, spec: ArraySpec, tail: Sequence[Array], budget: Array | None) -> None:
+        super().__init__(spec, tail, budget if spec.format and spec.format.has_listings else None)
         self.spec = spec
         self.held: dict[int, _Held] = {}
         self.head = np.array([[0, shard.body_start(spec)]])

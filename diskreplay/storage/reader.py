@@ -49,6 +49,7 @@ class RowReader(Gatherer):
         self._schema = schema
         self._tail = tail
         self._cache = cache
+        self._listings = cache.listings if backend.is_local else None
         self._mapper = Mapper(backend, catalog, cache)
         self._paths: dict[str, list[str]] = {}
 
@@ -174,7 +175,8 @@ class RowReader(Gatherer):
         unsealed = ArraySpec(
             path, *row_types(self._schema.home(name), field)[path], codecs.RAW, 1, 1
         )
-        self._mapper.arrays[path] = MappedArray(self._catalog.specs.get(path, unsealed), tail)
+        spec = self._catalog.specs.get(path, unsealed)
+        self._mapper.arrays[path] = MappedArray(spec, tail, self._listings)
         return self._mapper.arrays[path]
 
     def _fill(

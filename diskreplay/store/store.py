@@ -119,7 +119,7 @@ class Store:
             "raw_bytes": self.values.raw_bytes(),
             "index_bytes": state.index.scratch.size(on_disk=False),
             "scratch_bytes": state.index.scratch.size(on_disk=True) + spilled,
-            "cache_bytes": self.values.cache.size,
+            "cache_bytes": self.values.cache.size + self.values.cache.listings.item(0),
             "cache_hits": self.values.cache.hits,
             "cache_misses": self.values.cache.misses,
             "chunks_decoded": self.values.chunks_decoded,

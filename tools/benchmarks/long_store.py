@@ -77,7 +77,7 @@ def write_shards(path: str, count: str) -> dict[str, float]:
     """As many files as so many Atari steps take: five fields, in segments of 8,192 rows."""
     with dr.open(path, "x", cache="1MB") as buffer:
         for start in range(0, int(count), PIECE):
-            steps = steps_at(ids := np.arange(start, start + PIECE))
+            steps = steps_at(np.arange(start, start + PIECE))
             flags = {"reward": np.zeros(PIECE, np.float32)}
             buffer.extend(steps | flags | {"frame": np.zeros((PIECE, 138), np.uint8)})
     return {}

@@ -29,7 +29,6 @@ from diskreplay.backends.remote.watcher import watcher
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.kernels.files import map_descriptor
-from diskreplay.native import maps
 
 BLOCK_BYTES = 2**18
 VERSION_BYTES = 16
