@@ -22,7 +22,7 @@ from diskreplay.schema.casts import value_bytes
 FEW = 256
 
 _ROUNDS = 4
-_FIRST, _SIZE, _END = range(3)
+_FIRST, _SIZE = range(2)
 _NO_CODES = np.full(1, -1, np.int32)
 
 
@@ -66,7 +66,7 @@ class Listing(NamedTuple):
         if replace:
             chosen = integers(generator, 0, len(sizes), n)
         else:
-            chosen = fractions(generator, len(sizes)).argsort(kind="stable")[:n]
+            chosen = _lowest(fractions(generator, len(sizes)), n)
         return Listing(members, starts[chosen], sizes[chosen]).lay_out(generator, size)
 
     def lay_out(self, generator: Array, size: int | None) -> Array:
@@ -207,5 +207,14 @@ class Groups(ScopeTree):
             values = values + 0  # So that -0.0 and 0.0 are one group.
         if values.dtype != object and values.ndim == 1 and len(values) > 16:
             values, inverse = np.unique(values, return_inverse=True)
-        codes = [self.values.setdefault(value_bytes(v), len(self.values)) for v in values]
-        return np.array(codes, np.int32)[inverse]
+            keys = values.view(f"V{values.itemsize}").tolist()
+        else:
+            keys = map(value_bytes, values)
+        known = self.values
+        return np.array([known.setdefault(key, len(known)) for key in keys], np.int32)[inverse]
+
+
+def _lowest(keys: Array, count: int) -> Array:
+    """The first of a stable `argsort`, without sorting the rest."""
+    low = np.flatnonzero(keys <= np.partition(keys, count - 1)[count - 1])
+    return low[keys[low].argsort(kind="stable")[:count]]
