@@ -1,6 +1,7 @@
 """An endless stream of batches, read ahead on a thread, and delivered when they are taken."""
 
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -8,12 +9,12 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from queue import SimpleQueue
+from traceback import walk_stack
 from typing import Any, TypeVar
 
 from diskreplay.batch import Batch
 from diskreplay.delivery import Order, Undelivered, drawn, fetch_ahead, read_ahead
 from diskreplay.errors import Error
-from diskreplay.native.threads import is_ours
 from diskreplay.sampling.population import Population
 from diskreplay.store.writing.limiter import Held
 
@@ -68,9 +69,9 @@ class _Ahead:
         return drawn(*self._order) if batch is None else batch
 
     def close(self) -> None:
-        """The collector may do this on one of our threads, for which the locks' holder may wait."""
+        """The collector may do this in the middle of any call. The draws are then merely let go."""
         self._is_stopped = True
-        if os.getpid() == self._process and not is_ours():
+        if os.getpid() == self._process and not _is_inside_a_call():
             with suppress(Error):
                 self._run(self._drop_all)
 
@@ -119,6 +120,13 @@ def drawn_ahead(draw: Callable[[], Batch], depth: int) -> Generator[Batch, None,
     """As `prefetched`, for a draw that is made and counted elsewhere."""
     while True:
         yield from _until_fork(draw, depth) if depth else [draw()]
+
+
+def _is_inside_a_call() -> bool:
+    """Whether this thread is in the middle of the library's work, on any store."""
+    frames = walk_stack(sys._getframe())  # noqa: SLF001
+    modules = {str(frame.f_globals.get("__name__")) for frame, _ in frames} - {__name__}
+    return any(name.startswith("diskreplay.") and ".integrations." not in name for name in modules)
 
 
 def _gains_by_downloading(population: Population) -> bool:

@@ -27,7 +27,7 @@ class Plan(Reader):
         stored, mutable: the fields to read, each with the number of its lane.
         offsets: the keys of `Batch.valid`, each with its shifts.
         outline: the batch's nesting, with a field's name for each array.
-        needed_at_once: the fields that are worked on after reading, and cannot be decoded later.
+        needed_at_once: the stored fields that are worked on, and so cannot be decoded later.
     """
 
     def __init__(self, schema: Schema, stored_as: Schema, reading: Reading) -> None:
@@ -51,7 +51,8 @@ class Plan(Reader):
         self._ragged = [name for name in names if name in schema.ragged]
         self._wider = [n for n in names if schema.fields[n].dtype != stored_as.fields[n].dtype]
         self.needs_finishing = bool(self._ragged or self._wider)
-        self.needed_at_once = (*self._wider, *["reward"] * self.sums_rewards)
+        worked_on = *self._wider, *["reward"] * self.sums_rewards
+        self.needed_at_once = tuple(name for name in worked_on if name not in schema.mutable)
 
     def finish(self, columns: Columns, lengths: Columns) -> None:
         for name in self._ragged:

@@ -21,8 +21,8 @@ from diskreplay.storage.catalog import Catalog
 MAX_MAPS = 24_000
 # A field is small if a row has at most this, which is less than a request's headers.
 SMALL_ROW_BYTES = 512
-# The columns of a table of stretches, which are consecutive rows of one chunk.
-ROW, COUNT, TARGET = range(3)
+# A stretch is some consecutive rows of one chunk: the first, their count, and where they go.
+ROW = 0
 
 
 @dataclass
@@ -42,7 +42,7 @@ class MappedArray(Column):
         self.spec = spec
         self.held: dict[int, _Held] = {}
         self.head = np.array([[0, shard.body_start(spec)]])
-        _arrays.add(self)
+        _arrays[id(self)] = self
 
     def shards_of(self, stretches: Array) -> list[int]:
         return _distinct(stretches[:, ROW] // self.spec.shard_rows).tolist()
@@ -61,7 +61,7 @@ class MappedArray(Column):
         self.held.pop(number, None)
 
 
-_arrays: weakref.WeakSet[MappedArray] = weakref.WeakSet()
+_arrays: weakref.WeakValueDictionary[int, MappedArray] = weakref.WeakValueDictionary()
 
 
 class Job(NamedTuple):
@@ -220,7 +220,9 @@ class Mapper:
         self._doubted.add(head.key)
 
     def _make_room(self, jobs: Sequence[Job], count: int) -> None:
-        excess = sum(len(array.held) for array in list(_arrays)) + count - MAX_MAPS
+        # Unlike a pass over the values, this is safe while another thread reads another store.
+        held = sum(len(array.held) for ref in _arrays.valuerefs() if (array := ref()))
+        excess = held + count - MAX_MAPS
         if excess <= 0:
             return
         needed = {array: set(array.shards_of(stretches)) for array, stretches in jobs}

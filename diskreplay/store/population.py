@@ -325,7 +325,7 @@ class StorePopulation(Population):
             index.uses.load_wanted()
         if store.is_writable:
             self.state.is_dirty = True
-            if self.links or store.limiter or self.quota is not None:
+            if self.links or self.quota is not None:
                 store.note_draw(places)
 
     def reserve(self, draw: object, ids: Array | None) -> None:

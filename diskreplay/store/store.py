@@ -97,8 +97,6 @@ class Store:
     def note_draw(self, positions: Array) -> None:
         """A writer has counted a draw. Its steps leave if they have no use left."""
         self.chain.take_snapshots(self.chain.on_sample)
-        if self.limiter:
-            self.limiter.note_draw()
         if self.quota is not None:
             with self.changing() as state:
                 state.remove_used_up(positions[positions >= 0])

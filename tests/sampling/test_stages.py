@@ -1,5 +1,6 @@
 """A draw is chosen, read and delivered: what each stage costs, holds and counts."""
 
+import gc
 import sys
 import threading
 import time
@@ -94,6 +95,68 @@ def test_a_batch_whose_steps_have_been_evicted_is_still_delivered(path):
     buffer.extend({"x": np.arange(50, 100)})
     batch = next(batches)
     assert batch["x"].tolist() == batch.ids.tolist() and batch.ids.max() < 50
+
+
+def test_batches_that_are_collected_in_the_middle_of_a_call_leave_it_alone(path):
+    def collect_at(call):
+        calls = iter(range(call, -(10**6), -1))
+        return lambda frame, event, _: event == "call" and next(calls) == 0 and gc.collect(0)
+
+    buffer = dr.open(path, flush_every=None)
+    buffer.add(x=0)
+    gc.disable()
+    try:
+        for call in range(30):
+            cycle = [buffer.batches(1)]
+            cycle.append(cycle)
+            next(cycle[0])
+            del cycle
+            buffer.add(x=call + 1)
+            sys.setprofile(collect_at(call))
+            assert len(buffer) == call + 2
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    assert buffer.get(buffer.ids())["x"].tolist() == list(range(31))
+
+
+def test_batches_that_wait_to_be_delivered_do_not_hold_up_both_adds_and_draws(path):
+    buffer = dr.open(path, limit=dr.RateLimit(1, 0, 10, timeout=2))
+    buffer.extend({"x": np.arange(40)})
+    next(batches := buffer.batches(30, prefetch=1))
+    ahead_of(buffer, 1)
+    for x in range(20):
+        buffer.add(x=x)
+    assert buffer.sample(1).size == 1 and next(batches).size == 30
+
+
+def test_a_mutable_reward_is_summed_beside_compressed_fields(path):
+    schema = {
+        "x": dr.Field((), "i8", compression="zstd"),
+        "reward": dr.Field((), "f4", mutable=True),
+    }
+    with dr.open(path, schema=schema) as buffer:
+        buffer.extend({"x": np.arange(100), "reward": np.arange(100, dtype="f4")})
+    with dr.open(path) as buffer:
+        for _ in range(20):
+            batch = buffer.get([5, 50], n_step=2, gamma=0.5)
+            assert batch["reward"].tolist() == [5 + 6 / 2, 50 + 51 / 2]
+
+
+def test_another_reader_may_begin_while_the_maps_of_all_are_counted(path):
+    def read_another(frame, event, _):
+        if event == "call" and "weakref" in frame.f_code.co_filename:
+            others.append(dr.open(path, "r"))
+            others[-1].get([0])
+
+    with dr.open(path) as buffer:
+        buffer.extend({"x": np.arange(10)})
+    reader, others = dr.open(path, "r"), []
+    sys.setprofile(read_another)
+    try:
+        assert reader.get([7])["x"].tolist() == [7]
+    finally:
+        sys.setprofile(None)
 
 
 def test_connectors_run_on_the_thread_that_takes_the_batch(path):

@@ -95,7 +95,7 @@ class Limiter:
         Adds never wait for a draw that needs more steps.
         """
         limit = self._limit
-        room = math.ceil((limit.slack - self._lead(state)) / limit.samples_per_insert)
+        room = math.ceil((limit.slack - self._unreserved_lead(state)) / limit.samples_per_insert)
         count = min(max(room, self._missing(state), int(self._is_starving)), calls)
         if count:
             self._is_starving = False
@@ -110,18 +110,15 @@ class Limiter:
         self._adds.note_wait()
         if missing := self._missing(state):
             raise Held(self, f"the store is {missing} steps short of min_size")
-        reserved = sum(int((ids >= 0).sum()) for ids in self._undelivered.values())
-        if (lead := self._lead(state) - reserved) <= -self._limit.slack:
+        if (lead := self._unreserved_lead(state)) <= -self._limit.slack:
             raise Held(self, f"draws are {-lead:g} steps ahead of the adds")
         try:
             yield
         except NotEnoughData as error:
             self._is_starving = True
-            self.note_draw()
             raise Held(self, str(error)) from None
-
-    def note_draw(self) -> None:
-        self._draws.note_call()
+        finally:
+            self._draws.note_call()
 
     def wait_to_add(self, since: float) -> None:
         if not self._wait(self._draws, since):
@@ -178,6 +175,10 @@ class Limiter:
             self._is_warming_up, lead = False, max(lead, 0)
         self._offset += lead - before
         return lead
+
+    def _unreserved_lead(self, state: State) -> float:
+        """Both sides count the batches that wait to be delivered, or both could wait."""
+        return self._lead(state) - sum(int((ids >= 0).sum()) for ids in self._undelivered.values())
 
     def _missing(self, state: State) -> int:
         missing = max(self._limit.min_size - len(state.index), 0)
