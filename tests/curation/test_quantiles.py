@@ -69,6 +69,7 @@ def test_a_depth_camera_with_a_far_pixel_has_the_right_quantiles(path):
         assert_ranks(buffer.statistics()["depth"], depth.reshape(-1, 1))
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_steps(tmp_path):
     peaks = []
     for count in 600_000, 2_400_000:

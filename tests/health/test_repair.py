@@ -214,6 +214,7 @@ def test_verify_reports_its_progress_in_bytes(path):
     assert calls == [(0, size), (size, size)]
 
 
+@pytest.mark.slow
 def test_a_store_in_a_bucket_is_verified_and_repaired(moto_server):  # noqa: F811
     options = {"storage_options": moto_server.options}
     url = build(moto_server.new_url(), **options)
