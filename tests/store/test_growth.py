@@ -70,13 +70,13 @@ def test_a_rewind_leaves_plain_zarr_right_and_full_segments_alone(store, score_a
     ],
 )
 def test_commands_read_only_the_pages_that_they_name(store, monkeypatch, capsys, words, shown):
-    pages, read = [], Directory.read
+    pages, read = [], Directory.read_into
 
-    def counted(directory, wanted, size=None):
-        pages.extend(wanted if size else ())
-        return read(directory, wanted, size)
+    def counted(directory, wanted, *destination):
+        pages.extend(wanted)
+        return read(directory, wanted, *destination)
 
-    monkeypatch.setattr(Directory, "read", counted)
+    monkeypatch.setattr(Directory, "read_into", counted)
     monkeypatch.setattr("sys.argv", ["diskreplay", words[0], str(store), *words[1:]])
     with pytest.raises(SystemExit):
         main()

@@ -87,7 +87,7 @@ class _RealLimits:
 
 
 def _warm_up(url, writing, options):
-    """Compile and import here, once, what every child needs."""
+    """Import here, once, what every child needs."""
     journal = Journal()
     report = lambda kind, content: journal.read(kind, json.loads(json.dumps(content)))  # noqa: E731
     workload = Workload(url, journal, report, 0, flush_every=None, **writing)
