@@ -18,6 +18,7 @@ from diskreplay.episodes import Episodes, doubt_in
 from diskreplay.errors import NoSuchEpisode, UsageError
 from diskreplay.kernels.choosing import ones
 from diskreplay.kernels.plans import Memo
+from diskreplay.kernels.warm import draw_warm
 from diskreplay.prefetch import prefetched
 from diskreplay.sampling import requests
 from diskreplay.sampling.groups import GroupShape
@@ -41,6 +42,9 @@ _request = Memo(lambda kind, *options: kind.checked(*options)).get
 
 class Source(ABC, Generic[ViewType]):
     """What can be drawn from. `ViewType` is the type of its views."""
+
+    _handle: Any = None
+    _population: Any = None
 
     @property
     @abstractmethod
@@ -111,9 +115,9 @@ class Source(ABC, Generic[ViewType]):
         same field.
         """
         request = _request(requests.Steps, n_step, gamma, stack, offsets, fields, replace)
-        return drawn(
-            self._run, request, n if type(n) is int and n > 0 else checks.whole("n", n), beta
-        )
+        n = n if type(n) is int and n > 0 else checks.whole("n", n)
+        batch = draw_warm(self._handle, self._population, request, n) if beta is None else None
+        return drawn(self._run, request, n, beta) if batch is None else batch
 
     def get(
         self,

@@ -65,6 +65,20 @@ def are_whole(table: Any, positions: Any, reach: Any) -> Any:
     return result
 
 
+def all_are_whole(index: Any, positions: cnp.ndarray, reach: Any) -> cython.bint:
+    """Their records, and their counts of uses, are fetched into the CPU's cache together."""
+    steps, uses, window = n.view_of(index.steps), n.view_of(index.uses), _reach_of(reach)
+    given, count = n.ints(positions), n.size_of(positions)
+    for at in given[: min(count, 4096)]:
+        n.prefetch_span(steps.data + at * steps.record_bytes, steps.record_bytes)
+        n.prefetch(uses.data + 4 * at)
+        n.prefetch(uses.marks + ((at - uses.marks_base) >> 3))
+    for at in given[:count]:
+        if _is_whole(steps, at, window) <= 0:
+            return False
+    return True
+
+
 def reached_from(table: Any, changed: Any, length: i64, forward: cython.bint, stop: i64) -> Any:
     """The other steps that lie along the links from some sorted ones."""
     steps, starts, size = n.view_of(table), n.ints(changed), n.size_of(changed)

@@ -42,6 +42,8 @@ cdef extern from "<signal.h>" nogil:
 cdef extern from "Python.h":
     PyThreadState* PyEval_SaveThread()
     void PyEval_RestoreThread(PyThreadState* state)
+    bint PyGC_Disable()
+    bint PyGC_Enable()
 
 # These are part of the stored format, and index/records.py describes them.
 cdef enum:

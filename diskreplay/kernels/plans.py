@@ -244,7 +244,10 @@ class Reader:
         return {name: lanes[lane] for name, lane in plan.stored}, lanes, windows
 
     def read(self, index: Any, places: Any, read_rows: Any, kind: Any) -> Any:
-        """A `Batch` or an `Episode` of these places, which may have any shape. -1 is padding."""
+        """A `Batch` or an `Episode` of these places, which may have any shape. -1 is padding.
+
+        None if `read_rows` gives that.
+        """
         refs, lanes, found = self.locate(index, places)
         windows: _Windows = found
         plan = cast(object, self)
@@ -258,6 +261,8 @@ class Reader:
             about["discounts"] = windows.discounts(reading[1])
         firsts = windows.flagged(n.FIRST) if plan.marks_firsts else None
         columns = read_rows(refs, plan.needed_at_once)
+        if columns is None:
+            return None
         for name, lane in plan.mutable:
             columns[name] = _mutable_values(index.mutable[name], lanes[lane])
         if plan.sums_rewards:

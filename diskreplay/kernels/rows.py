@@ -224,6 +224,14 @@ class Column:
         return result[: 5 * count].reshape(count, 5), maps
 
     @cfunc
+    def fetch_first(self, refs: cnp.ndarray) -> Any:
+        """Start on the first rows, so that the misses of all the fields overlap."""
+        size = self._row_bytes
+        for ref in n.ints(refs)[: min(n.size_of(refs), 32) if self._is_raw and size < 256 else 0]:
+            if ref >= 0:
+                n.prefetch_span(self._address(ref), size)
+
+    @cfunc
     def _listings(self, owners: list[Any], chunks: i64) -> cython.pointer[n.Kept]:
         """A shard's table of them, which is made only while the budget has room."""
         budget = self._budget
@@ -355,18 +363,37 @@ class Gatherer:
 
     def read(self, refs: dict[Any, Any], needed_at_once: Any = ()) -> Any:
         """Each field's values, shaped like its refs."""
-        result = None if self.is_cold else self._read_at_hand(refs, needed_at_once)
-        for chosen in refs.values():
-            self._refs_read += n.size_of(chosen)
+        result = self.read_at_hand(refs, needed_at_once)
         if result is None:
             result = cast(object, self).read_slowly(refs, False, needed_at_once)
-        elif self._refs_read < _REFS_A_LOOK:
-            return result
+            self._watch_disk(refs, 0)
+        return result
+
+    def read_at_hand(self, refs: dict[Any, Any], needed_at_once: Any) -> Any:
+        """As `read`, or None if that needs Python."""
+        result = None if self.is_cold else self._read_at_hand(refs, needed_at_once)
+        if result is not None:
+            self._watch_disk(refs, _REFS_A_LOOK)
+        return result
+
+    def copies_all(self, names: list[Any]) -> cython.bint:
+        """Whether these fields are at hand, and uncompressed."""
+        for name in names:
+            entry = self.at_hand.get(name)
+            if entry is None or not cast(Column, entry[0])._is_raw:  # noqa: SLF001
+                return False
+        return not self.is_cold
+
+    @cfunc
+    def _watch_disk(self, refs: dict[Any, Any], least: i64) -> Any:
+        for chosen in refs.values():
+            self._refs_read += n.size_of(chosen)
+        if self._refs_read < least:
+            return
         usage = cython.declare(rusage)
         getrusage(RUSAGE_SELF, cython.address(usage))
         self.is_cold = (usage.ru_inblock - self._blocks_read) * _REFS_A_BLOCK > self._refs_read
         self._blocks_read, self._refs_read = usage.ru_inblock, 0
-        return result
 
     @cfunc
     def _read_at_hand(self, refs: dict[Any, Any], needed_at_once: Any) -> Any:
@@ -375,9 +402,11 @@ class Gatherer:
         packed: dict[Any, Any] = {}
         column: Column
         for name, chosen in refs.items():
-            entry = self.at_hand.get(name)
-            if entry is None:
+            if name not in self.at_hand:
                 return None
+            cast(Column, self.at_hand[name][0]).fetch_first(chosen)
+        for name, chosen in refs.items():
+            entry = self.at_hand[name]
             column = entry[0]
             out = result[name] = new_values(chosen, entry[1], entry[2])
             if not column._is_raw:  # noqa: SLF001

@@ -46,6 +46,7 @@ class Population(ABC):
         quota: what `max_uses` leaves, or None where uses are not limited.
         links: the connectors that a draw runs.
         names_episodes: whether a view has chosen some episodes.
+        warm_samplers: the kinds under which kernels/warm.py may draw from it.
         index: where places are positions in one, that index.
         before: the `mark` that the present call began with.
         postponed: while it is a list, `read` may leave long decodings there.
@@ -56,6 +57,7 @@ class Population(ABC):
     quota: Quota | None = None
     links: list[Any]
     names_episodes = is_mixed = False
+    warm_samplers: tuple[type, ...] = ()
     index: Index | None = None
     before: Any = None
     postponed: list[Any] | None = None

@@ -69,6 +69,10 @@ class StorePopulation(Population):
         self.quota = None if for_connector else store.quota
         self.links = [] if for_connector else store.chain.on_sample
         self.names_episodes = any(subset.names_episodes for subset in subsets)
+        is_limited = store.quota is not None or store.limiter is not None
+        keeps_steps = getattr(state.config.eviction, "unit", "") == "step"
+        if store.backend.is_local and not (subsets or for_connector or is_limited or keeps_steps):
+            self.warm_samplers = Uniform, type(None)
         self._memos: dict[object, tuple[object, Any]] = {}
         self.plans: dict[Reading, Plan] = {}
         self._eligible: dict[object, Eligible] = {}  # The most recently used is last.
