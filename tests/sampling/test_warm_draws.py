@@ -77,6 +77,6 @@ def test_a_reader_follows_a_change_of_sampler(path):
     warmed(path).close()
     with warmed(path, "r") as reader:
         with dr.open(path, sampler=dr.Prioritized(eps=0)) as writer:
-            writer.update_priorities(writer.ids(), writer.ids() == 7)
+            writer.update_priorities(writer.ids(), 1.0 * (writer.ids() == 7))
         reader.refresh()
         assert all(reader.sample(8).ids.tolist() == [7] * 8 for _ in range(5))

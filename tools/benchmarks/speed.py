@@ -14,6 +14,7 @@ PARTS = {
     "sizes": (speed_images.atari_sizes, ATARI_STEPS),
     "delta-sizes": (speed_images.delta_sizes, ATARI_STEPS),
     "streams": (speed_images.many_streams, ATARI_STEPS),
+    "start": (speed_vectors.start, VECTOR_STEPS),
     "draws": (speed_vectors.draws, VECTOR_STEPS),
     "sequences": (speed_vectors.sequences, VECTOR_STEPS),
     "adds": (speed_vectors.single_adds, VECTOR_STEPS),

@@ -1,6 +1,10 @@
 """The rows of the speed table that use vectors."""
 
 import itertools
+import os
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +23,27 @@ from tools.benchmarks.timing import Work, duration, take_turns
 ENVIRONMENTS = 4096
 # Adds are timed in runs, long enough to hold their share of sealing and indexing.
 ADDS_A_CALL = 10_000
+
+FIRST_RUN = """
+import sys, tempfile, numpy as np, diskreplay as dr
+with dr.open(tempfile.mkdtemp(dir=sys.argv[1]), sampler=dr.Prioritized()) as buf:
+    for step in range(300):
+        buf.add(obs=np.full(4, step), action=0, reward=1.0, next_obs=np.full(4, step + 1))
+    batch = buf.sample(32)
+    assert (batch["obs"][:, 0] == batch.ids).all()
+"""
+
+
+def start(folder: Path, count: int) -> Iterator[Result]:
+    """Each in a new process, with a new cache folder."""
+
+    def run(code: str) -> None:
+        settings = os.environ | {"XDG_CACHE_HOME": tempfile.mkdtemp(dir=folder)}
+        subprocess.run([sys.executable, "-c", code, folder], env=settings, check=True)
+
+    calls = {"diskreplay": lambda: run(FIRST_RUN), "`import zarr`": lambda: run("import zarr")}
+    work = "Import, 300 adds, a prioritized batch and a close"
+    yield Race(work, take_turns(calls), "`import zarr`", 2, calls["diskreplay"])
 
 
 def draws(folder: Path, count: int) -> Iterator[Result]:

@@ -63,7 +63,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="diskreplay-startup-") as folder:
         build(path := f"{folder}/store", episodes)
         entries = list(contestants(path, episodes))
-        # The first round compiles kernels and fills the page cache, and does not count.
+        # The first round fills the page cache, and does not count.
         times = [[timed(*entry[1:]) for entry in entries] for _ in range(rounds + 1)][1:]
     libraries = ", ".join(f"{name} {version(name)}" for name in ("typer", "numpy"))
     print(f"{episodes * EPISODE_STEPS:,} steps in {episodes:,} episodes. ", end="")
