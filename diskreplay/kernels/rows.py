@@ -46,7 +46,9 @@ class _Loan:
 
     def __del__(self) -> None:
         if _spare_blocks is not None:
-            _spare_blocks[:] = [*_spare_blocks[-3:], self.block]
+            _spare_blocks.append(self.block)
+            if len(_spare_blocks) > 4:
+                _spare_blocks.pop(0)
 
 
 def new_values(refs: cnp.ndarray, shape: tuple[Any, ...], dtype: cnp.dtype) -> Any:
@@ -58,11 +60,14 @@ def new_values(refs: cnp.ndarray, shape: tuple[Any, ...], dtype: cnp.dtype) -> A
         size *= dims[axis]
     if not 1 << 18 <= size <= 1 << 24:
         return cnp.PyArray_EMPTY(outer + len(shape), dims, dtype.num, 0)
-    loan, sizes = _Loan(), [len(block) for block in _spare_blocks]
-    is_spare = size in sizes
-    loan.block = (
-        _spare_blocks.pop(sizes.index(size)) if is_spare else n.new_array(size, cnp.NPY_UINT8)
-    )
+    loan = _Loan()
+    # The search allocates nothing, so no collection or other thread can change the list meanwhile.
+    for at in range(len(_spare_blocks)):
+        if n.size_of(_spare_blocks[at]) == size:
+            loan.block = _spare_blocks.pop(at)
+            break
+    else:
+        loan.block = n.new_array(size, cnp.NPY_UINT8)
     result = cnp.PyArray_SimpleNewFromData(
         outer + len(shape), dims, dtype.num, n.bytes_of(loan.block)
     )
