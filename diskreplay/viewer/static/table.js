@@ -82,8 +82,12 @@ class Table {
     if (place < 0 || place >= total) return;
     const beyond = () => ask("episodes", { ...this.#query(), offset: place, limit: 1 });
     openEpisode((rows[place - offset] ?? (await beyond()).rows[0]).ref);
+    const focused = document.activeElement;
     await this.#load();
-    this.#mark()?.focus({ preventScroll: true });
+    const row = this.#mark();
+    // The user may have begun to type while the page was on its way.
+    const isTyping = document.activeElement !== focused && document.activeElement.matches("input");
+    if (!isTyping) row?.focus({ preventScroll: true });
   }
 
   #choose(target) {
