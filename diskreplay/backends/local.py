@@ -10,6 +10,7 @@ import threading
 import time
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -38,7 +39,7 @@ LOCK = "_log/lock"
 RESERVE = "_log/reserve"
 TEMPORARY = "_log/tmp-"
 
-_MOST_SYNCS = 64
+_MOST_SYNCS, _SLOW_SYNC_SECONDS = 64, 0.02
 _GROUP_BYTES = 2**25
 _UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY
 _NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS
@@ -61,6 +62,7 @@ class LocalBackend:
         self._lock: int | None = None
         self._relocking = threading.Lock()
         self._synced_folders: set[str] = set()
+        self._syncs = _Syncs()
 
     def path(self, key: str) -> str:
         return f"{self.url}/{key}"
@@ -281,7 +283,7 @@ class LocalBackend:
 
         for group in _groups(batches):
             try:
-                _side_by_side(stage, [upload for upload in group if upload])
+                self._syncs.each(stage, [upload for upload in group if upload], durable)
                 yield from (upload and (upload.key, staged[upload.key]) for upload in group)
             finally:
                 while staged:
@@ -317,7 +319,7 @@ class LocalBackend:
             with self._doing("write", os.path.relpath(folder, self.url)):
                 _sync_folder(folder) if folder in changed else sync_name(children[folder])
 
-        _side_by_side(sync, sorted(changed | children.keys()))
+        self._syncs.each(sync, sorted(changed | children.keys()), True)
         self._synced_folders |= made
 
     @contextmanager
@@ -348,23 +350,34 @@ def _groups(batches: Iterable[Iterable[Upload]]) -> Iterator[list[Upload | None]
     yield group
 
 
-def _side_by_side(work: Callable[[Any], None], items: Sequence[Any]) -> None:
-    """A sync mostly waits, and a disk can serve many with one write. Each needs a descriptor."""
-    failed_syncs: list[SyncFailed] = []
+class _Syncs:
+    """A slow sync mostly waits, and a disk can serve many with one write, so those go side by side.
+    Threads would cost more than quick ones take."""
 
-    def attempt(item: Any) -> None:
+    _are_slow = True
+
+    def each(self, work: Callable[[Any], None], items: Sequence[Any], syncs: bool) -> None:
+        failed_syncs: list[SyncFailed] = []
+        waiting = deque(items)
+
+        def attempt(item: Any) -> None:
+            began = time.monotonic()
+            try:
+                work(item)
+            except SyncFailed as error:
+                failed_syncs.append(error)
+                raise
+            if syncs:
+                self._are_slow = time.monotonic() - began > _SLOW_SYNC_SECONDS
+
+        while waiting and not self._are_slow:
+            attempt(waiting.popleft())
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63  # Each sync needs one.
         try:
-            work(item)
-        except SyncFailed as error:
-            failed_syncs.append(error)
-            raise
-
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63
-    try:
-        run_each(attempt, items, min(descriptors // 16, _MOST_SYNCS))
-    finally:
-        if failed_syncs:  # No other failure may hide one.
-            raise failed_syncs[0]
+            run_each(attempt, waiting, min(descriptors // 16, _MOST_SYNCS))
+        finally:
+            if failed_syncs:  # No other failure may hide one.
+                raise failed_syncs[0]
 
 
 def sync_name(path: str) -> None:

@@ -3,6 +3,7 @@
 import os
 import stat
 import threading
+import time
 from collections import Counter
 
 import numpy as np
@@ -54,6 +55,7 @@ class Rounds:
 
     def _sync(self, descriptor):
         me, about = self._stop_starting(), os.fstat(descriptor)
+        time.sleep(0.025)  # Quicker syncs are not worth a thread.
         with self._changed:
             self._changed.wait_for(lambda: self._starters.get(me) not in self._starting, 1)
             self._depths[me] += 1
