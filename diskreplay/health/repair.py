@@ -136,7 +136,7 @@ def _copy_survivors(backend: Backend, segment: Segment, states: list[State]) -> 
         ]
 
     copy = SegmentWriter(backend, catalog).write(
-        intact_rows, Plan(ids, rows, rows, ends_run, label)
+        intact_rows, Plan(ids, rows, rows, ends_run, lambda: label)
     )
     catalog.add(copy)
     for state in states:

@@ -1,5 +1,6 @@
 """Ordering steps into runs: consecutive steps of one episode, in consecutive rows."""
 
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -44,14 +45,19 @@ def plan_segments(
     multiple = min(multiple, segment_rows)
     order, rows, ends = runs.lay_out(successors, phases, multiple, segment_rows, extra_rows)
     firsts = np.arange(0, rows[-1] + 1 if len(rows) else 0, segment_rows)
-    plans = []
+    ids, sources, plans = label.steps[ID][order], sources[order], []
     for a, b in pairwise([*np.unique(rows.searchsorted(firsts)).tolist(), len(rows)]):
-        lines, own_rows = label.steps.T.take(order[a:b], axis=0).T, rows[a:b] % segment_rows
-        lines[ROW], names = own_rows, label.about["streams"]
-        streams = {key: names[key] for key in stream_keys(lines) if key in names}
-        part = Label(lines, label.about | {"streams": streams})
-        plans.append(Plan(lines[ID].copy(), sources[order[a:b]], own_rows, ends[a:b], part))
+        rows[a:b] %= segment_rows
+        own = partial(_part, label, order[a:b], rows[a:b])
+        plans.append(Plan(ids[a:b], sources[a:b], rows[a:b], ends[a:b], own))
     return plans
+
+
+def _part(label: Label, chosen: Array, rows: Array) -> Label:
+    lines, names = label.steps.T.take(chosen, axis=0).T, label.about["streams"]
+    lines[ROW] = rows
+    streams = {key: names[key] for key in stream_keys(lines) if key in names}
+    return Label(lines, label.about | {"streams": streams})
 
 
 def stream_keys(lines: Array) -> list[str]:

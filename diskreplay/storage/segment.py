@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     sources: Array
     rows: Array
     ends_run: Array
-    label: Label
+    label: Callable[[], Label]
 
 
 class FieldRows(NamedTuple):
@@ -81,7 +81,7 @@ class SegmentWriter:
         """The segment's objects, encoded as they are asked for, and listed in `segment`."""
         for each in fields:
             yield from self._field_uploads(*each, segment)
-        yield label_upload(self._catalog, segment, plan.label)
+        yield label_upload(self._catalog, segment, plan.label())
 
     def _field_uploads(
         self, home: str, field: Field, rows: Array, segment: Segment
