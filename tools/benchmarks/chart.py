@@ -8,7 +8,7 @@ from tools.benchmarks.recordings import ROOT
 
 SPEED_ROWS = {
     "Atari batch, `delta`": "Atari batch, delta codec",
-    "Vectors, uniform draw": "Vectors, uniform draw",
+    "Vectors, uniform draw of 256": "Vectors, uniform draw",
     "Vectors, prioritized draw and update": "Vectors, prioritized draw and update",
     "One `add`": "One add",
 }
