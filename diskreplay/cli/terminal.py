@@ -5,6 +5,7 @@ import math
 import re
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
@@ -186,8 +187,17 @@ def progress(label: str) -> Iterator[Callable[[int, int | None], None]]:
 @contextmanager
 def stopping_on_terminate() -> Iterator[None]:
     """A scheduler's SIGTERM acts as Ctrl-C does, even in a job started with that one ignored."""
+    quiet_until = 0.0
+
+    def stop(*_: object) -> None:
+        """Several often come together, and the later ones must not cut the cleaning up short."""
+        nonlocal quiet_until
+        if (now := time.monotonic()) >= quiet_until:
+            quiet_until = now + 1
+            signal.raise_signal(signal.SIGINT)
+
     interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
-    terminate = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    terminate = signal.signal(signal.SIGTERM, stop)
     try:
         yield
     finally:
