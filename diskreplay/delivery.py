@@ -6,10 +6,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from diskreplay.errors import Error
 from diskreplay.kernels.signals import Shield
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.requests import Request
+from diskreplay.sampling.turns import Turn
 from diskreplay.store import connectors
 from diskreplay.store.writing.limiter import Held
 
@@ -62,13 +65,13 @@ class Undelivered:
             population.rewind(self._before)
 
 
-def drawn(run: Run, request: Request, n: int, beta: Any) -> Any:
+def drawn(run: Run, request: Request, n: int, beta: Any, turn: Turn | None = None) -> Any:
     """Choose and read, run the connectors, and only then count the uses."""
     since, may_postpone = None, True
     while True:
         try:
             with _SHIELD:
-                result = run(partial(_draw, request, n, beta, may_postpone))
+                result = run(partial(_draw, request, n, beta, turn, may_postpone))
                 if type(result) is not Undelivered:
                     return result
                 if (result := run(result.deliver if result.decode() else result.drop)) is not None:
@@ -97,10 +100,21 @@ def fetch_ahead(order: Order, population: Population) -> Undelivered:
     return ahead
 
 
-def _draw(request: Request, n: int, beta: Any, may_postpone: bool, population: Population) -> Any:
+def _draw(
+    request: Request,
+    n: int,
+    beta: Any,
+    turn: Turn | None,
+    may_postpone: bool,
+    population: Population,
+) -> Any:
     before, links = population.before, population.links
     try:
+        if turn:
+            population.seek(turn)
         draw = population.choose(request, n, beta)
+        if turn and turn.rows:
+            draw.keep(np.array(turn.rows))
     finally:
         if population.quota is not None or population.is_mixed:
             population.release()

@@ -296,6 +296,7 @@ class Request:
     checkpoint: str | None = None
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     missing_ok: bool = False
+    frozen: Any = field(default=None, repr=False)  # See store/frozen.py.
     limit: RateLimit | None = None
 
 

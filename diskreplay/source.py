@@ -19,6 +19,7 @@ from diskreplay.errors import NoSuchEpisode, UsageError
 from diskreplay.kernels.choosing import ones
 from diskreplay.kernels.plans import Memo
 from diskreplay.kernels.warm import draw_warm
+from diskreplay.places import described, shifted
 from diskreplay.prefetch import prefetched
 from diskreplay.sampling import requests
 from diskreplay.sampling.groups import GroupShape
@@ -156,6 +157,34 @@ class Source(ABC, Generic[ViewType]):
 
         return self._run(read)
 
+    def shift(self, ids: ArrayLike, by: ArrayLike) -> Array:
+        """Find the steps that come `by` steps later in the same episodes, or earlier if negative.
+
+        A shift stops at its episode's first or last step, and counts only steps that still exist.
+
+        Args:
+            ids: in an array of two or more dimensions, as sequences give it, -1 stays -1.
+            by: one whole number, one for each id, or one for each row of `ids`.
+
+        Returns: the steps' ids, as int64 in the shape of `ids`.
+
+        Raises: `KeyError` if a step does not exist.
+        """
+        ids, by = self._whole_ids(ids), checks.id_array("by", by)
+        by = by if by.shape == ids.shape else checks.spread("by", by, ids.shape)
+        return self._run(partial(shifted, ids, by))
+
+    def describe(self, ids: ArrayLike) -> dict[str, Array]:
+        """Say where some steps lie in their episodes, how old they are, and their priorities.
+
+        Returns: arrays in the shape of `ids`. `step` counts from the episode's first step that
+        still exists, and `remaining` to its last. `age` is how many steps its store has been given
+        since, and `priority` is as `priorities` gives it. Padding gets -1, and a priority of NaN.
+
+        Raises: `KeyError` if a step does not exist.
+        """
+        return self._run(partial(described, self._whole_ids(ids)))
+
     def sample_sequences(
         self,
         n: int,
@@ -248,15 +277,7 @@ class Source(ABC, Generic[ViewType]):
 
         Raises: `UsageError` for an option that the sampling call does not take.
         """
-        call: Any = Source.sample_sequences if "length" in options else Source.sample
-        try:
-            given = inspect.signature(call).bind(self, n, **options)
-        except TypeError as error:
-            raise UsageError(f"batches passes its options to {call.__name__}: {error}") from None
-        given.apply_defaults()
-        kind = requests.Sequences if "length" in options else requests.Steps
-        request = _request(kind, *(given.arguments[name] for name in kind.OPTIONS))
-        order = Order(self._run, request, checks.whole("n", n), given.arguments["beta"])
+        order = order_of(self, n, options)
         return prefetched(order, checks.whole("prefetch", prefetch, least=0))
 
     def view(
@@ -343,6 +364,9 @@ class Source(ABC, Generic[ViewType]):
     @abstractmethod
     def _narrow(self, population: Population, choice: Subset, seed: int | None) -> ViewType: ...
 
+    @abstractmethod
+    def _frozen(self) -> ViewType: ...
+
 
 def attempt(population: Population, call: Callable[[Population], Result]) -> Result:
     """Make a call that, if it raises, has moved no generator."""
@@ -352,6 +376,24 @@ def attempt(population: Population, call: Callable[[Population], Result]) -> Res
     except BaseException:
         population.rewind(mark)
         raise
+
+
+def order_of(source: Source[Any], n: Any, options: dict[str, Any]) -> Order:
+    """What `sample` would ask for or, if `length` is among the options, `sample_sequences`."""
+    call: Any = Source.sample_sequences if "length" in options else Source.sample
+    try:
+        given = inspect.signature(call).bind(source, n, **options)
+    except TypeError as error:
+        raise UsageError(f"batches passes its options to {call.__name__}: {error}") from None
+    given.apply_defaults()
+    kind = requests.Sequences if "length" in options else requests.Steps
+    request = _request(kind, *(given.arguments[name] for name in kind.OPTIONS))
+    return Order(partial(run, source), request, checks.whole("n", n), given.arguments["beta"])
+
+
+def frozen(source: Source[ViewType]) -> ViewType:
+    """A reader of what a source has committed, which stays the same in any process."""
+    return source._frozen()  # noqa: SLF001
 
 
 def narrow(source: Source[ViewType], choice: Subset, seed: int | None) -> ViewType:

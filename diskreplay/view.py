@@ -3,12 +3,13 @@
 import weakref
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from diskreplay.backends.backend import MissingObject
 from diskreplay.checks import Json
 from diskreplay.errors import UsageError
-from diskreplay.handle import Handle
+from diskreplay.handle import Handle, Ticket
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.scope import Subset, narrowed
@@ -91,6 +92,11 @@ class StoreSource(Source["View"]):
             own = self._subsets, self._draw_state, for_connector
             self._population = StorePopulation(store, state, *own)
         return self._population
+
+    def _frozen(self) -> "View":
+        ticket = Ticket.of(store := self._store())
+        request = replace(ticket.request, frozen=store.freeze())
+        return View(Handle(ticket._replace(request=request)), self._subsets, DrawState(0))
 
     def _narrow(self, population: Population, choice: Subset, seed: int | None) -> "View":
         store = self._store()

@@ -78,14 +78,16 @@ def chunk_edges(head: cnp.ndarray, room: i64, first: i64, size: i64, raw_size: i
 
     None unless they lie end to end from `first` to `size`, and have any `raw_size`.
     """
-    entries, count = cast(n.Ints, n.bytes_of(head)), 0
+    entries = cast(n.Ints, n.bytes_of(head))
+    count: i64 = 0
     for i in range(room):
         count += entries[2 * i] != -1
     result = n.new_array(count + 1, cnp.NPY_INT64)
     edges = n.ints(result)
     edges[0] = first
     for i in range(count):
-        offset, length = entries[2 * i], entries[2 * i + 1]
+        offset: i64 = entries[2 * i]
+        length: i64 = entries[2 * i + 1]
         if offset != edges[i] or not n.CRC_BYTES < length <= size or 0 < raw_size != length:
             return None
         edges[i + 1] = offset + length

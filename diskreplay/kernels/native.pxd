@@ -170,6 +170,10 @@ cdef struct Reach:
 cdef struct Line:  # What a segment's label says of a step.
     i64 id, row, episode, stream, previous, flags, ended
 
+# An episode's id, its oldest and newest positions, and its entries and their room in a list.
+cdef struct Roster:
+    i64 episode, first, last, start, stop, end
+
 cdef struct Span:
     i64 first, size, end
 

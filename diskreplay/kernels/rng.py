@@ -41,6 +41,29 @@ def integers(generator: cnp.ndarray, lo: i64, hi: i64, count: i64) -> cnp.ndarra
     return result
 
 
+def permuted(values: Any, size: u64, key: u64) -> cnp.ndarray:
+    """Where some numbers below `size` go in a shuffle of them all, which is never listed.
+
+    A Feistel network shuffles a power of 4, and is applied again while its result is too large.
+    """
+    result = n.as_ints(values).copy()
+    out = cython.cast(n.Words, n.ints(result))
+    half: u64 = 3
+    while size > cython.cast(u64, 1) << 2 * half:
+        half += 1
+    mask: u64 = (cython.cast(u64, 1) << half) - 1
+    for i in range(n.size_of(result)):
+        while True:
+            left, right, salt = out[i] >> half, out[i] & mask, key
+            for _ in range(8):
+                salt = n.scramble(salt + 1)
+                left, right = right, left ^ n.scramble(salt ^ right) & mask
+            out[i] = left << half | right
+            if out[i] < size:
+                break
+    return result
+
+
 def spread(places: cnp.ndarray, key: u64, first: i64, count: i64) -> None:
     """Replace each place with one of `count` ranks from `first` on, evenly by a keyed hash."""
     at = n.ints(places)

@@ -178,6 +178,9 @@ class Many(StoreSet["Many"]):
         subsets = narrowed(self._subsets, choice)
         return Many(self._members, subsets, self._draw_state.child(seed), self._chain)
 
+    def _frozen(self) -> "Many":
+        return Many(self._members.frozen(), self._subsets, DrawState(0), self._chain)
+
     def _for_connectors(self) -> "Many":
         draw_state = DrawState(self._draw_state.for_connectors().child().seed)
         return Many(self._members, (), draw_state, None)

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy, deepcopy
 from typing import Any
 
 from diskreplay.backends.registry import open_backend
@@ -17,6 +18,7 @@ from diskreplay.multi.projection import Projection
 from diskreplay.multi.union import Parts, each
 from diskreplay.options import Request, SamplerOption
 from diskreplay.storage.log import Log
+from diskreplay.store.frozen import Frozen
 from diskreplay.store.population import StorePopulation
 from diskreplay.store.recovery import open_store
 
@@ -51,6 +53,7 @@ class Members:
         self._options, self._cache_bytes, self._refresh_every = options, cache_bytes, refresh_every
         self._is_remote = any("://" in address for address in addresses)
         self._numbering = Numbering()
+        self._frozen: dict[str, Frozen] | None = None
         self._start()
 
     @contextmanager
@@ -107,6 +110,18 @@ class Members:
             part.store.close()
         self.closed, self._by_url, self.parts = True, {}, {}
 
+    def frozen(self) -> "Members":
+        """A copy that reads these stores as they are now, and no others."""
+        with self.reading():
+            twin, numbers = copy(self), [part.state.number for part in self._by_url.values()]
+            held = {url: part.store.freeze() for url, part in self._by_url.items()}
+            vars(twin).update(
+                _frozen=held, _numbering=deepcopy(self._numbering), _refresh_every=None
+            )
+            if numbers != [max(each.commits) for each in held.values()]:
+                self.refresh()  # A store has had to catch up.
+        return twin
+
     def become_copy(self, label: int = 0) -> None:
         """A copy opens the stores again when it is first used, and keeps their numbers."""
         for part in self._by_url.values():
@@ -134,6 +149,8 @@ class Members:
         follow_forks(self)
 
     def _find(self, must_find: bool) -> list[str]:
+        if self._frozen is not None:
+            return list(self._frozen)
         options = self._options["storage_options"]
         found = each(
             lambda at: stores_at(at, options, self._by_url), self.addresses, self._is_remote
@@ -178,7 +195,8 @@ class Members:
         """None for a store whose writer has yet to make its first commit."""
         for is_last_try in (False, True):
             try:
-                store = open_store(Request(url, "r", **self._options))
+                frozen = self._frozen[url] if self._frozen else None
+                store = open_store(Request(url, "r", **self._options, frozen=frozen))
             except UsageError:
                 if is_last_try:
                     raise

@@ -4,7 +4,7 @@ import os
 import threading
 from collections import ChainMap
 from collections.abc import Callable, Iterable
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from typing import Annotated, Any, cast
 
@@ -24,7 +24,8 @@ from diskreplay.multi.union import Union
 from diskreplay.sampling.population import SHIFT, Population
 from diskreplay.sampling.reading import Fields
 from diskreplay.sampling.scope import Subset
-from diskreplay.source import Result, Source, attempt, narrow, run
+from diskreplay.sampling.turns import Turn
+from diskreplay.source import Result, Source, attempt, frozen, narrow, run
 from diskreplay.store.connectors import Chain
 from diskreplay.store.population import StorePopulation
 
@@ -160,6 +161,10 @@ class Mix(StoreSet["Mix"]):
         ]
         return Mix(views, shares, self._numbering, self._chain, self._shuffle, self._chosen)
 
+    def _frozen(self) -> "Mix":
+        sources, numbering = list(map(frozen, self._open_sources())), deepcopy(self._numbering)
+        return Mix(sources, self._shares, numbering, self._chain, self._shuffle, self._chosen)
+
     def _for_connectors(self) -> "Mix":
         readers = list(map(self._reader_of, self._sources))
         return Mix(readers, self._shares, self._numbering, None, self._shuffle, self._chosen)
@@ -211,7 +216,13 @@ class _Mixture(Union):
                 reason = f"source {at} of the mix cannot give its share: {error}"
                 raise NotEnoughData(reason) from None
         self.owed[:] = due - counts
-        return _MixedDraw(draws, self.shuffled(n) if self.shuffle else None)
+        return _MixedDraw(draws, counts, self.shuffled(n) if self.shuffle else None)
+
+    def seek(self, turn: Turn) -> None:
+        turns = turn.divided(self.shares)
+        for source, own in zip(self.sources, turns, strict=True):
+            source.seek(own)
+        self.owed[:] = [len(own.items) for own in turns] - len(turn.items) * self.shares
 
     def mark(self) -> Any:
         return self.owed.tolist(), [source.mark() for source in self.sources]
@@ -241,8 +252,17 @@ class _Mixture(Union):
 class _MixedDraw:
     """As a `Draw`, of each source that gives any rows. `order` is that of a shuffled batch."""
 
-    def __init__(self, draws: dict[int, Any], order: Array | None) -> None:
-        self._draws, self._order = draws, order
+    def __init__(self, draws: dict[int, Any], counts: Array, order: Array | None) -> None:
+        self._draws, self._counts, self._order = draws, counts, order
+
+    def keep(self, rows: Array) -> None:
+        targets = np.arange(self._counts.sum()) if self._order is None else self._order
+        is_kept = np.isin(targets, rows)
+        own = np.split(is_kept, self._counts.cumsum()[:-1])
+        self._draws = {at: draw for at, draw in self._draws.items() if own[at].any()}
+        for at, draw in self._draws.items():
+            draw.keep(np.flatnonzero(own[at]))
+        self._order = None if self._order is None else rows.searchsorted(targets[is_kept])
 
     def fetch(self, mixture: _Mixture) -> list[Any]:
         return [hold for holds in self._each("fetch", mixture) for hold in holds]

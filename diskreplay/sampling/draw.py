@@ -25,6 +25,10 @@ class Draw:
         self._request, self._beta = request, beta
         self._chosen, self._weights = request.choose(population, n, beta)
 
+    def keep(self, rows: Array) -> None:
+        """Read only these rows, which are sorted."""
+        self._chosen, self._weights = self._chosen[rows], self._weights[rows]
+
     def fetch(self, population: Population) -> list[Any]:
         """Start to download what a later `read` will need, and give the holds to wait for."""
         request, pool = self._request, population.draws.pool

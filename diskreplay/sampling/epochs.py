@@ -11,17 +11,42 @@ from diskreplay.sampling.pool import schedule_of
 from diskreplay.sampling.population import SHIFT, Population
 from diskreplay.sampling.scope import RANKS
 from diskreplay.sampling.state import Pass
+from diskreplay.sampling.turns import Turn
 
 # A pass is listed about this many steps at a time, which bounds its memory.
 STRETCH = 2**20
 
 
 class Shuffler:
-    """Caches the next stretch of a pass."""
+    """Caches the next stretch of a pass, or the steps that a loader's passes go over."""
 
     def __init__(self) -> None:
         self._key, self._start, self._stop = -1, 0, 0
         self._ranks = self._ids = np.zeros(0, np.int64)
+        self._eligible: tuple[object, Array | None] = None, None
+
+    def draw_turn(self, picker: Picker, turn: Turn) -> bool:
+        """Fill the batch from passes that have no state. False if `max_uses` has left gaps."""
+        eligible, count = self._list_eligible(picker), len(picker.picked)
+        steps = picker.size if eligible is None else len(eligible)
+        assert turn.share is not None
+        available = len(range(turn.share.number, steps, turn.share.parts))
+        if available < (1 if picker.replace else count):
+            raise picker.shortage(count, available)
+        ranks = turn.ranks(steps, available, picker.replace)
+        picker.offer(picker.population.at_ranks(ranks) if eligible is None else eligible[ranks])
+        return not picker.missing
+
+    def _list_eligible(self, picker: Picker) -> Array | None:
+        """The places of the eligible steps, or None if all are."""
+        population, reach = picker.population, picker.reach
+        if not (reach.back or reach.ahead or reach.stride > 1):
+            return None
+        versions = [(p.state.digest, p.size, p.version()) for p in population.parts.values()]
+        if self._eligible[0] != (reach, versions):
+            places = population.eligible(reach)
+            self._eligible = (reach, versions), None if len(places) == picker.size else places
+        return self._eligible[1]
 
     def draw(self, picker: Picker, pool_bytes: int | None, state: Pass) -> Pass:
         """Fill the batch, and return the state after it. Another `pool_bytes` starts a new pass."""

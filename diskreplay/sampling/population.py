@@ -12,6 +12,7 @@ from diskreplay.sampling.plan import Plan
 from diskreplay.sampling.quota import Quota
 from diskreplay.sampling.reading import Reach, Reading
 from diskreplay.sampling.state import DrawState
+from diskreplay.sampling.turns import Turn
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 
@@ -199,6 +200,10 @@ class Population(ABC):
         """Give up the claims that choosing has made on a quota."""
         if self.quota is not None:
             self.quota.release()
+
+    def seek(self, turn: Turn) -> None:
+        """Have the next draw be a certain one of a sequence."""
+        self.draws.seek(turn)
 
     def mark(self) -> Any:
         return self.draws.mark()

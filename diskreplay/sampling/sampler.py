@@ -123,9 +123,11 @@ def _epochs(option: Epochs, picker: Picker, beta: float | None) -> None:
     draws = picker.population.draws
     draws.pool = None if option.pool is None else draws.pool or Pool()
     draws.shuffler = draws.shuffler or Shuffler()
-    draws.current_pass = draws.shuffler.draw(
-        picker, cast(int | None, option.pool), draws.current_pass
-    )
+    if draws.turn is None or draws.turn.share is None or option.pool:
+        pool = cast(int | None, option.pool)
+        draws.current_pass = draws.shuffler.draw(picker, pool, draws.current_pass)
+    elif not draws.shuffler.draw_turn(picker, draws.turn):
+        _fill_from_eligible(picker, None)
 
 
 _SAMPLERS: dict[type, Sampler] = {

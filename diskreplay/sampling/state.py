@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from diskreplay.kernels.rng import derive_seed, new_generator
 from diskreplay.sampling.schedule import Schedule, Share
 from diskreplay.sampling.scope import RANKS
+from diskreplay.sampling.turns import Turn
 
 # The first id of the steps that came after some moment: one number, or one for each store.
 Ceiling = int | dict[int, int]
@@ -39,10 +40,12 @@ class DrawState:
     Attributes:
         calls: how many prioritized draws were made, which sets beta.
         share: the part of each pooled pass to draw.
+        turn: where the next batch lies in a loader's sequence, if it is chosen by its number.
         shuffler, pool: caches of the next stretch of a pass, and of the blocks that it is using.
     """
 
     share = Share()
+    turn: Turn | None = None
     pool: Any = None
     shuffler: Any = None
 
@@ -92,6 +95,12 @@ class DrawState:
         if self._for_connectors is None:
             self._for_connectors = DrawState(derive_seed(self.seed, _CONNECTORS))
         return self._for_connectors
+
+    def seek(self, turn: Turn) -> None:
+        self.turn = turn
+        if turn.is_seeded:
+            self.generator[0] = derive_seed(turn.key, _GENERATOR, turn.number)
+            self.calls = turn.number
 
     def mark(self) -> Mark:
         return self.generator.item(), self.calls, self.current_pass

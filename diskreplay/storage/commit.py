@@ -83,7 +83,7 @@ class Commit:
 
     def __init__(self, name: str, content: Array) -> None:
         self.name, self.size = name, len(content)
-        self._content = content
+        self.content = content
         self._body = header_end(name, content)
         text = bytes(content[_PREFIX.size : self._body])
         digest = hashlib.sha256(text)
@@ -106,7 +106,7 @@ class Commit:
     def blob(self, blob: str) -> Array:
         """A blob's verified, read-only bytes."""
         offset, size, plain_size, digest = self.header["blobs"][blob]
-        stored = self._content[self._body + offset :][:size]
+        stored = self.content[self._body + offset :][:size]
         if len(stored) != size or hashlib.sha256(stored.data).hexdigest() != digest:
             raise self.damaged(f"part {blob!r} fails its checksum")
         if size == plain_size:
@@ -123,11 +123,11 @@ class Commit:
         end = self._body
         for blob, (offset, size, _, _) in self.header["blobs"].items():
             self.blob(blob)
-            if self._content[end : self._body + offset].any():
+            if self.content[end : self._body + offset].any():
                 raise self.damaged("its padding is not blank")
             end = self._body + offset + size
-        if end != len(self._content):
-            raise self.damaged(f"it has {len(self._content)} bytes, not {end}")
+        if end != len(self.content):
+            raise self.damaged(f"it has {len(self.content)} bytes, not {end}")
 
     def _parse(self, text: bytes) -> dict[str, Any]:
         try:

@@ -195,7 +195,7 @@ class StorePopulation(Population):
         index, store = self.index, self.store
         make = partial(Groups, index, lambda at: store.values.read_columns([by], at)[by])
         groups = self._memo(("groups", by), (index.layout, self._edits_to(by), self.schema), make)
-        groups.update(self.scope, self._version())
+        groups.update(self.scope, self.version())
         return groups
 
     def draw_groups(self, by: str, n: int, shape: GroupShape) -> Array:
@@ -249,7 +249,7 @@ class StorePopulation(Population):
     def episode_records(self, whole: bool = False) -> Array:
         """The episodes with a step here, or with every step that they ever had."""
         find = partial(episodes_in, self.index, self.scope, whole)
-        return self._memo(whole, self._version(), find)
+        return self._memo(whole, self.version(), find)
 
     def episode_count(self) -> int:
         if self._view is None:
@@ -339,7 +339,7 @@ class StorePopulation(Population):
         elif not self.for_connector and (store.quota is not None or store.limiter):
             store.undelivered[draw] = ids
 
-    def _version(self) -> int:
+    def version(self) -> int:
         """Rises when the scope, as it was last asked for, may have changed."""
         return self.index.version if self._view is None else self._view.version
 

@@ -12,7 +12,7 @@ from diskreplay.options import Config, Request
 from diskreplay.storage.commit import FORMAT_VERSION
 from diskreplay.storage.log import Log, Note
 from diskreplay.storage.pages import Shelf
-from diskreplay.store import checkpoints, follower, zarr_metadata
+from diskreplay.store import checkpoints, follower, frozen, zarr_metadata
 from diskreplay.store.rewind import rewound
 from diskreplay.store.state import State, Touched
 from diskreplay.store.store import Store
@@ -38,7 +38,10 @@ def open_store(request: Request, copy_seed: int = 0) -> Store:
 
 
 def _reader_state(backend: Backend, request: Request) -> State:
-    state = follower.load(backend, request.checkpoint)
+    if request.frozen:
+        state = frozen.thaw(backend, request.frozen)
+    else:
+        state = follower.load(backend, request.checkpoint)
     state.config = state.config.reopened(request.config, state.schema)
     if request.seed is not None or request.checkpoint is None:
         state.draws = state.draws.reseeded(derive_seed(_seed(request), 1))

@@ -16,6 +16,7 @@ from diskreplay.index import persistence, runs
 from diskreplay.index import records as r
 from diskreplay.index.index import Index, Keeping
 from diskreplay.index.priorities import Scale
+from diskreplay.index.rosters import Rosters
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.kernels.runs import successors_among
 from diskreplay.options import Config, Prioritized, Reservoir
@@ -108,6 +109,10 @@ class State:
     @cached_property
     def pins(self) -> Pins:
         return Pins(self.checkpoints.values())
+
+    @cached_property
+    def rosters(self) -> Rosters:
+        return Rosters(self.index)
 
     def set_checkpoint(self, name: str, entry: dict[str, Any] | None) -> None:
         """Enter a checkpoint, or with None, remove it."""

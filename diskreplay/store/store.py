@@ -1,6 +1,7 @@
 """An open store: the one owner of its state."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -12,7 +13,7 @@ from diskreplay.kernels.rng import derive_seed
 from diskreplay.options import Request
 from diskreplay.sampling.quota import Quota
 from diskreplay.storage.log import Log
-from diskreplay.store import follower
+from diskreplay.store import follower, frozen
 from diskreplay.store.access import Access
 from diskreplay.store.checkpoints import pinned_segments
 from diskreplay.store.connectors import Chain
@@ -77,7 +78,9 @@ class Store:
 
     def require_pinned(self) -> None:
         """After missing an object, raise if that is because our checkpoint has gone."""
-        if not self.is_writable and self.request.checkpoint is not None:
+        if self.request.frozen:
+            frozen.require_kept(self.log, self.request.frozen)
+        elif not self.is_writable and self.request.checkpoint is not None:
             follower.require_pinned(self.backend, self._state, self.request.checkpoint)
 
     def require_writer(self) -> Writer:
@@ -135,6 +138,12 @@ class Store:
             has_news, self._has_news = self._has_news, False
             return has_news
 
+    def freeze(self) -> frozen.Frozen:
+        """Its last commit, as a reader's `Request` takes it. A reader may have to catch up."""
+        if self.is_writable:
+            return self.log.at_newest(partial(frozen.freeze, self.log))
+        return self.request.frozen or self.run(lambda state: frozen.freeze(self.log, state.number))
+
     def flush(self) -> None:
         if self.is_writable:
             self.require_writer().committer.flush()
@@ -176,7 +185,7 @@ class Store:
 
     def _catch_up(self) -> bool:
         """In a reader, move on to the newest commit. True if there was a newer one."""
-        if self.is_writable or self.request.checkpoint is not None:
+        if self.is_writable or self.request.checkpoint is not None or self.request.frozen:
             return False
         before = self._state
         with self.faults.shield:

@@ -161,6 +161,8 @@ def store_cases(play: Play) -> Cases:
         "sample_groups": Case(lambda: buffer.sample_groups(32, "group"), add),
         "sample_episodes": Case(lambda: buffer.sample_episodes(4), add),
         "get": Case(lambda: buffer.get(recent), add),
+        "shift": Case(lambda: buffer.shift(recent, -3), add),
+        "describe": Case(lambda: buffer.describe(recent), add),
         "len(episodes)": Case(lambda: len(buffer.episodes), add),
         "episodes[id]": Case(episode, add),
         "view of half the episodes, sample": Case(lambda: half.sample(256), add),

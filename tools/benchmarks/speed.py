@@ -17,6 +17,7 @@ PARTS = {
     "start": (speed_vectors.start, VECTOR_STEPS),
     "draws": (speed_vectors.draws, VECTOR_STEPS),
     "sequences": (speed_vectors.sequences, VECTOR_STEPS),
+    "goals": (speed_vectors.goals, VECTOR_STEPS),
     "adds": (speed_vectors.single_adds, VECTOR_STEPS),
     "batch-adds": (speed_vectors.batch_adds, VECTOR_STEPS),
     "growth": (speed_vectors.growth, VECTOR_STEPS),

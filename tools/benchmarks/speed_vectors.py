@@ -80,6 +80,28 @@ def sequences(folder: Path, count: int) -> Iterator[Result]:
         yield Race(work, take_turns(calls), "TorchRL", 0.2, calls["diskreplay"])
 
 
+def goals(folder: Path, count: int) -> Iterator[Result]:
+    """The episodes have 1,000 steps. Eight environments take turns, so their steps lie apart."""
+    steps, random = peers.numbered(recordings.vectors(count)), np.random.default_rng(0)
+    with dr.open(folder / "store") as buf:
+        by_time = {k: v.reshape(8, -1, *v.shape[1:]).swapaxes(0, 1) for k, v in steps.items()}
+        buf.add_rollout(by_time, autoreset="disabled")
+    with dr.open(folder / "store") as buf:
+
+        def with_goals() -> Any:
+            batch, by = buf.sample(1024), random.geometric(0.01, 1024)
+            return batch, by, buf.get(buf.shift(batch.ids, by), fields=["obs"])
+
+        _warm(buf)
+        batch, by, found = with_goals()
+        numbers = peers.numbers_in(batch["reward"])
+        assert np.array_equal(
+            found["obs"], steps["obs"][np.minimum(numbers + by, numbers // 1000 * 1000 + 999)]
+        )
+        times = take_turns({"diskreplay": with_goals, "a plain batch": lambda: buf.sample(1024)})
+        yield Race("1,024 vectors with future goals", times, "a plain batch", 3, with_goals)
+
+
 def single_adds(folder: Path, count: int) -> Iterator[Result]:
     steps = recordings.vectors(count)
     rows = _rows(steps, ADDS_A_CALL)

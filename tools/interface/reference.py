@@ -82,7 +82,7 @@ SECTIONS = [
     Section(
         "sampling",
         "Sampling",
-        _buffer("sample sample_sequences sample_groups sample_episodes batches"),
+        _buffer("sample sample_sequences sample_groups sample_episodes batches shift describe"),
     ),
     Section("sampling", "Reading", _buffer("ids get statistics episodes") + " Episodes"),
     Section("sampling", "Views", "Buffer.view View"),

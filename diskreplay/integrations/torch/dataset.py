@@ -19,6 +19,7 @@ from diskreplay.integrations.torch.samples import (
     combined,
     tensors,
 )
+from diskreplay.multi.mix import Mix
 
 _BLOCK = 2**14
 _MOST_CELLS = 2**21
@@ -74,6 +75,12 @@ class ReplayDataset(BatchedDataset):
 
     def __init__(self, source: Any, *, transform: Transform | None = None, **options: Any) -> None:
         self._source, self._transform = readable(source), checked_transform(transform)
+        if isinstance(self._source, Mix):
+            warnings.warn(
+                "a ReplayDataset has each step of a mix once, whatever its shares; "
+                "IterableReplayDataset keeps them",
+                stacklevel=2,
+            )
         call = self._source.sample_sequences if "length" in options else self._source.get
         self._options = checked_options("ReplayDataset", call, options, _NOT_BY_ID)
         self._sequences = None
