@@ -151,8 +151,7 @@ class IterableReplayDataset(IterableDataset[Batch]):
         Raises: `UsageError`, now or when that epoch begins, if the state was saved with other
         ranks, workers, settings or data.
         """
-        if not isinstance(state, dict) or (state and not {"done", "draws"} <= state.keys()):
-            raise UsageError(f"this is not the state of an IterableReplayDataset: {state!r:.80}")
+        positions.require_sound(state)
         setting = self._setting(place := Place.here(*self._place_in_group()))
         del setting["worker"], setting["workers"]  # A loader may have yet to start them.
         positions.require_fit(state, setting)

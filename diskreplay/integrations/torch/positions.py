@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
+from diskreplay import checks
 from diskreplay.errors import UsageError
 from diskreplay.options import Epochs
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.schedule import Share
+from diskreplay.sampling.state import DrawState
+from diskreplay.store.manifest import checked_draws
 
 _MOST_WORKERS = 1024
 
@@ -74,6 +77,17 @@ def description(is_fixed: bool, population: Population) -> dict[str, Any]:
     stores = sorted({part.state.uid for part in population.parts.values()})
     sizes = {"steps": [each.size for each in drawers]} if is_fixed else {}
     return {"stores": stores, "samplers": samplers} | sizes
+
+
+def require_sound(saved: Any) -> None:
+    try:
+        if saved != {}:
+            for number in saved["done"], saved.get("first", 0), saved.get("key", 0):
+                checks.seed(number)
+            for draws in saved["draws"]:
+                DrawState.from_json(checked_draws(draws))
+    except (ValueError, TypeError, LookupError, AttributeError, UsageError) as error:
+        raise UsageError(f"this is not an IterableReplayDataset's state: {saved!r:.80}") from error
 
 
 def require_fit(saved: dict[str, Any], setting: dict[str, Any]) -> None:

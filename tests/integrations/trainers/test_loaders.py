@@ -58,6 +58,16 @@ def actions(batches):
     return [value for batch in batches for value in batch["action"].tolist()]
 
 
+def first_of(loader):
+    """After an error, the collector would take ten seconds to stop the workers."""
+    batches = iter(loader)
+    try:
+        return next(batches)
+    finally:
+        if loader.num_workers:
+            batches._shutdown_workers()
+
+
 def together(source, ranks, workers, size=8, **options):
     """The global batches."""
     loaders = [
@@ -145,7 +155,7 @@ def test_an_endless_epoch_goes_on_or_says_why_it_cannot(tmp_path):
     found = actions(itertools.islice(alone, 3)) + actions(itertools.islice(alone, 3))
     assert found == actions(itertools.islice(helped, 6))
     with pytest.raises(dr.UsageError, match="give it batches="):
-        next(iter(helped))
+        first_of(helped)
 
 
 @pytest.mark.parametrize("count", [100, 200_000])
@@ -214,7 +224,10 @@ def test_a_state_resumes_where_it_fits_and_is_refused_elsewhere(tmp_path, sample
     misfits += [{"rank": 1}] * (seed is None or sampler.pool is not None)
     for changes in misfits:
         with pytest.raises(dr.UsageError, match="state was saved with"):
-            actions(resumed(state, **changes))
+            first_of(resumed(state, **changes))
+    for junk in None, [], {"done": 3}, state | {"done": -1}, state | {"draws": [{}]}:
+        with pytest.raises(dr.UsageError, match="not an IterableReplayDataset's state"):
+            resumed(junk)
 
 
 def test_a_mixs_uneven_shares_resume_by_state(tmp_path):
@@ -305,3 +318,37 @@ def test_a_job_killed_on_two_ranks_resumes_on_one_and_on_four(tmp_path, sampler,
     assert job(2, workers=1, dies_at=10) == unbroken[:7]
     assert job(1, workers=3, dies_at=17) == unbroken[:14]
     assert job(4, workers=0) == unbroken
+
+
+class Newest(dr.Sampler):
+    def propose(self, n, size, rng):
+        return size - 1 - rng.integers(0, 10, n)
+
+
+def test_an_own_sampler_and_connectors_serve_the_global_sequence(path):
+    with dr.open(path, sampler=Newest()) as buffer:
+        buffer.extend(episode(0, 50))
+        buffer.use(lambda batch: batch.update(action=-batch["action"]) or batch)
+        whole = together(buffer, 1, 0, seed=0, batches=10)
+        assert together(buffer, 2, 2, seed=0, batches=10) == whole
+        assert {row[0] for batch in whole for row in batch} == set(range(-49, -39))
+        assert buffer.stats()["sampled"] == 0
+
+
+def test_a_reader_of_a_checkpoint_gives_every_job_the_same_sequence(path):
+    with dr.open(path, capacity=50, sampler=dr.Epochs()) as buffer:
+        buffer.extend(episode(0, 50))
+        buffer.checkpoint("data")
+        expected = actions(loader(buffer, 10, seed=0, batches=5))
+        buffer.extend(episode(50, 500))
+    reader = dr.open(path, "r", checkpoint="data")
+    assert actions(loader(reader, 10, 2, seed=0, batches=5)) == expected
+    assert sorted(expected) == list(range(50))
+
+
+@pytest.mark.slow
+def test_spawned_workers_go_on_from_epoch_to_epoch(tmp_path):
+    source = source_of(write(tmp_path, dr.Epochs()), "mix")
+    dataset = IterableReplayDataset(source, 8, seed=0, batches=3)
+    spawned = DataLoader(dataset, None, num_workers=1, multiprocessing_context="spawn")
+    assert actions(spawned) + actions(dataset) == actions(loader(source, 8, seed=0, batches=6))
