@@ -1,5 +1,6 @@
 """What the reading calls return."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy
 from functools import cache
@@ -8,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from diskreplay import pytree
-from diskreplay.errors import import_extra
+from diskreplay.errors import UsageError, import_extra
 
 Array = np.ndarray[Any, Any]
 
@@ -67,6 +68,31 @@ class Batch(MutableMapping[str, Any]):
         """The id of each sampled step. For a sequence, it is the step whose priority counts."""
         ids = self.ids
         return ids if ids is None or ids.ndim < 2 else ids[:, self.burn_in]
+
+    def packed(self, name: str) -> tuple[Any, Any]:
+        """Lay the values of a ragged field end to end, without their padding.
+
+        Returns: the values, and int32 offsets from 0, so that row `i` of the flattened batch is
+        `values[offsets[i] : offsets[i + 1]]`. A row that is padding has length 0. They are tensors
+        on the batch's device after `to_torch`, and NumPy arrays otherwise.
+
+        Raises: `UsageError` if the batch has no such ragged field.
+        """
+        if not isinstance(name, str) or name not in self.lengths:
+            known = ", ".join(map(repr, self.lengths)) or "none"
+            raise UsageError(f"packed needs a ragged field, not {name!r} (the batch has {known})")
+        padded, lengths = self[name], self.lengths[name]
+        torch = sys.modules.get("torch")
+        is_tensor = torch is not None and torch.is_tensor(lengths)
+        lengths = np.asarray(lengths.cpu() if is_tensor else lengths)
+        if lengths.sum() >= 2**31:
+            raise UsageError(f"field {name!r} has too many values in this batch for int32 offsets")
+        is_real = np.arange(padded.shape[lengths.ndim]) < lengths[..., None]
+        offsets = np.append(0, lengths.cumsum()).astype(np.int32)
+        if torch is None or not is_tensor:
+            return np.asarray(padded)[is_real], offsets
+        is_real, offsets = (torch.from_numpy(a).to(padded.device) for a in (is_real, offsets))
+        return padded[is_real], offsets
 
     def to_jax(self, device: Any = None) -> Self:
         """Convert the batch to JAX arrays on `device`. Text fields are left out.

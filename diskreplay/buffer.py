@@ -26,6 +26,7 @@ from diskreplay.server.server import Server
 from diskreplay.source import Connector, Result
 from diskreplay.store.editing import edits, tags
 from diskreplay.store.editing.fields import add_field, annotate, edit_fields
+from diskreplay.store.population import StorePopulation
 from diskreplay.store.recovery import open_store
 from diskreplay.store.rewind import warning_about_kept_states
 from diskreplay.store.writing.writer import Writer
@@ -44,6 +45,7 @@ def open(
     schema: Mapping[str, Any] | None = None,
     compression: Compression | Mapping[str, Compression] = None,
     max_uses: int | None = None,
+    acknowledge: str | None = None,
     limit: RateLimit | None = None,
     seed: int | None = None,
     cache: int | str = "512MB",
@@ -55,9 +57,9 @@ def open(
 ) -> "Buffer":
     """Open the store at a path or an fsspec URL, creating it if need be.
 
-    `capacity`, `max_bytes`, `eviction`, `sampler`, `schema`, `compression` and `max_uses` are saved
-    in the store, and come from there when you leave them out. Of these, only `max_bytes`, `sampler`
-    and `max_uses` can be changed by reopening.
+    `capacity`, `max_bytes`, `eviction`, `sampler`, `schema`, `compression`, `max_uses` and
+    `acknowledge` are saved in the store, and come from there when you leave them out. Of these,
+    only `max_bytes`, `sampler`, `max_uses` and `acknowledge` can be changed by reopening.
 
     Args:
         url: a folder, or a URL such as "s3://bucket/run".
@@ -71,6 +73,9 @@ def open(
             `{"obs/images/*": "h264"}`. A `Field`'s own codec wins, then the first pattern that
             matches.
         max_uses: a step is removed once the writer has sampled it this many times.
+        acknowledge: when a use under `max_uses` lasts. With "sample", the default, it does at once.
+            With "checkpoint", reopening takes back the uses since the last checkpoint. That needs
+            `max_uses`, and excludes `capacity`, `max_bytes` and a `Reservoir`.
         limit: makes sampling and adding wait for each other, to keep a replay ratio.
         seed: seeds a new store or a reader. A resumed writer continues its stored random
             generators.
@@ -95,7 +100,7 @@ def open(
         url=absolute_url(url),
         mode=checks.one_of("mode", mode, ("a", "x", "r")),
         config=Config.checked(
-            capacity, eviction, sampler, schema, max_uses, compression, max_bytes
+            capacity, eviction, sampler, schema, max_uses, compression, max_bytes, acknowledge
         ),
         seed=None if seed is None else checks.seed(seed),
         cache_bytes=checks.byte_size("cache", cache),
@@ -436,15 +441,19 @@ class Buffer(StoreSource):
         return edits.delete_episodes(self._store(), ids)
 
     @reporting_memory
-    def expire(self, field: str, *, below: float) -> int:
+    def expire(self, field: str, *, below: float, by: str | None = None) -> int:
         """Remove the steps whose `field`, such as a policy's version, is less than `below`.
+
+        Args:
+            by: a field that groups steps, as in `sample_groups`. A group that has any such step is
+                removed whole.
 
         Returns: the number of steps removed.
 
         Raises: `UsageError` if there is no such field, or it does not hold one number for each
-        step.
+        step, or if `by` is not a single field.
         """
-        return edits.expire(self._store(), field, below)
+        return self._run(lambda whole: edits.expire(cast(StorePopulation, whole), field, below, by))
 
     @reporting_memory
     def clear(self) -> None:
@@ -494,7 +503,8 @@ class Buffer(StoreSource):
         """Commit, and give that commit a name to which `open` can rewind.
 
         A checkpoint copies no steps, but keeps its steps on disk after they are evicted. It
-        replaces any checkpoint of the same name.
+        replaces any checkpoint of the same name. Under `acknowledge="checkpoint"`, it makes the
+        uses so far last, and removes the steps that they have used up.
 
         Args:
             name: text of 1 to 200 characters.
@@ -546,6 +556,11 @@ class Buffer(StoreSource):
     def max_uses(self) -> int | None:
         """How many times a step is sampled before it is removed, or None if there is no limit."""
         return self._config().max_uses
+
+    @property
+    def acknowledge(self) -> str:
+        """When a use under `max_uses` lasts: at its "sample", or at the next "checkpoint"."""
+        return cast(str, self._config().acknowledge)
 
     def stats(self) -> dict[str, Any]:
         """Report the store's counts and sizes, and this buffer's use of its cache.

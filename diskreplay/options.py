@@ -171,6 +171,7 @@ class Config:
     own_sampler: str | None = None
     fallback: SamplerOption | None = None
     max_bytes: int | None = None
+    acknowledge: str | None = None
 
     @classmethod
     def checked(
@@ -182,7 +183,10 @@ class Config:
         max_uses: Any,
         compression: Any = None,
         max_bytes: Any = None,
+        acknowledge: Any = None,
     ) -> "Config":
+        if acknowledge is not None:
+            checks.one_of("acknowledge", acknowledge, ("sample", "checkpoint"))
         if not isinstance(eviction, Eviction | None):
             raise UsageError(f"eviction must be dr.Fifo() or dr.Reservoir(), not {eviction!r}")
         return cls(
@@ -193,15 +197,15 @@ class Config:
             {} if schema is None else checked_declaration(schema),
             Rules.checked(compression),
             max_bytes=None if max_bytes is None else _checked_max_bytes(max_bytes),
+            acknowledge=acknowledge,
         )
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Config":
         chosen = _from_json(stored["eviction"]), _from_json(stored["sampler"])
         declared = fields_from_json(stored["declared"])
-        config = cls.checked(
-            stored["capacity"], *chosen, declared, stored["max_uses"], None, stored.get("max_bytes")
-        )
+        optional = None, stored.get("max_bytes"), stored.get("acknowledge", "sample")
+        config = cls.checked(stored["capacity"], *chosen, declared, stored["max_uses"], *optional)
         return replace(
             config,
             compression=Rules.from_json(stored.get("compression", [])),
@@ -213,6 +217,11 @@ class Config:
         return bool(self.capacity or self.max_bytes or self.max_uses)
 
     @property
+    def awaits_checkpoints(self) -> bool:
+        """Whether a use lasts only once a checkpoint follows it."""
+        return self.acknowledge == "checkpoint"
+
+    @property
     def built_in_sampler(self) -> SamplerOption:
         return (self.fallback if isinstance(self.sampler, Sampler) else self.sampler) or Uniform()
 
@@ -221,6 +230,7 @@ class Config:
             "compression": self.compression.to_json(),
             "own_sampler": self.own_sampler,
             "max_bytes": self.max_bytes,
+            "acknowledge": self.awaits_checkpoints and self.acknowledge,
         }
         return {
             "capacity": self.capacity,
@@ -231,7 +241,28 @@ class Config:
         } | {name: value for name, value in optional.items() if value}
 
     def with_defaults(self) -> "Config":
-        return replace(self, eviction=self.eviction or Fifo(), sampler=self.sampler or Uniform())
+        return replace(
+            self,
+            eviction=self.eviction or Fifo(),
+            sampler=self.sampler or Uniform(),
+            acknowledge=self.acknowledge or "sample",
+        )
+
+    def require_compatible(self) -> "Config":
+        """Refuse what `acknowledge="checkpoint"` cannot keep its promise with."""
+        if not self.awaits_checkpoints:
+            return self
+        if not self.max_uses:
+            raise UsageError("acknowledge='checkpoint' says when a use lasts, so it needs max_uses")
+        reservoir = self.eviction if isinstance(self.eviction, Reservoir) else None
+        limits = {"eviction": reservoir, "capacity": self.capacity, "max_bytes": self.max_bytes}
+        for name, limit in limits.items():
+            if limit:
+                raise UsageError(
+                    f"acknowledge='checkpoint' keeps every step until it is used up, so it cannot "
+                    f"have {name}={limit}; a RateLimit or expire() keeps such a queue short"
+                )
+        return self
 
     def reopened(self, request: "Config", schema: Schema | None) -> "Config":
         """These stored settings, as a request may change them."""
@@ -260,8 +291,9 @@ class Config:
             sampler=request.sampler or self.sampler,
             max_uses=request.max_uses or self.max_uses,
             max_bytes=request.max_bytes or self.max_bytes,
+            acknowledge=request.acknowledge or self.acknowledge,
             declared={} if schema else request.declared | self.declared,
-        )
+        ).require_compatible()
 
     def _require_same_codecs(self, request: "Config", schema: Schema | None) -> None:
         """Other words for the codecs that the store has are welcome."""

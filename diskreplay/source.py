@@ -24,7 +24,7 @@ from diskreplay.prefetch import prefetched
 from diskreplay.sampling import requests
 from diskreplay.sampling.groups import GroupShape
 from diskreplay.sampling.population import SHIFT, Population
-from diskreplay.sampling.reading import Fields, Offsets, Reading, checked_fields, checked_length
+from diskreplay.sampling.reading import Fields, Offsets, Reading, checked_fields
 from diskreplay.sampling.scope import Subset
 from diskreplay.schema.field import Field, is_text, step_bytes
 from diskreplay.schema.steps import Given
@@ -230,6 +230,7 @@ class Source(ABC, Generic[ViewType]):
         size: int | None = None,
         pad: bool = False,
         replace: bool = False,
+        order: str = "random",
         fields: Fields = None,
     ) -> Batch:
         """Sample `n` groups of steps that share a value of the field `by`.
@@ -240,15 +241,17 @@ class Source(ABC, Generic[ViewType]):
             size: take a random run of this many steps from each group, in place of all its steps.
             pad: with `size`, also sample smaller groups, and pad them.
             replace: whether a group may come more than once in the batch.
+            order: "oldest" takes the groups whose first steps are oldest, in that order, and the
+                oldest `size` steps of each. In a mix, each source gives its own oldest.
             fields: the fields to read. By default all are read.
 
         Returns: a `Batch` of `[n, size, ...]` arrays, with a `mask` that is false on padding.
         Without `size`, they are as wide as the largest group in the batch.
 
         Raises: `NotEnoughData` if there are too few groups; `UsageError` if `by` is not a single
-        field.
+        field, or for "oldest" with `replace` or on a set of stores.
         """
-        shape = GroupShape(None if size is None else checked_length("size", size), pad, replace)
+        shape = GroupShape.checked(size, pad, replace, order)
         request = requests.Groups(by, shape, Reading(fields=checked_fields(fields)))
         return drawn(self._run, request, checks.whole("n", n), None)
 

@@ -52,6 +52,7 @@ def _print_store(report: dict[str, Any]) -> None:
         capacity = size if report["capacity"] is None else f"{capacity} or {size}"
     own = f"{report['own_sampler']} (not stored), else " if "own_sampler" in report else ""
     uses = f", at most {counted(report['max_uses'], 'use')}" if report["max_uses"] else ""
+    uses += ", acknowledged by checkpoints" if "acknowledge" in report else ""
     terminal.print_pairs(
         {
             "store": report["url"],

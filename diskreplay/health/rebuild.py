@@ -92,6 +92,7 @@ class _Rebuilder:
         self._locate(live, labelled)
         self._link(live, np.concatenate([labelled_episodes, *self._evidence.episodes]))
         self._fill_values(closed)
+        self._take_back_uses()
         self._raise_ids(known["id"])
         if state.keeping.rule == r.FIFO:  # What the lost commits evicted is no loss.
             index.fit(state.keeping)
@@ -103,6 +104,13 @@ class _Rebuilder:
         self._explain(closed is not None, len(steps.ids) + len(unsighted))
         episodes = np.append(steps.episodes[is_lost], np.full(len(unsighted), -1))
         return Rebuilt(state, np.append(steps.ids[is_lost], unsighted), episodes, self._notes)
+
+    def _take_back_uses(self) -> None:
+        """As a reopening would. A spent step gets a use back even if its entry has been lost."""
+        state, uses = self._state, self._state.index.uses
+        state.recent_uses.take_back()
+        if state.config.awaits_checkpoints and (most := state.config.max_uses):
+            uses.write(np.flatnonzero(uses.all() >= most), most - 1)
 
     def _empty_state(self) -> State:
         inventory, header = self._inventory, self._header
@@ -116,7 +124,7 @@ class _Rebuilder:
             state.adopt_schema(schema)
             state.config = replace(state.config, declared={})
         if header:
-            index = header["index"]
+            index, state.format = header["index"], max(header["format"], state.format)
             state.draws = DrawState.from_json(manifest.checked_draws(header["draws"]))
             counts = [bounded(name, index["counters"][name], 2**62) for name in r.COUNTERS]
             state.index.counters[:], state.index.generator[0] = counts, index["generator"]
@@ -230,6 +238,10 @@ class _Rebuilder:
         state.connectors.update(ledgers["connectors"])
         state.metadata.update(ledgers["metadata"])
         state.clients.update(ledgers["clients"])
+        for key, entry in ledgers["unacknowledged"].items():
+            with suppress(*UNREADABLE):
+                manifest.check_uses(key, entry)
+                state.recent_uses.ledger[key] = entry
         kept = set(map(str, state.index.episodes.all()["id"].tolist()))
         state.episode_metadata.update({k: v for k, v in ledgers["episodes"].items() if k in kept})
 

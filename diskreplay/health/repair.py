@@ -208,7 +208,6 @@ def _snapshot(state: State, number: int) -> list[Bytes]:
     state.number = number - 1
     parts = commit.encode(*state.capture(True, 0)).parts
     state.number = state.base = number
-    state.format = commit.FORMAT_VERSION
     state.check()
     return parts
 

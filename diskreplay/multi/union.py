@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from diskreplay.batch import Array, Batch, Episode, unflattened
-from diskreplay.errors import NotEnoughData, SchemaError
+from diskreplay.errors import NotEnoughData, SchemaError, UsageError
 from diskreplay.index.records import SAMPLED
 from diskreplay.index.sum_tree import SumTree
 from diskreplay.kernels.rng import fractions
@@ -157,6 +157,11 @@ class Union(Population):
         return marks
 
     def draw_groups(self, by: str, n: int, shape: GroupShape) -> Array:
+        if shape.is_oldest:
+            raise UsageError(
+                "order='oldest' needs one store, as the steps of a set have no common age; a mix "
+                "takes the oldest groups of each of its sources"
+            )
         if not (isinstance(by, str) and by in self._groups):
             self._groups[by] = self._list_groups(by)
         return self._groups[by].draw(self.draws.generator, n, shape)

@@ -1,19 +1,20 @@
 """Steps grouped by the value of a field."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay import checks
 from diskreplay.batch import Array
-from diskreplay.errors import NotEnoughData
+from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.index.index import Index
 from diskreplay.index.records import LIVE
 from diskreplay.index.table import in_blocks
 from diskreplay.kernels import choosing
 from diskreplay.kernels.rng import fractions, integers
 from diskreplay.sampling.quota import Quota
-from diskreplay.sampling.reading import Reach
+from diskreplay.sampling.reading import Reach, checked_length
 from diskreplay.sampling.scope import Scope
 from diskreplay.sampling.scope_tree import ScopeTree
 from diskreplay.schema.casts import value_bytes
@@ -32,6 +33,19 @@ class GroupShape(NamedTuple):
     size: int | None
     pad: bool
     replace: bool
+    is_oldest: bool
+
+    @classmethod
+    def checked(cls, size: Any, pad: bool, replace: bool, order: Any) -> "GroupShape":
+        is_oldest = checks.one_of("order", order, ("random", "oldest")) == "oldest"
+        if is_oldest and replace:
+            raise UsageError("order='oldest' takes each group once, so it cannot have replace=True")
+        return cls(None if size is None else checked_length("size", size), pad, replace, is_oldest)
+
+    @property
+    def least(self) -> int:
+        """The size of the smallest group that may be drawn."""
+        return 1 if self.pad else self.size or 1
 
 
 class Listing(NamedTuple):
@@ -56,23 +70,25 @@ class Listing(NamedTuple):
 
     def draw(self, generator: Array, n: int, shape: GroupShape, max_uses: int = 0) -> Array:
         """Places of shape [n, width], with -1 on padding."""
-        (members, starts, sizes), (size, pad, replace) = self, shape
+        (members, starts, sizes), (size, pad, replace, is_oldest) = self, shape
         if size and not pad:
             starts, sizes = starts[sizes >= size], sizes[sizes >= size]
         if len(sizes) < (1 if replace else n):
             asked = f"{n} more groups within max_uses={max_uses}" if max_uses else f"{n} groups"
             which = f" of at least {size} steps" if size and not pad else ""
             raise NotEnoughData(f"cannot draw {asked}: there are {len(sizes)}{which}")
-        if replace:
+        if is_oldest:
+            chosen = _lowest(members[starts], n)
+        elif replace:
             chosen = integers(generator, 0, len(sizes), n)
         else:
             chosen = _lowest(fractions(generator, len(sizes)), n)
-        return Listing(members, starts[chosen], sizes[chosen]).lay_out(generator, size)
+        return Listing(members, starts[chosen], sizes[chosen]).lay_out(generator, shape)
 
-    def lay_out(self, generator: Array, size: int | None) -> Array:
-        """A row for each group: all its members, or a random run of `size`."""
-        members, starts, sizes = self
-        if size:
+    def lay_out(self, generator: Array, shape: GroupShape) -> Array:
+        """A row for each group: all its members, or a run of `size`, which is random or oldest."""
+        (members, starts, sizes), size = self, shape.size
+        if size and not shape.is_oldest:
             spare = np.maximum(sizes - size, 0)
             starts = starts + (fractions(generator, len(sizes)) * (spare + 1)).astype(np.int64)
         columns = np.arange(size or sizes.max())
@@ -109,11 +125,19 @@ class Groups(ScopeTree):
     def draw(
         self, generator: Array, n: int, shape: GroupShape, quota: Quota | None, is_large: bool
     ) -> Array:
-        places = self._by_rejection(generator, n, shape) if is_large else None
+        if shape.is_oldest:
+            places: Array | None = self._oldest(n, shape.least).draw(generator, n, shape)
+        else:
+            places = self._by_rejection(generator, n, shape) if is_large else None
         if places is None:
             self._listing = self._listing or self._listed(self._by_rank(np.arange(self._count)))
             places = self._listing.draw(generator, n, shape)
         return places if quota is None else self._within(quota, places, generator, shape)
+
+    def whole(self, positions: Array) -> Array:
+        """The positions of all the members of these steps' groups."""
+        members, starts, sizes = self._listed(np.unique(self.codes_at(positions)))
+        return members[np.arange(sizes.sum()) + (starts - (sizes.cumsum() - sizes)).repeat(sizes)]
 
     def weigh(self, positions: Array) -> Array:
         codes = self.codes_at(positions)
@@ -169,16 +193,25 @@ class Groups(ScopeTree):
         spans = self._spans.take(codes, axis=0)
         return Listing(self._pool, spans[:, _FIRST], spans[:, _SIZE])
 
+    def _oldest(self, n: int, least: int) -> Listing:
+        """Enough of the oldest groups that `n` have `least` members, or else all."""
+        count = 2 * n
+        while True:
+            listing = self._listed(self._by_rank(np.arange(min(count, self._count))))
+            if count >= self._count or np.count_nonzero(listing.sizes >= least) >= n:
+                return listing
+            count *= 4
+
     def _by_rejection(self, generator: Array, n: int, shape: GroupShape) -> Array | None:
         """None if there are few groups, or a few rounds find too few that fit."""
-        least, chosen = 1 if shape.pad else shape.size or 1, np.zeros(0, np.int64)
+        least, chosen = shape.least, np.zeros(0, np.int64)
         for _ in range(_ROUNDS if self._count > max(FEW, 4 * n) else 0):
             drawn = self._by_rank(integers(generator, 0, self._count, 2 * n + 16))
             chosen = np.append(chosen, drawn[self._spans[drawn, _SIZE] >= least])
             if not shape.replace:
                 chosen = chosen[np.sort(np.unique(chosen, return_index=True)[1])]
             if len(chosen) >= n:
-                return self._listed(chosen[:n]).lay_out(generator, shape.size)
+                return self._listed(chosen[:n]).lay_out(generator, shape)
         return None
 
     def _within(self, quota: Quota, places: Array, generator: Array, shape: GroupShape) -> Array:
@@ -194,6 +227,8 @@ class Groups(ScopeTree):
                 kept &= ~np.isin(self.codes_at(listing.members), taken)
             rest = listing.only(kept).draw(generator, missing, shape, quota.most)
             rows += [row for row in rest if quota.claim(row)]
+        if shape.is_oldest:
+            rows.sort(key=lambda row: row[0])
         width = shape.size or max(np.count_nonzero(row >= 0) for row in rows)
         return np.stack([np.append(row, np.full(width, -1))[:width] for row in rows])
 

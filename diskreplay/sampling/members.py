@@ -1,4 +1,4 @@
-"""The positions of the steps of some episodes, kept up to date at the cost of what changes."""
+"""The positions of some of a store's steps, kept up to date at the cost of what changes."""
 
 import numpy as np
 
@@ -9,16 +9,54 @@ from diskreplay.index.records import LIVE
 _NONE = np.zeros(0, np.int64)
 
 
-class Members:
-    """Attributes:
-    regroupings: rises when steps that were already there join or leave with their episode.
+class _Positions:
+    """Sorted positions with room to grow, as of when the index had `_end` steps."""
+
+    def __init__(self, index: Index) -> None:
+        self._index, self._watch = index, index.steps.watch()
+        self._room = _NONE
+        self._start = self._stop = self._end = 0
+
+    def _held(self) -> Array:
+        return self._room[self._start : self._stop]
+
+    def _hold(self, positions: Array) -> None:
+        self._room = np.empty(len(positions) * 5 // 4 + 64, np.int64)
+        self._room[: len(positions)], self._start, self._stop = positions, 0, len(positions)
+
+    def _append(self, fresh: Array) -> None:
+        if self._stop + len(fresh) > len(self._room):
+            self._hold(np.append(self._held(), fresh))
+        else:
+            self._room[self._stop : self._stop + len(fresh)] = fresh
+            self._stop += len(fresh)
+
+    def _drop(self, positions: Array) -> None:
+        """They must be held. Dropping the oldest copies nothing."""
+        places = np.unique(self._held().searchsorted(positions))
+        if places[-1] < len(places):
+            self._start += len(places)
+        else:
+            self._hold(np.delete(self._held(), places))
+
+    def _drop_dead(self, changed: Array) -> None:
+        index = self._index
+        self._start += int(self._held().searchsorted(index.head))
+        changed = changed[among(changed, self._held())]
+        if len(dead := changed[index.steps.read(changed)["flags"] & LIVE == 0]):
+            self._drop(dead)
+
+
+class Members(_Positions):
+    """The steps of some episodes.
+
+    Attributes:
+        regroupings: rises when steps that were already there join or leave with their episode.
     """
 
     def __init__(self, index: Index) -> None:
-        self.regroupings = 0
-        self._index, self._watch = index, index.steps.watch()
-        self._episodes = self._room = _NONE
-        self._start = self._stop = self._end = 0
+        super().__init__(index)
+        self.regroupings, self._episodes = 0, _NONE
 
     def of(self, episodes: Array) -> Array:
         """Sorted, as the episodes' ids must be. Good until the next call."""
@@ -33,7 +71,7 @@ class Members:
                 self._hold(self._positions_of(episodes))
                 self.regroupings += 1
             else:
-                self._remove(changed)
+                self._drop_dead(changed)
                 self._add(episodes, joined)
         except BaseException:
             self._watch.give_up()
@@ -41,23 +79,9 @@ class Members:
         self._episodes, self._end = episodes, index.steps.count
         return self._held()
 
-    def _held(self) -> Array:
-        return self._room[self._start : self._stop]
-
-    def _hold(self, positions: Array) -> None:
-        self._room = np.empty(len(positions) * 5 // 4 + 64, np.int64)
-        self._room[: len(positions)], self._start, self._stop = positions, 0, len(positions)
-
     def _positions_of(self, episodes: Array) -> Array:
         records = self._index.find_episodes(episodes)
         return np.sort(self._index.episode_positions(records[records >= 0]), kind="stable")
-
-    def _remove(self, changed: Array) -> None:
-        index = self._index
-        self._start += int(self._held().searchsorted(index.head))
-        changed = changed[among(changed, self._held())]
-        if len(dead := changed[index.steps.read(changed)["flags"] & LIVE == 0]):
-            self._hold(np.delete(self._held(), self._held().searchsorted(dead)))
 
     def _add(self, episodes: Array, joined: Array) -> None:
         fresh = self._index.live_positions(self._end)
@@ -67,11 +91,53 @@ class Members:
             keep = int(self._held().searchsorted(older[0]))
             fresh = np.unique(np.concatenate([self._held()[keep:], older, fresh]))
             self._stop, self.regroupings = self._start + keep, self.regroupings + 1
-        if self._stop + len(fresh) > len(self._room):
-            self._hold(np.append(self._held(), fresh))
-        else:
-            self._room[self._stop : self._stop + len(fresh)] = fresh
-            self._stop += len(fresh)
+        self._append(fresh)
+
+
+class Unspent(_Positions):
+    """The live steps, less those that are used up and wait for a checkpoint to remove them."""
+
+    def __init__(self, index: Index) -> None:
+        super().__init__(index)
+        self._spent_ids = [_NONE]
+        self._version = -1  # Of the index, when the positions were last brought up to date.
+
+    def spend(self, positions: Array) -> None:
+        index = self._index
+        self._spent_ids.append(index.steps.column("id", positions))
+        index.steps.announce(np.unique(positions))  # Whatever follows a scope must weigh them anew.
+        index.version += 1
+        try:
+            if len(held := positions[among(positions, self.positions())]):
+                self._drop(held)
+        except BaseException:
+            self._start_again()
+            raise
+
+    def spent(self) -> Array:
+        """Their positions, with -1 for any that have been deleted."""
+        return self._index.find(np.concatenate(self._spent_ids))
+
+    def positions(self) -> Array:
+        """Sorted. Good until the next call."""
+        index = self._index
+        if self._version != index.version:
+            try:
+                if (changed := index.steps.news(self._watch)) is None:
+                    live = index.live_positions()
+                    self._hold(live[~among(live, np.sort(self.spent()))])
+                else:
+                    self._drop_dead(changed)
+                    self._append(index.live_positions(self._end))
+            except BaseException:
+                self._start_again()
+                raise
+            self._version, self._end = index.version, index.steps.count
+        return self._held()
+
+    def _start_again(self) -> None:
+        self._version = -1
+        self._watch.give_up()
 
 
 def among(wanted: Array, known: Array) -> Array:

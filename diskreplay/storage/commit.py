@@ -15,7 +15,8 @@ from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.native import maps
 
-FORMAT_VERSION = 2
+# A store has the usual version, which release 2.0 reads, until it needs a newer one.
+USUAL_FORMAT, NEWEST_FORMAT = 2, 3
 MAX_HEADER_BYTES = 16 * 2**20
 MAX_EXPANSION = 2**29
 # What reading JSON of the wrong form can raise.
@@ -58,7 +59,7 @@ def encode(header: dict[str, Any], blobs: dict[str, Blob]) -> Encoded:
         entries[name] = [offset, len(stored), len(plain), hashlib.sha256(stored).hexdigest()]
         body.append(stored)
         offset += len(stored)
-    text = json.dumps({"format": FORMAT_VERSION, **header, "blobs": entries}).encode()
+    text = json.dumps({"format": USUAL_FORMAT, **header, "blobs": entries}).encode()
     if len(text) > MAX_HEADER_BYTES:
         raise UsageError(f"a commit's header is over the limit of {MAX_HEADER_BYTES} bytes")
     digest = hashlib.sha256(text)
@@ -137,10 +138,10 @@ class Commit:
             raise self.damaged("its header is not a commit's") from None
         if type(version) is not int or version < 1:
             raise self.damaged("its header has no valid format version")
-        if version > FORMAT_VERSION:
+        if version > NEWEST_FORMAT:
             raise UsageError(
                 f"{self.name} has format version {version}, and this release reads up to "
-                f"version {FORMAT_VERSION}; upgrade diskreplay"
+                f"version {NEWEST_FORMAT}; upgrade diskreplay"
             )
         if not (type(number) is type(base) is int and 0 <= base <= number):
             raise self.damaged("its header has no valid number")

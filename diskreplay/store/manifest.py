@@ -115,6 +115,11 @@ def check_client(name: str, call: Any) -> None:
     bounded("the number of a client's call", call, _LARGEST)
 
 
+def check_uses(number: str, differences: Any) -> None:
+    if set(map(type, differences)) != {int} or min(differences) < 0 or sum(differences) > _LARGEST:
+        raise ValueError("its unacknowledged uses are not ids in rising order")
+
+
 def check_stream_name(number: str, name: Any) -> None:
     if type(name) not in (int, str):
         raise ValueError("its streams and their names disagree")

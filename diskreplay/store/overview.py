@@ -18,6 +18,7 @@ from diskreplay.storage.log import Log
 from diskreplay.storage.pages import Shelf
 
 _AT_ONCE = 8
+_OPTIONAL_SETTINGS = "max_bytes", "own_sampler", "acknowledge"
 
 
 def describe(url: str) -> dict[str, Any]:
@@ -113,7 +114,7 @@ def _report(header: dict[str, Any]) -> dict[str, Any]:
         "episodes": int(counts["live_episodes"]),
         "fields": {name: _field_report(header, schema, name, f) for name, f in fields.items()},
         **{key: config[key] for key in ("capacity", "eviction", "sampler", "max_uses")},
-        **{key: config[key] for key in ("max_bytes", "own_sampler") if key in config},
+        **{key: config[key] for key in _OPTIONAL_SETTINGS if key in config},
         **{key: int(counts[key]) for key in ("added", "evicted", "deleted", "sampled")},
         "streams": int(header["index"]["tables"]["streams"]),
         "commit": header["number"],

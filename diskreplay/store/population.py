@@ -62,7 +62,8 @@ class StorePopulation(Population):
     ) -> None:
         self.store, self.state, self.index = store, state, state.index
         self._subsets = subsets
-        self._view = Selection(store.values, state, subsets) if subsets else None
+        is_partial = subsets or (store.is_writable and state.config.awaits_checkpoints)
+        self._view = Selection(store.values, state, subsets) if is_partial else None
         self.for_connector = for_connector
         self.draws = draws or (state.draws.for_connectors() if for_connector else state.draws)
         self.mark = self.draws.mark  # type: ignore[method-assign]
@@ -199,7 +200,7 @@ class StorePopulation(Population):
         return groups
 
     def draw_groups(self, by: str, n: int, shape: GroupShape) -> Array:
-        is_large = self._view is None and self.is_large
+        is_large = not self._subsets and self.is_large
         return self.groups(by).draw(self.draws.generator, n, shape, self.quota, is_large)
 
     def plan(self, reading: Reading) -> Plan:
@@ -217,7 +218,7 @@ class StorePopulation(Population):
         plan, rows = self.plans.get(reading), self.store.values.rows()
         if plan is None or plan.schema is not (self.shown or self.state.schema):
             plan = self.plan(reading)
-        if self.for_connector or (self._view is not None and self._is_hot()):
+        if self.for_connector or (self._subsets and self._is_hot()):
             return plan.read(self.index, places, rows.read_hot, Batch)
         # A bucket's cache may take a map away as soon as the lock is let go.
         rows.postponed = self.postponed if self.store.backend.is_local else None
@@ -287,7 +288,7 @@ class StorePopulation(Population):
 
     def look_up_episode(self, record: int, fields: Fields, is_scan: bool) -> Episode:
         """Read one through the hot cache, unless for a scan of a whole store."""
-        hot = self.for_connector or self._view is not None or not is_scan
+        hot = self.for_connector or bool(self._subsets) or not is_scan
         return self.read_episode(record, fields, hot)
 
     def read_episode(self, record: int, fields: Fields = None, hot: bool | None = None) -> Episode:
@@ -370,7 +371,7 @@ class StorePopulation(Population):
 
     def _is_hot(self) -> bool:
         """A view is worth caching when it fits, and its chunks cost something to get."""
-        if self.for_connector or self._view is None:
+        if self.for_connector or not self._subsets:
             return self.for_connector
         store, schema, specs = self.store, self.schema, list(self.state.catalog.specs.values())
         size = self.scope.size * step_bytes([schema.fields[name] for name in schema.stored])

@@ -9,7 +9,6 @@ from diskreplay.backends.registry import open_backend
 from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.options import Config, Request
-from diskreplay.storage.commit import FORMAT_VERSION
 from diskreplay.storage.log import Log, Note
 from diskreplay.storage.pages import Shelf
 from diskreplay.store import checkpoints, follower, frozen, zarr_metadata
@@ -26,7 +25,8 @@ def open_store(request: Request, copy_seed: int = 0) -> Store:
         if request.missing_ok and request.checkpoint not in follower.load(backend).checkpoints:
             request = replace(request, checkpoint=None)
         return Store(backend, _reader_state(backend, request), request, copy_seed)
-    _check_mode(backend, request)  # Before locking, which writes.
+    if _check_mode(backend, request) is None:  # Before locking, which writes.
+        request.config.require_compatible()
     if backend.is_local and backend.writer():
         gc.collect()  # The writer may be a dropped buffer that only a reference cycle keeps.
     backend.lock()
@@ -89,8 +89,8 @@ def _start_writer(backend: Backend, request: Request, newest: int | None) -> Sto
     # On a bucket the last writer may only be paused. Taking its next commit number stops it.
     state.is_dirty |= not backend.is_local
     # The next commit is the whole upgrade: older releases refuse a store by its newest commit.
-    state.is_dirty |= state.format < FORMAT_VERSION
-    state.format, state.session = FORMAT_VERSION, secrets.token_hex(8)
+    state.is_dirty |= state.format < state.next_format
+    state.session = secrets.token_hex(8)
     store = Store(backend, state, request, 0)
     committer = store.require_writer().committer
     if (blocks := store.require_writer().blocks) and state.config.max_bytes != stored_max_bytes:
@@ -133,9 +133,10 @@ def _is_large(state: State) -> bool:
 
 
 def _resume(state: State, config: Config) -> None:
+    has_taken_back = state.recent_uses.take_back()
     if config.max_uses != state.config.max_uses:  # Uses count from when the limit is set.
         state.index.forget_uses()
-    state.is_dirty, state.config = config != state.config, config
+    state.is_dirty, state.config = has_taken_back or config != state.config, config
     if state.schema and not state.schema.successors:
         # Nothing could show whether the next step continues an episode.
         state.index.cut(state.index.open_streams())

@@ -42,6 +42,7 @@ def rewound(log: Log, head: State, state: State, name: str) -> State:
         state.set_checkpoint(BEFORE_REWIND, leaving)
     state.index.counters[r.NEXT_ID], state.ids_open = head.index.next_id, head.ids_open
     state.number, state.digest, state.lineage = head.number, head.digest, head.number + 1
+    state.format = head.format
     return state
 
 

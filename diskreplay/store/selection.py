@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 from diskreplay.sampling.members import Members
-from diskreplay.sampling.scope import Scope, Subset, everything
+from diskreplay.sampling.scope import Scope, Subset
 from diskreplay.store.matcher import Matcher, shared_matcher
 from diskreplay.store.state import State
 from diskreplay.store.values import Values
 
 
 class Selection:
-    """It cuts the store down in turn: by a matcher, by some episodes' ids, or to a count of steps.
+    """It cuts the unspent steps down in turn: by a matcher, by some episodes' ids, or to a count.
 
     Attributes:
         version: rises when the scope may have changed.
@@ -20,6 +20,7 @@ class Selection:
 
     def __init__(self, values: Values, state: State, subsets: tuple[Subset, ...]) -> None:
         self._index, self._cuts = state.index, list[Any]()
+        self._recent_uses = state.recent_uses
         for subset in subsets:
             matcher = shared_matcher(values, state, subset.where) if subset.where else None
             # This leaves out the episodes whose ids have passed to others.
@@ -33,7 +34,7 @@ class Selection:
         cuts = [cut.ids() if type(cut) is Matcher else cut for cut in self._cuts]
         # Each `Members` keeps the last array that it was given, so no other has its address.
         if self._basis != (basis := (self._index.version, *map(id, cuts))):
-            scope, self._basis = everything(self._index), None
+            scope, self._basis = self._recent_uses.scope(), None
             for at, cut in enumerate(cuts):
                 if isinstance(cut, int):
                     scope = scope.newest(self._index, cut)

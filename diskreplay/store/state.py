@@ -24,7 +24,7 @@ from diskreplay.sampling.state import DrawState
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Catalog, Segment, bounded
-from diskreplay.storage.commit import FORMAT_VERSION, Blob, Commit, blaming
+from diskreplay.storage.commit import NEWEST_FORMAT, USUAL_FORMAT, Blob, Commit, blaming
 from diskreplay.storage.labels import Label
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
@@ -33,6 +33,7 @@ from diskreplay.storage.pins import Pins
 from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store import manifest
 from diskreplay.store.expiry import Expiry
+from diskreplay.store.recent_uses import RecentUses
 
 # Each commit is a file and a request, so none counts for less than this when deciding to fold.
 LEAST_COMMIT_WEIGHT = 4096
@@ -51,7 +52,7 @@ class State:
 
     Attributes:
         number, base, digest: the commit that this state follows, and its chain's snapshot.
-        format: that commit's format version.
+        format: the format version of that commit, or of one that has been captured since.
         session: changes with the writer, and with every edit of the fields but `annotate`.
         next_file: the first number that no page file has had.
         retired: the page files that only checkpoints need, by number. Each entry is the commits
@@ -74,7 +75,7 @@ class State:
         self.uid, self.session, self._scratch = uuid.uuid4().hex, "", scratch
         self.shelf = shelf = shelf or Shelf()
         self.number, self.base, self.digest, self.weight = -1, 0, "", 0
-        self.format = FORMAT_VERSION
+        self.format = USUAL_FORMAT
         self.config = config
         self.schema: Schema | None = None
         self.tail: Tail | None = None
@@ -89,6 +90,7 @@ class State:
         # The number of each actor's last call that was applied.
         self.clients = Ledger("clients", check=manifest.check_client)
         self.blocks = Ledger("blocks", check=manifest.check_block)
+        self.recent_uses = RecentUses(self.index)
         self.expiries: dict[str, tuple[Schema, Expiry]] = {}  # Derived, and never stored.
         self.touched: Touched | None = None
         self.pace: list[float] | None = None
@@ -125,6 +127,12 @@ class State:
             self.checkpoints.pop(name, None)
         else:
             self.checkpoints[name] = entry
+
+    @property
+    def next_format(self) -> int:
+        """The version of the next commit. It never falls, as checkpoints keep older commits."""
+        is_beyond_release_2 = self.config.awaits_checkpoints
+        return max(self.format, NEWEST_FORMAT if is_beyond_release_2 else USUAL_FORMAT)
 
     @property
     def stored_scale(self) -> Scale | None:
@@ -173,9 +181,12 @@ class State:
         self.edits += 1
 
     def remove_used_up(self, positions: Array) -> None:
-        """Remove those of the positions that have reached `max_uses`."""
-        if max_uses := self.config.max_uses:
-            self.index.remove(positions[self.index.uses.read(positions) >= max_uses], by_hand=False)
+        """Remove the drawn steps that have reached `max_uses`, now or at the next checkpoint."""
+        used_up = positions[self.index.uses.read(positions) >= self.config.max_uses]
+        if self.config.awaits_checkpoints:
+            self.recent_uses.note(positions, used_up)
+        else:
+            self.index.remove(used_up, by_hand=False)
 
     def ledgers(self) -> dict[str, Ledger]:
         return {
@@ -188,6 +199,7 @@ class State:
             "clients": self.clients,
             "blocks": self.blocks,
             "retired": self.retired,
+            "unacknowledged": self.recent_uses.ledger,
         }
 
     def directories(self) -> list[Directory]:
@@ -250,6 +262,8 @@ class State:
 
     def capture(self, whole: bool, unsaved_from: int) -> tuple[dict[str, Any], dict[str, Blob]]:
         """The next commit, as copies: a snapshot, or a delta with the tail from an id on."""
+        self.format = self.next_format
+        self.recent_uses.save()
         index, blobs = persistence.capture(self.index, whole)
         for ledger in self.ledgers().values():
             blobs |= ledger.capture(whole)
@@ -258,6 +272,7 @@ class State:
             slots = self.index.steps.column("row", positions) - TAIL
             blobs |= self.tail.capture(slots, successors_among(self.index.steps, positions))
         header = {
+            "format": self.format,
             "store": self.uid,
             "number": self.number + 1,
             "base": self.number + 1 if whole else self.base,

@@ -111,8 +111,8 @@ class Store:
         )
         spilled = state.tail.spilled_bytes if state.tail else 0
         return {
-            "steps": counts["live"],
-            "episodes": counts["live_episodes"],
+            "steps": state.recent_uses.unspent,
+            "episodes": state.recent_uses.unspent_episodes,
             **{name: counts[name] for name in _TOTALS},
             "uses_at_eviction": counts["uses_at_eviction"] / max(counts["evicted"], 1),
             "bytes": sum(self.backend.list().values()),

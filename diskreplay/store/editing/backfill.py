@@ -51,7 +51,7 @@ class Backfill:
         store, index = self._store, self._index
         with store.reading():
             population = StorePopulation(store, self._state)
-            episode_ids = population.episode_ids()
+            episode_ids = index.episode_records()["id"]  # Those of spent steps too.
         for episode_id in episode_ids[:, None]:
             with store.reading():
                 episode = population.look_up_episode(

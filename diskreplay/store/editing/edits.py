@@ -15,6 +15,7 @@ from diskreplay.schema import nesting
 from diskreplay.schema.casts import cast_column
 from diskreplay.schema.field import Field, is_number
 from diskreplay.store.expiry import Expiry
+from diskreplay.store.population import StorePopulation
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
 
@@ -107,7 +108,9 @@ def clear(store: Store) -> None:
         index.remove(index.live_positions(), by_hand=True, cuts=index.open_streams())
 
 
-def expire(store: Store, name: str, below: Any) -> int:
+def expire(population: StorePopulation, name: str, below: Any, by: str | None) -> int:
+    """Spent steps are left to their checkpoint, as a model that was not saved has to get them."""
+    store = population.store
     with editing(store) as state:
         limit = checks.numbers("below", below, "biuf", "a number")
         if limit.ndim or np.isnan(limit):
@@ -122,6 +125,9 @@ def expire(store: Store, name: str, below: Any) -> int:
         if known is None or known[0] is not state.schema:
             known = state.schema, Expiry(state.index, name, field.dtype)
         stale = known[1].stale(limit.item(), lambda at: store.values.read_columns([name], at)[name])
+        stale = stale[population.scope.holds(stale)]
+        if by is not None:
+            stale = population.groups(by).whole(stale)
         count, state.expiries[name] = _remove(store, stale, by_hand=False), known
         return count
 
@@ -130,10 +136,11 @@ def resize(store: Store, capacity: int | None) -> None:
     with editing(store) as state:
         capacity = None if capacity is None else checks.whole("capacity", capacity)
         if capacity != state.config.capacity:
+            config = replace(state.config, capacity=capacity).require_compatible()
             with store.changing():
                 before = state.keeping
                 state.index.fit(before._replace(capacity=capacity or len(state.index)))
-                state.config = replace(state.config, capacity=capacity)
+                state.config = config
                 if state.keeping.capacity > before.capacity:
                     state.index.counters[r.THRESHOLD] = r.NO_THRESHOLD
 

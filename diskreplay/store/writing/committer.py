@@ -159,7 +159,8 @@ class Committer:
                 self._suspects.update(checkpoints.chain_of(replaced) if replaced else ())
 
             # The old entry pins its segments and pages until the new one is durable.
-            self.commit(edit=_Edit(enter, lambda: state.set_checkpoint(name, replaced)))
+            with self._acknowledging():
+                self.commit(edit=_Edit(enter, lambda: state.set_checkpoint(name, replaced)))
             if replaced and (
                 checkpoints.unneeded_segments(state)
                 or checkpoints.unneeded_files(state, state.retired)
@@ -270,6 +271,20 @@ class Committer:
         """Delete any that a killed writer, or a rewind, has left."""
         state = self._state
         self._log.delete(checkpoints.unneeded_commits(state, self._log.numbers(), state.base))
+
+    @contextmanager
+    def _acknowledging(self) -> Iterator[None]:
+        """Removing the spent steps cannot be undone, and no other commit may make it last."""
+        self._faults.raise_fatal()
+        with self._access.changing() as state:
+            had_uses = state.recent_uses.acknowledge()
+        try:
+            yield
+        except BaseException as error:
+            if had_uses:
+                failure = StorageError(f"a checkpoint failed to acknowledge some uses ({error})")
+                self._faults.note(failure, fatal=True)
+            raise
 
     def _write_pages(self, kind: Kind) -> None:
         """What cannot be written, as on a full disk, stays loose, and the commit holds it."""

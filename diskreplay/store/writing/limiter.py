@@ -168,7 +168,7 @@ class Limiter:
             lead -= max(min(due - (index.uses_at_removal - self._uses_at_removal), lead), 0)
             self._removals, self._uses_at_removal = index.removals, index.uses_at_removal
         if most := state.config.max_uses:  # No more draws are owed than the steps can give.
-            lead = min(lead, most * len(index))
+            lead = min(lead, most * state.recent_uses.unspent)
         if self._is_warming_up and (
             index.counters[ADDED] >= limit.min_size or self._is_full(state)
         ):
@@ -181,7 +181,7 @@ class Limiter:
         return self._lead(state) - sum(int((ids >= 0).sum()) for ids in self._undelivered.values())
 
     def _missing(self, state: State) -> int:
-        missing = max(self._limit.min_size - len(state.index), 0)
+        missing = max(self._limit.min_size - state.recent_uses.unspent, 0)
         return 0 if missing and self._is_full(state) else missing
 
     def _is_full(self, state: State) -> bool:
