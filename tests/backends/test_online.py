@@ -41,3 +41,17 @@ def test_max_bytes_deletes_the_oldest_shards(bucket):
     with bucket.open_elsewhere("r") as reader:
         assert reader.max_bytes == limit and 0.75 * limit < len(reader) * 1000 <= shard_bytes()
         assert np.array_equal(reader.get(reader.ids())["obs"], noise[-len(reader) :])
+
+
+def test_a_queue_brings_back_the_uses_since_its_checkpoint(bucket, tiny):
+    with bucket.open(max_uses=1, acknowledge="checkpoint") as buf:
+        buf.extend({"group": np.arange(80) // 4})
+        buf.sample_groups(5, "group", order="oldest")
+        buf.checkpoint("saved")
+        buf.sample_groups(10, "group", order="oldest")
+        buf.compact()
+        assert len(buf) == 20
+    with bucket.open_elsewhere() as buf:
+        groups = buf.sample_groups(15, "group", order="oldest")
+        assert groups.ids.ravel().tolist() == list(range(20, 80))
+        assert groups["group"][:, 0].tolist() == list(range(5, 20))

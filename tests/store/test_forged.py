@@ -213,10 +213,10 @@ def test_names_and_links_cannot_lead_a_writer_out_of_the_store(path, tmp_path):
 
 
 def test_a_newer_format_is_refused_by_name_and_left_alone(store):
-    rewrite_header(commits(store)[-1], lambda header: header.update(format=3))
+    rewrite_header(commits(store)[-1], lambda header: header.update(format=4))
     before = fingerprint(store)
     calls = dr.open, health.verify, lambda url: health.repair(url, confirm=bool)
     for call in (*calls, lambda url: dr.open(url, "r")):
-        with pytest.raises(dr.UsageError, match=r"format version 3.*upgrade diskreplay"):
+        with pytest.raises(dr.UsageError, match=r"format version 4.*upgrade diskreplay"):
             call(store)
     assert fingerprint(store) == before
