@@ -39,6 +39,11 @@ class Undelivered:
         self.holds: list[Any] = []
         self.postponed: list[Any] = []
 
+    @property
+    def drawn(self) -> Any:
+        """What has been read from a store, as it is before any connector."""
+        return self._draw.drawn
+
     def read(self, population: Population, may_postpone: bool = True) -> None:
         self._draw.read(population, self.postponed if may_postpone else None)
         self._draw.pin(population, reserves=True)

@@ -116,7 +116,7 @@ def prefetched(order: Order, depth: int) -> Generator[Batch, None, None]:
                 yield from map(ahead.deliver, made)
 
 
-def drawn_ahead(draw: Callable[[], Batch], depth: int) -> Generator[Batch, None, None]:
+def drawn_ahead(draw: Callable[[], Item], depth: int) -> Generator[Item, None, None]:
     """As `prefetched`, for a draw that is made and counted elsewhere."""
     while True:
         yield from _until_fork(draw, depth) if depth else [draw()]

@@ -1,1 +1,1 @@
-"""Many actors feeding one buffer. The client's modules load no store, so actors start fast."""
+"""Many actors and learners, one buffer. The client's modules load no store, so it starts fast."""

@@ -13,6 +13,7 @@ from diskreplay.schema import nesting
 from diskreplay.schema.casts import cast_column, infer_field
 from diskreplay.schema.steps import Name
 from diskreplay.server import wire
+from diskreplay.server.layouts import Encoder
 
 # A message takes no further call once it has this many bytes.
 MESSAGE_BYTES = 2**21
@@ -40,7 +41,7 @@ class Call:
 
     @classmethod
     def of(cls, name: str, steps: int, arguments: Mapping[str, Any], copy: bool = True) -> "Call":
-        encoder, encoded = wire.Encoder(copy), {}
+        encoder, encoded = Encoder(copy), {}
         for key, value in arguments.items():
             try:
                 encoded[key] = encoder.encode(value)

@@ -1,16 +1,16 @@
-"""`connect`, and the client through which an actor adds steps."""
+"""`connect`, and the client through which another process adds steps and samples."""
 
 import logging
 import os
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator
 from enum import Enum
 from functools import partial
 from math import inf, nan
 from typing import Any, Self
 
 from diskreplay import checks
+from diskreplay.batch import Batch
 from diskreplay.checks import ArrayLike, Json, Step
 from diskreplay.errors import Error, UsageError
 from diskreplay.schema import nesting, rollouts
@@ -24,8 +24,10 @@ from diskreplay.schema.steps import (
     merged_step,
 )
 from diskreplay.server import sockets, wire
+from diskreplay.server.asker import Asker
 from diskreplay.server.calls import Call, Rows
-from diskreplay.server.outbox import Link, Mark, Outbox
+from diskreplay.server.outbox import Mark, Outbox
+from diskreplay.server.wire import Link
 from diskreplay.urls import absolute_url, shown_url
 
 # How long a client that is left by an exception, or never closed, tries to deliver its steps.
@@ -35,7 +37,7 @@ _outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
 
 
 def connect(address: str | os.PathLike[str], timeout: float = 60) -> "Client":
-    """Connect an actor to a buffer that a learner on this machine serves.
+    """Connect an actor, or another learner, to a buffer that is served on this machine.
 
     Args:
         address: the server's `address` or, if that is the default one, the store's path or URL.
@@ -45,24 +47,31 @@ def connect(address: str | os.PathLike[str], timeout: float = 60) -> "Client":
 
     Raises: `StorageError` if no learner answers within `timeout`.
     """
-    address = absolute_url(address)
-    return Client(partial(_SocketLink, address), shown_url(address), timeout)
+    address, timeout = absolute_url(address), checks.number("timeout", timeout)
+    dial = partial(_SocketLink, address)
+    return Client(dial, partial(dial, timeout), shown_url(address), timeout)
 
 
 class Client:
-    """Adds steps to a learner's buffer, on streams of its own. Get one from `connect`.
+    """Adds steps to a served buffer, and samples from it. Get one from `connect`.
 
-    Calls are queued and sent in batches, so they return nothing, and they wait while the queue is
-    full. If the learner refuses a call, its error, such as a `SchemaError`, is raised by a later
-    call, which then does nothing itself. A call that waits raises `StorageError` once the learner
-    has been absent for `timeout` seconds.
+    Adding calls go to streams of the client's own. They are queued and sent in batches, so they
+    return nothing, and they wait while the queue is full. If the learner refuses one, its error,
+    such as a `SchemaError`, is raised by a later call, which then does nothing itself.
+
+    The other calls, and `len(client)`, take effect after the client's earlier ones, and give the
+    buffer's own results and errors. A call that waits raises `StorageError` once the learner has
+    been absent for `timeout` seconds.
 
     A client is closed at the end of a `with` block. It cannot be pickled or used after a fork, so
     connect in each process.
     """
 
-    def __init__(self, dial: Callable[[], Link], name: str, timeout: float) -> None:
-        self._outbox = outbox = Outbox(dial, name, checks.number("timeout", timeout))
+    def __init__(
+        self, dial: Callable[[], Link], dial_line: Callable[[], Link], name: str, timeout: float
+    ) -> None:
+        self._outbox = outbox = Outbox(dial, name, timeout)
+        self._asker = Asker(dial_line, name, timeout, outbox.id, outbox.settle)
         self._is_copying = False
         _outboxes.add(outbox)
         try:
@@ -70,7 +79,7 @@ class Client:
         except BaseException:
             outbox.end("is closed")
             raise
-        self._finalizer = weakref.finalize(self, _part, outbox)
+        self._finalizer = weakref.finalize(self, _part, outbox, self._asker)
 
     def add(
         self,
@@ -161,6 +170,50 @@ class Client:
         """Have the learner remove the stream's open episode, as `Buffer.discard_episode` does."""
         self._send("discard_episode", 0, stream=checks.label("a stream", stream))
 
+    def sample(self, n: int, **options: Any) -> Batch:
+        """Sample `n` steps. It takes the same arguments as `Buffer.sample`."""
+        return self._asker.ask("sample", (n,), options)
+
+    def sample_sequences(self, n: int, length: int, **options: Any) -> Batch:
+        """Sample `n` sequences. It takes the same arguments as `Buffer.sample_sequences`."""
+        return self._asker.ask("sample_sequences", (n, length), options)
+
+    def sample_groups(self, n: int, by: str, **options: Any) -> Batch:
+        """Sample `n` groups. It takes the same arguments as `Buffer.sample_groups`."""
+        return self._asker.ask("sample_groups", (n, by), options)
+
+    def get(self, ids: ArrayLike, **options: Any) -> Batch:
+        """Read steps by id. It takes the same arguments as `Buffer.get`."""
+        return self._asker.ask("get", (ids,), options)
+
+    def batches(self, n: int, *, prefetch: int = 2, **options: Any) -> Generator[Batch, None, None]:
+        """Sample batches without end, as `Buffer.batches` does. Each counts when you take it.
+
+        Under `max_uses` nothing is read ahead, so a client that hangs keeps no step from others.
+
+        Returns: a generator of `Batch`es.
+        """
+        return self._asker.batches(n, prefetch, options, self)
+
+    def update_priorities(self, ids: ArrayLike, values: ArrayLike) -> int:
+        """Set the priorities of some steps, as `Buffer.update_priorities` does."""
+        return self._asker.ask("update_priorities", (ids, values), {})
+
+    def update(self, ids: ArrayLike, **fields: ArrayLike) -> int:
+        """Set mutable fields of some steps, as `Buffer.update` does."""
+        return self._asker.ask("update", (ids,), fields)
+
+    def stats(self) -> dict[str, Any]:
+        """Report the served buffer's counts and sizes, as `Buffer.stats` does."""
+        return self._asker.ask("stats", (), {})
+
+    def __len__(self) -> int:
+        return self._asker.ask("__len__", (), {})
+
+    def __bool__(self) -> bool:
+        """`if client:` asks whether there is one, and not whether the buffer has steps."""
+        return True
+
     def flush(self) -> None:
         """Wait until the learner has committed every step that this client has added.
 
@@ -175,6 +228,7 @@ class Client:
         Raises: the errors of `flush`. The client is closed all the same.
         """
         if self._finalizer.detach():
+            self._asker.close()
             _leave(self._outbox, None)
 
     def __enter__(self) -> Self:
@@ -205,14 +259,18 @@ class Client:
 
 
 class _SocketLink:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, timeout: float | None = None) -> None:
         self._socket = sockets.connect(address)
-        self._receiver = wire.Receiver(self._socket)
+        self._receiver = wire.Receiver(self._socket, is_wary=False)
+        if timeout is not None:
+            sockets.limit_waits(self._socket, timeout)
 
-    def exchange(self, message: wire.Message) -> dict[str, Any]:
-        with suppress(BrokenPipeError):  # A learner that hangs up may first have said why.
+    def exchange(self, message: wire.Message) -> wire.Message:
+        try:  # noqa: SIM105, as `suppress` would slow each draw.
             wire.send(self._socket, message)
-        return self._receiver.receive().header
+        except BrokenPipeError:
+            pass  # A learner that hangs up may first have said why.
+        return self._receiver.receive()
 
     def interrupt(self) -> None:
         sockets.hang_up(self._socket)
@@ -223,11 +281,7 @@ class _SocketLink:
 
 def settle(client: Client) -> None:
     """Wait until the learner has applied a client's calls, unless its rate limit holds them."""
-    outbox, mark = client._outbox, Mark()  # noqa: SLF001
-    with outbox.lock:
-        if outbox.has_unapplied() and not outbox.is_held:
-            outbox.put(mark)
-            outbox.wait_for(lambda: mark.is_reached or outbox.is_held)
+    client._outbox.settle()  # noqa: SLF001
 
 
 def _reach(outbox: Outbox, mark: Mark) -> None:
@@ -259,7 +313,8 @@ def _leave(outbox: Outbox, patience: float | None) -> None:
         raise refusals[0]
 
 
-def _part(outbox: Outbox) -> None:
+def _part(outbox: Outbox, asker: Asker) -> None:
+    asker.close()
     try:
         _leave(outbox, _PARTING_SECONDS)
     except Error as error:

@@ -12,12 +12,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from diskreplay import errors
 from diskreplay.errors import Error, StorageError, UsageError
 from diskreplay.server.calls import MESSAGE_BYTES, Call, Rows
-from diskreplay.server.wire import Malformed, Message
+from diskreplay.server.wire import Link, Malformed, Message
 
 # The client asks for a commit when it keeps this much for a resend.
 KEPT_BYTES = 2**27
@@ -27,17 +26,6 @@ _GAP_SECONDS = 0.008  # Between messages, so that steps gather.
 _RETRY_SECONDS = 0.05
 _POLL_SECONDS = 0.1
 _MOST_CALLS = 256
-
-
-class Link(Protocol):
-    """A connection to a learner. `OSError` means that it is lost, and another may be tried."""
-
-    def exchange(self, message: Message) -> dict[str, Any]: ...
-
-    def interrupt(self) -> None:
-        """End an exchange that another thread is waiting in."""
-
-    def close(self) -> None: ...
 
 
 @dataclass
@@ -70,7 +58,7 @@ class Outbox:
         self.most_steps, self.is_held = 1, False
         self.ended: str | None = None  # Why no more calls are taken.
         self._dial, self._name, self._timeout = dial, name, timeout
-        self._id = secrets.token_hex(8)
+        self.id = secrets.token_hex(8)
         self._changed = threading.Condition(self.lock)
         self._queue: deque[Call | Rows | Mark] = deque()
         self._silent_since: float | None = time.monotonic()
@@ -96,8 +84,15 @@ class Outbox:
         steps, size = sum(item.steps for item in queue), sum(item.size for item in queue)
         return steps < self.most_steps and size < MESSAGE_BYTES
 
-    def has_unapplied(self) -> bool:
-        return bool(self._queue or self._unapplied)
+    def settle(self) -> None:
+        """Wait until the learner has applied our calls, unless its rate limit holds them."""
+        with self.lock:
+            if self.errors:
+                raise self.errors.popleft()
+            self.require_open()
+            if (self._queue or self._unapplied) and not self.is_held:
+                self.put(mark := Mark())
+                self.wait_for(lambda: mark.is_reached or self.is_held)
 
     def wait_for(self, is_done: Callable[[], bool], patience: float | None = None) -> None:
         """Raises the oldest error that has not been raised, also if there is no need to wait."""
@@ -162,7 +157,7 @@ class Outbox:
     def _converse(self) -> None:
         self._unapplied.extendleft(reversed(self._applied))
         self._applied.clear()
-        self._exchange(Message({"client": self._id}, []))
+        self._exchange(Message.of({"client": self.id}))
         while not self.ended:
             calls, mark = self._next_calls()
             header = {
@@ -171,9 +166,9 @@ class Outbox:
                 "leave": mark.leave,
             }
             self._sent_at = time.monotonic()
-            message = Message(header, [part for call in calls for part in call.parts])
+            message = Message.of(header, *(part for call in calls for part in call.parts))
             while not self._exchange(message):  # The learner keeps what it could not apply yet.
-                message = Message(header | {"calls": []}, [])
+                message = Message.of(header | {"calls": []})
             with self.lock:
                 if self._queue and self._queue[0] is mark:
                     self._queue.popleft()
@@ -223,7 +218,7 @@ class Outbox:
         if self.ended:
             raise ConnectionAbortedError
         self._silent_since = self._silent_since or time.monotonic()
-        report = self._link.exchange(message)
+        report = self._link.exchange(message).header()
         if "hung_up" in report:
             raise Malformed(f"the learner at {self._name} hung up on {report['hung_up']}")
         # The commit after the newest may have been copying the state before these were applied.

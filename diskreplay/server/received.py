@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay import checks
+from diskreplay.batch import Array
 from diskreplay.schema.schema import common_length
 from diskreplay.schema.steps import Given, RowOptions
-from diskreplay.server.wire import Message, decode
+from diskreplay.server.layouts import builder
 from diskreplay.store.writing.writer import Writer
 
 Apply = Callable[[Writer, slice], object]
@@ -30,13 +31,14 @@ class Received(NamedTuple):
     rows: list[int]
 
 
-def parse(message: Message, prefix: str) -> Iterator[Received]:
+def parse(headers: list[dict[str, Any]], data: Array, prefix: str) -> Iterator[Received]:
     """`prefix` sets the client's streams apart from all others."""
-    (data,), offset = message.parts, 0
-    for header in message.header["calls"]:
+    offset = 0
+    for header in headers:
         name, first = header["name"], checks.whole("first", header["first"])
         start, offset = offset, offset + checks.whole("bytes", header["bytes"], least=0)
-        given = {key: decode(item, data[start:offset]) for key, item in header["arguments"].items()}
+        own = data[start:offset]
+        given = {key: builder(layout)(own) for key, layout in header["arguments"].items()}
         names = given.pop("streams") if "streams" in given else [given.pop("stream")]
         streams = [prefix + repr(checks.label("a stream", each)) for each in names]
         apply = _CALLS[name](streams, **given)

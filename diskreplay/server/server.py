@@ -1,4 +1,4 @@
-"""Serving a buffer on a Unix socket, with a thread for each actor."""
+"""Serving a buffer on a Unix socket, with a thread for each connection."""
 
 import logging
 import os
@@ -12,6 +12,7 @@ from typing import Any, Self
 from diskreplay.server import sockets, wire
 from diskreplay.server.session import Sessions
 from diskreplay.server.wire import Malformed, Message
+from diskreplay.source import Source
 from diskreplay.store.store import Store
 
 _POLL_SECONDS = 0.2
@@ -20,20 +21,19 @@ _logger = logging.getLogger("diskreplay")
 
 
 class Server:
-    """Adds actors' steps to a buffer, in the background. Get one from `Buffer.serve`.
+    """Makes its clients' calls on a buffer, in the background. Get one from `Buffer.serve`.
 
     It is closed at the end of a `with` block, and when its buffer is closed.
     """
 
-    def __init__(self, store: Store, address: Any, owner: object) -> None:
-        """`owner` is kept, as the store would be closed if that were dropped."""
+    def __init__(self, store: Store, address: Any, buffer: Source[Any]) -> None:
         store.require_writer()
         if address is None:
             self._address = sockets.default_address(store.backend.url)
         else:
             self._address = sockets.checked_address(address)
         self._listener = sockets.listen(self._address)
-        self._sessions, self._owner, self._process = Sessions(store), owner, os.getpid()
+        self._sessions, self._process = Sessions(store, buffer), os.getpid()
         self._connections: set[socket.socket] = set()
         store.servers.append(self)
         threading.Thread(target=self._accept, name="diskreplay-serve", daemon=True).start()
@@ -55,7 +55,7 @@ class Server:
                 return
             self._sessions.close()
             self._sessions.store.servers.remove(self)
-        self._owner = None
+        self._sessions.desks.close()
         with suppress(OSError):
             os.unlink(self._address)
         for each in [self._listener, *self._connections.copy()]:
@@ -84,23 +84,22 @@ class Server:
         threading.Thread(None, serve, "diskreplay-serve", (connection,), daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        receiver, session = wire.Receiver(connection), None
+        receiver, session = wire.Receiver(connection, is_wary=True), None
         self._connections.add(connection)
         try:
             self._sessions.require_open()
             session = self._sessions.begin(receiver.receive())
-            report = session.report()
+            wire.send(connection, session.greeting())
             while True:
-                wire.send(connection, Message(report, []))
-                report = session.handle(receiver.receive())
+                wire.send(connection, session.handle(receiver.receive()))
         except Malformed as error:
             _logger.warning("closed a connection at %s, which sent %s", self._address, error)
             with suppress(OSError):
-                wire.send(connection, Message({"hung_up": str(error)}, []))
+                wire.send(connection, Message.of({"hung_up": str(error)}))
         except OSError:
-            pass  # The actor is gone, or we have stopped serving.
+            pass  # The client is gone, or we have stopped serving.
         finally:
             self._connections.discard(connection)
             connection.close()
             if session:
-                self._sessions.end(session)
+                session.end()

@@ -2,7 +2,8 @@
 
 A client opens with its id. Each later message has numbered calls, and is answered by a report of
 how far they have got. `state.clients` holds the last number applied for each client, and changes
-under the same lock as the steps, so a commit has both or neither.
+under the same lock as the steps, so a commit has both or neither. A connection that opens with
+the name of a line goes to a `Desk` instead.
 """
 
 import logging
@@ -15,10 +16,13 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
+from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, Error, LockedError, RateTimeout, StorageError
 from diskreplay.server import wire
+from diskreplay.server.desk import Desk, Desks
 from diskreplay.server.received import Received, parse
 from diskreplay.server.wire import Malformed, Message
+from diskreplay.source import Source
 from diskreplay.store.store import Store
 from diskreplay.store.writing.writer import Writer
 
@@ -40,8 +44,10 @@ class _Refused(Exception):
 class Sessions:
     """The clients of one store that are connected now."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, buffer: Source[Any]) -> None:
+        """`desks` keeps the buffer, as the store would be closed if that were dropped."""
         self.store, self.is_closed = store, False
+        self.desks = Desks(store, buffer)
         with store.reading():  # Our threads commit, for actors that flush.
             store.chain.keeps_snapshots = True
             store.chain.take_snapshots(store.chain.links)
@@ -50,8 +56,11 @@ class Sessions:
         self._grace.name, self._grace.daemon = "diskreplay-serve", True
         self._grace.start()
 
-    def begin(self, hello: Message) -> "Session":
-        client = hello.header.get("client")
+    def begin(self, hello: Message) -> "Session | Desk":
+        header = hello.header()
+        if "line" in header:
+            return self.desks.begin(header["line"])
+        client = header.get("client")
         if not isinstance(client, str) or not _STREAM.fullmatch(f"actor-{client}/"):
             raise Malformed("a malformed message: the first one must have the client's id")
         with self.serving():
@@ -107,41 +116,51 @@ class Session:
         self.client, self._sessions, self._store = client, sessions, sessions.store
         self._pending: deque[Received] = deque()
         self._held_since: float | None = None
+        self._has_reported_hold = False
         self._retry_at = 0.0
         self._singly_until = 0  # A run of adds was refused, so we look for the one to blame.
 
-    def handle(self, message: Message) -> dict[str, Any]:
+    def greeting(self) -> Message:
+        return Message.of(self._report())
+
+    def handle(self, message: Message) -> Message:
+        return Message.of(self._handle(message.header(), *message.parts))
+
+    def end(self) -> None:
+        self._sessions.end(self)
+
+    def _handle(self, header: dict[str, Any], data: Array) -> dict[str, Any]:
         """Do what can be done soon. The client asks again, with no calls, until all is done."""
         with wire.parsing():
-            calls = list(parse(message, f"actor-{self.client}/"))
-            leave, commit = bool(message.header["leave"]), bool(message.header["commit"])
+            calls = list(parse(header["calls"], data, f"actor-{self.client}/"))
+            leave, commit = bool(header["leave"]), bool(header["commit"])
         if calls and self._pending:
             raise Malformed("a malformed message: it has calls, and earlier ones are waiting")
         self._pending += calls
         time.sleep(max(self._retry_at - time.monotonic(), 0))
         try:
             if not self._apply_pending():
-                return self.report(done=False)
+                return self._report(done=False)
             if leave:
                 self._leave()
             if commit or leave:
                 self._store.flush()
-            return self.report(committed=commit or leave)
+            return self._report(committed=commit or leave)
         except _Refused as refusal:
-            return self.report(done=False) | {"refusal": _described(refusal.__cause__)}
+            return self._report(done=False) | {"refusal": _described(refusal.__cause__)}
         except Error as error:  # A full disk, say. The calls stay, and are tried again.
             self._retry_at = time.monotonic() + _REPORT_SECONDS
-            return self.report(done=False) | {"setback": _described(error)}
+            return self._report(done=False) | {"setback": _described(error)}
 
-    def report(self, done: bool = True, committed: bool = False) -> dict[str, Any]:
-        limiter = self._store.limiter
+    def _report(self, done: bool = True, committed: bool = False) -> dict[str, Any]:
+        limiter, self._has_reported_hold = self._store.limiter, self._held_since is not None
         with self._sessions.serving(), self._store.reading() as state:
             return {
                 "applied": state.clients.get(self.client, 0),
                 "commit": state.number,
                 "done": done,
                 "committed": committed,
-                "held": self._held_since is not None,
+                "held": self._has_reported_hold,
                 "most_steps": min(limiter.queue_steps, _MOST_STEPS) if limiter else _MOST_STEPS,
             }
 
@@ -154,6 +173,8 @@ class Session:
                 wait = self._advance(writer, self._pending[0])
             if wait and limiter:
                 self._held_since = self._held_since or time.monotonic()
+                if not self._has_reported_hold:  # The client's own draws may be waiting for these.
+                    return False
                 try:
                     limiter.wait_to_add(self._held_since)
                 except RateTimeout:
@@ -201,6 +222,7 @@ class Session:
         raise _Refused from error
 
     def _leave(self) -> None:
+        self._sessions.desks.forget(self.client)
         self._sessions.cut(lambda client, stream: client == self.client)
         with self._store.changing() as state:
             state.clients.pop(self.client, None)

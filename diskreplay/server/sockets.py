@@ -1,9 +1,11 @@
 """Unix sockets that only their owner can open, and that no forked child keeps."""
 
 import hashlib
+import math
 import os
 import socket
 import stat
+import struct
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -67,6 +69,7 @@ def accept(listener: socket.socket) -> socket.socket:
     with forks.barred:
         _open.add(connection := listener.accept()[0])
     connection.setblocking(True)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
     return connection
 
 
@@ -82,6 +85,13 @@ def connect(address: str) -> socket.socket:
         connection.close()
         raise
     return connection
+
+
+def limit_waits(connection: socket.socket, seconds: float) -> None:
+    """A longer wait raises `BlockingIOError`. Python's own time-out would cost a system call."""
+    interval = struct.pack("ll", min(math.ceil(seconds), 2**31 - 1) or 1, 0)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        connection.setsockopt(socket.SOL_SOCKET, option, interval)
 
 
 def hang_up(connection: socket.socket) -> None:

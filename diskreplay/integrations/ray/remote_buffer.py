@@ -5,12 +5,11 @@ import os
 import secrets
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator, Mapping
-from copy import deepcopy
 from functools import partial, wraps
 from typing import Any, Self
 
-import numpy as np
 import ray
 from ray.exceptions import ActorDiedError, GetTimeoutError, RayActorError, RayTaskError
 
@@ -19,8 +18,8 @@ from diskreplay.batch import Batch
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.errors import StorageError, UsageError
-from diskreplay.integrations.ray.service import Service
-from diskreplay.prefetch import drawn_ahead
+from diskreplay.integrations.ray.service import Service, joined
+from diskreplay.server.asker import Asker
 from diskreplay.server.client import Client, settle
 from diskreplay.server.wire import Message
 from diskreplay.urls import absolute_url, shown_url
@@ -87,9 +86,19 @@ def _asked(call: Callable[..., Any]) -> Any:
 
     @wraps(call)
     def ask(self: "RemoteBuffer", /, *arguments: Any, **options: Any) -> Any:
-        return self._ask(call.__name__, *arguments, **options)
+        return self._asker.ask(call.__name__, arguments, options)
 
     return ask
+
+
+def _managed(call: Callable[..., Any]) -> Any:
+    """A call that only a store's owner makes."""
+
+    @wraps(call)
+    def manage(self: "RemoteBuffer", /, *arguments: Any, **options: Any) -> Any:
+        return self._manage(call.__name__, *arguments, **options)
+
+    return manage
 
 
 class RemoteBuffer:
@@ -108,7 +117,7 @@ class RemoteBuffer:
     get, ids, priorities = _asked(Buffer.get), _asked(Buffer.ids), _asked(Buffer.priorities)
     update, update_priorities = _asked(Buffer.update), _asked(Buffer.update_priorities)
     delete, expire, stats = _asked(Buffer.delete), _asked(Buffer.expire), _asked(Buffer.stats)
-    checkpoint, delete_checkpoint = _asked(Buffer.checkpoint), _asked(Buffer.delete_checkpoint)
+    checkpoint, delete_checkpoint = _managed(Buffer.checkpoint), _managed(Buffer.delete_checkpoint)
     __len__ = _asked(Buffer.__len__)
 
     def __init__(self, actor: Any, name: str, timeout: float) -> None:
@@ -116,6 +125,9 @@ class RemoteBuffer:
         self._client: Client | None = None
         self._is_original = self._is_closed = False
         self._connecting = threading.Lock()
+        # A copy that is dropped must part at once, so its asker does not keep it alive.
+        settle = partial(RemoteBuffer._settle, weakref.proxy(self))
+        self._asker = Asker(partial(_ActorLink, actor), name, timeout, secrets.token_hex(8), settle)
 
     @property
     def actor(self) -> Any:
@@ -125,24 +137,23 @@ class RemoteBuffer:
     @property
     def checkpoints(self) -> dict[str, Any]:
         """The metadata of each checkpoint, by name and oldest first."""
-        return self._ask("checkpoints")
+        return self._manage("checkpoints")
 
     @property
     def schema(self) -> dict[str, Any]:
         """The store's fields, by name."""
-        return self._ask("schema")
+        return self._manage("schema")
 
     def batches(self, n: int, *, prefetch: int = 2, **options: Any) -> Generator[Batch, None, None]:
         """Samples batches endlessly, as `Buffer.batches` does. Prefetching hides the latency.
 
         Returns: a generator of batches.
         """
-        draw = partial(self.sample_sequences if "length" in options else self.sample, n, **options)
-        return drawn_ahead(draw, checks.whole("prefetch", prefetch, least=0))
+        return self._asker.batches(n, prefetch, options, self)
 
     def flush(self) -> None:
         """Waits until this copy's steps, and all others that have arrived, are committed."""
-        self._client.flush() if self._client else self._ask("flush")
+        self._client.flush() if self._client else self._manage("flush")
 
     def close(self) -> None:
         """Flushes this copy's steps and cuts its open episodes.
@@ -152,13 +163,14 @@ class RemoteBuffer:
         if self._is_closed:
             return
         client, self._client = self._client, None
+        self._asker.close()
         try:
             if client:
                 client.close()
         finally:
             try:
                 if self._is_original:
-                    self._ask("close")
+                    self._manage("close")
             finally:
                 self._is_closed = True
                 if self._is_original:
@@ -179,23 +191,25 @@ class RemoteBuffer:
         with self._connecting:
             self._require_open()
             dial = partial(_ActorLink, self._actor)
-            self._client = self._client or Client(dial, self._name, self._timeout)
+            self._client = self._client or Client(dial, dial, self._name, self._timeout)
             return self._client
 
     def _require_open(self) -> None:
         if self._is_closed:
             raise UsageError(f"the buffer for {self._name} is closed")
 
-    def _ask(self, name: str, /, *arguments: Any, **options: Any) -> Any:
-        """Sees this copy's own adds. It is made again if the actor dies before it answers."""
+    def _settle(self) -> None:
         self._require_open()
         if self._client:
             settle(self._client)
+
+    def _manage(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+        """Sees this copy's own adds. It is made again if the actor dies before it answers."""
+        self._settle()
         deadline = None
         while True:
             try:
-                # What Ray gives may lie in its shared memory, where it cannot be changed.
-                return deepcopy(ray.get(self._actor.call.remote(name, arguments, options)))
+                return ray.get(self._actor.manage.remote(name, arguments, options))
             except RayTaskError as error:
                 raise error.cause from None
             except RayActorError as error:
@@ -207,20 +221,25 @@ class RemoteBuffer:
 
 class _ActorLink:
     def __init__(self, actor: Any) -> None:
-        self._actor, self._id, self._is_interrupted = actor, secrets.token_hex(8), False
+        self._actor, self._id = actor, secrets.token_hex(8)
+        self._is_new, self._is_interrupted = True, False
 
-    def exchange(self, message: Message) -> dict[str, Any]:
-        whole = Message(message.header, [np.concatenate([np.zeros(0, np.uint8), *message.parts])])
-        reply = self._actor.exchange.remote(self._id, whole)
+    def exchange(self, message: Message) -> Message:
+        is_first, self._is_new = self._is_new, False
+        reply = self._actor.exchange.remote(self._id, joined(message), is_first)
         while not self._is_interrupted:
             try:
-                return ray.get(reply, timeout=_POLL_SECONDS)
+                text, (data,), size = ray.get(reply, timeout=_POLL_SECONDS)
             except GetTimeoutError:
                 continue
             except RayTaskError as error:
                 raise error.cause from None
+            except ActorDiedError as error:
+                raise StorageError("the buffer's actor is gone for good") from error
             except RayActorError:
                 raise ConnectionError("the buffer's actor is not running") from None
+            # What Ray gives may lie in its shared memory, where it cannot be changed.
+            return Message(text, [data.copy()], size)
         raise ConnectionAbortedError
 
     def interrupt(self) -> None:

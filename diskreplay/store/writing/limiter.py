@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData, RateTimeout
@@ -21,6 +22,9 @@ from diskreplay.store.writing.blocks import is_at_limit
 
 # Waiters also look this often, which is how they notice an edit, or that the store has closed.
 _POLL_SECONDS = 0.05
+
+# Set in a thread that draws for a client, where `Held` is let through to the caller.
+draws_for_client = ContextVar("draws_for_client", default=False)
 
 
 class _Turns:
@@ -52,6 +56,11 @@ class Held(Exception):
         self._limiter, self._reason = limiter, reason
 
     def wait(self, since: float) -> None:
+        if draws_for_client.get():
+            raise self
+        self.wait_once(since)
+
+    def wait_once(self, since: float) -> None:
         self._limiter.wait_to_draw(since, self._reason)
 
 
