@@ -145,10 +145,13 @@ class _Windows:
     newest: Ints
     _arrays: tuple[Any, ...]
 
-    def __init__(self, index: Any, places: cnp.ndarray, back: i64, ahead: i64, n_step: i64) -> None:
+    @cfunc
+    def find(self, index: Any, places: cnp.ndarray, back: i64, ahead: i64, n_step: i64) -> Any:
         self.places, self.count, self.width = places, n.size_of(places), back + 1 + ahead
-        self._arrays = walk(index, places, back, ahead, False), _shaped(places, 2, cnp.NPY_INT64)
-        self.steps, self.n_step = n.view_of(index.steps), n_step
+        self.steps, self.n_step, around = n.view_of(index.steps), n_step, places
+        if self.width > 1 or self.steps.has_absent:
+            around, self.steps = walk(index, places, back, ahead, False), n.view_of(index.steps)
+        self._arrays = around, _shaped(places, 2, cnp.NPY_INT64)
         self.positions, self.oldest = n.ints(self._arrays[0]) + back, n.ints(self._arrays[1])
         self.newest = self.oldest + self.count
         for i in range(self.count):
@@ -239,7 +242,8 @@ class Reader:
         n_step: i64 = plan.reading[0]
         if n_step >= _LONG_RETURN:
             ahead = _farthest(index, places, ahead)
-        windows = _Windows(index, places, plan.reach[0], ahead, n_step)
+        windows: _Windows = _Windows.__new__(_Windows)
+        windows.find(index, places, plan.reach[0], ahead, n_step)
         lanes = [windows.along(lane) for lane in plan.lanes]
         return {name: lanes[lane] for name, lane in plan.stored}, lanes, windows
 

@@ -51,6 +51,7 @@ class _Loan:
                 _spare_blocks.pop(0)
 
 
+@cython.ccall
 def new_values(refs: cnp.ndarray, shape: tuple[Any, ...], dtype: cnp.dtype) -> Any:
     """Room for a value at each ref. Fresh pages cost a fault each, so large blocks are reused."""
     dims, outer = cython.declare(cnp.npy_intp[32]), cnp.PyArray_NDIM(refs)
@@ -156,6 +157,7 @@ class Column:
             self._shards[number].chunks = 0
             self._owners.pop(number, None)
 
+    @cython.ccall
     def copy(self, refs: cnp.ndarray, out: cnp.ndarray, threads: i64) -> cython.bint:
         """Fill `out` from an uncompressed array. False if a row is unmapped or damaged."""
         job = Copy(cast(n.Pointer, self), n.ints(refs), n.bytes_of(out), False)
@@ -416,7 +418,7 @@ class Gatherer:
             out = result[name] = new_values(chosen, entry[1], entry[2])
             if not column._is_raw:  # noqa: SLF001
                 packed.setdefault(column, []).append((chosen, out))
-            elif not column.copy(chosen, out, self.threads):
+            elif not Column.copy(column, chosen, out, self.threads):
                 return None
         later = []
         for column, wants in packed.items():
