@@ -10,6 +10,7 @@ import numpy as np
 
 from diskreplay.errors import Error
 from diskreplay.kernels.signals import Shield
+from diskreplay.sampling.cursor import Lead
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.requests import Request
 from diskreplay.sampling.turns import Turn
@@ -36,6 +37,7 @@ class Undelivered:
 
     def __init__(self, population: Population, draw: Any, before: object) -> None:
         self._draw, self._before, self._after = draw, before, population.mark()
+        self.lead = Lead(())  # Of a draw that is made ahead.
         self.holds: list[Any] = []
         self.postponed: list[Any] = []
 
@@ -66,7 +68,7 @@ class Undelivered:
     def drop(self, population: Population) -> None:
         """Release its steps. Unless another draw has come since, it is as if it was never made."""
         self._draw.drop(population)
-        if population.mark() == self._after:
+        if population.mark() == self._after and not self.lead.is_stale:
             population.rewind(self._before)
 
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from functools import partial
+from itertools import takewhile
 from queue import SimpleQueue
 from traceback import walk_stack
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 from diskreplay.batch import Batch
 from diskreplay.delivery import Order, Undelivered, drawn, fetch_ahead, read_ahead
 from diskreplay.errors import Error
+from diskreplay.sampling.cursor import Lead
 from diskreplay.sampling.population import Population
 from diskreplay.store.writing.limiter import Held
 
@@ -78,7 +80,10 @@ class _Ahead:
     def _make(self, make: Callable[[Population], Undelivered]) -> Undelivered:
         def note(population: Population) -> Undelivered:
             self._require_running()
-            self._made.append(ahead := make(population))
+            with (lead := Lead(population.cursors())).choosing():
+                ahead = make(population)
+            ahead.lead = lead
+            self._made.append(ahead)
             return ahead
 
         return self._run(note)
@@ -95,11 +100,14 @@ class _Ahead:
     def _leave(self, ahead: Undelivered, how: Callable[..., Any], population: Population) -> Any:
         if ahead in self._made:
             self._made.remove(ahead)
-        return how(population)
+        try:
+            return how(population)
+        finally:
+            ahead.lead.end()
 
     def _drop_all(self, population: Population) -> None:
         while self._made:
-            self._made.pop().drop(population)
+            self._leave(ahead := self._made[-1], ahead.drop, population)
 
 
 def prefetched(order: Order, depth: int) -> Generator[Batch, None, None]:
@@ -113,7 +121,8 @@ def prefetched(order: Order, depth: int) -> Generator[Batch, None, None]:
             else:
                 made = _until_fork(ahead.one_by_one, depth)
             with closing(made):
-                yield from map(ahead.deliver, made)
+                # Once a state has been loaded, it starts again from there.
+                yield from map(ahead.deliver, takewhile(lambda each: not each.lead.is_stale, made))
 
 
 def drawn_ahead(draw: Callable[[], Item], depth: int) -> Generator[Item, None, None]:

@@ -23,7 +23,9 @@ from diskreplay.places import described, shifted
 from diskreplay.prefetch import prefetched
 from diskreplay.sampling import requests
 from diskreplay.sampling.groups import GroupShape
+from diskreplay.sampling.keeper import keep
 from diskreplay.sampling.population import SHIFT, Population
+from diskreplay.sampling.progress import Progress, load, state_of
 from diskreplay.sampling.reading import Fields, Offsets, Reading, checked_fields
 from diskreplay.sampling.scope import Subset
 from diskreplay.schema.field import Field, is_text, step_bytes
@@ -46,6 +48,7 @@ class Source(ABC, Generic[ViewType]):
 
     _handle: Any = None
     _population: Any = None
+    _known_progress: Progress | None = None
 
     @property
     @abstractmethod
@@ -316,7 +319,35 @@ class Source(ABC, Generic[ViewType]):
         choice = Subset(last, ids, () if where is None else conditions.checked(where))
         if choice.where and (doubt := self._run(lambda each: doubt_in(each, choice.where))):
             warnings.warn(doubt, stacklevel=2)
-        return narrow(self, choice, seed)
+        return narrow(self, choice, seed, is_kept=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Save how far the sampling has come, as of the last batch that was taken.
+
+        It covers the random generators, beta, the pass of `Epochs`, and each source of a mix. It
+        has no steps or priorities, and no connector's own state. A writer's commits save all this
+        for the writer, for its views and for the mixes that it is in.
+
+        Returns: a small dict that can be written as JSON.
+        """
+        return self._run(lambda _: state_of(self._progress()))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a `state_dict`, so that the same calls on the same steps draw the same.
+
+        The stores may have moved or grown. A set's stores get back the numbers that they had, which
+        can change its ids.
+
+        Raises: `UsageError` if the state is malformed, or is that of another store, view, sampler
+        or mix. Nothing has changed then.
+        """
+
+        def take_up(population: Population) -> None:
+            load(self._progress(), state)
+            for part in population.parts.values():
+                part.state.is_dirty |= part.store.is_writable
+
+        self._run(take_up)
 
     def statistics(self, fields: Fields = None) -> dict[str, dict[str, Any]]:
         """Compute the statistics of numeric fields, or of all of them by default.
@@ -370,6 +401,10 @@ class Source(ABC, Generic[ViewType]):
     @abstractmethod
     def _frozen(self) -> ViewType: ...
 
+    @abstractmethod
+    def _progress(self) -> Progress:
+        """Inside `_run`."""
+
 
 def attempt(population: Population, call: Callable[[Population], Result]) -> Result:
     """Make a call that, if it raises, has moved no generator."""
@@ -399,15 +434,27 @@ def frozen(source: Source[ViewType]) -> ViewType:
     return source._frozen()  # noqa: SLF001
 
 
-def narrow(source: Source[ViewType], choice: Subset, seed: int | None) -> ViewType:
+def narrow(
+    source: Source[ViewType], choice: Subset, seed: int | None, is_kept: bool = False
+) -> ViewType:
+    """A view. The library's own are not kept: no commit saves them, and they resume nothing."""
+
     def make(population: Population) -> ViewType:
         if (ids := choice.episodes) is not None:  # They may lie outside the parent view.
             records = population.translate(ids, lambda part, own: part.index.find_episodes(own))
             if (records < 0).any():
                 raise NoSuchEpisode(f"there is no episode {ids[records < 0][0]}")
-        return source._narrow(population, choice, seed)  # noqa: SLF001
+        view: Any = source._narrow(population, choice, seed)  # noqa: SLF001
+        if is_kept:
+            keep(view._known_progress)  # noqa: SLF001
+        return view
 
     return run(source, make)
+
+
+def progress_of(source: Source[Any]) -> Progress:
+    """Inside a call that holds the source's locks."""
+    return source._progress()  # noqa: SLF001
 
 
 def _largest_id(population: Population) -> int:

@@ -12,6 +12,7 @@ from diskreplay.errors import UsageError
 from diskreplay.handle import Handle, Ticket
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.sampling.population import Population
+from diskreplay.sampling.progress import Progress, StoreProgress
 from diskreplay.sampling.scope import Subset, narrowed
 from diskreplay.sampling.state import DrawState
 from diskreplay.source import Result, Source, attempt
@@ -64,7 +65,7 @@ class StoreSource(Source["View"]):
     def __getstate__(self) -> dict[str, Any]:
         """A connector's reader is left unbound, as a copy of the buffer binds it anew."""
         handle = self._handle if isinstance(self._handle, Handle) else None
-        return vars(self) | {"_handle": handle, "_population": None}
+        return vars(self) | {"_handle": handle, "_population": None, "_known_progress": None}
 
     def _run(self, call: Callable[[Population], Result]) -> Result:
         store = getattr(self._handle, "store", None) or self._store()
@@ -107,7 +108,29 @@ class StoreSource(Source["View"]):
                 choice = choice._replace(witnesses=Witnesses.of(state, choice.episodes))
             draw_state = population.draws.child(seed)
         subsets = narrowed(self._subsets, choice)
-        return View(self._handle, subsets, draw_state, store.copy_seed)
+        view = View(self._handle, subsets, draw_state, store.copy_seed)
+        progress = view._known_progress = self._new_progress(state, draw_state, subsets)  # noqa: SLF001
+        progress.descend(self._progress(), seed, population.draws)
+        return view
+
+    def _progress(self) -> Progress:
+        with self._store().reading() as state:
+            population, progress = self._population_of(self._store(), state), self._known_progress
+            if progress is None or progress.cursor is not population.draws:
+                progress = self._new_progress(state, population.draws, self._subsets)
+            progress.sampler, self._known_progress = type(population.sampler).__name__, progress
+            return progress
+
+    def _new_progress(
+        self, state: State, draws: DrawState, subsets: tuple[Subset, ...]
+    ) -> StoreProgress:
+        progress = StoreProgress(draws, state.draws, state.uid, subsets)
+        population = self._population
+        assert population is not None
+        if population.store.is_writable and not population.for_connector:
+            progress.writer = state.views
+        progress.counts_words = not subsets and type(population.sampler) in population.warm_samplers
+        return progress
 
 
 class View(StoreSource):

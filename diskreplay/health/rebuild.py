@@ -125,7 +125,7 @@ class _Rebuilder:
             state.config = replace(state.config, declared={})
         if header:
             index, state.format = header["index"], max(header["format"], state.format)
-            state.draws = DrawState.from_json(manifest.checked_draws(header["draws"]))
+            state.draws = DrawState.from_json(header["draws"])
             counts = [bounded(name, index["counters"][name], 2**62) for name in r.COUNTERS]
             state.index.counters[:], state.index.generator[0] = counts, index["generator"]
             state.index.priorities.highest = float(np.clip(index["highest_priority"], 0, 1e308))

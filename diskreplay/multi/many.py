@@ -18,17 +18,20 @@ from diskreplay.kernels.rng import derive_seed
 from diskreplay.multi import discovery
 from diskreplay.multi.members import Members
 from diskreplay.multi.numbering import apportion, split
+from diskreplay.multi.progress import SetProgress
 from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Parts, Union
 from diskreplay.options import SamplerOption, Uniform, checked_sampler
 from diskreplay.sampling.population import Population
+from diskreplay.sampling.progress import Progress
 from diskreplay.sampling.reading import Fields
 from diskreplay.sampling.scope import Subset, narrowed
 from diskreplay.sampling.state import DrawState
 from diskreplay.source import Result, attempt
 from diskreplay.store.connectors import Chain
 from diskreplay.store.lineage import Witnesses
+from diskreplay.store.population import StorePopulation
 from diskreplay.urls import absolute_url
 
 __all__ = ["Many", "open_many"]
@@ -159,7 +162,7 @@ class Many(StoreSet["Many"]):
         return f"<diskreplay set of {len(self.urls)} stores, {len(self)} steps>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_population": None}
+        return vars(self) | {"_population": None, "_known_progress": None}
 
     def _run(self, call: Callable[[Population], Result]) -> Result:
         with self._members.reading():
@@ -173,17 +176,29 @@ class Many(StoreSet["Many"]):
     def _narrow(self, population: Population, choice: Subset, seed: int | None) -> "Many":
         if choice.episodes is not None:
             parts, pieces = self._members.parts, split(choice.episodes)
-            witnesses = {n: Witnesses.of(parts[n].state, own) for n, _, own in pieces}
+            # By URL, as loading a state may give the stores other numbers.
+            witnesses = {_url(parts[n]): Witnesses.of(parts[n].state, own) for n, _, own in pieces}
             choice = choice._replace(witnesses=witnesses)
         subsets = narrowed(self._subsets, choice)
-        return Many(self._members, subsets, self._draw_state.child(seed), self._chain)
+        view = Many(self._members, subsets, self._draw_state.child(seed), self._chain)
+        view._progress().descend(self._progress(), seed, self._draw_state)
+        return view
+
+    def _progress(self) -> Progress:
+        progress = self._known_progress
+        if progress is None or progress.cursor is not self._draw_state:
+            progress = SetProgress(self._draw_state, self._members, self._subsets)
+        progress.sampler, self._known_progress = type(self.sampler).__name__, progress
+        return progress
 
     def _frozen(self) -> "Many":
         return Many(self._members.frozen(), self._subsets, DrawState(0), self._chain)
 
     def _for_connectors(self) -> "Many":
-        draw_state = DrawState(self._draw_state.for_connectors().child().seed)
-        return Many(self._members, (), draw_state, None)
+        counter = self._draw_state.for_connectors()
+        reader = Many(self._members, (), DrawState(counter.child().seed), None)
+        reader._progress().count_in(counter)
+        return reader
 
     def _union(self) -> Union:
         members, draws = self._members, self._draw_state
@@ -201,13 +216,18 @@ class Many(StoreSet["Many"]):
         return self._population
 
 
+def _url(part: StorePopulation) -> str:
+    return part.store.backend.url
+
+
 def _within(parts: Parts, subset: Subset) -> Parts:
     if subset.where:
         parts = {n: part.narrowed(Subset(where=subset.where)) for n, part in parts.items()}
     if subset.episodes is not None:
         known, none = subset.witnesses, subset.episodes[:0]
+        chosen = {n: known.get(_url(part)) for n, part in parts.items()}
         parts = {
-            n: part.narrowed(Subset(None, known[n].same_in(part.state) if n in known else none))
+            n: part.narrowed(Subset(None, chosen[n].same_in(part.state) if chosen[n] else none))
             for n, part in parts.items()
         }
     sizes = np.array([part.size for part in parts.values()], np.int64)

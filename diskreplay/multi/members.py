@@ -31,6 +31,8 @@ class Members:
 
     Attributes:
         parts: all the steps of each store, by rising number.
+        roster: each store's number, by its URL and identifier. It outlasts `close`, and may be read
+            without the lock.
         version: rises whenever a store comes, goes or changes.
         copy_seed: 0 in the set that was opened, and tells its copies apart.
     """
@@ -54,6 +56,7 @@ class Members:
         self._is_remote = any("://" in address for address in addresses)
         self._numbering = Numbering()
         self._frozen: dict[str, Frozen] | None = None
+        self.roster: dict[tuple[str, str], int] = {}
         self._start()
 
     @contextmanager
@@ -104,6 +107,13 @@ class Members:
             self.parts[number].store.require_pinned()
         self.refresh()
         return any(n not in self.parts or self.parts[n].state.digest != blamed[n] for n in blamed)
+
+    def renumber(self, numbers: dict[tuple[str, str], int]) -> None:
+        """Give some stores these numbers. The others are numbered as if they had just come."""
+        if not numbers.items() <= self.roster.items():
+            self._numbering.replace(numbers)
+            self._arrange()
+            self.version += 1
 
     def close(self) -> None:
         for part in self._by_url.values():
@@ -208,11 +218,13 @@ class Members:
         return None
 
     def _number(self, by_url: dict[str, StorePopulation]) -> Parts:
-        keys = {url: (url, part.state.uid) for url, part in by_url.items()}
+        keys = {url: (part.store.backend.url, part.state.uid) for url, part in by_url.items()}
         return {n: by_url[url] for url, n in self._numbering.assign_by_name(keys).items()}
 
     def _arrange(self) -> None:
         self.parts = dict(sorted(self._number(self._by_url).items()))
+        keys = {(part.store.backend.url, part.state.uid): n for n, part in self.parts.items()}
+        self.roster = dict(sorted(keys.items()))
         # In powers of two, as a new share empties the caches.
         share = self._cache_bytes >> max(len(self.parts) - 1, 0).bit_length()
         for part in self.parts.values():

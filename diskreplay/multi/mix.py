@@ -18,14 +18,18 @@ from diskreplay.kernels.rng import derive_seed, fractions
 from diskreplay.kernels.signals import Shield
 from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, MAX_STORES, Numbering, apportion
+from diskreplay.multi.progress import MixProgress, Owed
 from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Union
+from diskreplay.sampling.cursor import Cursor
+from diskreplay.sampling.keeper import keep
 from diskreplay.sampling.population import SHIFT, Population
+from diskreplay.sampling.progress import Progress
 from diskreplay.sampling.reading import Fields
 from diskreplay.sampling.scope import Subset
 from diskreplay.sampling.turns import Turn
-from diskreplay.source import Result, Source, attempt, frozen, narrow, run
+from diskreplay.source import Result, Source, attempt, frozen, narrow, progress_of, run
 from diskreplay.store.connectors import Chain
 from diskreplay.store.population import StorePopulation
 
@@ -69,7 +73,7 @@ def mix(
     if not (values.min() >= 0 and 0 < values.sum() < np.inf):
         raise UsageError(f"shares must be finite, not negative and not all 0, not {shares!r}")
     result = Mix(listed, values, Numbering(), Chain(), bool(shuffle), checked_field_names(fields))
-    run(result, lambda population: None)  # Refuses sources whose fields differ.
+    run(result, lambda _: keep(progress_of(result)))  # It refuses sources whose fields differ.
     return result
 
 
@@ -92,8 +96,7 @@ class Mix(StoreSet["Mix"]):
         self._sources, self._numbering, self._chain = sources, numbering, chain
         self._shuffle, self._chosen = shuffle, fields
         self._shares = shares / (shares.sum() or 1)
-        # The fraction of a row that each source is owed, so that shares are exact in the long run.
-        self._owed = np.zeros(len(sources))
+        self._owed = Owed(len(sources))
         self._schemas: list[object] = []
         self._projection: Projection | None = None
         self._closed = False
@@ -123,26 +126,35 @@ class Mix(StoreSet["Mix"]):
         return f"<diskreplay mix of {self._sources}, in shares {self._shares.round(4).tolist()}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_schemas": [], "_projection": None}
+        return {**vars(self), "_schemas": [], "_projection": None, "_known_progress": None}
 
     def _run(self, call: Callable[[Population], Result]) -> Result:
         """Runs inside a call on every source, so each one rewinds if any of them fails."""
-
-        def enter(entered: list[Population], population: Population) -> Result:
-            entered = [*entered, population]
-            if len(entered) < len(sources):
-                return run(sources[len(entered)], partial(enter, entered))
-            mixture = _Mixture(entered, self._shares, self._owed, self._numbering, self._chain)
-            mixture.shuffle = self._shuffle
-            schemas: list[object] = [p.state.schema and p.schema for p in mixture.parts.values()]
-            if schemas != self._schemas or not self._projection:
-                self._projection = Projection(self._chosen, mixture.parts.values())
-                self._schemas = schemas
-            return attempt(_projected(mixture, self._projection) if self._chosen else mixture, call)
-
         with Shield(), _turn[0]:
-            sources = self._open_sources()
-            return run(sources[0], partial(enter, []))
+            return run(self._open_sources()[0], partial(self._enter, call, []))
+
+    def _enter(
+        self, call: Callable[[Population], Result], entered: list[Population], last: Population
+    ) -> Result:
+        entered = [*entered, last]
+        if len(entered) < len(self._sources):
+            return run(self._sources[len(entered)], partial(self._enter, call, entered))
+        mixture = _Mixture(entered, self._shares, self._owed, self._numbering, self._chain)
+        mixture.shuffle = self._shuffle
+        schemas: list[object] = [p.state.schema and p.schema for p in mixture.parts.values()]
+        if schemas != self._schemas or not self._projection:
+            self._projection = Projection(self._chosen, mixture.parts.values())
+            self._schemas = schemas
+        return attempt(_projected(mixture, self._projection) if self._chosen else mixture, call)
+
+    def _progress(self) -> Progress:
+        progress, sources = self._known_progress, list(map(progress_of, self._sources))
+        if progress is None or progress.sources != sources:  # As in a forked child.
+            progress = MixProgress(
+                self._owed, sources, self._numbering, self._shares, self._shuffle
+            )
+        self._known_progress = progress
+        return progress
 
     def _narrow(self, population: Population, choice: Subset, seed: int | None) -> "Mix":
         shares, each = self._shares, range(len(self._sources))
@@ -159,7 +171,9 @@ class Mix(StoreSet["Mix"]):
             narrow(self._sources[at], Subset(counts[at], chosen[at], choice.where), seeds[at])
             for at in each
         ]
-        return Mix(views, shares, self._numbering, self._chain, self._shuffle, self._chosen)
+        view = Mix(views, shares, self._numbering, self._chain, self._shuffle, self._chosen)
+        view._progress().descend(self._progress(), seed, None)
+        return view
 
     def _frozen(self) -> "Mix":
         sources, numbering = list(map(frozen, self._open_sources())), deepcopy(self._numbering)
@@ -184,11 +198,11 @@ class _Mixture(Union):
         self,
         sources: list[Population],
         shares: Array,
-        owed: Array,
+        owed: Owed,
         numbering: Numbering,
         chain: Chain | None,
     ) -> None:
-        self.shares, self.owed = shares, owed
+        self.shares, self.cursor, self.owed = shares, owed, owed.rows
         self.sources: list[Any] = [
             each.for_connectors() if isinstance(each, StorePopulation) and not chain else each
             for each in sources
@@ -231,6 +245,9 @@ class _Mixture(Union):
         self.owed[:] = mark[0]
         for source, own in zip(self.sources, mark[1], strict=True):
             source.rewind(own)
+
+    def cursors(self) -> list[Cursor]:
+        return [self.cursor, *(cursor for source in self.sources for cursor in source.cursors())]
 
     def drawers(self) -> list[Population]:
         return [drawer for source in self.sources for drawer in source.drawers()]
@@ -295,6 +312,9 @@ class _MixedDraw:
 
     def count(self, mixture: _Mixture) -> None:
         self._each("count", mixture)
+        mixture.cursor.delivered += mixture.counts_uses
+        for part in mixture.parts.values():  # A writer saves the mix, even if it gave no row.
+            part.state.is_dirty |= part.store.is_writable and mixture.counts_uses
 
     def drop(self, mixture: _Mixture) -> None:
         self._each("drop", mixture)

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,9 @@ class Numbering:
                 wanted = 0 if is_first else zlib.crc32(shown_url(url).encode(errors="replace"))
             numbers[url] = self.assign(keys[url], wanted)
         return numbers
+
+    def replace(self, numbers: Mapping[Any, int]) -> None:
+        self.numbers = dict(numbers)
 
     def assign(self, key: Hashable, wanted: int) -> int:
         """The store's number: if it is new, the first free one from `wanted` on."""

@@ -12,8 +12,10 @@ from diskreplay.checks import ArrayLike
 from diskreplay.errors import UsageError
 from diskreplay.multi.numbering import LOCAL, split
 from diskreplay.multi.union import Union
-from diskreplay.sampling.population import SHIFT
-from diskreplay.source import Connector, Result, Source, ViewType
+from diskreplay.sampling.keeper import keep
+from diskreplay.sampling.population import SHIFT, Population
+from diskreplay.sampling.scope import Subset
+from diskreplay.source import Connector, Result, Source, ViewType, narrow, progress_of
 from diskreplay.storage.ledger import Ledger
 from diskreplay.store.connectors import Chain
 from diskreplay.store.editing import edits
@@ -91,7 +93,16 @@ class StoreSet(Source[ViewType]):
             raise UsageError("a set of stores only reads; use on='add' with a store's own writer")
         if (chain := self._chain) is None:
             raise UsageError("a connector's reader takes no connectors of its own")
-        self._run(lambda _: chain.use(connector, on, name, Ledger(), self._for_connectors()))
+
+        def attach(_: Population) -> None:
+            reader = cast(Source[Any], self._for_connectors())
+            progress, root = progress_of(reader), self._progress().root
+            keep(progress, root.keepers)  # A connector may draw as soon as it is bound.
+            chain.use(connector, on, name, Ledger(), reader)
+            progress.is_bound = hasattr(connector, "bind")
+            root.readers += (progress,)
+
+        self._run(attach)
         return connector
 
     def stats(self) -> dict[str, Any]:
@@ -126,7 +137,9 @@ class StoreSet(Source[ViewType]):
 
     @staticmethod
     def _reader_of(source: "Source[Any]") -> "Source[Any]":
-        return source._for_connectors() if isinstance(source, StoreSet) else source.view()  # noqa: SLF001
+        if isinstance(source, StoreSet):
+            return source._for_connectors()  # noqa: SLF001
+        return narrow(source, Subset(), None)
 
     def _run_on_union(self, call: Callable[[Union], Result]) -> Result:
         return self._run(lambda population: call(cast(Union, population)))

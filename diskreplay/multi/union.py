@@ -211,6 +211,7 @@ class Union(Population):
         return connect(self.own_links, drawn)
 
     def count_uses(self, places: Array, ids: Array | None) -> None:
+        self.draws.delivered += self.counts_uses
         numbers, counts = np.unique(places[places >= 0] >> SHIFT, return_counts=True)
         for number, count in zip(numbers, counts, strict=True) if self.counts_uses else ():
             if number in self.parts:

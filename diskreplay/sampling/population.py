@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from diskreplay.batch import Array, Batch, Episode
 from diskreplay.index.index import Index
 from diskreplay.options import Prioritized, SamplerOption
+from diskreplay.sampling.cursor import Cursor
 from diskreplay.sampling.groups import GroupShape
 from diskreplay.sampling.plan import Plan
 from diskreplay.sampling.quota import Quota
@@ -210,6 +211,10 @@ class Population(ABC):
 
     def rewind(self, mark: Any) -> None:
         self.draws.rewind(mark)
+
+    def cursors(self) -> list[Cursor]:
+        """All that a draw may move."""
+        return [self.draws]
 
     def drawers(self) -> list["Population"]:
         """Those with a sampler and draws of their own: this one or, in a mix, each source's."""

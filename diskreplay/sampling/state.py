@@ -3,9 +3,11 @@
 from typing import Any, NamedTuple
 
 from diskreplay.kernels.rng import derive_seed, new_generator
+from diskreplay.sampling.cursor import Cursor
 from diskreplay.sampling.schedule import Schedule, Share
 from diskreplay.sampling.scope import RANKS
 from diskreplay.sampling.turns import Turn
+from diskreplay.storage.catalog import bounded
 
 # The first id of the steps that came after some moment: one number, or one for each store.
 Ceiling = int | dict[int, int]
@@ -34,11 +36,12 @@ class Pass(NamedTuple):
 Mark = tuple[int, int, Pass]
 
 
-class DrawState:
+class DrawState(Cursor):
     """What one sequence of draws depends on, besides the steps.
 
     Attributes:
         calls: how many prioritized draws were made, which sets beta.
+        loads: how often it has taken up a saved state.
         share: the part of each pooled pass to draw.
         turn: where the next batch lies in a loader's sequence, if it is chosen by its number.
         shuffler, pool: caches of the next stretch of a pass, and of the blocks that it is using.
@@ -46,6 +49,7 @@ class DrawState:
 
     share = Share()
     turn: Turn | None = None
+    loads = 0
     pool: Any = None
     shuffler: Any = None
 
@@ -59,24 +63,52 @@ class DrawState:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DrawState":
-        draws = cls(stored["seed"])
-        schedule = Schedule.from_json(stored["schedule"]) if "schedule" in stored else None
-        current_pass = Pass(*stored["pass"])._replace(schedule=schedule)
-        draws.rewind((stored["generator"], int(stored["calls"]), current_pass))
-        draws._children = int(stored["children"])
-        draws._for_connectors = stored["connectors"] and cls.from_json(stored["connectors"])
+        """Raises `ValueError`, or whatever JSON of the wrong form leads to."""
+        draws = cls(_checked(stored["seed"], 128))
+        key, ceiling, done, postponed = stored["pass"]
+        current_pass = Pass(
+            _checked(key),
+            {_checked(n): _checked(first) for n, first in ceiling}
+            if isinstance(ceiling, list)
+            else _checked(ceiling),
+            _checked(done),
+            tuple(map(_checked, postponed)),
+            Schedule.from_json(stored["schedule"]) if "schedule" in stored else None,
+        )
+        draws.rewind((_checked(stored["generator"], 64), _checked(stored["calls"]), current_pass))
+        draws._children = _checked(stored["children"])
+        if stored["connectors"] is not None:
+            draws._for_connectors = cls.from_json(stored["connectors"])
         return draws
 
     def to_json(self) -> dict[str, Any]:
-        *current_pass, schedule = self.current_pass
+        """As of the last delivery."""
+        generator, calls, (key, ceiling, done, postponed, schedule) = self.settled()
+        ceiling = list(map(list, ceiling.items())) if isinstance(ceiling, dict) else ceiling
+        connectors = self._for_connectors
         return {
             "seed": self.seed,
-            "generator": int(self.generator[0]),
-            "calls": self.calls,
-            "connectors": self._for_connectors and self._for_connectors.to_json(),
+            "generator": generator,
+            "calls": calls,
+            "connectors": connectors and connectors.to_json(),
             "children": self._children,
-            "pass": current_pass,
+            "pass": [key, ceiling, done, list(postponed)],
         } | ({"schedule": schedule.to_json()} if schedule else {})
+
+    def load(self, other: "DrawState") -> None:
+        """Become like another state, in place, as populations hold on to this one."""
+        self.seed, self._children, self.pool = other.seed, other._children, None  # noqa: SLF001
+        self.jump(other.mark())
+        self.loads += 1
+        self.load_connectors(other)
+
+    def load_connectors(self, other: "DrawState") -> None:
+        if self._for_connectors or other._for_connectors:  # noqa: SLF001
+            self.for_connectors().load(other.for_connectors())
+
+    def distance(self) -> int:
+        """Equal for two states that have taken equally many random numbers."""
+        return int(self.settled()[0] - derive_seed(self.seed, _GENERATOR)) % 2**64
 
     def child(self, seed: int | None = None) -> "DrawState":
         """An independent state, for a view. Taking one changes none of our draws."""
@@ -84,10 +116,14 @@ class DrawState:
         labels = (self.seed, _CHILDREN, self._children) if seed is None else (seed,)
         return self.reseeded(derive_seed(*labels))
 
+    def take_back_child(self) -> None:
+        """The last view has resumed a saved state, which was counted in its time."""
+        self._children = max(self._children - 1, 0)
+
     def reseeded(self, seed: int) -> "DrawState":
         """A state with another random sequence, whose beta goes on from ours."""
         draws = DrawState(seed)
-        draws.calls = self.calls
+        draws.calls = self.settled()[1]
         return draws
 
     def for_connectors(self) -> "DrawState":
@@ -108,3 +144,7 @@ class DrawState:
     def rewind(self, mark: Mark) -> None:
         self.generator[0], self.calls, self.current_pass = mark
         self.shuffler = None  # It may have listed a pass that now never began.
+
+
+def _checked(number: Any, bits: int = 63) -> int:
+    return bounded("the state of the sampler", number, 2**bits - 1)

@@ -38,17 +38,6 @@ def checked_schema(stored: dict[str, Any], earlier: Schema | None) -> Schema:
     return schema
 
 
-def checked_draws(stored: dict[str, Any]) -> dict[str, Any]:
-    *marks, postponed = stored["pass"]
-    for number in [stored["calls"], stored["children"], *marks, *postponed]:
-        bounded("the state of the sampler", number, _LARGEST)
-    for name in ("seed", "generator"):
-        bounded("the state of the sampler", stored[name], 2**64 - 1)
-    if stored["connectors"] is not None:
-        checked_draws(stored["connectors"])
-    return stored
-
-
 def checked_pace(stored: Any) -> list[float] | None:
     if stored is not None and not (len(stored) == 3 and all(map(math.isfinite, stored))):
         raise ValueError("the state of its rate limit is not three numbers")

@@ -323,6 +323,7 @@ class StorePopulation(Population):
         store, index = self.store, self.index
         if self.for_connector:
             return
+        self.draws.delivered += 1
         if ids is not None:
             with store.reading():  # A connector may have added steps.
                 places = index.find(ids)

@@ -43,6 +43,7 @@ def rewound(log: Log, head: State, state: State, name: str) -> State:
     state.index.counters[r.NEXT_ID], state.ids_open = head.index.next_id, head.ids_open
     state.number, state.digest, state.lineage = head.number, head.digest, head.number + 1
     state.format = head.format
+    state.views.is_rewound = True
     return state
 
 

@@ -20,6 +20,7 @@ from diskreplay.index.rosters import Rosters
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.kernels.runs import successors_among
 from diskreplay.options import Config, Prioritized, Reservoir
+from diskreplay.sampling.keeper import Keeper
 from diskreplay.sampling.state import DrawState
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
@@ -64,6 +65,7 @@ class State:
         edits: rises whenever a mutable field changes, or an episode is trimmed.
         touched: the segments whose mutable values have been set since a writer opened the store.
         pace: the ratio, the `min_size` and the offset of the writer's rate limit, if it has one.
+        views: the progress of the views and mixes that resume with the writer.
         lineage: the number of the latest rewind's commit.
         is_dirty: whether there is anything to commit.
         is_torn: following a commit failed halfway, so this state must not be used.
@@ -81,6 +83,7 @@ class State:
         self.tail: Tail | None = None
         self.index = Index(scratch, derive_seed(seed, 0), shelf)
         self.draws = DrawState(derive_seed(seed, 1))
+        self.views = Keeper()
         self.catalog = Catalog(shelf)
         self.checkpoints = Ledger("checkpoints", shelf, is_numbered=False)
         self.connectors, self.metadata = Ledger("connectors"), Ledger("metadata")
@@ -301,6 +304,7 @@ class State:
             "skips_resets",
         )
         header |= {"pace": self.pace} if self.pace else {}
+        header |= {"views": self.views.saved} if self.views.saved else {}
         return header | {name: getattr(self, name) for name in marks}, blobs
 
     def confirm(self) -> None:
@@ -317,7 +321,8 @@ class State:
             self._apply(commit)
         if commit is not None:
             with blaming(commit):
-                self.draws = DrawState.from_json(manifest.checked_draws(commit.header["draws"]))
+                self.draws = DrawState.from_json(commit.header["draws"])
+                self.views = Keeper.from_json(commit.header.get("views", []))
                 self.config = Config.from_json(commit.header["config"])
                 self.pace = manifest.checked_pace(commit.header.get("pace"))
                 if not self.index.is_paged:  # Pages are checked as they are read.

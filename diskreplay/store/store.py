@@ -179,7 +179,7 @@ class Store:
     def _shut(self) -> None:
         """Let go of memory and maps, and refuse every later call."""
         self.access.is_closed, self.writer, self.quota = True, None, None
-        self._state.draws.pool = None
+        self._state.draws.pool, self._state.views.is_closed = None, True
         self._state = State(None, self._state.config)
         self.values.close(self._state)
 

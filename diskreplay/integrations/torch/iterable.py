@@ -23,9 +23,10 @@ from diskreplay.options import Epochs
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.requests import Steps
 from diskreplay.sampling.schedule import Share
+from diskreplay.sampling.scope import Subset
 from diskreplay.sampling.state import DrawState
 from diskreplay.sampling.turns import Turn
-from diskreplay.source import frozen, order_of, run
+from diskreplay.source import frozen, narrow, order_of, run
 
 _UNKNOWN = -1  # Where an endless epoch stopped, in workers that read ahead.
 
@@ -240,7 +241,7 @@ class IterableReplayDataset(IterableDataset[Batch]):
         place = epoch.place
         words = [place.rank, place.worker, *epoch.entropy]
         seed = np.random.SeedSequence(words).generate_state(1, np.uint64)
-        epoch.view = self._source.view(seed=int(seed[0]))
+        epoch.view = narrow(self._source, Subset(), int(seed[0]))
 
         def prepare(population: Population) -> None:
             for at, drawer in enumerate(population.drawers()):

@@ -12,6 +12,8 @@ import diskreplay as dr
 from diskreplay import checks
 from diskreplay.integrations.saves import checked_keep_saves
 from diskreplay.integrations.torchrl.parts import StoreSampler, StoreStorage, StoreWriter
+from diskreplay.sampling.scope import Subset
+from diskreplay.source import narrow
 
 _TORCHRL_OPTIONS = ("batch_size", "transform", "pin_memory", "prefetch")
 
@@ -104,7 +106,7 @@ class DiskReplayBuffer(TensorDictReplayBuffer):
         if self._batch_size is None or not isinstance(self.store.sampler, dr.Epochs):
             yield from super().__iter__()
             return
-        view = self.store.view()
+        view = narrow(self.store, Subset(), None)
         for left in range(self._sampler.count_starts(view), 0, -self._batch_size):
             prefetch, self._prefetch = self._prefetch, False
             try:

@@ -341,7 +341,7 @@ class Committer:
         self._sealer.end_overflow()
         self._sealer.finish(retry=False)
         self._faults.raise_fatal()
-        has_new_states = self._chain.save(state.connectors)
+        has_new_states = self._chain.save(state.connectors) | state.views.update()
         if not (state.is_dirty or has_new_states or edit or kind is Kind.SNAPSHOT):
             return None
         self._doomed += self._unlist(checkpoints.unneeded_segments(state))
