@@ -66,10 +66,11 @@ class DrawState(Cursor):
         """Raises `ValueError`, or whatever JSON of the wrong form leads to."""
         draws = cls(_checked(stored["seed"], 128))
         key, ceiling, done, postponed = stored["pass"]
+        is_of_a_set = isinstance(ceiling, list | dict)  # A loader's state from 2.0 has a dict.
         current_pass = Pass(
             _checked(key),
-            {_checked(n): _checked(first) for n, first in ceiling}
-            if isinstance(ceiling, list)
+            {_checked(n): _checked(first) for n, first in dict(ceiling).items()}
+            if is_of_a_set
             else _checked(ceiling),
             _checked(done),
             tuple(map(_checked, postponed)),

@@ -1,11 +1,13 @@
 """The programs in docs/examples, at a small size."""
 
 import os
+import random
 import re
 import runpy
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -22,7 +24,9 @@ def run(monkeypatch, capsys):
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 
-    return run
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.fixture
@@ -49,6 +53,28 @@ def test_dqn_ends_with_the_same_weights_when_it_is_killed(run, learners, tmp_pat
     assert resumed.splitlines()[-1].startswith("weights: ")
     assert resumed.splitlines()[-1] == unbroken.splitlines()[-1]
     assert figure(unbroken, "mean return") > 60  # Random play gets 22.
+
+
+@pytest.mark.slow
+def test_rlpd_ends_with_the_same_weights_however_often_it_is_killed(run, tmp_path):
+    command = [sys.executable, EXAMPLES / "rlpd.py", tmp_path / "killed", "--episodes=100000"]
+    pauses, starts, saved = random.Random(0), [], None
+    for number in [signal.SIGKILL, signal.SIGTERM] * 5:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            starts.append(figure(process.stdout.readline(), "starting at episode"))
+            time.sleep(pauses.uniform(0, 0.3))
+            process.send_signal(number)
+            output = process.stdout.read()
+        assert saved in (None, starts[-1])  # SIGTERM loses no episode.
+        assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+        saved = int(output.split()[-1]) if number == signal.SIGTERM else None
+    size = "--episodes", saved + 30
+    resumed = run("rlpd.py", tmp_path / "killed", *size)
+    unbroken = run("rlpd.py", tmp_path / "unbroken", *size)
+    assert figure(resumed, "starting at episode") == saved and len(set(starts)) >= 5
+    assert resumed.splitlines()[-1].startswith("weights: ")
+    assert resumed.splitlines()[-1] == unbroken.splitlines()[-1]
+    assert figure(unbroken, "return") == 1  # Random play almost never arrives.
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ from diskreplay.options import Epochs
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.schedule import Share
 from diskreplay.sampling.state import DrawState
-from diskreplay.store.manifest import checked_draws
 
 _MOST_WORKERS = 1024
 
@@ -85,7 +84,7 @@ def require_sound(saved: Any) -> None:
             for number in saved["done"], saved.get("first", 0), saved.get("key", 0):
                 checks.seed(number)
             for draws in saved["draws"]:
-                DrawState.from_json(checked_draws(draws))
+                DrawState.from_json(draws)
     except (ValueError, TypeError, LookupError, AttributeError, UsageError) as error:
         raise UsageError(f"this is not an IterableReplayDataset's state: {saved!r:.80}") from error
 
