@@ -100,6 +100,27 @@ def test_completions_improve_within_their_groups(run):
 
 
 @pytest.mark.slow
+def test_two_ranks_of_grpo_use_each_group_once_when_they_are_killed(tmp_path):
+    need("torch")
+    command = [sys.executable, EXAMPLES / "grpo.py", tmp_path, "--versions"]
+    options = {"stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "100000"], start_new_session=True, **options) as job:
+        assert job.stdout.readline() == "checkpoint at version 10\n"
+        with dr.connect(tmp_path / "queue") as onlooker:
+            while onlooker.stats()["sampled"] % (10 * 64) == 0:  # Until some uses are at risk.
+                pass
+            onlooker.flush()
+        os.killpg(job.pid, signal.SIGKILL)
+        job.stdout.read()  # It ends once both ranks have gone.
+    output = subprocess.run([*command, "100"], check=True, **options).stdout
+    assert 10 <= figure(output, "from version") < 100 and figure(output, "right token") > 0.8
+    with dr.open(tmp_path / "queue") as buf:
+        stats = buf.stats()
+    used_up = round(stats["uses_at_eviction"] * stats["evicted"])  # The others have expired.
+    assert stats["sampled"] == used_up == 100 * 64
+
+
+@pytest.mark.slow
 def test_r2d2_goes_on_after_its_learner_and_an_actor_are_killed(learners, tmp_path):
     command = [sys.executable, EXAMPLES / "r2d2.py", tmp_path, "--updates=600", "--goal=501"]
     processes, output = {}, ""

@@ -1,6 +1,7 @@
 """Under `acknowledge="checkpoint"`, a use lasts only once a checkpoint follows it."""
 
 import json
+import re
 from collections import Counter
 from copy import deepcopy
 from itertools import count
@@ -11,7 +12,7 @@ import pytest
 import diskreplay as dr
 from diskreplay import health
 from tests.stores import commits, crashed_copy, die_at_change, flip, forge, in_child
-from tests.support import cli
+from tests.support import cli, python
 
 SCHEMA = {"tokens": dr.Field((None,), "int32")}
 
@@ -221,6 +222,13 @@ def test_a_kill_anywhere_in_a_checkpoint_leaves_its_uses_with_it(most, tmp_path,
             break
         assert code == -9
     assert outcomes == {1, 2}
+
+
+@pytest.mark.slow
+def test_through_kills_the_saved_model_trains_on_each_flushed_group_once(tmp_path):
+    code = "import sys; from tools.kill_queue import run; print(run(sys.argv[1], 16, 0))"
+    job, generators, trained, flushed = map(int, re.findall(r"\d+", python(code, tmp_path)))
+    assert job > 3 and generators > 3 and trained >= flushed > 20
 
 
 def test_a_failed_checkpoint_acknowledges_nothing(path, monkeypatch):
