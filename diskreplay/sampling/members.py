@@ -99,7 +99,7 @@ class Unspent(_Positions):
 
     def __init__(self, index: Index) -> None:
         super().__init__(index)
-        self._spent_ids = [_NONE]
+        self._spent_ids: list[Array] = []
         self._version = -1  # Of the index, when the positions were last brought up to date.
 
     def spend(self, positions: Array) -> None:
@@ -114,9 +114,9 @@ class Unspent(_Positions):
             self._start_again()
             raise
 
-    def spent(self) -> Array:
-        """Their positions, with -1 for any that have been deleted."""
-        return self._index.find(np.concatenate(self._spent_ids))
+    def remove_spent(self) -> None:
+        self._index.remove(self._spent(), by_hand=False)
+        self._spent_ids = []
 
     def positions(self) -> Array:
         """Sorted. Good until the next call."""
@@ -125,7 +125,7 @@ class Unspent(_Positions):
             try:
                 if (changed := index.steps.news(self._watch)) is None:
                     live = index.live_positions()
-                    self._hold(live[~among(live, np.sort(self.spent()))])
+                    self._hold(live[~among(live, np.sort(self._spent()))])
                 else:
                     self._drop_dead(changed)
                     self._append(index.live_positions(self._end))
@@ -134,6 +134,10 @@ class Unspent(_Positions):
                 raise
             self._version, self._end = index.version, index.steps.count
         return self._held()
+
+    def _spent(self) -> Array:
+        """Their positions, with -1 for any that have been deleted."""
+        return self._index.find(np.concatenate([_NONE, *self._spent_ids]))
 
     def _start_again(self) -> None:
         self._version = -1

@@ -5,6 +5,8 @@ and repaired as any other, and only the writer's scope leaves it out. A checkpoi
 steps. Opening the store to write takes the uses back, and has no step to restore.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from diskreplay.batch import Array
@@ -25,28 +27,28 @@ class RecentUses:
         self.ledger = Ledger("unacknowledged", check=manifest.check_uses)
         self._index = index
         self._unsaved: list[Array] = []
-        self._unspent: Unspent | None = None  # None while no step is spent.
+        self._has_spent = False
 
     @property
     def unspent(self) -> int:
-        return len(self._unspent.positions() if self._unspent else self._index)
+        return len(self._unspent.positions() if self._has_spent else self._index)
 
     @property
     def unspent_episodes(self) -> int:
-        if self._unspent:
+        if self._has_spent:
             return len(episodes_in(self._index, self.scope()))
         return int(self._index.counters[LIVE_EPISODES])
 
     def scope(self) -> Scope:
         """The steps that are not spent."""
         scope = everything(self._index)
-        return scope.among(self._unspent.positions(), 0) if self._unspent else scope
+        return scope.among(self._unspent.positions(), 0) if self._has_spent else scope
 
     def note(self, positions: Array, used_up: Array) -> None:
         """The index has counted a use at each of the positions."""
         self._unsaved.append(self._index.steps.column("id", positions))
         if len(used_up):
-            self._unspent = self._unspent or Unspent(self._index)
+            self._has_spent = True
             self._unspent.spend(used_up)
 
     def save(self) -> None:
@@ -59,8 +61,8 @@ class RecentUses:
     def acknowledge(self) -> bool:
         """Remove the spent steps, and let the uses last. False if there were none."""
         has_uses = bool(self._unsaved or self.ledger)
-        if self._unspent:
-            self._index.remove(self._unspent.spent(), by_hand=False)
+        if self._has_spent:
+            self._unspent.remove_spent()
             self._index.version += 1  # The scope takes another form, even if they had all gone.
         self._forget()
         return has_uses
@@ -79,7 +81,12 @@ class RecentUses:
         self._forget()
         return True
 
+    @cached_property
+    def _unspent(self) -> Unspent:
+        """It watches the index, which other stores need not pay for."""
+        return Unspent(self._index)
+
     def _forget(self) -> None:
         for key in list(self.ledger):
             del self.ledger[key]
-        self._unsaved, self._unspent = [], None
+        self._unsaved, self._has_spent = [], False

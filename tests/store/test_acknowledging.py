@@ -324,6 +324,21 @@ def test_a_rewind_to_a_kept_state_takes_back_its_uses(path):
         assert take(buffer, 4) == list(range(16))
 
 
+@pytest.mark.parametrize("sampler", [dr.Uniform(), dr.Prioritized(), dr.Epochs()])
+def test_a_rewound_queue_draws_what_the_unbroken_one_did(sampler, path, tiny):
+    def draws(buffer):
+        calls = [lambda: buffer.sample(5), lambda: buffer.sample_groups(2, "group", size=2)]
+        return [call().ids.tolist() for call in calls * 4]
+
+    with queue(path, max_uses=2, sampler=sampler) as buffer:
+        add(buffer, range(120))
+        draws(buffer)
+        buffer.checkpoint("saved")
+        unbroken = draws(buffer)
+    with dr.open(path, checkpoint="saved") as buffer:
+        assert draws(buffer) == unbroken
+
+
 def test_a_copy_brings_back_the_same_steps(path, tmp_path, tiny):
     with queue(path) as buffer:
         add(buffer, range(40))
