@@ -13,6 +13,7 @@ class Model:
     is_fifo: bool
     has_next_obs: bool
     max_uses: int | None
+    awaits_checkpoints: bool = False
     history: dict = field(default_factory=dict)  # Every step ever offered, by stream.
     live: dict = field(default_factory=dict)  # By id, oldest first.
     latest: dict = field(default_factory=dict)  # Each stream's newest episode.
@@ -81,7 +82,20 @@ class Model:
         for step in drawn:
             step["uses"] += 1
             assert step["uses"] <= (self.max_uses or step["uses"])
-        self.remove(s["id"] for s in drawn if self.max_uses and s["uses"] >= self.max_uses)
+        if not self.awaits_checkpoints:
+            self.acknowledge()
+
+    def unspent(self):
+        return [s for s in self.live.values() if not self.max_uses or s["uses"] < self.max_uses]
+
+    def acknowledge(self):
+        self.remove(self.live.keys() - {step["id"] for step in self.unspent()})
+        for step in self.live.values():
+            step["lasting_uses"] = step["uses"]
+
+    def take_back_uses(self):
+        for step in self.live.values():
+            step["uses"] = step.get("lasting_uses", 0)
 
     def run(self, step, count, direction=1, across=False):
         """The step, and up to `count` of its neighbours on one side."""
@@ -126,7 +140,7 @@ class Model:
     def eligible(self, window, steps=None):
         """Each step that has its window, and that window."""
         found = {}
-        for step in self.live.values() if steps is None else steps:
+        for step in self.unspent() if steps is None else steps:
             try:
                 found[step["id"]] = window(step)
             except Lost:

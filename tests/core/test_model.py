@@ -44,6 +44,7 @@ WINDOWS = st.fixed_dictionaries(
         "shifts": st.none() | st.lists(st.integers(-3, 3), min_size=1, max_size=3),
     }
 )
+QUEUES = [(1, "checkpoint"), (2, "checkpoint")]
 GAMMA = 0.5
 EXTRAS = "spare", "other"
 EXAMPLES, FEW_EXAMPLES = int(os.environ.get("DISKREPLAY_EXAMPLES", "60")), 10
@@ -59,9 +60,11 @@ class BufferAgainstModel(RuleBasedStateMachine):
         compression=st.sampled_from(["zstd", "blosc", None, "delta", "jpeg", dr.H264(group=4)]),
         has_next_obs=st.sampled_from([True, True, False]),
         has_ragged=st.booleans(),
-        max_uses=st.sampled_from([None, None, 2]),
+        uses=st.sampled_from([(None, None)] * 4 + [(2, None)] * 2 + QUEUES),
     )
-    def create(self, capacity, eviction, sampler, compression, has_next_obs, has_ragged, max_uses):
+    def create(self, capacity, eviction, sampler, compression, has_next_obs, has_ragged, uses):
+        max_uses, acknowledge = uses
+        capacity, eviction = (None, dr.Fifo()) if acknowledge else (capacity, eviction)
         self.folder = Path(tempfile.mkdtemp())
         self.path, self.crashes, self.clock, self.highest_id = self.folder / "0", 0, 0, -1
         self.only_steps = eviction == dr.Reservoir()
@@ -77,8 +80,10 @@ class BufferAgainstModel(RuleBasedStateMachine):
         }
         schema = {name: field for name, field in schema.items() if name in self.names}
         settings = {"capacity": capacity, "eviction": eviction, "max_uses": max_uses}
-        self.open(sampler=sampler, schema=schema, seed=0, **settings)
-        self.model = Model(capacity, eviction == dr.Fifo(), has_next_obs, max_uses)
+        self.open(sampler=sampler, schema=schema, seed=0, acknowledge=acknowledge, **settings)
+        self.model = Model(
+            capacity, eviction == dr.Fifo(), has_next_obs, max_uses, bool(acknowledge)
+        )
         self.checkpoints, self.reader = {}, dr.open(self.path, "r")
         self.commit()
         self.extend(0, ["on"] * 3, None)
@@ -93,6 +98,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
 
     def resume(self, **options):
         self.open(**options)
+        self.model.take_back_uses()
         for stream in [] if self.model.has_next_obs else self.model.history:
             self.model.cut(stream)
         self.commit()
@@ -219,9 +225,10 @@ class BufferAgainstModel(RuleBasedStateMachine):
 
     @rule(below=st.integers(0, 2))
     def expire(self, below):
-        stale = [step["id"] for step in self.model.live.values() if step["score"] < below]
+        stale = [step["id"] for step in self.model.unspent() if step["score"] < below]
         assert self.buffer.expire("score", below=below) == self.model.remove(stale)
 
+    @precondition(lambda self: not self.model.awaits_checkpoints)
     @rule(capacity=st.sampled_from([None, 4, 25, 70]))
     def resize(self, capacity):
         self.buffer.resize(capacity)
@@ -323,7 +330,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
     def sample(self, n, window, replace, last):
         options, cut = self.window(**window)
         source = self.buffer if last is None else self.buffer.view(last=last)
-        expected = self.model.eligible(cut, list(self.model.live.values())[-(last or 0) :])
+        expected = self.model.eligible(cut, self.model.unspent()[-(last or 0) :])
         turns = self.turns(expected, n, replace)
         if sum(turns.values()) < n:
             with pytest.raises(dr.NotEnoughData):
@@ -353,6 +360,8 @@ class BufferAgainstModel(RuleBasedStateMachine):
     @rule(n=FEW, length=FEW, pad=st.booleans(), across=st.booleans())
     def sample_sequences(self, n, length, pad, across):
         expected = self.model.eligible(lambda step: self.model.sequence(step, length, pad, across))
+        unspent = {step["id"] for step in self.model.unspent()}
+        expected = {i: run for i, run in expected.items() if all(s["id"] in unspent for s in run)}
         if sum(self.turns(expected, n, True).values()) < n:
             with pytest.raises(dr.NotEnoughData):
                 self.buffer.sample_sequences(n, length, pad=pad, across_episodes=across)
@@ -372,7 +381,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
     @rule(n=st.integers(1, 3), by=st.sampled_from(["reward", "score"]), size=st.none() | FEW)
     def sample_groups(self, n, by, size):
         groups = {}
-        for step in self.model.live.values():
+        for step in self.model.unspent():
             groups.setdefault(step[by], []).append(step)
         if sum(len(group) >= (size or 1) for group in groups.values()) < n:
             with pytest.raises(dr.NotEnoughData):
@@ -431,6 +440,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
     @rule(name=st.sampled_from("ab"))
     def checkpoint(self, name):
         self.buffer.checkpoint(name, metadata={"at": self.clock})
+        self.model.acknowledge()
         self.commit()
         self.checkpoints[name] = self.committed
         self.commit()
@@ -473,12 +483,12 @@ class BufferAgainstModel(RuleBasedStateMachine):
         self.checkpoints["before-rewind"] = left
 
     def check(self, buffer, model, endings=True):
-        assert buffer.ids().tolist() == list(model.live)
-        assert len(buffer) == len(model.live)
-        assert buffer.priorities(buffer.ids()).tolist() == [
-            s["priority"] for s in model.live.values()
-        ]
-        expected, steps = model.episodes(), buffer.get(buffer.ids())
+        held = model.unspent() if buffer is self.buffer else list(model.live.values())
+        assert buffer.ids().tolist() == [step["id"] for step in held]
+        assert len(buffer) == len(held)
+        assert buffer.priorities(buffer.ids()).tolist() == [step["priority"] for step in held]
+        shown, steps = {step["episode"] for step in held}, buffer.get(buffer.ids())
+        expected = {i: members for i, members in model.episodes().items() if i in shown}
         assert (buffer.metadata, steps.keys() & EXTRAS) == (model.about, model.extras.keys())
         for name, is_computed in model.extras.items():
             assert (steps[name] == (2 * steps["action"] if is_computed else 7)).all()
