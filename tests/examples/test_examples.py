@@ -112,12 +112,14 @@ def test_two_ranks_of_grpo_use_each_group_once_when_they_are_killed(tmp_path):
             onlooker.flush()
         os.killpg(job.pid, signal.SIGKILL)
         job.stdout.read()  # It ends once both ranks have gone.
-    output = subprocess.run([*command, "100"], check=True, **options).stdout
-    assert 10 <= figure(output, "from version") < 100 and figure(output, "right token") > 0.8
+    with dr.open(tmp_path / "queue", "r") as buf:
+        saved = buf.checkpoints["latest"]["version"]
+    output = subprocess.run([*command, str(saved + 90)], check=True, **options).stdout
+    assert figure(output, "from version") == saved and figure(output, "right token") > 0.8
     with dr.open(tmp_path / "queue") as buf:
         stats = buf.stats()
     used_up = round(stats["uses_at_eviction"] * stats["evicted"])  # The others have expired.
-    assert stats["sampled"] == used_up == 100 * 64
+    assert stats["sampled"] == used_up == (saved + 90) * 64
 
 
 @pytest.mark.slow
