@@ -86,14 +86,15 @@ def _own(folder: Path, peer: Any, stopping: Any) -> None:
             if is_done or random.random() < 0.05:
                 _save(folder, buffer, model)
             peer.send(is_done)
+        peer.poll(None)  # Until rank 1 has left.
 
 
 def _join(folder: Path, peer: Any, stopping: Any) -> None:
     """Rank 1."""
-    remote = dr.connect(folder / "store")
-    peer.send(_train(remote))
-    while not peer.recv():
+    with dr.connect(folder / "store") as remote:
         peer.send(_train(remote))
+        while not peer.recv():
+            peer.send(_train(remote))
 
 
 def _run_rank(rank: int, folder: Path, ends: Any, stopping: Any) -> None:
