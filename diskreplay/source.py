@@ -120,8 +120,12 @@ class Source(ABC, Generic[ViewType]):
         """
         request = _request(requests.Steps, n_step, gamma, stack, offsets, fields, replace)
         n = n if type(n) is int and n > 0 else checks.whole("n", n)
-        batch = draw_warm(self._handle, self._population, request, n) if beta is None else None
-        return drawn(self._run, request, n, beta) if batch is None else batch
+        population = self._population  # A signal handler may close the buffer at any line.
+        batch = draw_warm(self._handle, population, request, n) if beta is None else None
+        if batch is None:
+            return drawn(self._run, request, n, beta)
+        population.draws.delivered += 1
+        return batch
 
     def get(
         self,

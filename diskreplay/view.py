@@ -129,7 +129,6 @@ class StoreSource(Source["View"]):
         assert population is not None
         if population.store.is_writable and not population.for_connector:
             progress.writer = state.views
-        progress.counts_words = not subsets and type(population.sampler) in population.warm_samplers
         return progress
 
 

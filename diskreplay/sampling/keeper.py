@@ -22,15 +22,15 @@ _MOST_KEYS = 64  # Whose newest source is remembered after it has been dropped.
 
 
 class _Forerunner(NamedTuple):
-    """The equal source that was made last before another, and its length at that moment."""
+    """The equal source that was made last before another, and how many draws it had made then."""
 
     ending: list[int]
-    length: int
+    delivered: int
 
     @property
     def lifespan(self) -> int | None:
-        """Its length, if the other has taken its place."""
-        return self.length if self.ending == [self.length] else None
+        """All its draws, if the other has taken its place."""
+        return self.delivered if self.ending == [self.delivered] else None
 
 
 class Keeper:
@@ -83,8 +83,10 @@ class Keeper:
             newest = self._newest.pop(key, None)
             if (lifespan := entry.get("lifespan")) is not None:
                 self._forerunners[progress] = _Forerunner([lifespan], lifespan)
-            elif newest and (lengths := [last.length()] if (last := newest[0]()) else newest[1]):
-                self._forerunners[progress] = _Forerunner(newest[1], lengths[0])
+            elif newest and (last := newest[0]()):
+                self._forerunners[progress] = _Forerunner(newest[1], last.cursor.delivered)
+            elif newest and newest[1]:
+                self._forerunners[progress] = _Forerunner(newest[1], newest[1][0])
             self._newest[key] = weakref.ref(progress), ending
             if len(self._newest) > _MOST_KEYS:
                 del self._newest[next(iter(self._newest))]
@@ -96,7 +98,7 @@ class Keeper:
         forerunner, entry = self._forerunners.get(progress), Saved(key=progress.key)
         if forerunner and forerunner.lifespan is not None:
             entry["lifespan"] = forerunner.lifespan
-        if entry.get("lifespan") != progress.length():
+        if entry.get("lifespan") != progress.cursor.delivered:
             entry |= {"delivered": progress.cursor.delivered, "state": progress.save()}
         return entry
 
@@ -156,5 +158,5 @@ def _count_in_parent(progress: Progress, is_resumed: bool) -> None:
     is_counted = progress.counter_loads == counter.loads  # Or the count was replaced since.
     if is_resumed and is_counted:
         counter.take_back_child()
-    elif not (is_resumed or is_counted or progress.length()):
+    elif not (is_resumed or is_counted or draws.delivered):
         draws.load(counter.child())

@@ -40,7 +40,7 @@ class Progress(ABC):
         counted_in, counter_loads: the state whose count of views seeded it, and its `loads` then.
         writer: the keeper of the writer whose store this source reads.
         keepers: those that save it.
-        ending: receives its `length` once it is dropped.
+        ending: receives the number of its draws once it is dropped.
     """
 
     cursor: Cursor
@@ -79,10 +79,6 @@ class Progress(ABC):
         """The readers that the connectors of a set or a mix are using."""
         return [reader for reader in self.root.readers if reader.is_bound]
 
-    def length(self) -> int:
-        """Equal for two sources that have been drawn from equally often."""
-        return self.cursor.delivered
-
     @property
     def root(self) -> "Progress":
         progress = self
@@ -106,7 +102,7 @@ class Progress(ABC):
 
     def __del__(self) -> None:
         if self.ending is not None:
-            self.ending.append(self.length())
+            self.ending.append(self.cursor.delivered)
 
 
 class StoreProgress(Progress):
@@ -117,7 +113,6 @@ class StoreProgress(Progress):
     """
 
     cursor: DrawState
-    counts_words = False  # kernels/warm.py counts no draw, so the generator has to tell.
 
     def __init__(
         self, draws: DrawState, stored: DrawState, uid: str, subsets: tuple[Subset, ...]
@@ -143,9 +138,6 @@ class StoreProgress(Progress):
             return [partial(self.cursor.load, draws)]
         shared = partial(self._stored.load_connectors, draws)
         return [*self.prepare({"draws": saved["draws"] | {"connectors": None}}), shared]
-
-    def length(self) -> int:
-        return self.cursor.distance() if self.counts_words else self.cursor.delivered
 
 
 def described(subsets: Iterable[Subset]) -> list[dict[str, Any]]:

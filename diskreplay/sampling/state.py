@@ -107,10 +107,6 @@ class DrawState(Cursor):
         if self._for_connectors or other._for_connectors:  # noqa: SLF001
             self.for_connectors().load(other.for_connectors())
 
-    def distance(self) -> int:
-        """Equal for two states that have taken equally many random numbers."""
-        return int(self.settled()[0] - derive_seed(self.seed, _GENERATOR)) % 2**64
-
     def child(self, seed: int | None = None) -> "DrawState":
         """An independent state, for a view. Taking one changes none of our draws."""
         self._children += seed is None

@@ -15,6 +15,7 @@ import diskreplay as dr
 from diskreplay.sampling import keeper
 from tests.multi.runs import BUILDS, SAMPLERS, Peek, contents, draws, opened, record
 from tests.stores import commits, crashed_copy, forge, in_child
+from tests.support import episode
 
 
 @pytest.fixture(autouse=True)
@@ -115,6 +116,23 @@ def test_a_source_that_a_loop_makes_anew_resumes_and_is_saved_once(kind, tmp_pat
     expected = run(40)[-3:]
     assert (resumed := run(4, checkpoint="latest"))[:3] == expected
     assert run(3, checkpoint="latest") == resumed[1:]
+
+
+def test_a_loops_view_is_finished_though_its_draws_take_varying_random_numbers(tmp_path):
+    def round_(view):
+        return [contents(view.sample(1, n_step=3)) for _ in range(10)]
+
+    with dr.open(tmp_path / "online", seed=0) as buf:
+        buf.extend(episode(0, 30))
+        buf.delete(buf.ids()[5::6])  # Some windows are rejected.
+        expected = []
+        for number in range(8):
+            expected.append(round_(view := buf.view()))
+            buf.checkpoint(str(number))
+        assert len(view) == 25
+    for number in range(1, 7):
+        with dr.open(tmp_path / "online", checkpoint=str(number)) as buf:
+            assert round_(buf.view()) == expected[number + 1]
 
 
 def test_a_view_that_is_made_for_each_epoch_resumes_in_the_middle_of_one(tmp_path):
