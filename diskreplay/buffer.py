@@ -280,7 +280,7 @@ class Buffer(StoreSource):
         self._store().require_writer().discard_episode(stream)
 
     def serve(self, address: str | os.PathLike[str] | None = None) -> Server:
-        """Start taking steps from actors in other processes, which reach the buffer with `connect`.
+        """Start serving actors and learners in other processes, which reach it with `connect`.
 
         Args:
             address: the path of the Unix socket to listen on. The default follows from the store's

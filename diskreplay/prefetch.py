@@ -27,7 +27,7 @@ class _Stopped(Exception):
     pass
 
 
-class _Ahead:
+class Ahead:
     """The draws that one thread has made, and that have yet to be taken."""
 
     def __init__(self, order: Order) -> None:
@@ -70,12 +70,23 @@ class _Ahead:
         batch = self._run(partial(self._leave, ahead, ahead.deliver))
         return drawn(*self._order) if batch is None else batch
 
+    def take(self, ahead: Undelivered, population: Population) -> Batch | None:
+        """Deliver a draw for another thread. None if it has been dropped, or must be."""
+        if ahead not in self._made:
+            return None
+        return self._leave(ahead, ahead.drop if ahead.lead.is_stale else ahead.deliver, population)
+
+    def drop_all(self, population: Population) -> None:
+        self._is_stopped = True
+        while self._made:
+            self._leave(ahead := self._made[-1], ahead.drop, population)
+
     def close(self) -> None:
         """The collector may do this in the middle of any call. The draws are then merely let go."""
         self._is_stopped = True
         if os.getpid() == self._process and not _is_inside_a_call():
             with suppress(Error):
-                self._run(self._drop_all)
+                self._run(self.drop_all)
 
     def _make(self, make: Callable[[Population], Undelivered]) -> Undelivered:
         def note(population: Population) -> Undelivered:
@@ -105,17 +116,13 @@ class _Ahead:
         finally:
             ahead.lead.end()
 
-    def _drop_all(self, population: Population) -> None:
-        while self._made:
-            self._leave(ahead := self._made[-1], ahead.drop, population)
-
 
 def prefetched(order: Order, depth: int) -> Generator[Batch, None, None]:
     """Keeps up to `depth` batches ahead. An error is raised where its batch would have come."""
     while not depth:
         yield drawn(*order)
     while True:
-        with closing(_Ahead(order)) as ahead:
+        with closing(Ahead(order)) as ahead:
             if order.run(_gains_by_downloading):
                 made = _until_fork(partial(next, ahead.downloading(depth)), 1)
             else:

@@ -1,11 +1,9 @@
 """The client's side of the calls that have results.
 
-They go over *lines*: connections of their own, with one question at a time. The caller's thread
-does the talking, and each thread takes a line that is idle, so none waits for another.
+The caller's thread does the talking. Each takes a `Line` that is idle, so none waits for another.
 """
 
 import itertools
-import time
 import weakref
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -14,14 +12,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.batch import Batch, map_leaves
-from diskreplay.errors import Error, StorageError, UsageError
+from diskreplay.batch import Batch
 from diskreplay.server import questions
-from diskreplay.server.questions import HELD, STAMP
-from diskreplay.server.wire import Link, Message
-
-_RETRY_SECONDS = 0.05
-_SHARED_BYTES = 2**18
+from diskreplay.server.line import Line
+from diskreplay.server.outbox import Outbox
+from diskreplay.server.wire import Link
 
 
 class Asker:
@@ -29,7 +24,7 @@ class Asker:
 
     Args:
         client: its id, which the names of its lines start with.
-        settle: waits until the client's earlier calls have taken effect.
+        outbox: gives the client's queue of adds, if it has one. Those take effect first.
     """
 
     def __init__(
@@ -38,26 +33,28 @@ class Asker:
         name: str,
         timeout: float,
         client: str,
-        settle: Callable[[], None],
+        outbox: Callable[[], Outbox | None],
     ) -> None:
-        self._dial, self._name, self._timeout, self._settle = dial, name, timeout, settle
+        self._dial, self._name, self._timeout, self._outbox = dial, name, timeout, outbox
         self._names = map(f"{client}/{{}}".format, itertools.count())
-        self._lines: weakref.WeakSet[_Line] = weakref.WeakSet()
-        self._idle: list[_Line] = []
+        self._lines: weakref.WeakSet[Line] = weakref.WeakSet()
+        self._idle: list[Line] = []
         self._given_up: list[str] = []  # Lines whose batches will never be taken.
         self._is_closed = False
 
     def ask(self, name: str, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
         """Make a call of the buffer's, and wait for its result."""
         question = questions.question(name, arguments, options)
-        self._settle()
+        if outbox := self._outbox():
+            outbox.settle()
         try:
             line = self._idle.pop()
         except IndexError:
             line = self._new_line()
         try:
-            while self._given_up:
-                line.ask(questions.question("give_up", (self._given_up.pop(),), {}))
+            if self._given_up:
+                given_up, self._given_up = self._given_up, []
+                line.ask(questions.question("give_up", tuple(reversed(given_up)), {}))
             return line.ask(question)
         finally:
             self._idle.append(line)
@@ -99,92 +96,9 @@ class Asker:
             self._given_up.append(line.name)
             line.close()
 
-    def _new_line(self) -> "_Line":
-        line = _Line(next(self._names), self._dial, self._name, self._timeout)
+    def _new_line(self) -> Line:
+        line = Line(next(self._names), self._dial, self._name, self._timeout, self._outbox)
         self._lines.add(line)
         if self._is_closed:
             line.close()
         return line
-
-
-class _Line:
-    """Its name and its numbers outlast a connection, so the learner knows a repeated question."""
-
-    def __init__(self, name: str, dial: Callable[[], Link], learner: str, timeout: float) -> None:
-        self.name, self.number = name, 0
-        self._dial, self._learner, self._timeout = dial, learner, timeout
-        self._link: Link | None = None
-        self._is_ended = self._is_busy = False
-
-    def ask(self, question: Message) -> Any:
-        self.number += 1
-        started, waited = time.monotonic(), 0.0
-        while True:
-            question.parts[0] = STAMP.pack(self.number, waited)
-            reply = self._exchange(question)
-            if (result := questions.read_answer(reply)) is not HELD:
-                return result if reply.size < _SHARED_BYTES else _detached(result)
-            waited = time.monotonic() - started
-
-    def interrupt(self) -> None:
-        self._is_ended = True
-        if link := self._link:
-            link.interrupt()
-
-    def close(self) -> None:
-        """A thread that is waiting on the line closes the connection itself."""
-        self.interrupt()
-        if not self._is_busy:
-            self._hang_up()
-
-    def _exchange(self, question: Message) -> Message:
-        deadline = None
-        while not self._is_ended:
-            self._is_busy, reply = True, None
-            try:
-                reply = (self._link or self._connect()).exchange(question)
-                return reply
-            except OSError as error:
-                is_silent = isinstance(error, BlockingIOError) and self._link is not None
-                if isinstance(error, Error):
-                    raise
-                if is_silent or (deadline and time.monotonic() > deadline):
-                    raise self._unreachable(None if is_silent else error) from None
-            finally:
-                self._is_busy = False
-                if reply is None or self._is_ended:  # After Ctrl-C, a stale reply would follow.
-                    self._hang_up()
-            if deadline:
-                time.sleep(_RETRY_SECONDS)
-            deadline = deadline or time.monotonic() + self._timeout
-        raise UsageError(f"the connection to {self._learner} is closed")
-
-    def _connect(self) -> Link:
-        self._link = link = self._dial()
-        questions.read_answer(link.exchange(Message.of({"line": self.name})))
-        return link
-
-    def _hang_up(self) -> None:
-        link, self._link = self._link, None
-        if link:
-            link.close()
-
-    def _unreachable(self, error: OSError | None) -> StorageError:
-        cause = (error.strerror or error) if error else "it has not answered"
-        return StorageError(
-            f"could not reach the learner at {self._learner} within {self._timeout:g} seconds: "
-            f"{cause}"
-        )
-
-
-def _detached(result: Any) -> Any:
-    """Whoever keeps the ids or the rewards of a large batch should not keep its pictures too."""
-
-    def detach(value: Any) -> Any:
-        is_small = isinstance(value, np.ndarray) and value.nbytes < _SHARED_BYTES
-        return value.copy() if is_small else value
-
-    for batch in result if type(result) is list else [result]:
-        if isinstance(batch, Batch):
-            vars(batch).update(map_leaves(detach, vars(batch)))
-    return result

@@ -48,8 +48,8 @@ def connect(address: str | os.PathLike[str], timeout: float = 60) -> "Client":
     Raises: `StorageError` if no learner answers within `timeout`.
     """
     address, timeout = absolute_url(address), checks.number("timeout", timeout)
-    dial = partial(_SocketLink, address)
-    return Client(dial, partial(dial, timeout), shown_url(address), timeout)
+    dial, dial_line = partial(_SocketLink, address), partial(_SocketLink.line, address, timeout)
+    return Client(dial, dial_line, shown_url(address), timeout)
 
 
 class Client:
@@ -71,7 +71,7 @@ class Client:
         self, dial: Callable[[], Link], dial_line: Callable[[], Link], name: str, timeout: float
     ) -> None:
         self._outbox = outbox = Outbox(dial, name, timeout)
-        self._asker = Asker(dial_line, name, timeout, outbox.id, outbox.settle)
+        self._asker = Asker(dial_line, name, timeout, outbox.id, lambda: outbox)
         self._is_copying = False
         _outboxes.add(outbox)
         try:
@@ -259,11 +259,17 @@ class Client:
 
 
 class _SocketLink:
-    def __init__(self, address: str, timeout: float | None = None) -> None:
+    def __init__(self, address: str) -> None:
         self._socket = sockets.connect(address)
         self._receiver = wire.Receiver(self._socket, is_wary=False)
-        if timeout is not None:
-            sockets.limit_waits(self._socket, timeout)
+
+    @classmethod
+    def line(cls, address: str, timeout: float) -> Self:
+        """For questions, where the caller itself waits."""
+        link = cls(address)
+        sockets.limit_waits(link._socket, timeout)
+        link._receiver.is_eager = True
+        return link
 
     def exchange(self, message: wire.Message) -> wire.Message:
         try:  # noqa: SIM105, as `suppress` would slow each draw.
@@ -279,9 +285,8 @@ class _SocketLink:
         self._socket.close()
 
 
-def settle(client: Client) -> None:
-    """Wait until the learner has applied a client's calls, unless its rate limit holds them."""
-    client._outbox.settle()  # noqa: SLF001
+def outbox_of(client: Client) -> Outbox:
+    return client._outbox  # noqa: SLF001
 
 
 def _reach(outbox: Outbox, mark: Mark) -> None:

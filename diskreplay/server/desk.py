@@ -9,12 +9,12 @@ import threading
 import time
 import weakref
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from diskreplay.batch import Batch
-from diskreplay.delivery import Undelivered, read_ahead
+from diskreplay.delivery import Undelivered
 from diskreplay.errors import Error
+from diskreplay.prefetch import Ahead
 from diskreplay.sampling.population import Population
 from diskreplay.server import questions, sizes
 from diskreplay.server.questions import Question
@@ -101,9 +101,8 @@ class Desk:
         self.line, self._desks, self._last = line, desks, last
         self._buffer = desks.require_buffer()
         self._sizes = sizes.Gauge(self._buffer)
-        # Batches that wait to be taken, by their questions. These change under the store's lock.
-        self._ahead: dict[int, Undelivered] = {}
-        self._has_given_up = False
+        self._feed: Ahead | None = None  # On a line that reads ahead for `batches`.
+        self._waiting: dict[int, Undelivered] = {}  # Its batches, by their questions' numbers.
 
     def greeting(self) -> Message:
         return _NOTHING
@@ -124,8 +123,16 @@ class Desk:
     def end(self) -> None:
         """Its client is gone, or will connect again."""
         with suppress(Error):
-            run(self._buffer, self._drop_all)
+            self.drop_batches()
         self._desks.end(self)
+
+    def take_batch(self, number: int, population: Population) -> Batch | None:
+        ahead = self._waiting.pop(number, None)
+        return self._feed.take(ahead, population) if self._feed and ahead else None
+
+    def drop_batches(self) -> None:
+        if self._feed:
+            run(self._buffer, self._feed.drop_all)
 
     def _answer(self, question: Question, text: bytes) -> Message:
         try:
@@ -148,45 +155,27 @@ class Desk:
         return getattr(self, f"_{name}")(question, *arguments)
 
     def _plan_batches(self, question: Question, n: Any, prefetch: Any) -> int:
-        """How many to read ahead. None, if a client that hangs would keep steps from the rest."""
+        """How many to read ahead: 0 if a client that hangs would keep steps from the rest."""
         self._buffer.batches(n, prefetch=prefetch, **question.options).close()
         return 0 if run(self._buffer, lambda each: each.quota is not None) else int(prefetch)
 
     def _read_ahead(self, question: Question, n: Any) -> Batch | None:
         """The batch is sent now, unless connectors must see it when it is taken."""
-        order = order_of(self._buffer, n, question.options)
-
-        def make(may_postpone: bool, population: Population) -> tuple[Undelivered, bool]:
-            if self._has_given_up:
-                raise ConnectionAbortedError
-            self._ahead[question.number] = ahead = read_ahead(order, may_postpone, population)
-            return ahead, bool(population.links)
-
-        ahead, has_connectors = run(self._buffer, partial(make, True))
-        if not ahead.decode():
-            run(self._buffer, ahead.drop)
-            ahead, has_connectors = run(self._buffer, partial(make, False))
-        return None if has_connectors else ahead.drawn
+        self._feed = self._feed or Ahead(order_of(self._buffer, n, question.options))
+        self._waiting[question.number] = ahead = self._feed.one_by_one()
+        return None if run(self._buffer, lambda each: bool(each.links)) else ahead.drawn
 
     def _take(self, question: Question, line: str, number: int) -> Batch | bool | None:
         """True if the client has the batch already, and None if it must draw another."""
 
         def deliver(population: Population) -> Batch | bool | None:
             desk = self._desks.connected.get(line)
-            ahead = desk._ahead.pop(number, None) if desk else None  # noqa: SLF001
-            if ahead is None:
-                return None
-            batch = ahead.deliver(population)
-            return batch if population.links else True
+            batch = desk.take_batch(number, population) if desk else None
+            return batch if batch is None or population.links else True
 
         return run(self._buffer, deliver)
 
-    def _give_up(self, question: Question, line: str) -> None:
-        """Ending that line does the same, but perhaps only after the client's next call."""
-        if desk := self._desks.connected.get(line):
-            run(self._buffer, desk._drop_all)  # noqa: SLF001
-
-    def _drop_all(self, population: Population) -> None:
-        self._has_given_up = True
-        while self._ahead:
-            self._ahead.popitem()[1].drop(population)
+    def _give_up(self, question: Question, *lines: str) -> None:
+        """Ending a line does the same, but perhaps only after the client's next call."""
+        for desk in filter(None, map(self._desks.connected.get, lines)):
+            desk.drop_batches()

@@ -94,6 +94,16 @@ class Outbox:
                 self.put(mark := Mark())
                 self.wait_for(lambda: mark.is_reached or self.is_held)
 
+    def catch_up(self) -> None:
+        """A learner that has just been reached may have restarted, and lost some of our calls."""
+        with self.lock:
+            if self._applied or self._unapplied:
+                self.put(mark := Mark())
+                self._changed.wait_for(
+                    lambda: mark.is_reached or self.is_held or self.errors or self.ended,
+                    self._timeout,
+                )
+
     def wait_for(self, is_done: Callable[[], bool], patience: float | None = None) -> None:
         """Raises the oldest error that has not been raised, also if there is no need to wait."""
         started, is_announced = time.monotonic(), False

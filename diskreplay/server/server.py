@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from diskreplay.server import sockets, wire
+from diskreplay.server.desk import Desk
 from diskreplay.server.session import Sessions
 from diskreplay.server.wire import Malformed, Message
 from diskreplay.source import Source
@@ -89,6 +90,7 @@ class Server:
         try:
             self._sessions.require_open()
             session = self._sessions.begin(receiver.receive())
+            receiver.is_eager = isinstance(session, Desk)
             wire.send(connection, session.greeting())
             while True:
                 wire.send(connection, session.handle(receiver.receive()))

@@ -6,6 +6,7 @@ Reading one runs no code, and raises `Malformed` for anything that was not writt
 import json
 import socket
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
@@ -22,6 +23,8 @@ NONSENSE = ValueError, TypeError, LookupError, AttributeError, OverflowError, Re
 _MAGIC = b"DRP1"
 _PREFIX = struct.Struct("<4sQQ")  # The magic, and the sizes of the JSON and of the arrays.
 _SMALL_BYTES = 2**17
+_POLL_SECONDS = 0.0005
+_LONGEST_REST = 512
 
 as_json = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -93,6 +96,10 @@ class Receiver:
 
     Args:
         is_wary: whether to refuse an oversized message.
+
+    Attributes:
+        is_eager: whether to poll for a moment before sleeping. Waking two processes for each call
+            takes longer than a small draw.
     """
 
     def __init__(self, connection: socket.socket, is_wary: bool) -> None:
@@ -100,9 +107,11 @@ class Receiver:
         self._array = np.empty(_SMALL_BYTES, np.uint8)
         self._bytes = self._array.data
         self._ahead = 0  # How many bytes of the next message have come.
+        self.is_eager = False
+        self._rest = self._rest_left = 0  # How many messages to sleep for, after polling in vain.
 
     def receive(self) -> Message:
-        count = self._ahead
+        count = self._ahead or (self._poll() if self.is_eager else 0)
         while count < _PREFIX.size:
             count += self._read_into(self._bytes[count:], 0)
         magic, json_size, array_size = _PREFIX.unpack_from(self._bytes)
@@ -118,6 +127,22 @@ class Receiver:
         if self._ahead:
             self._bytes[: self._ahead] = self._bytes[end:count]
         return Message(text, [data], array_size)
+
+    def _poll(self) -> int:
+        """It is tried ever more rarely while the other side is slow, or has no core of its own."""
+        if self._rest_left:
+            self._rest_left -= 1
+            return 0
+        deadline = time.perf_counter() + _POLL_SECONDS
+        while time.perf_counter() < deadline:
+            try:
+                count = self._read_into(self._bytes, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                continue
+            self._rest -= self._rest > 0
+            return count
+        self._rest = self._rest_left = min(2 * self._rest + 8, _LONGEST_REST)
+        return 0
 
     def _receive_large(self, count: int, json_size: int, array_size: int) -> Message:
         if self._is_wary and (json_size > MAX_JSON_BYTES or array_size > MAX_ARRAY_BYTES):

@@ -46,6 +46,11 @@ def framed(header, data=b""):
     return struct.pack("<4sQQ", b"DRP1", len(text), len(data)) + text + data
 
 
+def asked(call, *arguments, number=1):
+    stamp = b"" if number is None else struct.pack("<qd", number, 0)
+    return framed({"call": call, "arguments": arguments, "options": ["dict", []]}, stamp)
+
+
 def replies(address, data):
     """All that the server says to some bytes."""
     with socket.socket(socket.AF_UNIX) as raw:

@@ -1,6 +1,7 @@
 """A client samples and updates as the buffer's owner does."""
 
 import multiprocessing
+import time
 
 import numpy as np
 import pytest
@@ -57,6 +58,7 @@ CALLS = [
     lambda b: b.sample_sequences(3, 4, burn_in=2, pad=True, across_episodes=True),
     lambda b: b.sample_sequences(n=3, length=4),
     lambda b: b.sample_groups(2, by="group", size=3),
+    lambda b: b.sample_groups(2, "group", order="oldest").packed("tokens"),
     lambda b: b.update_priorities(np.array([1, 2, 900]), [9.0, 30, 1]),
     lambda b: b.update_priorities(np.arange(20)[::2], np.float32(4)),
     lambda b: b.update((each for each in (3, 4, 900)), advantage=np.array([1.5, 2.5, 0])),
@@ -159,6 +161,17 @@ def test_closing_batches_loses_no_step(path, address, options):
             assert buf.stats()["sampled"] == len(seen)
             batches.close()
         assert sorted(seen) == list(range(120))
+
+
+def test_a_checkpoint_resumes_from_the_last_batch_that_a_client_took(path, address):
+    with counted(path, 1000) as buf, buf.serve(address), dr.connect(address) as remote:
+        batches = remote.batches(8, prefetch=3)
+        next(batches)
+        time.sleep(0.1)  # It reads ahead meanwhile.
+        buf.checkpoint("here")
+        following = [next(batches).ids.tolist() for _ in range(5)]
+    with dr.open(path, checkpoint="here") as buf:
+        assert [buf.sample(8).ids.tolist() for _ in range(5)] == following
 
 
 def test_an_oversized_draw_is_refused_before_it_is_made(path, address):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.server.support import actions, framed, replies, until
+from tests.server.support import actions, asked, framed, replies, until
 
 
 def extend(array=("<i8", [2], 0), first=1, name="extend", **arguments):
@@ -18,6 +18,7 @@ def extend(array=("<i8", [2], 0), first=1, name="extend", **arguments):
 
 
 HELLO = framed({"client": "0123456789abcdef"})
+LINE = framed({"line": "0123456789abcdef/0"})
 BAD = {
     "a pickle": pickle.dumps(list(range(30))),
     "no id": extend(),
@@ -31,6 +32,15 @@ BAD = {
     "another call": HELLO + extend(name="clear"),
     "another argument": HELLO + extend(capacity=1),
     "no number": HELLO + extend(first="1"),
+    "a line with no name": framed({"line": [1]}),
+    "adds on a line": LINE + extend(),
+    "a call that clients lack": LINE + asked("clear"),
+    "a private call": LINE + asked("_store"),
+    "a question with no number": LINE + asked("sample", 1, number=None),
+    "a number from the past": LINE + asked("stats", number=5) + asked("stats", number=4),
+    "objects as ids": LINE + asked("get", ["array", ["|O", [2], 0]]),
+    "ids past the end": LINE + asked("get", ["array", ["<i8", [3], 0]]),
+    "too many ids": LINE + struct.pack("<4sQQ", b"DRP1", 2, 2**40),
 }
 
 
@@ -54,6 +64,15 @@ def test_half_a_message_stores_nothing_and_a_repeated_one_is_stored_once(path, a
         replies(address, HELLO + extend())
         assert actions(buf) == [[7, 8]]
         until(lambda: buf.episodes[0].ended == "cut")
+
+
+def test_a_question_too_large_for_a_message_is_refused_in_the_client(path, address, monkeypatch):
+    monkeypatch.setattr("diskreplay.server.wire.MAX_ARRAY_BYTES", 2**20)
+    with dr.open(path) as buf, buf.serve(address), dr.connect(address) as remote:
+        buf.add(action=0)
+        with pytest.raises(dr.UsageError, match="among several calls"):
+            remote.update_priorities(np.arange(2**17), 1.0)
+        assert remote.update_priorities(np.arange(2**16), 1.0) == 1
 
 
 def test_a_call_too_large_for_a_message_is_refused_in_the_actor(path, address, monkeypatch):

@@ -1,6 +1,8 @@
 """Two actors feeding one buffer, through `serve` and through a `multiprocessing.Queue`.
 
 The actors replay a recording, one `add` for each step, so that only the delivery is timed.
+
+Then a learner in another process, through `connect` and through a `BaseManager`.
 """
 
 import argparse
@@ -8,7 +10,9 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import cycle, islice
+from multiprocessing.managers import BaseManager
 from typing import Any
 
 import numpy as np
@@ -119,6 +123,61 @@ def delays(steps: Steps, seconds: float) -> list[float]:
     return np.quantile(found[is_warm], [0.5, 0.99, 1]).tolist()
 
 
+def prioritized(folder: str, steps: Steps) -> dr.Buffer:
+    buf = dr.open(folder, sampler=dr.Prioritized(), seed=0)
+    for _ in range(20):
+        buf.extend(steps)
+    buf.flush()
+    return buf
+
+
+def serve_until_told(folder: str, steps: Steps, pipe: Any) -> None:
+    with prioritized(folder, steps) as buf, buf.serve() as server:
+        pipe.send(server.address)
+        pipe.recv()
+
+
+class Manager(BaseManager):
+    pass
+
+
+def check_learner(remote: Any, steps: Steps) -> None:
+    """Batches hold the recording's values, and follow the priorities that were sent."""
+    batch, length = remote.sample(256), len(steps["reward"])
+    assert all((batch[name] == steps[name][batch.ids % length]).all() for name in steps)
+    assert remote.update_priorities([7], [1e15]) == 1
+    assert (remote.sample(256).ids == 7).mean() > 0.9
+
+
+def race_learners(steps: Steps) -> None:
+    """Each buffer is in a process that does nothing else, and neither side reads ahead."""
+
+    def learn(source: Any) -> None:
+        assert source.update_priorities(source.sample(256).ids, errors) == 256
+
+    errors, (ours, theirs) = np.random.default_rng(0).random(256), CONTEXT.Pipe()
+    Manager.register("buffer", prioritized, exposed=["sample", "update_priorities", "close"])
+    with recordings.workspace() as folder, Manager(ctx=CONTEXT) as manager:
+        owner = CONTEXT.Process(
+            target=serve_until_told, args=(f"{folder}/served", steps, theirs), daemon=True
+        )
+        owner.start()
+        proxy = manager.buffer(f"{folder}/managed", steps)  # type: ignore[attr-defined]
+        with dr.connect(ours.recv()) as remote:
+            turns = {"connect": partial(learn, remote), "manager": partial(learn, proxy)}
+            served, managed = take_turns(turns).values()  # type: ignore[arg-type]
+            check_learner(remote, steps)
+            check_learner(proxy, steps)
+        proxy.close()
+        ours.send(None)
+        owner.join()
+    times = duration(served), duration(managed), f"{served / managed:.2f}"
+    print_table(
+        ["Call", "`connect`", "`BaseManager`", "Ratio"],
+        [["A prioritized batch of 256, and its update", *times]],
+    )
+
+
 class Recent(dr.Sampler):
     def propose(self, n: int, size: int, rng: np.random.Generator) -> Any:
         ages = rng.exponential(size / 10, n).astype(int) % size
@@ -146,10 +205,8 @@ def race_samplers(steps: Steps) -> None:
         own.close(), uniform.close()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds, table = parser.parse_args().rounds, []
+def race_actors(rounds: int) -> None:
+    table = []
     frames = recordings.read_with_zarr(recordings.recording(recordings.PACMAN, 5000))
     for name, steps, count in (
         ("Vectors", recordings.vectors(5000), 50_000),
@@ -160,7 +217,19 @@ def main() -> None:
         table.append([name, *speeds, ", ".join(map(duration, delays(steps, 6)))])
     headings = ["Steps", "`serve`, steps a second", "`Queue` and `add`", "Ratio"]
     print_table([*headings, "Delay: median, 99th percentile, most"], table)
-    race_samplers(recordings.vectors(5000))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["actors", "learner", "sampler"])
+    given = parser.parse_args()
+    if given.only in (None, "actors"):
+        race_actors(given.rounds)
+    if given.only in (None, "learner"):
+        race_learners(recordings.vectors(5000))
+    if given.only in (None, "sampler"):
+        race_samplers(recordings.vectors(5000))
     print_setting()
 
 

@@ -20,7 +20,8 @@ from diskreplay.buffer import open as open_store
 from diskreplay.errors import StorageError, UsageError
 from diskreplay.integrations.ray.service import Service, joined
 from diskreplay.server.asker import Asker
-from diskreplay.server.client import Client, settle
+from diskreplay.server.client import Client, outbox_of
+from diskreplay.server.outbox import Outbox
 from diskreplay.server.wire import Message
 from diskreplay.urls import absolute_url, shown_url
 
@@ -126,8 +127,8 @@ class RemoteBuffer:
         self._is_original = self._is_closed = False
         self._connecting = threading.Lock()
         # A copy that is dropped must part at once, so its asker does not keep it alive.
-        settle = partial(RemoteBuffer._settle, weakref.proxy(self))
-        self._asker = Asker(partial(_ActorLink, actor), name, timeout, secrets.token_hex(8), settle)
+        outbox = partial(RemoteBuffer._outbox, weakref.proxy(self))
+        self._asker = Asker(partial(_ActorLink, actor), name, timeout, secrets.token_hex(8), outbox)
 
     @property
     def actor(self) -> Any:
@@ -198,14 +199,14 @@ class RemoteBuffer:
         if self._is_closed:
             raise UsageError(f"the buffer for {self._name} is closed")
 
-    def _settle(self) -> None:
+    def _outbox(self) -> Outbox | None:
         self._require_open()
-        if self._client:
-            settle(self._client)
+        return None if (client := self._client) is None else outbox_of(client)
 
     def _manage(self, name: str, /, *arguments: Any, **options: Any) -> Any:
         """Sees this copy's own adds. It is made again if the actor dies before it answers."""
-        self._settle()
+        if outbox := self._outbox():
+            outbox.settle()
         deadline = None
         while True:
             try:

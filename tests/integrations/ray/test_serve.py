@@ -82,6 +82,13 @@ def test_kills_of_actors_and_the_buffer_lose_no_flushed_step_and_double_none(pat
 
             size = len(buf)
             assert next(buf.batches(4, length=3))["count"].shape == (4, 3)
+            sampled, batches = buf.stats()["sampled"], buf.batches(4)
+            assert next(batches).size == 4 and buf.stats()["sampled"] == sampled + 4
+            batches.close()
+            (whole,) = buf.sample_episodes(1)
+            assert type(whole) is dr.Episode and whole.ended in ("terminated", "cut", "open")
+            assert set(whole.ids) <= set(buf.ids()) and buf.priorities(whole.ids).all()
+            assert buf.delete([2**50]) == buf.expire("count", below=0) == 0
             buf.extend(kill_actors.steps_of(3, 0, kill_actors.EPISODE_LENGTH))
             buf.checkpoint("end", metadata={"n": 1})
             assert len(buf) == size + 37 and buf.checkpoints["end"] == {"n": 1}
