@@ -323,6 +323,8 @@ def _part(outbox: Outbox, asker: Asker) -> None:
     try:
         _leave(outbox, _PARTING_SECONDS)
     except Error as error:
+        if not outbox.has_had_calls:  # A learner that only sampled has nothing to lose.
+            return
         logging.getLogger("diskreplay").warning(
             "an actor that was not closed may have lost its steps since its last flush: %s", error
         )

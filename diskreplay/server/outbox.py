@@ -55,7 +55,7 @@ class Outbox:
         self.rows: Rows | None = None
         self.errors: deque[Exception] = deque(maxlen=16)
         self.setback: Exception | None = None
-        self.most_steps, self.is_held = 1, False
+        self.most_steps, self.is_held, self.has_had_calls = 1, False, False
         self.ended: str | None = None  # Why no more calls are taken.
         self._dial, self._name, self._timeout = dial, name, timeout
         self.id = secrets.token_hex(8)
@@ -73,6 +73,7 @@ class Outbox:
 
     def put(self, item: Call | Rows | Mark) -> None:
         self.rows = None
+        self.has_had_calls |= not isinstance(item, Mark)
         self._queue.append(item)
         self.rows = item if isinstance(item, Rows) else None
         self._changed.notify_all()

@@ -1,5 +1,6 @@
 """A client samples and updates as the buffer's owner does."""
 
+import gc
 import multiprocessing
 import time
 
@@ -286,3 +287,17 @@ def test_a_call_to_an_absent_learner_times_out(path, address):
     with dr.open(path) as buf, buf.serve(address):
         until(lambda: in_thread(len, remote).exception(30) is None)
         remote.close()
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_only_a_client_that_added_warns_of_lost_steps_when_it_is_dropped(
+    path, adds, caplog, monkeypatch
+):
+    monkeypatch.setattr("diskreplay.server.client._PARTING_SECONDS", 0.2)
+    with counted(path, 10) as buf, buf.serve() as server:
+        remote = dr.connect(server.address)
+        remote.add(count=10) if adds else None
+        remote.sample(4)
+    del remote
+    gc.collect()
+    assert ("may have lost its steps" in caplog.text) == adds
