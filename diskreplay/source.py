@@ -185,7 +185,7 @@ class Source(ABC, Generic[ViewType]):
         """Say where some steps lie in their episodes, how old they are, and their priorities.
 
         Returns: arrays in the shape of `ids`. `step` counts from the episode's first step that
-        still exists, and `remaining` to its last. `age` is how many steps its store has been given
+        still exists, and `remaining` to its last. `age` is how many steps its store has taken in
         since, and `priority` is as `priorities` gives it. Padding gets -1, and a priority of NaN.
 
         Raises: `KeyError` if a step does not exist.

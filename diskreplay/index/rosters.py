@@ -4,6 +4,8 @@ An episode is listed when it is first asked about. Its roster is checked at each
 no news of changes.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from diskreplay.batch import Array
@@ -18,13 +20,46 @@ _COLUMNS = 6
 _LEAST_ROOM = 64
 
 
+class Places(NamedTuple):
+    """Some steps' entries in `members`, and how many of their episodes' come before and after."""
+
+    entries: Array
+    before: Array
+    after: Array
+    members: Array
+
+    def shifted(self, by: Array) -> Array:
+        moves = np.minimum(np.maximum(by, -self.before), self.after)
+        return self.members[self.entries + moves].astype(np.int64)
+
+    def within(self, visible: Array) -> "Places":
+        """Lists the steps' episodes anew, with only the members that are among sorted positions."""
+        firsts, one_step, episode = np.unique(
+            self.entries - self.before, return_index=True, return_inverse=True
+        )
+        sizes = (self.before + self.after + 1)[one_step]
+        starts = sizes.cumsum() - sizes
+        members = self.members[np.arange(sizes.sum()) + (firsts - starts).repeat(sizes)]
+        is_visible = visible.take(visible.searchsorted(members), mode="clip") == members
+        ranks = np.concatenate([[0], is_visible.cumsum()])
+        entries = ranks[starts[episode] + self.before]
+        before, after = entries - ranks[starts][episode], ranks[starts + sizes][episode] - entries
+        return Places(entries, before, after - 1, members[is_visible])
+
+
 class Rosters:
     def __init__(self, index: Index) -> None:
         self._index = index
         self._forget()
 
-    def locate(self, positions: Array) -> Array:
-        """For loaded, live steps: rows of their entries, and of the steps before and after them."""
+    def places(self, positions: Array, visible: Array | None) -> Places:
+        """For loaded, live steps. If only some sorted positions are `visible`, no others count."""
+        entries, before, after = self._locate(positions)
+        places = Places(entries, before, after, self._members)
+        return places if visible is None else places.within(visible)
+
+    def _locate(self, positions: Array) -> Array:
+        """Rows of the steps' entries, and of the steps before and after them."""
         index, episodes = self._index, self._index.episodes
         if episodes.absent:
             episodes.load_ids(index.steps.column("episode", positions))
@@ -39,10 +74,6 @@ class Rosters:
                 return found
             self._list(np.unique(stale))
         raise episodes.directory.damaged(stale[0] >> episodes.shift, "a link leads astray")
-
-    def shifted(self, positions: Array, by: Array) -> Array:
-        entries, before, after = self.locate(positions)
-        return self._members[entries + np.minimum(np.maximum(by, -before), after)].astype(np.int64)
 
     def _forget(self) -> None:
         """Memory comes back this way, as episodes leave or are listed again."""

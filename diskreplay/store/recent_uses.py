@@ -39,6 +39,10 @@ class RecentUses:
             return len(episodes_in(self._index, self.scope()))
         return int(self._index.counters[LIVE_EPISODES])
 
+    def unspent_positions(self) -> Array | None:
+        """Sorted, or None if no step is spent."""
+        return self._unspent.positions() if self._has_spent else None
+
     def scope(self) -> Scope:
         """The steps that are not spent."""
         scope = everything(self._index)

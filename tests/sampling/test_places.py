@@ -91,3 +91,22 @@ def test_shapes_padding_and_bad_input(path):
         for by in 1.5, [1, 2, 3]:
             with pytest.raises(dr.UsageError, match="by"):
                 buffer.shift([0, 1], by)
+
+
+@pytest.mark.parametrize("acknowledge", ["sample", "checkpoint"])
+def test_the_steps_that_a_queue_has_used_up_do_not_count(path, acknowledge):
+    with dr.open(path, max_uses=1, acknowledge=acknowledge, seed=0) as buffer:
+        episodes = [buffer.extend(episode(first, 20)).tolist() for first in range(0, 80, 20)]
+        for _ in range(7):
+            used = buffer.sample(10).ids
+            episodes = [[each for each in ids if each not in used] for ids in episodes]
+            left = [(ids, at) for ids in episodes for at in range(len(ids))][::-1]
+            asked = [ids[at] for ids, at in left]
+            for by in -2, 1, 99:
+                expected = [ids[np.clip(at + by, 0, len(ids) - 1)] for ids, at in left]
+                assert buffer.shift(asked, by).tolist() == expected
+            found = buffer.describe(asked)
+            assert found["step"].tolist() == [at for _, at in left]
+            assert found["remaining"].tolist() == [len(ids) - 1 - at for ids, at in left]
+        buffer.sample(10)
+        assert buffer.shift([], 1).shape == (0,)
