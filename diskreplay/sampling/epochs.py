@@ -31,6 +31,10 @@ class Shuffler:
         steps = picker.size if eligible is None else len(eligible)
         assert turn.share is not None
         available = len(range(turn.share.number, steps, turn.share.parts))
+        if steps and not available:
+            raise NotEnoughData(
+                f"a pass of {steps} steps cannot be divided among {turn.share.parts} ranks"
+            )
         if available < (1 if picker.replace else count):
             raise picker.shortage(count, available)
         ranks = turn.ranks(steps, available, picker.replace)

@@ -20,6 +20,7 @@ from diskreplay.integrations.torch.samples import (
     tensors,
 )
 from diskreplay.multi.mix import Mix
+from diskreplay.source import Source
 
 _BLOCK = 2**14
 _MOST_CELLS = 2**21
@@ -212,7 +213,7 @@ def readable(source: Any) -> Any:
     """Open an address, or commit a writer's steps: a forked worker sees only what is committed."""
     if isinstance(source, str | os.PathLike):
         return dr.open(source, "r")
-    if not hasattr(source, "sample_sequences"):
+    if not isinstance(source, Source):
         raise dr.UsageError(
             "a dataset reads a path, a buffer, a view, or the result of open_many or mix, "
             f"not {type(source).__name__}"

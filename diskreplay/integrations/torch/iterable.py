@@ -26,7 +26,7 @@ from diskreplay.sampling.schedule import Share
 from diskreplay.sampling.scope import Subset
 from diskreplay.sampling.state import DrawState
 from diskreplay.sampling.turns import Turn
-from diskreplay.source import frozen, narrow, order_of, run
+from diskreplay.source import frozen, narrow, order_of, progress_of, run
 
 _UNKNOWN = -1  # Where an endless epoch stopped, in workers that read ahead.
 
@@ -202,6 +202,9 @@ class IterableReplayDataset(IterableDataset[Batch]):
             setting |= {"rank": place.rank, "ranks": place.ranks, "batch size": self._batch_size}
         is_fixed = self._shares_passes(place) and not self._refresh_every
         if is_fixed := is_fixed or self._seed is not None:
+            setting["source"] = run(
+                self._source, lambda _: positions.choices(progress_of(self._source))
+            )
             request = order_of(self._source, self._batch_size, self._options).request
             setting["window"] = list(cast(Steps, request).reach)
         return setting | run(self._source, partial(positions.description, is_fixed))

@@ -9,6 +9,7 @@ from diskreplay import checks
 from diskreplay.errors import UsageError
 from diskreplay.options import Epochs
 from diskreplay.sampling.population import Population
+from diskreplay.sampling.progress import Progress
 from diskreplay.sampling.schedule import Share
 from diskreplay.sampling.state import DrawState
 
@@ -76,6 +77,12 @@ def description(is_fixed: bool, population: Population) -> dict[str, Any]:
     stores = sorted({part.state.uid for part in population.parts.values()})
     sizes = {"steps": [each.size for each in drawers]} if is_fixed else {}
     return {"stores": stores, "samplers": samplers} | sizes
+
+
+def choices(progress: Progress) -> list[Any]:
+    """What a source's views select and how its mixes divide a batch, wherever its stores lie."""
+    own = {name: value for name, value in progress.definition().items() if name != "store"}
+    return [own, *map(choices, progress.sources)]
 
 
 def require_sound(saved: Any) -> None:

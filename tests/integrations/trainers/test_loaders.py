@@ -230,6 +230,35 @@ def test_a_state_resumes_where_it_fits_and_is_refused_elsewhere(tmp_path, sample
             resumed(junk)
 
 
+def test_a_seeded_state_is_refused_by_other_shares_or_another_view_of_the_same_size(tmp_path):
+    def dataset(shares=(1, 1), episodes=(0, 1)):
+        first, second = (dr.open(tmp_path / name, "r") for name in "01")
+        mix = dr.mix([first, second.view(episodes=episodes)], shares)
+        return IterableReplayDataset(mix, 4, seed=0, batches=3)
+
+    write(tmp_path, dr.Epochs())
+    next(batches := iter(first := dataset()))
+    state = json.loads(json.dumps(first.state_dict()))
+    (same := dataset()).load_state_dict(state)
+    assert actions(same) == actions(batches)
+    for other in dataset(shares=(9, 1)), dataset(episodes=(2, 3)):
+        with pytest.raises(dr.UsageError, match="state was saved with source"):
+            other.load_state_dict(state)
+
+
+def test_a_pass_with_fewer_steps_than_ranks_says_so(tmp_path):
+    few = dr.open(write(tmp_path, dr.Epochs()) / "0", "r").view(last=3)
+    with pytest.raises(dr.NotEnoughData, match="3 steps cannot be divided among 4 ranks"):
+        first_of(loader(few, 2, rank=3, world_size=4))
+
+
+def test_a_client_is_refused_as_a_source(path):
+    with dr.open(path) as buffer, buffer.serve() as server, dr.connect(server.address) as client:
+        for make in ReplayDataset, lambda source: IterableReplayDataset(source, 4, seed=0):
+            with pytest.raises(dr.UsageError, match=r"a dataset reads a path.*not Client"):
+                make(client)
+
+
 def test_a_mixs_uneven_shares_resume_by_state(tmp_path):
     mix = source_of(write(tmp_path, dr.Uniform()), "mix")
     batches = iter(first := loader(mix, 4, batches=12))
