@@ -123,6 +123,7 @@ class Members:
     def frozen(self) -> "Members":
         """A copy that reads these stores as they are now, and no others."""
         with self.reading():
+            self._require_usual_order()
             twin, numbers = copy(self), [part.state.number for part in self._by_url.values()]
             held = {url: part.store.freeze() for url, part in self._by_url.items()}
             vars(twin).update(
@@ -151,6 +152,17 @@ class Members:
         origin = state.pop("origin")
         vars(self).update(state, _by_url={})
         self.become_copy(origin.label())
+
+    def _require_usual_order(self) -> None:
+        found = {url: url for url in self._find(must_find=False) if url in self._by_url}
+        afresh = Numbering().assign_by_name(found)
+        numbers = self._number({url: self._by_url[url] for url in found})
+        usual = [self._by_url[url] for url in sorted(afresh, key=afresh.__getitem__)]
+        if usual != [numbers[number] for number in sorted(numbers)]:
+            raise UsageError(
+                "this set has gained stores, and so has them in another order than the next job "
+                "would; open it anew for a dataset with seed="
+            )
 
     def _start(self) -> None:
         self._lock = threading.RLock()

@@ -7,10 +7,35 @@ from diskreplay.index.records import MAX_POSITIONS
 
 
 class Share(NamedTuple):
-    """One of some `parts` of a pass, which have no step in common."""
+    """One of some `parts` of a pass, which have no step in common.
+
+    The parts are equal, unless each run of `workers` takes turns at a number of `batches` that it
+    cannot divide evenly. Each part then has as many steps as it has turns.
+    """
 
     number: int = 0
     parts: int = 1
+    workers: int = 1
+    batches: int = 0
+
+    def of_round(self, first: int, size: int) -> tuple[int, int]:
+        """Its stretch of a round of `size` steps. `first` came before, a multiple of `parts`."""
+        worker = self.number % self.workers
+        edges = self.number - worker, self.number - worker + self.workers
+        lo, hi = (first + edge * size // self.parts for edge in edges)
+        if not self.batches:
+            return lo, hi
+        # Rounding goes by the running total, so that it favours no worker.
+        before, (each, rest) = (
+            first // self.parts * self.workers,
+            divmod(self.batches, self.workers),
+        )
+        turns = (at * each + min(at, rest) for at in (worker, worker + 1))
+        start, stop = (
+            (before + hi - lo) * turn // self.batches - before * turn // self.batches
+            for turn in turns
+        )
+        return lo + start, lo + stop
 
 
 class Schedule(NamedTuple):
@@ -35,14 +60,15 @@ class Schedule(NamedTuple):
         numbers = [size, *(edge for span in spans for edge in span), *share, blocks, width]
         if not all(type(number) is int and 0 <= number < 2**63 for number in numbers):
             raise ValueError("the schedule of its pass has a number outside the limits")
-        if not (0 < width <= blocks <= MAX_POSITIONS and share[0] < share[1]):
+        if not (0 < width <= blocks <= MAX_POSITIONS and share[0] < share[1] and all(share[2:])):
             raise ValueError("the blocks of its pass are outside the limits")
         return cls(
             size, tuple((start, stop) for start, stop in spans), Share(*share), blocks, width
         )
 
     def to_json(self) -> list[Any]:
-        return [self.size, list(map(list, self.spans)), list(self.share), self.blocks, self.width]
+        share = list(self.share if self.share.batches else self.share[:2])
+        return [self.size, list(map(list, self.spans)), share, self.blocks, self.width]
 
     @property
     def lead(self) -> int:
@@ -68,8 +94,8 @@ class Schedule(NamedTuple):
         total, count = sum(stop - start for start, stop in self.spans), self.share.parts
         # Each share gets as many steps of a round of blocks, so that rounding favours none.
         first, last = (at * (total // count) // self.blocks * count for at in (block, block + 1))
-        size, number = (total if block + 1 == self.blocks else last) - first, self.share.number
-        lo, hi = (first + edge * size // count for edge in (number, number + 1))
+        size = (total if block + 1 == self.blocks else last) - first
+        lo, hi = self.share.of_round(first, size)
         for start, stop in self.spans:
             if max(lo, 0) < min(hi, stop - start):
                 yield start + max(lo, 0), min(start + hi, stop)

@@ -249,7 +249,7 @@ class IterableReplayDataset(IterableDataset[Batch]):
         def prepare(population: Population) -> None:
             for at, drawer in enumerate(population.drawers()):
                 if isinstance(drawer.sampler, Epochs) and drawer.sampler.pool:
-                    drawer.draws.share = place.among_all()
+                    drawer.draws.share = place.among_all(self._batches)
                 if saved_draws:
                     drawer.draws.rewind(DrawState.from_json(saved_draws[at]).mark())
 

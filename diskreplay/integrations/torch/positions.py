@@ -36,9 +36,10 @@ class Place(NamedTuple):
             raise UsageError("to divide the steps among ranks, world_size must be more than rank")
         return Share(self.rank, self.ranks)
 
-    def among_all(self) -> Share:
+    def among_all(self, batches: int | None) -> Share:
+        uneven = (self.workers, batches) if batches and batches % self.workers else ()
         ranks = self.among_ranks().parts
-        return Share(self.rank * self.workers + self.worker, ranks * self.workers)
+        return Share(self.rank * self.workers + self.worker, ranks * self.workers, *uneven)
 
 
 class Tally:

@@ -121,6 +121,15 @@ def test_ranks_and_workers_divide_each_pass(tmp_path, seed, ranks, workers):
         assert sorted(first) == sorted(second) == list(expected) and first != second
 
 
+@pytest.mark.parametrize(("ranks", "workers", "size"), [(1, 3, 40), (2, 2, 16), (2, 3, 200)])
+def test_workers_with_unequal_numbers_of_batches_divide_a_pooled_pass(
+    tmp_path, ranks, workers, size
+):
+    many = dr.open_many(write(tmp_path, dr.Epochs(pool="4kB")))
+    found = together(many, ranks, workers, size, batches=400 // size)
+    assert sorted(row[0] for batch in found for row in batch) == list(range(400))
+
+
 def test_a_pass_is_shuffled_evenly(path):
     with dr.open(path, sampler=dr.Epochs()) as buffer:
         buffer.extend(episode(0, 5))
@@ -177,6 +186,20 @@ def test_the_source_is_read_as_it_was_when_the_dataset_was_made(path, count, kin
         with dr.open(path.with_name("other"), sampler=dr.Prioritized()) as other:
             other.extend(episode(-50, 50), priority=1e6)
     assert [actions(each) for each in late] == [expected] * 3
+
+
+def test_a_set_in_another_order_than_a_new_one_has_no_global_sequence(tmp_path):
+    def add(name):
+        with dr.open(tmp_path / name) as buffer:
+            buffer.extend(episode(0, 10))
+
+    add("zebra")
+    many = dr.open_many(tmp_path)
+    add("ant")
+    many.refresh()
+    with pytest.raises(dr.UsageError, match="open it anew"):
+        loader(many, 8, seed=0)
+    assert len(actions(loader(dr.open_many(tmp_path), 8, seed=0, batches=1))) == 8
 
 
 def test_a_writer_that_frees_the_steps_is_explained(path):
