@@ -11,6 +11,8 @@ from diskreplay.checks import Json
 from diskreplay.errors import UsageError
 from diskreplay.handle import Handle, Ticket
 from diskreplay.kernels.rng import derive_seed
+from diskreplay.kernels.signals import give_way
+from diskreplay.native.threads import is_ours
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.progress import Progress, StoreProgress
 from diskreplay.sampling.scope import Subset, narrowed
@@ -69,6 +71,8 @@ class StoreSource(Source["View"]):
 
     def _run(self, call: Callable[[Population], Result]) -> Result:
         store = getattr(self._handle, "store", None) or self._store()
+        if store.servers and not is_ours():  # A learner may draw without a pause.
+            give_way()
         with store.reading() as state:
             population = self._population
             if population is None or population.state is not state:

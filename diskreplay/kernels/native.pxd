@@ -39,6 +39,9 @@ cdef extern from "<signal.h>" nogil:
         int sa_flags
     int sigaction(int number, const Action* new, Action* old)
 
+cdef extern from "sched.h" nogil:
+    int sched_yield()
+
 cdef extern from "Python.h":
     PyThreadState* PyEval_SaveThread()
     void PyEval_RestoreThread(PyThreadState* state)

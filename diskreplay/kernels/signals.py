@@ -162,6 +162,13 @@ class Waiting:
             _main.is_waiting = False
 
 
+def give_way() -> None:
+    """Let a waiting thread have the GIL, which Python would take from us only after 5 ms."""
+    thread = n.release_gil(True)
+    n.sched_yield()
+    n.restore_gil(thread)
+
+
 @cfunc
 def _set_handler(number: cython.int, handler: Any) -> Any:
     """Change only Python's own table. The system may have a handler from C, as faulthandler's."""

@@ -54,7 +54,7 @@ def _ready_plan(population: Any, request: Any) -> Any:
         store._state is state
         and type(state.config.sampler) in population.warm_samplers
         and (writer is None or not (writer.pending or writer.deferred or index.uses.absent))
-        and not (population.links or index.steps.absent)
+        and not (population.links or store.servers or index.steps.absent)
         and request.replace
         and plan is not None
         and plan.schema is state.schema

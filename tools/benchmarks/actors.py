@@ -119,7 +119,7 @@ def delays(steps: Steps, seconds: float) -> list[float]:
         added = buf.get(buf.ids(), fields="time")["time"]
     sizes, times = np.array(seen).T
     found = times[np.searchsorted(sizes, np.arange(len(added)), "right")] - added
-    is_warm = added > added[1] + 1  # Kernels are loaded during the first second.
+    is_warm = added > added[1] + 1
     return np.quantile(found[is_warm], [0.5, 0.99, 1]).tolist()
 
 
