@@ -158,7 +158,8 @@ def test_the_crash_loop_catches_deleting_before_committing(tmp_path, monkeypatch
     publish = committer.Committer._publish
 
     def delete_then_publish(self, captured):
-        self._backend.delete(self._doomed)
+        for _ in range(20 if self._doomed else 0):  # Each is another moment for a kill.
+            self._backend.delete(self._doomed)
         publish(self, captured)
 
     monkeypatch.setattr(committer.Committer, "_publish", delete_then_publish)
