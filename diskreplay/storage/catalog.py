@@ -97,18 +97,21 @@ class Segments(Mapping[int, Segment]):
             raise ValueError(f"it lists segment {segment.number} as {number}")
         if number >= len(self._is_listed):
             self._is_listed = np.pad(self._is_listed, (0, number + 64 - len(self._is_listed)))
-        self.forget(number)
-        self._read[number] = stored, segment
+        self._unread(number)  # It stays listed, so it is read again if the rest of this fails.
         for path, shards in segment.shards.items():
             self.shards.update({(path, shard.number): shard for shard in shards})
+        self._read[number] = stored, segment
         self._is_listed[number] = True
 
     def forget(self, number: int) -> None:
+        self._unread(number)
+        self._is_listed[number : number + 1] = False
+
+    def _unread(self, number: int) -> None:
         if number in self._read:
             for path, shards in self._read.pop(number)[1].shards.items():
                 for shard in shards:
                     self.shards.pop((path, shard.number), None)
-        self._is_listed[number : number + 1] = False
 
     def list_only(self, spans: list[list[int]]) -> None:
         is_listed = np.zeros(bounded("a segment", spans[-1][1], MAX_SEGMENTS) if spans else 0, bool)
@@ -161,12 +164,10 @@ class Catalog:
 
     def add(self, segment: Segment) -> None:
         """List a segment, in place of any entry that it has."""
-        replaced = self.segments.get(segment.number)
-        self.segments.enter(segment.number, segment)
+        sizes = self._sizes_with(segment, self.segments.get(segment.number))
         self.ledger[str(segment.number)] = segment
-        self._count_bytes(segment, 1)
-        if replaced:
-            self._count_bytes(replaced, -1)
+        self.stored_bytes = sizes
+        self.segments.enter(segment.number, segment)
 
     def stored_fields(self, schema: Schema | None) -> dict[str, Field]:
         """By home, every field that a segment may hold."""
@@ -174,8 +175,9 @@ class Catalog:
         return {home: field for home, field in fields.items() if not field.mutable}
 
     def remove(self, number: int) -> None:
-        self._count_bytes(self.segments[number], -1)
+        sizes = self._sizes_with(None, self.segments[number])
         self.segments.forget(number)
+        self.stored_bytes = sizes
         del self.ledger[str(number)]
 
     def listed_to_json(self) -> list[list[int]]:
@@ -238,9 +240,13 @@ class Catalog:
                 raise ValueError(f"a shard of {path!r} is over the limit of 65,536 chunks")
             self.specs.setdefault(path, spec)
 
-    def _count_bytes(self, segment: Segment, sign: int) -> None:
-        for spec, shard in self.shards_of(segment):
-            self.stored_bytes[spec.path] = self.stored_bytes.get(spec.path, 0) + sign * shard.size
+    def _sizes_with(self, added: Segment | None, removed: Segment | None) -> dict[str, int]:
+        """A copy, as a count that failed halfway could go below 0, which no commit may hold."""
+        sizes = dict(self.stored_bytes)
+        for sign, segment in (1, added), (-1, removed):
+            for spec, shard in self.shards_of(segment) if segment else ():
+                sizes[spec.path] = sizes.get(spec.path, 0) + sign * shard.size
+        return sizes
 
 
 def bounded(what: str, number: Any, most: int) -> int:

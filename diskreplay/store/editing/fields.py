@@ -195,10 +195,10 @@ def _adopt(store: Store, schema: Schema, steps: Backfill, new: _NewField) -> Non
         homes, tables = _homes_with(store, state, schema), state.index.mutable_tables(schema)
         if new.values is not None:
             steps.fill(tables[new.name], new.values)
-        writer.change_schema(schema, tables)
-        state.catalog.homes = homes
+        state.catalog.homes = homes  # Until the switch, new shards pass for a dropped field's.
         for segment in new.segments:
             state.catalog.add(segment)
+        writer.change_schema(schema, tables)
         if writer.blocks and new.block_sizes:
             writer.blocks.charge(new.block_sizes)
 
