@@ -16,6 +16,7 @@ from diskreplay.checks import ArrayLike
 from diskreplay.delivery import Order, drawn
 from diskreplay.episodes import Episodes, doubt_in
 from diskreplay.errors import NoSuchEpisode, UsageError
+from diskreplay.facts import Facts, Joining
 from diskreplay.kernels.choosing import ones
 from diskreplay.kernels.plans import Memo
 from diskreplay.kernels.warm import draw_warm
@@ -31,6 +32,7 @@ from diskreplay.sampling.scope import Subset
 from diskreplay.schema.field import Field, is_text, step_bytes
 from diskreplay.schema.steps import Given
 from diskreplay.statistics import Statistics
+from diskreplay.store.tags import stored_facts
 
 BLOCK_BYTES = 2**24
 _LISTED_IDS = 2**17
@@ -454,6 +456,22 @@ def narrow(
         return view
 
     return run(source, make)
+
+
+def facts_of(source: Source[Any]) -> Facts:
+    """What a source's stores say of the episodes that it has, as if they were merged."""
+
+    def joined(population: Population) -> Facts:
+        parts = list(population.parts.values())
+        whole = Joining([stored_facts(part.state) for part in parts])
+        episodes = [
+            whole.episode(at, metadata)
+            for at, part in enumerate(parts)
+            for metadata in part.episode_table()["metadata"]
+        ]
+        return Facts(whole.metadata, episodes.copy, is_corrected=True)
+
+    return run(source, joined)
 
 
 def progress_of(source: Source[Any]) -> Progress:

@@ -112,6 +112,21 @@ def rewrite(
         typer.Option(metavar="FIELD=HxW", help="Resize a field's images. May be repeated."),
     ] = None,
     compression: CompressionOption = None,
+    reorder: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD=NAME,...",
+            help="Put a field's named elements in this order. May be repeated.",
+        ),
+    ] = None,
+    derive_next_obs: Annotated[
+        bool,
+        typer.Option(
+            "--derive-next-obs",
+            help="Take next_obs from the following step. A terminal step repeats its observation, "
+            "and the last step of any other episode is dropped.",
+        ),
+    ] = False,
 ) -> None:
     """Copy a store with other fields, dtypes, sizes or codecs.
 
@@ -125,9 +140,10 @@ def rewrite(
     from diskreplay.curation.conversion import Conversion
     from diskreplay.schema.compression import Rules
 
+    orders = {name: items_of([text]) for name, text in pairs_of("--reorder", reorder).items()}
     changes = items_of(fields) or None, pairs_of("--cast", cast), sizes, Rules.checked(codecs)
     with stopping_on_terminate(), progress("rewriting") as report:
-        regroup.rewrite(store, dest, chosen, Conversion(*changes), report)
+        regroup.rewrite(store, dest, chosen, Conversion(*changes, orders, derive_next_obs), report)
     _report(dest)
 
 

@@ -166,7 +166,7 @@ def export_command(
     exclude: Exclude = None,
     derive_next_obs: Derive = False,
     fps: Annotated[
-        int | None,
+        float | None,
         typer.Option(min=1, metavar="N", help="Set the frame rate of a LeRobot dataset."),
     ] = None,
     video: Annotated[

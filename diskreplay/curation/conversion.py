@@ -10,6 +10,7 @@ from diskreplay.batch import Array
 from diskreplay.codecs.lossy import channels_last
 from diskreplay.codecs.settings import in_full, is_picture
 from diskreplay.errors import SchemaError, UsageError, import_extra
+from diskreplay.facts import Facts, with_names
 from diskreplay.schema import nesting
 from diskreplay.schema.compression import Rules
 from diskreplay.schema.field import Field, is_lossy
@@ -23,12 +24,39 @@ class Conversion:
     Attributes:
         fields: those to keep, or None for all. The flags that end episodes are always kept.
         sizes: a height and a width for pictures.
+        orders: the names of a field's elements, in the order that they are to have.
+        derives_next_obs: whether `next_obs` is taken from the following step.
     """
 
     fields: Sequence[str] | None = None
     dtypes: Mapping[str, Any] = field(default_factory=dict)
     sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     compression: Rules = field(default_factory=Rules)
+    orders: Mapping[str, list[str]] = field(default_factory=dict)
+    derives_next_obs: bool = False
+
+    def permutations(self, source: Schema, known: Facts) -> dict[str, list[int]]:
+        """For each field to reorder, the old place of each element."""
+        result: dict[str, list[int]] = {}
+        for name, order in self.orders.items():
+            if name not in self.schema(source).fields:
+                raise UsageError(f"there is no field {name!r} to reorder")
+            if not (names := known.names(name, source.fields[name])):
+                raise UsageError(
+                    f"the elements of {name!r} have no names to reorder them by, or the episodes "
+                    "differ in them; docs/curating.md shows how to name them"
+                )
+            if sorted(order) != sorted(set(names)) or len(order) != len(names):
+                raise UsageError(
+                    f"--reorder must name each element of {name!r} once; they are {','.join(names)}"
+                )
+            result |= {twin: [*map(names.index, order)] for twin in _with_twins(source, [name])}
+        return result
+
+    def described(self, metadata: Any) -> Any:
+        for name, order in self.orders.items():
+            metadata = with_names(metadata, name, order)
+        return metadata
 
     def schema(self, source: Schema) -> Schema:
         kept = {*_with_twins(source, self.fields), source.terminated, source.truncated}
@@ -58,6 +86,13 @@ def kept_encoded(source: Schema, target: Schema) -> list[str]:
 
     names = source.lossy.keys() & target.fields.keys()
     return [name for name in names if form(source.fields[name]) == form(target.fields[name])]
+
+
+def reordered(permutations: Mapping[str, list[int]], columns: Columns) -> Columns:
+    for name, places in permutations.items():
+        column = columns[name]
+        columns[name] = column.reshape(len(column), -1)[:, places].reshape(column.shape)
+    return columns
 
 
 def resized(target: Schema, columns: Columns) -> Columns:

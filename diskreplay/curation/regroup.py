@@ -1,19 +1,22 @@
 """Making new stores from old ones: a copy, a merge, a rewrite, or the parts of a split."""
 
-from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from diskreplay import facts
 from diskreplay.batch import Array
 from diskreplay.buffer import open as open_store
 from diskreplay.codecs.settings import in_full
 from diskreplay.curation.conversion import Conversion, kept_encoded
 from diskreplay.curation.replayer import Replayer
 from diskreplay.curation.selection import Selection
+from diskreplay.curation.successors import ScanWithSuccessors
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.schema.field import Field, is_lossy
 from diskreplay.schema.schema import Schema
@@ -23,6 +26,8 @@ from diskreplay.store.transfer import Progress, transfer
 from diskreplay.transaction import Destination, new_stores
 
 Part = tuple[Scan, Array]  # A store, and the records of some of its episodes.
+
+_AS_THEY_ARE = Conversion()
 
 
 def copy(url: str, target: str, progress: Progress) -> None:
@@ -41,6 +46,8 @@ def merge(
         sources = [stack.enter_context(Scan(url)) for url in urls]
         parts = [(source, source.episodes) for source in sources]
         schema, advance = _common_schema(sources, fields), _counter(parts, progress)
+        known = [source.facts for source in sources if source.schema]
+        facts.require_same_order(known, schema.fields if schema else {}, "--fields leaves it out")
         with new_stores([target], urls) as (new,):
             _write(new, schema, parts, advance, keeps_packets=True)
 
@@ -48,12 +55,13 @@ def merge(
 def rewrite(
     url: str, target: str, selection: Selection, conversion: Conversion, progress: Progress
 ) -> None:
-    with Scan(url) as source:
+    with (ScanWithSuccessors if conversion.derives_next_obs else Scan)(url) as source:
         if source.schema is None:
             raise UsageError(f"{source.url} has no steps to rewrite")
         schema, parts = conversion.schema(source.schema), [(source, selection.required(source))]
+        conversion.permutations(source.schema, source.facts)  # To refuse before anything is made.
         with new_stores([target], [url]) as (new,):
-            _write(new, schema, parts, _counter(parts, progress))
+            _write(new, schema, parts, _counter(parts, progress), conversion)
 
 
 def split(
@@ -93,20 +101,31 @@ def _write(
     schema: Schema | None,
     parts: Sequence[Part],
     advance: Callable[[int], None],
+    conversion: Conversion = _AS_THEY_ARE,
     keeps_packets: bool = False,
 ) -> None:
-    """Where the sources' metadata differ, the first has its way."""
     model = next((source for source, _ in parts if source.schema), parts[0][0])
     fields = schema.fields if schema else model.known_fields
+    whole = facts.Joining([source.facts.without(_left_out(source, schema)) for source, _ in parts])
+
+    def retag(part: int, metadata: Any) -> Any:
+        return conversion.described(whole.episode(part, metadata))
+
     with destination.new_store(schema=fields, sampler=model.sampler) as buffer:
-        if metadata := dict(ChainMap(*(source.dataset_metadata for source, _ in parts))):
-            buffer.update_metadata(metadata)
+        if whole.metadata:
+            buffer.update_metadata(conversion.described(whole.metadata))
         if schema:
-            replayer = Replayer(buffer, schema, advance)
-            for source, records in parts:
+            replayer = Replayer(
+                buffer, schema, advance, conversion.permutations(schema, model.facts)
+            )
+            for at, (source, records) in enumerate(parts):
                 lossy = source.schema.lossy if source.schema else {}
                 encoded = lossy if keeps_packets else kept_encoded(source.schema or schema, schema)
-                replayer.add(source, records, encoded)
+                replayer.add(source, records, encoded, partial(retag, at))
+
+
+def _left_out(source: Scan, schema: Schema | None) -> set[str]:
+    return source.schema.fields.keys() - schema.fields.keys() if source.schema and schema else set()
 
 
 def _counter(parts: Sequence[Part], progress: Progress) -> Callable[[int], None]:

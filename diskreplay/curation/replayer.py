@@ -1,6 +1,6 @@
 """Writing one store's episodes into another, as they are: endings, priorities, gaps and all."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
-from diskreplay.curation.conversion import resized
+from diskreplay.curation.conversion import reordered, resized
 from diskreplay.errors import UsageError
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.store.scan import Scan, StepList, ending
@@ -20,24 +20,35 @@ class Replayer:
     That leaves the same gap, so no window of the new store joins steps that were not neighbours.
     """
 
-    def __init__(self, buffer: Buffer, schema: Schema, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        buffer: Buffer,
+        schema: Schema,
+        advance: Callable[[int], None],
+        permutations: Mapping[str, list[int]] | None = None,
+    ) -> None:
         """`schema` is what the buffer is to have, and every source must have its fields."""
         self._buffer, self._schema = buffer, schema
-        self._advance = advance
+        self._advance, self._permutations = advance, permutations or {}
         self._has_priorities = False
         self._open_streams: set[int | str] = set()
         self._stand_ins: list[Array] = []
         self._latest: Columns = {}  # The last step written of the episode under way.
 
-    def add(self, source: Scan, records: Array, encoded: Collection[str]) -> None:
-        """Add some of the source's episodes, oldest first. The `encoded` fields stay so."""
+    def add(
+        self, source: Scan, records: Array, encoded: Collection[str], retag: Callable[[Any], Any]
+    ) -> None:
+        """Add some of the source's episodes, oldest first. The `encoded` fields stay so.
+
+        `retag` gives an episode's new metadata from its old.
+        """
         if source.schema is None:
             return
         steps, done = source.steps(records["id"]), 0
         self._has_priorities |= bool((steps.priorities != 1).any())
         ends = np.cumsum(records["live"], dtype=np.int64)
         for rows, columns in source.blocks(steps.ids, list(self._schema.fields), encoded):
-            columns = resized(self._schema, columns)
+            columns = reordered(self._permutations, resized(self._schema, columns))
             if not np.array_equal(rows, np.arange(done, done + len(rows))):
                 break
             first, last = np.searchsorted(ends, [done, done + len(rows)], "right")
@@ -46,7 +57,8 @@ class Replayer:
                 piece = {name: each[start - done : stop - done] for name, each in columns.items()}
                 self._add_piece(source, records[at], steps.take(slice(start, stop)), piece)
                 if stop == ends[at]:
-                    self._finish(source, records[at], steps.take(stop - 1).precedes_gap)
+                    metadata = retag(source.metadata(records[at]["id"]))
+                    self._finish(source, records[at], metadata, steps.take(stop - 1).precedes_gap)
             done += len(rows)
             self._advance(len(rows))
         if done != records["live"].sum() or done != len(steps.ids):
@@ -75,12 +87,12 @@ class Replayer:
             self._stand_ins.append(ids[stand_ins])
         self._latest = {name: column[-1:] for name, column in columns.items()}
 
-    def _finish(self, source: Scan, record: Any, has_lost_end: Any) -> None:
+    def _finish(self, source: Scan, record: Any, metadata: Any, has_lost_end: Any) -> None:
         schema, stream = self._schema, source.stream_name(record["stream"])
         if has_lost_end:
             final = _final_stand_in(schema, self._latest, ending(record))
             self._stand_ins.append(self._buffer.extend(schema.nest(final), stream=stream))
-        self._latest, metadata = {}, source.metadata(record["id"])
+        self._latest = {}
         if ending(record) == "open":
             self._open_streams.add(stream)
         elif ending(record) == "cut" or metadata != {}:

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from diskreplay import buffer, checks
+import numpy as np
+
+from diskreplay import buffer, checks, facts
 from diskreplay.batch import Array, Episode
 from diskreplay.errors import UsageError
 from diskreplay.formats import names, registry, remote
@@ -18,10 +20,10 @@ from diskreplay.formats.recording import Recording, with_next_obs
 from diskreplay.formats.rows import Rows, Values
 from diskreplay.options import Prioritized
 from diskreplay.schema.casts import object_column
-from diskreplay.schema.field import Field, item_bytes, varies
+from diskreplay.schema.field import Field, is_text, item_bytes, varies
 from diskreplay.schema.nesting import is_under
-from diskreplay.source import Source, run
-from diskreplay.store.tags import dataset_metadata
+from diskreplay.source import Source, facts_of, run
+from diskreplay.store.tags import stored_facts
 from diskreplay.urls import absolute_url, shown_url
 from diskreplay.view import StoreSource, store_of
 
@@ -36,7 +38,7 @@ def export_dataset(
     *,
     exclude: Iterable[str] | str = (),
     derive_next_obs: bool = False,
-    fps: int | None = None,
+    fps: float | None = None,
     video: bool = False,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -72,7 +74,7 @@ def export_dataset(
     job = Job(
         names.listed("exclude", exclude), derive_next_obs, progress, video=video, destination=path
     )
-    job.fps = None if fps is None else checks.whole("fps", fps)
+    job.fps = None if fps is None else checks.number("fps", fps, 0.01)
     with reading(store, storage_options) as source:
         home = shown_url(store_of(source).backend.url)
         if path.is_relative_to(home):
@@ -80,8 +82,7 @@ def export_dataset(
         if dest_options is None and urlsplit(home).scheme in ("", urlsplit(url).scheme):
             dest_options = storage_options
         stored = stored_names(source, job)
-        job.metadata = store_of(source).run(dataset_metadata)
-        job.episode_metadata = source.episodes.table()["metadata"]
+        job.facts = facts_of(source).without(set(source.schema) - set(stored.values()))
         with remote.new_dataset(url, dest_options) as scratch:
             episodes = _episodes(source, stored, job)
             fields = _fields(source.schema, stored, job)
@@ -119,6 +120,7 @@ def _fields(schema: Fields, stored: Mapping[str, str], job: Job) -> Fields:
 def _episodes(source: StoreSource, stored: Mapping[str, str], job: Job) -> Iterator[Recording]:
     ids = source.episodes.ids().tolist()
     job.total, schema = len(ids), source.schema
+    corrections = store_of(source).run(lambda state: stored_facts(state).corrections)
     small = [own for own in stored.values() if not _is_frame(schema[own])]
     for episode_id in ids:
         try:
@@ -130,7 +132,9 @@ def _episodes(source: StoreSource, stored: Mapping[str, str], job: Job) -> Itera
             name: _column(episode, own) if own in small else _frames(source, episode, own)
             for name, own in stored.items()
         }
-        whole = Recording(f"episode {episode_id}", columns, episode.metadata)
+        metadata = episode.metadata | corrections if corrections else episode.metadata
+        whole = Recording(f"episode {episode_id}", columns, job.facts.corrected(metadata))
+        correct_task(whole, schema)
         for number, span in enumerate(pairwise([0, *episode.gaps.tolist(), len(whole)])):
             part = whole.part(*span)
             job.count("cuts made where an episode has lost steps", number > 0)
@@ -141,6 +145,17 @@ def _episodes(source: StoreSource, stored: Mapping[str, str], job: Job) -> Itera
         job.advance()
     if not job.episodes:
         raise UsageError("no step is left to export")
+
+
+def correct_task(episode: Recording, fields: Fields) -> None:
+    """A tag replaces the instruction, and GR00T's annotations that repeat it."""
+    instruction = facts.instruction_field({n: fields[n] for n in episode.columns if n in fields})
+    if instruction and (task := facts.corrected_task(episode.metadata, instruction)):
+        old = episode.columns[instruction]
+        for name in (instruction, *episode.under("annotation")):
+            if is_text(fields[name]):
+                column = episode.columns[name]
+                episode.columns[name] = np.where(column == old, task, column.astype(object))
 
 
 def _is_frame(field: Field) -> bool:

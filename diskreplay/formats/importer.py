@@ -14,25 +14,23 @@ import numpy as np
 
 from diskreplay import checks, transaction
 from diskreplay.buffer import Buffer
-from diskreplay.codecs.settings import Compression, Jpeg, in_full, is_lossy
+from diskreplay.codecs.settings import Compression, Jpeg, in_full, is_lossy, is_picture
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.formats import forecast, lfs, names, registry, remote
 from diskreplay.formats.alignment import Alignment
+from diskreplay.formats.description import Description
 from diskreplay.formats.job import Job, Progress, Report
 from diskreplay.formats.recording import (
     FLAGS,
     Recording,
     as_flags,
     breaks,
-    gather_facts,
     nested,
     with_next_obs,
 )
-from diskreplay.formats.rows import Rows
+from diskreplay.formats.rows import Rows, from_rgb
 from diskreplay.schema.compression import Rules
 from diskreplay.schema.field import Field, is_text, varies
-from diskreplay.store.tags import dataset_metadata
-from diskreplay.view import store_of
 
 _STREAM = "import"
 _TABLES = ("hdf5", "npz", "parquet", "csv")
@@ -57,12 +55,14 @@ class _Target(NamedTuple):
         settings: the `schema` and `compression` that would make another store like it.
         room: the steps that fit without eviction.
         budget: the bytes after which steps are only counted.
+        known: the store whose facts the dataset's join, which in a dry run is not `buffer`.
     """
 
     buffer: Buffer
     settings: dict[str, Any]
     room: float
     budget: float
+    known: Buffer
 
     def codec_for(self, picture: str) -> Compression:
         if (field := self.buffer.schema.get(picture)) and field.compression != "auto":
@@ -234,7 +234,7 @@ def _conform(episode: Recording, declared: Mapping[str, Field]) -> None:
         if isinstance(column, Rows) and column.dtype == object:  # Blocks cannot tell its size.
             columns[name] = np.asarray(column)
         elif name in declared and not varies(declared[name]):
-            columns[name] = column.reshape(length, *declared[name].shape)
+            columns[name] = _shaped(column, declared[name].shape)
         elif name == "reward" and column.shape[1:] == (1,):
             columns[name] = column.reshape(length)
     for name in episode.under("obs"):
@@ -245,6 +245,14 @@ def _conform(episode: Recording, declared: Mapping[str, Field]) -> None:
                 columns[name].astype(wider),
                 after.astype(wider),
             )
+
+
+def _shaped(column: Any, shape: tuple[Any, ...]) -> Any:
+    """LeRobot holds every picture as RGB, with its channels last."""
+    is_rgb = column.ndim == 4 and column.shape[3] == 3
+    if is_rgb and is_picture(shape) and column.shape[1:] != shape:
+        return from_rgb(column, shape)
+    return column.reshape(len(column), *shape)
 
 
 def _declared(first: Recording, compression: Any, job: Job) -> dict[str, Field] | None:
@@ -261,13 +269,13 @@ def _opened(store: Any, settings: dict[str, Any], options: Any, job: Job) -> Ite
     """The store, or for a dry run, a temporary one like it."""
     if not job.dry_run:
         with transaction.adding(store, settings, options, _CACHE) as buffer:
-            yield _Target(buffer, _like(buffer, settings), _room(buffer), math.inf)
+            yield _Target(buffer, _like(buffer, settings), _room(buffer), math.inf, buffer)
         return
     with transaction.existing(store, settings["compression"], options) as known:
         settings = settings if known is None else _like(known, settings)
         room = math.inf if known is None else _room(known)
-    with forecast.trial_store(settings, _CACHE) as trial:
-        yield _Target(trial, settings, room, _SAMPLE_BYTES)
+        with forecast.trial_store(settings, _CACHE) as trial:
+            yield _Target(trial, settings, room, _SAMPLE_BYTES, trial if known is None else known)
 
 
 def _like(buffer: Buffer, settings: dict[str, Any]) -> dict[str, Any]:
@@ -304,8 +312,7 @@ def _add_all(blocks: Iterable[_Block], target: _Target, job: Job) -> Mapping[str
     buffer, budget, metadata = target.buffer, target.budget, None
     fields: Mapping[str, Field] = {}
     carried: set[str] = set()
-    facts: dict[str, Any] = {}
-    known = store_of(buffer).run(dataset_metadata)
+    description = Description(target.known, job)
     for steps, is_first in blocks:
         if not fields:
             carried = set(steps.columns)
@@ -325,33 +332,16 @@ def _add_all(blocks: Iterable[_Block], target: _Target, job: Job) -> Mapping[str
                 buffer.end_episode(_STREAM, metadata=metadata)
             _extend(buffer, steps)
             budget -= sum(column.nbytes for column in steps.columns.values())
-        gather_facts(facts, steps)
-        fields, metadata = fields or buffer.schema, _own_metadata(steps, facts | known, job)
+        fields = fields or buffer.schema
+        metadata = description.add(steps, fields) if is_first else metadata
         _note_rounding(steps, fields, job)
     _give_warnings(job)
     job.count("steps past the store's capacity, so evicted", int(max(job.steps - target.room, 0)))
     if metadata is not None and (job.dropped_steps or job.repeated_observations):
         metadata = metadata | {"derived_totals": job.derived_counts()}
     buffer.end_episode(_STREAM, metadata=metadata)
-    _describe(buffer, known, job.metadata if job.has_metadata else facts, job)
+    description.finish()
     return fields
-
-
-def _own_metadata(episode: Recording, facts: dict[str, Any], job: Job) -> Any:
-    """An episode describes its dataset only if the store's metadata describes another."""
-    about = episode.fact("dataset")
-    if job.has_metadata or about is None or about != facts.get("dataset"):
-        return episode.metadata
-    return {key: value for key, value in episode.metadata.items() if key != "dataset"}
-
-
-def _describe(buffer: Buffer, known: dict[str, Any], facts: dict[str, Any], job: Job) -> None:
-    """What a store says already stays. This commits, so it must be the import's last change."""
-    facts = {key: value for key, value in facts.items() if value is not None}
-    if kept := [key for key in facts if known.get(key, facts[key]) != facts[key]]:
-        job.note(f"the store's metadata keeps the {', '.join(kept)} that it had, unlike this one's")
-    if facts.keys() - known.keys():
-        buffer.update_metadata(facts | known)
 
 
 def _give_warnings(job: Job) -> None:

@@ -1,12 +1,13 @@
 """One import or export: its options, its progress, and what it has to tell the user."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import UsageError
+from diskreplay.facts import Facts
 from diskreplay.formats.names import mapping_rule, top, way_without
 from diskreplay.schema.field import Field
 from diskreplay.schema.nesting import is_under
@@ -56,9 +57,9 @@ class Job:
         videos: the fields that come from video, and `video_steps` about how many steps have it.
         warnings: the notes that cannot wait for the end, and have yet to be given.
         declared: the fields, if the dataset is an export of ours and so lists them.
-        metadata: the store's own, in an export; in an import, that which a manifest gives.
+        metadata: in an import, that which a manifest gives.
         has_metadata: whether a manifest has given it, as those of release 1.0 do not.
-        episode_metadata: in an export, that of each episode.
+        facts: in an export, what the metadata says of the episodes.
     """
 
     exclude: tuple[str, ...] = ()
@@ -68,7 +69,7 @@ class Job:
     episode_length: int | None = None
     ends_at: tuple[str, ...] = ()
     last_row: str | None = None
-    fps: int | None = None
+    fps: float | None = None
     video: bool = False
     destination: Path = Path()
     map: dict[str, str] = field(default_factory=dict)
@@ -87,7 +88,7 @@ class Job:
     warnings: list[str] = field(default_factory=list)
     declared: dict[str, Field] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
-    episode_metadata: Iterable[Any] = ()
+    facts: Facts = field(default_factory=lambda: Facts({}))
     has_metadata: bool = False
     episodes: int = 0
     steps: int = 0
@@ -146,15 +147,23 @@ class Job:
         rule, name = self._renamed(column, unmapped)
         self._offered[unmapped] = None
         self._mapped.add(rule)
-        spellings = {column, name}
-        if is_under(name, "obs") or is_under(name, "next_obs"):
-            observed = name.removeprefix("next_")
-            spellings |= {observed, observed.removeprefix("obs/")}
-        matches = {out for out in self.exclude if any(is_under(s, out) for s in spellings)}
+        matches = self._excluding(column, name)
         self._matched |= matches
         if not (matches or rule) and name != unmapped:
             self.note(f"{column!r} is kept as {name}, since --map gives its name to another")
         return None if matches else name
+
+    def outcome(self, column: str, usual: str) -> str | None:
+        """What `map` and `exclude` make of a column, without counting it as offered."""
+        name = self._renamed(column, usual)[1]
+        return None if self._excluding(column, name) else name
+
+    def _excluding(self, column: str, name: str) -> set[str]:
+        spellings = {column, name}
+        if is_under(name, "obs") or is_under(name, "next_obs"):
+            observed = name.removeprefix("next_")
+            spellings |= {observed, observed.removeprefix("obs/")}
+        return {out for out in self.exclude if any(is_under(s, out) for s in spellings)}
 
     def _renamed(self, column: str, usual: str) -> tuple[str, str]:
         """The source in `map` that covers a column, if one does, and the column's field."""

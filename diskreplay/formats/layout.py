@@ -70,15 +70,14 @@ def manifest(fields: Fields, columns: Mapping[str, str], job: Job) -> dict[str, 
     """A lossy codec is not listed, or importing would lose as much again."""
     names = {column: name for name, column in columns.items()}
     exact = {n: replace(f, compression="auto") if is_lossy(f) else f for n, f in fields.items()}
-    return {"columns": names, "fields": fields_to_json(exact), "metadata": job.metadata}
+    return {"columns": names, "fields": fields_to_json(exact), "metadata": job.facts.metadata}
 
 
-def fact(key: str, episode: Recording, job: Job) -> Any:
-    """What the store's metadata says of the dataset, or else what an episode's does."""
-    stored, own = job.metadata.get(key), episode.fact(key)
-    if stored and own and stored != own:
-        job.note(f"some episodes have another {key} than the store's metadata, which is used")
-    return stored or own
+def fact(key: str, job: Job) -> Any:
+    """What the metadata says of all the episodes, for a format that has room for one value."""
+    if len(values := job.facts.values(key)) > 1:
+        job.note(f"the episodes differ in {key}, so the dataset does not give it")
+    return values[0] if len(values) == 1 else None
 
 
 def flags_that_end(episode: Recording, job: Job) -> Columns:

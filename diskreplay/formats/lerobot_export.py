@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterable
 from contextlib import closing
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.codecs.lossy import size_of
 from diskreplay.errors import UsageError
 from diskreplay.formats import layout, lerobot
 from diskreplay.formats.containers import arrow, pictures
@@ -17,6 +17,7 @@ from diskreplay.formats.containers.video import VideoWriter
 from diskreplay.formats.job import Job
 from diskreplay.formats.lerobot_features import Features, Summary, is_image
 from diskreplay.formats.recording import Columns, Recording
+from diskreplay.formats.rows import as_rgb
 from diskreplay.schema.field import is_text
 
 _DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
@@ -27,10 +28,9 @@ _FILES_A_CHUNK, _FILE_MEGABYTES = 1000, 100
 def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job: Job) -> list[str]:
     if job.derive_next_obs:
         raise UsageError("LeRobot has no place for next_obs; leave out --derive-next-obs")
-    episodes = iter(episodes)
-    features = Features(fields, first := next(episodes), job)
+    features = Features(fields, job)
     with closing(_Writer(path, features, job)) as writer:
-        for episode in chain([first], episodes):
+        for episode in episodes:
             writer.add(episode)
     writer.describe()
     return list(features.own)
@@ -105,7 +105,7 @@ class _Writer:
         field = self._fields[key]
         if not (self._job.video and is_image(field)):
             return False
-        if field.shape[0] % 2 or field.shape[1] % 2:
+        if any(side % 2 for side in size_of(field.shape)[:2]):
             self._job.note(f"{key!r} is kept as images: H.264 needs an even height and width")
             return False
         self._job.note(f"{key!r} is H.264 video, which is lossy")
@@ -118,12 +118,14 @@ class _Writer:
     def _columns(self, episode: Recording) -> tuple[Columns, list[str]]:
         columns, tasks = self._features.indexes(episode)
         keys = self._features.keys.items()
-        own = {key: episode.columns[name] for name, key in keys if key != "task_index"}
-        if self._cameras and "timestamp" in own:
-            times = columns["frame_index"] / self._fps
-            if np.abs(own["timestamp"] - times).max() > 1e-4:
-                self._job.note("timestamp is rewritten as frame / fps, which is how video is found")
-                own["timestamp"] = times.astype(own["timestamp"].dtype)
+        own = {key: episode.columns[name] for name, key in keys if key not in columns}
+        for key in own:
+            if is_image(self._fields[key]):
+                own[key] = as_rgb(own[key])
+        times = columns["frame_index"] / self._fps
+        if self._cameras and np.abs(columns["timestamp"] - times).max() > 1e-4:
+            self._job.note("timestamp is rewritten as frame / fps, which is how video is found")
+            columns["timestamp"] = times.astype(columns["timestamp"].dtype)
         return columns | own, tasks
 
     def _encoded(self, key: str, values: Array) -> Any:
@@ -159,9 +161,9 @@ class _Writer:
         return {key: Summary(field) for key, field in self._fields.items() if not is_text(field)}
 
     def _feature(self, key: str) -> dict[str, Any]:
-        field, feature = self._fields[key], self._features.describe(key)
+        feature = self._features.describe(key)
         if key in self._cameras:
-            about = {"height": field.shape[0], "width": field.shape[1], "channels": 3}
+            about = dict(zip(feature["names"], feature["shape"], strict=True))
             about |= {
                 "codec": "h264",
                 "pix_fmt": "yuv420p",

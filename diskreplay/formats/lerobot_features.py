@@ -1,14 +1,13 @@
 """A store's fields as LeRobot knows them: their keys, tasks, frame rate and statistics."""
 
-import re
-from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from diskreplay import facts
 from diskreplay.batch import Array
-from diskreplay.errors import UsageError
+from diskreplay.codecs.lossy import size_of
+from diskreplay.codecs.settings import is_picture
 from diskreplay.formats import layout, lerobot
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Columns, Recording
@@ -18,7 +17,7 @@ from diskreplay.statistics import Statistics
 
 _USUAL_FPS = 30
 _ADDED = dict.fromkeys(lerobot.INDEXES, Field((), np.int64)) | {"timestamp": Field((), np.float32)}
-_INSTRUCTION = re.compile(r"(.*[/_.])?(instruction|prompt|task)", re.IGNORECASE)
+_LEAST_SIDE = 16  # Smaller arrays of bytes are boards and grids, unless they are plainly RGB.
 _ANY_IMAGE = Field((8, 8, 3), np.uint8)  # Large enough to have statistics by channel.
 
 
@@ -31,7 +30,7 @@ class Features:
         instruction: the field that gives the task, if one does.
     """
 
-    def __init__(self, fields: layout.Fields, first: Recording, job: Job) -> None:
+    def __init__(self, fields: layout.Fields, job: Job) -> None:
         if any(is_under(name, "next_obs") for name in fields):
             job.note(
                 "next_obs is left out, and so each final observation: LeRobot has no place for it"
@@ -44,18 +43,18 @@ class Features:
         }
         if "terminated" in fields or "truncated" in fields:
             self.fields["next.done"] = Field((), bool)
-        self.instruction = instruction_field(self.own)
-        self.fps, self.robot_type = _fps(first, job), layout.fact("robot_type", first, job)
+        self.instruction = facts.instruction_field(self.own)
+        self.fps, self.robot_type = _fps(job), layout.fact("robot_type", job)
         self.tasks: dict[str, int] = {}
         self.episodes = self.frames = 0
-        self._job, self._source = job, job.metadata.get("dataset") or first.fact("dataset")
+        self._job, self._names = job, {key: name for name, key in self.keys.items()}
 
     def indexes(self, episode: Recording) -> tuple[Columns, list[str]]:
         """The columns that LeRobot adds to the next episode, and that episode's tasks."""
         frames, tasks = np.arange(len(episode), dtype=np.int64), self._tasks_of(episode)
         numbers = [self.tasks.setdefault(task, len(self.tasks)) for task in tasks]
         columns: Columns = {
-            "timestamp": (frames / self.fps).astype(np.float32),
+            "timestamp": self._times(episode).astype(self.fields["timestamp"].dtype),
             "frame_index": frames,
             "episode_index": np.full_like(frames, self.episodes),
             "index": self.frames + frames,
@@ -64,8 +63,6 @@ class Features:
         if "next.done" in self.fields:
             is_done = episode.ends_with("terminated") or episode.ends_with("truncated")
             columns["next.done"] = (frames == frames[-1]) & is_done
-        if not self._job.fps and (own := episode.fact("fps")) and own != self.fps:
-            self._job.note(f"some episodes record {own} frames a second, but {self.fps} is used")
         self.episodes, self.frames = self.episodes + 1, self.frames + len(episode)
         return columns, list(dict.fromkeys(tasks))
 
@@ -74,19 +71,22 @@ class Features:
         feature: dict[str, Any] = {"dtype": "string" if is_text(field) else field.dtype.name}
         feature |= {"shape": field.shape or (1,), "names": None}
         if is_image(field):
-            return feature | {"dtype": "image", "names": ["height", "width", "channels"]}
-        with suppress(KeyError, TypeError):
-            known = self._source["features"][key]
-            if tuple(known.get("shape", feature["shape"])) == feature["shape"]:
-                feature["names"] = known["names"]
+            shape, axes = (*size_of(field.shape)[:2], 3), ["height", "width", "channels"]
+            return {"dtype": "image", "shape": shape, "names": axes}
+        if (name := self._names.get(key)) and self._job.facts.names(name, field):
+            feature["names"] = self._job.facts.feature(name)["names"]
         return feature
 
+    def _times(self, episode: Recording) -> Array:
+        if self._names.get("timestamp") != "timestamp":
+            return np.arange(len(episode)) / self.fps
+        if (times := np.asarray(episode.columns["timestamp"]))[0]:
+            self._job.note("timestamps are shifted to count from each episode's first step")
+        return facts.elapsed(times)
+
     def _tasks_of(self, episode: Recording) -> list[str]:
-        usual = _task_in(episode.metadata) or _task_in(self._job.metadata)
-        usual = usual or str(episode.fact("env_id") or self._job.metadata.get("env_id") or "")
         given = episode.columns[self.instruction] if self.instruction else [""] * len(episode)
-        # A field named task is written nowhere else, so it must stay as it is.
-        tasks = list(given) if self.instruction == "task" else [text or usual for text in given]
+        tasks = facts.tasks(given, self.instruction, episode.metadata, self._job.facts.metadata)
         self._job.count("episodes without a task, for want of an instruction", not any(tasks))
         return tasks
 
@@ -99,6 +99,7 @@ class Summary:
         self._statistics = Statistics(_ANY_IMAGE if is_image(field) else field)
 
     def add(self, values: Array) -> None:
+        """Pictures come as `as_rgb` gives them."""
         self._statistics.add(values)
         self._count += len(values)
 
@@ -113,18 +114,9 @@ class Summary:
 
 
 def is_image(field: Field) -> bool:
-    return field.dtype == np.uint8 and len(field.shape) == 3 and field.shape[2] == 3
-
-
-def instruction_field(fields: layout.Fields) -> str | None:
-    texts = [name for name in fields if is_text(fields[name]) and _INSTRUCTION.fullmatch(name)]
-    return "task" if "task" in texts else next(iter(texts), None)
-
-
-def _task_in(metadata: Any) -> str:
-    known = metadata if isinstance(metadata, Mapping) else {}
-    texts = (known[key] for key in ("task", *known) if key in known and _INSTRUCTION.fullmatch(key))
-    return next((text for text in texts if text and isinstance(text, str)), "")
+    if field.dtype != np.uint8 or not is_picture(field.shape):
+        return False
+    return field.shape[2:] == (3,) or min(size_of(field.shape)[:2]) >= _LEAST_SIDE
 
 
 def _key(name: str, field: Field) -> str:
@@ -145,14 +137,12 @@ def _keys(fields: layout.Fields) -> dict[str, str]:
     return standard | layout.columns_for(others, lambda name: _key(name, fields[name]), reserved)
 
 
-def _fps(first: Recording, job: Job) -> int:
-    fps = job.fps or job.metadata.get("fps") or first.fact("fps")
-    if not fps:
+def _fps(job: Job) -> float:
+    way = "choose one rate's episodes, as with --where fps=30 or view(where=...), or pass --fps"
+    if not (fps := job.fps or job.facts.rate(way)):
         job.warn(
             f"no frame rate was recorded, so {_USUAL_FPS} is used; "
             "export's --fps sets it, and so does fps in the store's metadata"
         )
         return _USUAL_FPS
-    if not isinstance(fps, int | float) or fps < 1 or fps % 1:
-        raise UsageError(f"LeRobot needs a whole frame rate, not {fps!r}; pass --fps")
-    return int(fps)
+    return fps if fps % 1 else int(fps)

@@ -17,7 +17,7 @@ from diskreplay.formats.containers import hdf5
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.job import Job
 from diskreplay.formats.minari import DATA_FILE, SPACES
-from diskreplay.formats.recording import FLAGS, Columns, Recording, flattened, gather_facts, nested
+from diskreplay.formats.recording import FLAGS, Columns, Recording, flattened, nested
 from diskreplay.formats.rows import Values, joined
 from diskreplay.schema.field import is_text
 from diskreplay.schema.nesting import is_under
@@ -40,7 +40,6 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
     columns = _columns(fields)
     places = _places(columns)
     texts: dict[str, Any] = {columns[name]: [1, {" "}] for name in columns if is_text(fields[name])}
-    facts: dict[str, Any] = {}
     (path / "data").mkdir(parents=True)
     with hdf5.h5py().File(path / "data" / DATA_FILE, "x", track_order=True) as file:
         for number, episode in enumerate(episodes):
@@ -53,8 +52,7 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
                         texts[name][1].union(*rows),
                     ]
             group.attrs.update(_attributes(episode, number))
-            gather_facts(facts, episode)
-    about = _about(fields, _settled(facts, job), texts, job) | {
+    about = _about(fields, texts, job) | {
         "dataset_id": _dataset_id(job.destination),
         "dataset_size": round((path / "data" / DATA_FILE).stat().st_size / 1e6, 1),
         layout.MANIFEST: layout.manifest(fields, columns, job),
@@ -137,24 +135,13 @@ def _attributes(episode: Recording, number: int) -> dict[str, Any]:
     return attributes
 
 
-def _settled(facts: dict[str, Any], job: Job) -> dict[str, Any]:
-    """The store's metadata comes first, but cannot speak for episodes that differ."""
-    agreed = Recording("", {}, facts)
-    settled = {"dataset": job.metadata.get("dataset") or facts.get("dataset")}
-    for key in (*SPACES, "env_spec", "env_id"):
-        if key in facts and facts[key] is None:
-            job.note(f"the episodes differ in {key}, so the dataset does not give it")
-        else:
-            settled[key] = layout.fact(key, agreed, job)
-    return settled
-
-
-def _about(
-    fields: layout.Fields, facts: dict[str, Any], texts: dict[str, Any], job: Job
-) -> dict[str, Any]:
-    source = facts["dataset"] if isinstance(facts.get("dataset"), dict) else {}
-    source = source | job.metadata
-    about = {key: source[key] for key in _CREDITS_AND_SCORES if key in source}
+def _about(fields: layout.Fields, texts: dict[str, Any], job: Job) -> dict[str, Any]:
+    facts = {key: layout.fact(key, job) for key in (*SPACES, "env_spec")}
+    credits = {
+        key: job.facts.metadata.get(key, job.facts.agreed("dataset", key))
+        for key in _CREDITS_AND_SCORES
+    }
+    about = {key: value for key, value in credits.items() if value is not None}
     about |= {"total_episodes": job.episodes, "total_steps": job.steps, "data_format": "hdf5"}
     about |= {"jpeg_encoding": False, "minari_version": _VERSION}
     for (key, column), top in zip(SPACES.items(), ("obs", "action"), strict=True):

@@ -78,7 +78,7 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
 def _tag_columns(job: Job, taken: Collection[str]) -> dict[str, tuple[str, str]]:
     """For each key of the episodes' metadata, a column, with the key and its values' type."""
     kinds: dict[str, set[str]] = defaultdict(set)
-    for metadata in job.episode_metadata:
+    for metadata in job.facts.episodes():
         for key, value in metadata.items() if isinstance(metadata, dict) else ():
             if key != "dataset" and value is not None:
                 kinds[key].add(_kind(value))

@@ -8,11 +8,11 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.facts import DATASET_KEYS
 from diskreplay.formats import limits
 from diskreplay.formats.job import Job
 from diskreplay.formats.rows import Values, joined, spans
 from diskreplay.schema.nesting import is_under
-from diskreplay.store.tags import DATASET_KEYS
 
 FLAGS = ("terminated", "truncated")
 Columns = dict[str, Any]  # Each is an array, or `Rows` that are yet to be read.

@@ -33,8 +33,7 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
             group.attrs.update(_attributes(episode))
             for mask in _masks(episode):
                 masks[mask].append(demo)
-            if not number:
-                data.attrs["env_args"] = json.dumps(_environment(episode, job))
+        data.attrs["env_args"] = json.dumps(_environment(job))
         data.attrs["total"] = job.steps
         for mask, demos in masks.items():
             file[f"mask/{mask}"] = np.array(demos, "S")
@@ -101,10 +100,9 @@ def _masks(episode: Recording) -> list[str]:
     return [name for name in names if isinstance(name, str) and name.strip("./")]
 
 
-def _environment(first: Recording, job: Job) -> Any:
-    about = job.metadata.get("dataset") or first.fact("dataset")
-    if isinstance(about, dict) and "env_args" in about:
-        return about["env_args"]
-    if not (name := layout.fact("env_id", first, job)):
+def _environment(job: Job) -> Any:
+    if arguments := job.facts.agreed("dataset", "env_args"):
+        return arguments
+    if not (name := layout.fact("env_id", job)):
         job.note("no environment was recorded, so robomimic can train but not run rollouts")
     return {"env_name": name or "", "type": _GYM_TYPE, "env_kwargs": {}}

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.codecs.lossy import size_of
 
 BLOCK_BYTES = 2**22
 Read = Callable[[int, int], Array]
@@ -57,12 +58,12 @@ class Rows:
     def reshape(self, length: int, *shape: int) -> "Rows":
         if math.prod(shape) != math.prod(self.shape[1:]):
             raise ValueError(f"rows of shape {self.shape[1:]} are not of shape {shape}")
-        return self._mapped(lambda block: block.reshape(len(block), *shape), shape, self.dtype)
+        return self.mapped(lambda block: block.reshape(len(block), *shape), shape, self.dtype)
 
     def astype(self, dtype: Any) -> "Rows":
-        return self._mapped(lambda block: block.astype(dtype, copy=False), self.shape[1:], dtype)
+        return self.mapped(lambda block: block.astype(dtype, copy=False), self.shape[1:], dtype)
 
-    def _mapped(self, change: Callable[[Array], Array], shape: Sequence[int], dtype: Any) -> "Rows":
+    def mapped(self, change: Callable[[Array], Any], shape: Sequence[int], dtype: Any) -> "Rows":
         jpegs = self.jpegs if dtype == self.dtype else None
         return Rows(lambda a, b: change(self._read(a, b)), (len(self), *shape), dtype, jpegs)
 
@@ -95,6 +96,27 @@ def joined(parts: Sequence[Values]) -> Values:
     encoded = [part.jpegs for part in parts if isinstance(part, Rows) and part.jpegs is not None]
     jpegs: Any = joined(encoded) if len(encoded) == len(parts) else None
     return Rows(read, (starts[-1], *parts[0].shape[1:]), dtype, jpegs)
+
+
+def as_rgb(pictures: Values) -> Values:
+    """Grey or RGB pictures of any layout, as `[height, width, 3]`."""
+    if pictures.shape[3:] == (3,):
+        return pictures
+    shape = (*size_of(pictures.shape[1:])[:2], 3)
+    if isinstance(pictures, Rows):
+        return pictures.mapped(as_rgb, shape, np.uint8)
+    last = pictures[..., None] if pictures.ndim == 3 else pictures
+    last = last if last.shape[3] == 1 else last.transpose(0, 2, 3, 1)
+    return np.ascontiguousarray(np.broadcast_to(last, (len(last), *shape)))
+
+
+def from_rgb(pictures: Values, shape: tuple[int, ...]) -> Values:
+    """The reverse of `as_rgb`, for pictures that had this shape."""
+    if isinstance(pictures, Rows):
+        return pictures.mapped(lambda block: from_rgb(block, shape), shape, np.uint8)
+    if size_of(shape)[2] == 1:
+        return pictures[..., 0].reshape(len(pictures), *shape)
+    return pictures.transpose(0, 3, 1, 2)
 
 
 def spans(length: int, columns: Iterable[Values]) -> Iterator[slice]:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,12 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats.exporter import stored_names
 from diskreplay.formats.job import Job
-from diskreplay.formats.lerobot_features import Features, Summary, instruction_field, is_image
+from diskreplay.formats.lerobot_features import Features, Summary, is_image
 from diskreplay.formats.recording import FLAGS, Columns, Recording
+from diskreplay.formats.rows import as_rgb
 from diskreplay.integrations.torch.dataset import BatchedDataset, read_unchanged, readable
 from diskreplay.schema.field import Field, is_text, item_bytes
-from diskreplay.source import BLOCK_BYTES, run
-from diskreplay.store.tags import dataset_metadata
+from diskreplay.source import BLOCK_BYTES, facts_of
 
 __all__ = ["LeRobotDataset"]
 
@@ -104,16 +104,14 @@ class _Frames:
     def __init__(self, source: Any, job: Job) -> None:
         self._source, stored = source, stored_names(source, job)
         fields = {name: source.schema[own] for name, own in stored.items()}
-        stores = run(source, lambda population: [part.store for part in population.parts.values()])
-        for store in reversed(stores):
-            job.metadata |= store.run(dataset_metadata)
-        needed = {n: stored[n] for n in (*FLAGS, instruction_field(fields)) if n and n in stored}
-        episodes = _unbroken_episodes(source, needed)
-        self.features = Features(fields, first := next(episodes), job)
-        self._names = {k: stored[n] for n, k in self.features.keys.items() if k != "task_index"}
+        job.facts = facts_of(source)
+        self.features = features = Features(fields, job)
+        wanted = *FLAGS, features.instruction, "timestamp"
+        needed = {n: stored[n] for n in wanted if n and n in features.own}
+        self._names = {k: stored[n] for n, k in features.keys.items()}
         parts: list[Columns] = []
         self.episode_tasks = []
-        for episode in chain([first], episodes):
+        for episode in _unbroken_episodes(source, needed):
             columns, tasks = self.features.indexes(episode)
             parts.append(columns | {"": episode.columns[""]})
             self.episode_tasks.append(tasks)
@@ -122,9 +120,12 @@ class _Frames:
         self.edges = np.cumsum([0, *(len(part[""]) for part in parts)])
 
     def read(self, key: str, rows: Array) -> Array:
-        if not (name := self._names.get(key)):
+        if key in self.added:
             return self.added[key][rows]
-        return read_unchanged(lambda: self._source.get(self.ids[rows], fields=[name]))[name]
+        name, ids = self._names[key], self.ids[rows].ravel()
+        values = read_unchanged(lambda: self._source.get(ids, fields=[name]))[name]
+        values = np.asarray(as_rgb(values)) if is_image(self.features.fields[key]) else values
+        return values.reshape(*rows.shape, *values.shape[1:])
 
 
 class _Metadata:

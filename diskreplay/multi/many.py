@@ -2,9 +2,7 @@
 
 import os
 import secrets
-from collections import ChainMap
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from functools import reduce
 from typing import Any
 
@@ -12,7 +10,6 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.backends.backend import MissingObject
-from diskreplay.checks import Json
 from diskreplay.errors import UsageError
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.multi import discovery
@@ -122,15 +119,6 @@ class Many(StoreSet["Many"]):
     def sampler(self) -> SamplerOption:
         """The sampler that chooses among the steps of all the stores."""
         return self._members.sampler or Uniform()
-
-    @property
-    def metadata(self) -> dict[str, Json]:
-        """A copy of the stores' metadata, merged. Where they disagree, the first of `urls` wins."""
-        return self._run_on_union(
-            lambda union: deepcopy(
-                dict(ChainMap(*(p.state.metadata for p in union.parts.values())))
-            )
-        )
 
     def flush(self) -> None:
         """Do nothing, as a set only reads. It is here so that a set can stand in for a buffer."""

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections import ChainMap
 from collections.abc import Callable, Iterable
 from copy import copy, deepcopy
 from functools import partial
@@ -12,7 +11,6 @@ import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array
-from diskreplay.checks import Json
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.kernels.rng import derive_seed, fractions
 from diskreplay.kernels.signals import Shield
@@ -100,11 +98,6 @@ class Mix(StoreSet["Mix"]):
         self._schemas: list[object] = []
         self._projection: Projection | None = None
         self._closed = False
-
-    @property
-    def metadata(self) -> dict[str, Json]:
-        """A copy of the sources' metadata, merged. Where they disagree, the first source wins."""
-        return dict(ChainMap(*(source.metadata for source in self._open_sources())))
 
     def flush(self) -> None:
         """Commit each source that is a writer."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.multi.union import Parts, require_same_fields
+from diskreplay.multi.union import Parts, require_same_elements, require_same_fields
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.store.population import StorePopulation
@@ -28,6 +28,7 @@ class Projection:
             widest = _widest(chosen.values())
             self._schemas = {old: _narrowed(old, new, widest) for old, new in chosen.items()}
         require_same_fields(map(self.of, known))
+        require_same_elements(map(self.of, known))
 
     def of(self, part: StorePopulation) -> StorePopulation:
         is_changed = self._schemas and part.state.schema

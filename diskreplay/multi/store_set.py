@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, Self, cast
 
 import numpy as np
 
 from diskreplay import checks
 from diskreplay.batch import Array
-from diskreplay.checks import ArrayLike
+from diskreplay.checks import ArrayLike, Json
 from diskreplay.errors import UsageError
 from diskreplay.multi.numbering import LOCAL, split
 from diskreplay.multi.union import Union
@@ -33,6 +34,12 @@ class StoreSet(Source[ViewType]):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    @property
+    def metadata(self) -> dict[str, Json]:
+        """A copy of the stores' metadata, merged. A key on which they disagree is left out, and
+        each episode has its own store's value."""
+        return self._run_on_union(lambda union: deepcopy(union.joining.metadata))
 
     def locate(self, id: int) -> tuple[str, int]:
         """Find the store that a step's or an episode's id belongs to.

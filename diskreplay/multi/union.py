@@ -6,13 +6,15 @@ batch follows its eligible steps.
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from copy import deepcopy
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from diskreplay.batch import Array, Batch, Episode, unflattened
 from diskreplay.errors import NotEnoughData, SchemaError, UsageError
+from diskreplay.facts import Facts, Joining, require_same_order
 from diskreplay.index.records import SAMPLED
 from diskreplay.index.sum_tree import SumTree
 from diskreplay.kernels.rng import fractions
@@ -29,6 +31,7 @@ from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.store import connectors
 from diskreplay.store.population import StorePopulation, connect
+from diskreplay.store.tags import stored_facts
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -82,6 +85,10 @@ class Union(Population):
     def schema(self) -> Schema:
         return next(iter(self._filled().values())).schema
 
+    @cached_property
+    def joining(self) -> Joining:
+        return Joining([Facts(part.state.metadata) for part in self.parts.values()])
+
     def fields(self) -> dict[str, Field]:
         return next((part.fields() for part in self.parts.values() if part.state.schema), {})
 
@@ -104,6 +111,7 @@ class Union(Population):
         for (number, rows, _), some in zip(pieces, found, strict=True):
             for row, episode in zip(rows.tolist(), some, strict=True):
                 episodes[row] = relabel(episode, partial(tagged, number))
+                episodes[row].metadata = self._in_the_whole(number, episode.metadata)
         return [episodes[row] for row in range(len(records))]
 
     def find(self, ids: Array) -> Array:
@@ -201,6 +209,8 @@ class Union(Population):
         for number, part in self.parts.items():
             table = part.episode_table()
             store = np.full(len(table["id"]), part.store.backend.url, object)
+            for row, metadata in enumerate(table["metadata"]):
+                table["metadata"][row] = self._in_the_whole(number, metadata)
             tables.append(table | {"id": tagged(number, table["id"]), "store": store})
         return {name: np.concatenate([table[name] for table in tables]) for name in _COLUMNS}
 
@@ -220,6 +230,15 @@ class Union(Population):
     def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Do some work for each store."""
         return each(work, items, self._side_by_side)
+
+    @cached_property
+    def _ranks(self) -> dict[int, int]:
+        return {number: rank for rank, number in enumerate(self.parts)}
+
+    def _in_the_whole(self, number: int, metadata: Any) -> Any:
+        """An episode states what its store disputes with another."""
+        whole = self.joining.episode(self._ranks[number], metadata)
+        return metadata if whole is metadata else deepcopy(whole)
 
     def _filled(self) -> Parts:
         """The parts whose store has had a step. There is at least one."""
@@ -274,6 +293,13 @@ def require_same_fields(parts: Iterable[StorePopulation]) -> None:
                     f"the stores' schemas differ: field {name!r} is {a} in "
                     f"{known[0].store.backend.url}, and {b} in {part.store.backend.url}"
                 )
+
+
+def require_same_elements(parts: Iterable[StorePopulation]) -> None:
+    known = [part for part in parts if part.state.schema]
+    if len(known) > 1:
+        facts = [stored_facts(part.state, part.store.backend.url) for part in known]
+        require_same_order(facts, known[0].schema.fields, "fields= can leave it out")
 
 
 def _layout(fields: dict[str, Field]) -> dict[str, object]:

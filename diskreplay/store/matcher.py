@@ -38,7 +38,8 @@ class Matcher:
         is_mutable = any(
             state.known_fields[name].mutable for key in keys for name in own.get(key, ())
         )
-        basis = state.schema, state.edits * is_mutable
+        shared = [state.metadata.get(key) for key in sorted(keys)]
+        basis = state.schema, state.edits * is_mutable, shared
         tags, retagged = state.episode_metadata.changes_since(self._tags)
         if basis != self._basis or retagged is None:
             self._matches, due = _NONE, np.append(index.episode_records()["id"], _open(state))
@@ -96,6 +97,9 @@ class Matcher:
                 own = self._own_values(condition.key, records[untagged])
                 for row, value in zip(untagged, own, strict=True):
                     values[row] = value
+            elif untagged and condition.key in state.metadata:
+                shared = state.metadata[condition.key]
+                values = [shared if value is _MISSING else value for value in values]
             records = records[
                 np.array([v is not _MISSING and condition.holds(v) for v in values], bool)
             ]
@@ -146,7 +150,7 @@ def doubt_about(states: list[State], conditions: Conditions) -> str | None:
     """A warning, if a key is unknown. It matches nothing, which would look like an answer."""
     wanted, known = {each.key for each in conditions}, dict[str, None]()
     for state in states:
-        known |= dict.fromkeys(own_keys(state))
+        known |= dict.fromkeys([*own_keys(state), *state.metadata])
         for metadata in () if wanted <= known.keys() else state.episode_metadata.values():
             known |= dict.fromkeys(metadata if isinstance(metadata, dict) else ())
             if wanted <= known.keys():

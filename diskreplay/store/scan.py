@@ -9,6 +9,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.conditions import Conditions
+from diskreplay.facts import Facts
 from diskreplay.index import records as r
 from diskreplay.index.index import Index
 from diskreplay.options import Request
@@ -69,7 +70,7 @@ class Scan:
         self.commit, self.size, self.sampler = state.digest, len(state.index), state.config.sampler
         self.schema: Schema | None = state.schema
         self.known_fields, self.checkpoints = dict(state.known_fields), dict(state.checkpoints)
-        self.dataset_metadata = dataset_metadata(state)
+        self._dataset_metadata = dataset_metadata(state)
 
     @cached_property
     def episodes(self) -> Array:
@@ -88,6 +89,14 @@ class Scan:
             return records
 
         return self._store.run(listing)
+
+    @cached_property
+    def facts(self) -> Facts:
+        return Facts(
+            self._dataset_metadata,
+            lambda: map(self.metadata, self.episodes["id"].tolist()),
+            self.url,
+        )
 
     def __enter__(self) -> Self:
         return self

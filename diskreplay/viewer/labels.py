@@ -1,16 +1,15 @@
 """The words on the page: names of episodes, tags, metadata, types, and names of joints."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 from diskreplay import conditions
 from diskreplay.errors import UsageError
+from diskreplay.facts import DATASET_KEYS
 from diskreplay.schema.field import Field, is_text
-from diskreplay.store.tags import DATASET_KEYS
 from diskreplay.viewer.numbers import Report
 
 _MAX_CHARACTERS = 20_000
@@ -39,16 +38,6 @@ def metadata_lines(metadata: Any) -> str:
     return "" if metadata is None else cut(_text(metadata))
 
 
-def element_names(metadata: Mapping[str, Any], field: str) -> list[str]:
-    """What a LeRobot dataset calls the elements of a field, if the store's metadata says."""
-    wanted = "obs/state" if field == "obs" else field.replace(".", "/")
-    with suppress(KeyError, TypeError, AttributeError):  # Metadata may hold anything.
-        for key, feature in metadata["dataset"]["features"].items():
-            if re.sub(r"^observation\b", "obs", key).replace(".", "/") in (wanted, field):
-                return list(_names_in(feature["names"]))
-    return []
-
-
 def cut(text: str) -> str:
     extra = len(text) - _MAX_CHARACTERS
     return text if extra <= 0 else f"{text[:_MAX_CHARACTERS]}… ({extra:,} more characters)"
@@ -72,15 +61,6 @@ def _finding(key: str, sign: str, value: Any) -> str | None:
             if (condition.key, condition.value) == (key, value):
                 return text
     return None
-
-
-def _names_in(names: Any) -> Iterator[str]:
-    """Datasets give a list, a list of lists, lists under keys, or each name's position."""
-    if isinstance(names, dict):
-        are_positions = all(isinstance(value, int) for value in names.values())
-        names = sorted(names, key=names.__getitem__) if are_positions else list(names.values())
-    for name in names:
-        yield from [name] if isinstance(name, str) else _names_in(name)
 
 
 def _text(value: Any) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.facts import Facts
 from diskreplay.schema.field import Field, is_lossy, is_text, item_bytes, varies
 from diskreplay.store.tags import dataset_metadata
 from diskreplay.view import store_of
@@ -32,7 +33,9 @@ class Playback:
     def __init__(self, store: Tracker, episode_id: int, with_final: bool) -> None:
         self.timeline = Timeline(store.reader, episode_id, with_final)
         self._schema, self._ids = self.timeline.schema, self.timeline.ids
-        self._dataset = store_of(store.reader).run(dataset_metadata)
+        self._facts = store_of(store.reader).run(
+            lambda state: Facts(dataset_metadata(state), [state.metadata_of(episode_id)].copy)
+        )
         self._cameras: dict[str, Camera] = {}
         self.ref = labels.reference(store.name, episode_id)
         self.key = f"{self.ref}:{with_final:d}:{self._ids[0]}:{len(self._ids)}"
@@ -116,8 +119,8 @@ class Playback:
     def _line_names(self, name: str, first: int) -> list[str]:
         """The elements' own names if they have any, and otherwise their indexes."""
         field = self._field(name, "plot")
-        names, lines = labels.element_names(self._dataset, name), slice(first, first + plots.LINES)
-        if len(names) == _size(field):
+        names, lines = self._facts.names(name, field), slice(first, first + plots.LINES)
+        if names:
             return names[lines]
         indexes = (np.unravel_index(line, field.shape) for line in range(_size(field))[lines])
         return [",".join(map(str, index)) for index in indexes]

@@ -179,7 +179,8 @@ def test_merge_takes_the_fields_that_agree_and_the_widest_floats(run, tmp_path):
     )
     assert run("merge", *days, tmp_path / "all", "--fields", "x").status == 0
     with dr.open(tmp_path / "all", "r") as buffer:
-        assert buffer.metadata == {"robot": "monday", "monday": True, "tuesday": True}
+        assert buffer.metadata == {"monday": True, "tuesday": True}
+        assert [each.metadata["robot"] for each in buffer.episodes] == ["monday", "tuesday"]
         assert buffer.get(buffer.ids())["x"].tolist() == [float(np.float32(0.1))] * 3 + [0.1] * 3
 
 

@@ -66,9 +66,10 @@ def tagged(tmp_path):
     return tmp_path / "tagged"
 
 
-def test_the_stores_metadata_comes_first(tagged, tmp_path):
-    report = export_dataset(tagged, tmp_path / "out", "lerobot")
-    assert meta(tmp_path / "out", "info")["fps"] == 10 and mentions(report, "5 frames a second")
+def test_the_stores_metadata_speaks_for_episodes_that_have_none(tagged, tmp_path):
+    with pytest.raises(dr.UsageError, match=r"differ in fps \(5, 10\)"):
+        export_dataset(tagged, tmp_path / "out", "lerobot")
+    export_dataset(tagged, tmp_path / "out", "lerobot", fps=10)
     assert tasks_of(tmp_path / "out") == ["push"] * 5 + ["stack"]
     export_dataset(tagged, tmp_path / "a-v0", "minari")
     assert json.loads((tmp_path / "a-v0/data/metadata.json").read_text())["author"] == "the lab"
@@ -81,11 +82,12 @@ def test_an_import_adds_to_a_stores_metadata_in_its_one_commit(tagged, tmp_path,
         buffer.update_metadata({"fps": 50})
     commits = [newest_commit(path)]
     for _ in range(2):  # The second has nothing to add to the metadata.
-        assert mentions(import_dataset(tmp_path / "out", path), "keeps the fps")
+        assert mentions(import_dataset(tmp_path / "out", path), "differ in fps")
         commits.append(newest_commit(path))
     assert commits[1] - commits[0] == commits[2] - commits[1] > 0
     with dr.open(path, "r") as buffer:
-        assert buffer.metadata == {"fps": 50, "task": "push", "author": "the lab"}
+        assert buffer.metadata == {"task": "push", "author": "the lab"}
+        assert [each.metadata["fps"] for each in buffer.episodes] == [50, 10, 10, 5, 10, 10, 5]
 
 
 def test_collect_describes_the_environment_in_the_stores_metadata(path):

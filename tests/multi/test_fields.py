@@ -38,7 +38,7 @@ def both(request, days):
     return dr.mix([first, second], fields=CHOSEN)
 
 
-def test_metadata_is_merged_and_the_first_store_wins(days):
+def test_metadata_is_merged_and_what_is_disputed_goes_to_the_episodes(days):
     for url, metadata in zip(
         days, [{"fps": 30, "arms": [1]}, {"fps": 50, "lab": "b"}], strict=True
     ):
@@ -47,11 +47,16 @@ def test_metadata_is_merged_and_the_first_store_wins(days):
     with dr.open_many(days, fields=CHOSEN) as many, dr.open(days[1]) as writer:
         mixed = dr.mix([writer, many], fields=CHOSEN)
         mixed.metadata["arms"].append(2)
-        assert many.metadata == many.view(last=1).metadata == {"fps": 30, "arms": [1], "lab": "b"}
-        assert mixed.metadata == mixed.view(last=2).metadata == many.metadata | {"fps": 50}
+        assert many.metadata == many.view(last=1).metadata == {"arms": [1], "lab": "b"}
+        assert mixed.metadata == mixed.view(last=2).metadata == many.metadata
+        table = many.episodes.table()
+        rates = [30 if store == str(days[0]) else 50 for store in table["store"]]
+        assert [each["fps"] for each in table["metadata"]] == rates
+        assert [each.metadata["fps"] for each in many.episodes] == rates
+        assert many.episodes.find("fps=50").tolist() == table["id"][np.equal(rates, 50)].tolist()
         writer.update_metadata({"lab": None})
         many.refresh()
-        assert many.metadata == {"fps": 30, "arms": [1]}
+        assert many.metadata == {"arms": [1]}
 
 
 def test_names_and_offsets_may_come_from_iterators(days):

@@ -97,12 +97,13 @@ class Clip:
 class VideoWriter:
     """An H.264 file with a key frame every other frame, so that seeking is quick."""
 
-    def __init__(self, path: Path, height: int, width: int, fps: int) -> None:
+    def __init__(self, path: Path, height: int, width: int, fps: float) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._video = _av().open(str(path), "w", format=_FORMAT)
-        self._stream = self._video.add_stream("libx264", fps, options={"crf": "18", "g": "2"})
+        rate = Fraction(fps).limit_denominator(1001)
+        self._stream = self._video.add_stream("libx264", rate, options={"crf": "18", "g": "2"})
         self._stream.height, self._stream.width, self._stream.pix_fmt = height, width, "yuv420p"
-        self._tick, self.frames = Fraction(1, fps), 0
+        self._tick, self.frames = 1 / rate, 0
 
     def add(self, images: Array) -> None:
         for image in images:

@@ -9,21 +9,24 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace as with_changes
 from typing import Any, NamedTuple
 
+from diskreplay import facts
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, SchemaError, StorageError, UsageError
 from diskreplay.sampling.reading import Fields
 from diskreplay.schema import changes
 from diskreplay.schema.field import Field, is_lossy
+from diskreplay.schema.nesting import is_under
 from diskreplay.schema.schema import Schema, usual_field
 from diskreplay.storage import labels
 from diskreplay.storage.catalog import Segment
 from diskreplay.storage.segment import FieldRows, SegmentWriter, label_upload
 from diskreplay.storage.spool import Spool
 from diskreplay.store import headers
-from diskreplay.store.editing import edits
+from diskreplay.store.editing import edits, tags
 from diskreplay.store.editing.backfill import Backfill, Function
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
+from diskreplay.store.tags import dataset_metadata
 
 
 class _NewField(NamedTuple):
@@ -111,7 +114,18 @@ def edit_fields(
             state.require_schema(), _used_homes(store, state), drops, renames, constants
         )
         headers.require_room(state, schema, _homes_with(store, state, schema))
-        _adopt(store, schema, Backfill(store, state, "the edit"), _NewField())
+        moves = _moves(state.require_schema(), drops, renames)
+        _adopt(store, schema, Backfill(store, state, "the edit"), _NewField(), moves)
+
+
+def _moves(schema: Schema, drops: list[str], renames: Mapping[str, str]) -> dict[str, str | None]:
+    """The new name of each field that gets one, and None for each that goes."""
+    names: dict[str, str | None] = {name: name for name in schema.fields}
+    for old, new in [*dict.fromkeys(drops).items(), *renames.items()]:
+        for first, name in names.items():
+            if name and is_under(name, old):
+                names[first] = new and new + name[len(old) :]
+    return {old: new for old, new in names.items() if old != new}
 
 
 def planned(
@@ -187,11 +201,18 @@ def _homes_with(store: Store, state: State, schema: Schema) -> dict[str, Field]:
     return _used_homes(store, state) | schema.by_home()
 
 
-def _adopt(store: Store, schema: Schema, steps: Backfill, new: _NewField) -> None:
+def _adopt(
+    store: Store,
+    schema: Schema,
+    steps: Backfill,
+    new: _NewField,
+    moves: Mapping[str, str | None] | None = None,
+) -> None:
     """Switch to a schema, all at once, and commit."""
     writer = store.require_writer()
     with edits.committing(store), store.changing() as state:
         steps.require_unchanged()
+        restated = _described_after(state, moves) if moves else None
         homes, tables = _homes_with(store, state, schema), state.index.mutable_tables(schema)
         if new.values is not None:
             steps.fill(tables[new.name], new.values)
@@ -201,6 +222,18 @@ def _adopt(store: Store, schema: Schema, steps: Backfill, new: _NewField) -> Non
         writer.change_schema(schema, tables)
         if writer.blocks and new.block_sizes:
             writer.blocks.charge(new.block_sizes)
+        if restated:
+            tags.restate(state, *restated)
+
+
+def _described_after(
+    state: State, moves: Mapping[str, str | None]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The metadata of the store and of some episodes, as what describes a field follows it."""
+    before = dataset_metadata(state)
+    after = facts.following(before, moves)
+    episodes = tags.changed_episodes(state, lambda _, own: facts.following(own, moves))
+    return dict(state.metadata) if after is before else after, episodes
 
 
 def _write_shards(

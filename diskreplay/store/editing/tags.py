@@ -1,6 +1,6 @@
 """Changing the metadata of a store and of its episodes. Each edit is one commit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,9 @@ import numpy as np
 from diskreplay import checks
 from diskreplay.errors import UsageError
 from diskreplay.store.editing.edits import committing, require_episodes
+from diskreplay.store.state import State
 from diskreplay.store.store import Store
+from diskreplay.store.tags import episode_metadata
 
 
 def update_metadata(store: Store, changes: Any) -> None:
@@ -27,6 +29,22 @@ def update_episodes(store: Store, ids: Any, changes: Any) -> None:
         merged = {key: _merged(key, known.get(key, {}), changes) for key in keys}
         with store.changing():
             state.episode_metadata.update(merged)
+
+
+def changed_episodes(
+    state: State, change: Callable[[int, Any], Any], first: int = 0
+) -> dict[str, Any]:
+    """What `change` makes of the id and metadata of each episode from `first` on, if it is new."""
+    changes = ((key, old, change(key, old)) for key, old in episode_metadata(state, first))
+    return {str(key): new for key, old, new in changes if new != old}
+
+
+def restate(state: State, metadata: Mapping[str, Any], episodes: Mapping[str, Any]) -> None:
+    """Replace the store's metadata and some episodes', as a part of a larger change."""
+    for key in [*state.metadata, *metadata]:
+        if state.metadata.get(key) != metadata.get(key):
+            state.metadata[key] = metadata.get(key)
+    state.episode_metadata.update(episodes)
 
 
 def _checked(changes: Any) -> dict[str, Any]:
