@@ -182,14 +182,14 @@ def test_scalars_and_small_extras_become_metadata(tmp_path, path):
     assert "dataset" not in episodes[0].metadata
 
 
-def test_a_second_datasets_facts_stay_with_its_first_episode(tmp_path, path):
+def test_the_facts_that_datasets_dispute_go_to_their_episodes(tmp_path, path):
     for version in (1, 2, 1):
         source = write_hdf5(tmp_path / f"{version}.h5", flat_columns() | {"version": version})
         import_dataset(source, path)
     with dr.open(path, "r") as buffer:
-        assert buffer.metadata["dataset"] == {"version": 1}
-        facts = [(each.metadata or {}).get("dataset") for each in buffer.episodes]
-    assert list(filter(None, facts)) == [facts[len(facts) // 3]] == [{"version": 2}]
+        assert buffer.metadata == {}
+        versions = [each.metadata["dataset"]["version"] for each in buffer.episodes]
+    assert versions == [1, 1, 1, 2, 2, 2, 1, 1, 1]
 
 
 def test_a_folder_of_npz_episodes_is_read_in_order_with_final_observations(tmp_path, path):
