@@ -21,6 +21,7 @@ from diskreplay.storage.log import Log
 from diskreplay.store.frozen import Frozen
 from diskreplay.store.population import StorePopulation
 from diskreplay.store.recovery import open_store
+from diskreplay.store.tags import dataset_metadata
 
 # Catching up unasked takes at most about this share of the time.
 _REFRESH_SHARE = 0.1
@@ -205,7 +206,7 @@ class Members:
         if not arrivals:
             return
         parts = list((self._by_url | arrivals).values())
-        Projection(self.fields, parts)  # Refuses stores whose fields differ.
+        Projection(self.fields, parts).checked()  # Refuses stores whose fields differ.
         self.sampler = self.sampler or _common_sampler(parts)
         self._number(arrivals)
         for part in arrivals.values():
@@ -225,6 +226,7 @@ class Members:
                 if Log(open_backend(url, self._options["storage_options"])).newest() is None:
                     break
             else:
+                store.run(dataset_metadata)  # Loads it while other stores are opening.
                 with store.reading() as state:
                     return StorePopulation(store, state)
         return None

@@ -136,7 +136,7 @@ class Mix(StoreSet["Mix"]):
         mixture.shuffle = self._shuffle
         schemas: list[object] = [p.state.schema and p.schema for p in mixture.parts.values()]
         if schemas != self._schemas or not self._projection:
-            self._projection = Projection(self._chosen, mixture.parts.values())
+            self._projection = Projection(self._chosen, mixture.parts.values()).checked()
             self._schemas = schemas
         return attempt(_projected(mixture, self._projection) if self._chosen else mixture, call)
 

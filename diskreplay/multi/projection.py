@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -28,7 +28,12 @@ class Projection:
             widest = _widest(chosen.values())
             self._schemas = {old: _narrowed(old, new, widest) for old, new in chosen.items()}
         require_same_fields(map(self.of, known))
-        require_same_elements(map(self.of, known))
+        self._known = known
+
+    def checked(self) -> Self:
+        """Refuses stores that name elements in different orders. It is too slow for each change."""
+        require_same_elements(map(self.of, self._known))
+        return self
 
     def of(self, part: StorePopulation) -> StorePopulation:
         is_changed = self._schemas and part.state.schema
