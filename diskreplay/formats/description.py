@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from diskreplay import facts
+from diskreplay import checks, facts
 from diskreplay.buffer import Buffer
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording, gather_facts
@@ -70,7 +70,8 @@ class Description:
 
     def _metadata(self) -> dict[str, Any]:
         given = self._job.metadata if self._job.has_metadata else self._gathered
-        return self._by_field({key: value for key, value in given.items() if value is not None})
+        given = {key: value for key, value in given.items() if value is not None}
+        return self._by_field(checks.json_value("metadata", given))
 
     def _by_field(self, metadata: Any) -> Any:
         """What describes a column follows it through `--map` and `--exclude`."""

@@ -10,7 +10,7 @@ import pytest
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
 from tests.formats.support import episodes_of
-from tests.support import need
+from tests.support import dataset, need
 
 ANGLES = {"elbow": 1.0, "gripper": 2.0, "wrist": 3.0}
 
@@ -124,6 +124,14 @@ def test_rates_that_differ_go_to_the_episodes_and_must_be_chosen_between(run, tm
     assert run("export", tmp_path / "ab", tmp_path / "o", "--format", "lerobot").refused("--fps")
 
 
+def test_a_dataset_does_not_dispute_its_own_facts(path):
+    for _ in range(2):
+        import_dataset(dataset("lerobot-v2-gr00t"), path, exclude="obs/images")
+    with dr.open(path, "r") as buffer:
+        assert buffer.metadata["dataset"]["tasks"]["1"] == "valid"
+        assert not any("dataset" in each for each in buffer.episodes.table()["metadata"])
+
+
 def test_a_stores_rate_corrects_what_all_its_episodes_say(run, tmp_path):
     wrong, right = rig(tmp_path / "a", fps=15), rig(tmp_path / "b", fps=15)
     with dr.open(wrong) as buffer:
@@ -155,10 +163,10 @@ def test_every_layout_of_a_camera_is_an_image_at_any_rate(path, tmp_path, shape)
     frames = np.random.default_rng(0).integers(0, 256, (3, *shape), np.uint8)
     with dr.open(path) as buffer:
         buffer.add_episode({"obs": {"eye": frames}, "action": [0.0] * 3}, metadata={"fps": 29.97})
-    dataset = lerobot_dataset(path, delta_timestamps={"observation.eye": [0, 1 / 29.97]})
+    items = lerobot_dataset(path, delta_timestamps={"observation.eye": [0, 1 / 29.97]})
     expected = np.broadcast_to(frames.reshape(3, -1, 16, 18), (3, 3, 16, 18)) / np.float32(255)
-    assert np.array_equal(dataset[1]["observation.eye"], expected[1:])
-    assert dataset.meta.stats["observation.eye"]["max"].shape == (3, 1, 1)
+    assert np.array_equal(items[1]["observation.eye"], expected[1:])
+    assert items.meta.stats["observation.eye"]["max"].shape == (3, 1, 1)
     info, _ = exported(path, tmp_path / "out")
     assert (info["fps"], info["features"]["observation.eye"]["shape"]) == (29.97, [16, 18, 3])
     import_dataset(tmp_path / "out", tmp_path / "back")
