@@ -14,8 +14,11 @@ from diskreplay.backends.registry import open_backend
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.errors import Error, UsageError
+from diskreplay.schema.schema import Schema
 from diskreplay.scratch import fresh_name, scratch_folder
 from diskreplay.storage.log import Log
+from diskreplay.store.overview import require_no_writer
+from diskreplay.store.scan import Scan
 from diskreplay.urls import absolute_url, shown_url
 from diskreplay.view import store_of
 
@@ -97,6 +100,19 @@ def adding(
 
 
 @contextmanager
+def adding_as_planned(planned: Scan, schema: Schema) -> Iterator[Buffer]:
+    """As `adding`, for a store that must be as it was scanned. One with no fields takes these."""
+    options = {} if planned.known_fields else {"schema": schema.fields}
+    changed = UsageError(f"{planned.url} has changed meanwhile; nothing was done, so run it again")
+    if require_no_writer(planned.address) != planned.commit:
+        raise changed
+    with _writer(planned.address, "a", None, **options) as buffer:
+        if store_of(buffer).counters()["added"] != planned.added:
+            raise changed
+        yield buffer
+
+
+@contextmanager
 def existing(
     store: Any, compression: Any, storage_options: Mapping[str, Any] | None
 ) -> Iterator[Buffer | None]:
@@ -111,7 +127,7 @@ def existing(
 @contextmanager
 def new_stores(urls: Sequence[str], sources: Sequence[str]) -> Iterator[list[Destination]]:
     """Empty places for stores that are made from `sources`. All of them come to be, or none."""
-    _require_apart([_real(url) for url in urls], [_real(url) for url in sources])
+    require_apart(urls, sources)
     for backend in map(open_backend, urls):
         if not backend.is_empty(but=""):
             what = "already a store" if Log(backend).numbers() else "not empty"
@@ -182,9 +198,10 @@ def _real(url: str) -> str:
     return shown_url(url) if "://" in url else os.path.realpath(url)
 
 
-def _require_apart(urls: list[str], sources: list[str]) -> None:
+def require_apart(urls: Sequence[str], sources: Sequence[str]) -> None:
+    urls, sources = list(map(_real, urls)), list(map(_real, sources))
     for inner, outer in [*permutations(urls, 2), *((u, s) for u in urls for s in sources)]:
         if inner == outer:
-            raise UsageError(f"{inner} is named twice; each new store needs a place of its own")
+            raise UsageError(f"{inner} is named twice; each store needs a place of its own")
         if inner.startswith(outer + "/"):
             raise UsageError(f"{inner} lies inside the store {outer}; name a place outside it")

@@ -22,7 +22,7 @@ _INTERRUPTED = 130
 _ORDER = (
     *("collect", "import", "info", "episodes", "show", "stats", "view", "render", "verify"),
     *("repair", "tag", "trim", "fields", "copy", "merge", "split", "rewrite"),
-    *("delete", "compact", "checkpoints", "export"),
+    *("delete", "compact", "checkpoints", "diff", "export"),
 )
 
 

@@ -99,12 +99,15 @@ def fields(
         ),
     ] = None,
     yes: YesFlag = False,
+    checkpoint: terminal.CheckpointOption = None,
 ) -> None:
     """List, drop, rename or add fields.
 
     Fields are dropped first, then renamed, then added. No stored data is rewritten.
     """
     renames, constants = pairs_of("--rename", rename), pairs_of("--add", add)
+    if checkpoint is not None and (drop or renames or constants):
+        raise typer.BadParameter("a checkpoint cannot be edited", param_hint="--checkpoint")
 
     from diskreplay.conditions import value_of
     from diskreplay.curation import edits
@@ -114,6 +117,6 @@ def fields(
         values = {name: value_of(text) for name, text in constants.items()}
         confirm = partial(terminal.confirm, yes=yes)
         edits.change_fields(store, terminal.items_of(drop), renames, values, confirm)
-    found = describe(store)["fields"].items()
+    found = describe(store, checkpoint)["fields"].items()
     rows = [(name, about["dtype"], terminal.shape_text(about["shape"])) for name, about in found]
     terminal.print_table(("field", "dtype", "shape"), rows)

@@ -67,6 +67,7 @@ def episodes(
     ] = False,
     as_json: JsonFlag = False,
     episodes: EpisodesOption = None,
+    checkpoint: terminal.CheckpointOption = None,
 ) -> None:
     """List, sort and filter episodes.
 
@@ -82,7 +83,7 @@ def episodes(
     bounds = (min_length, max_length), (min_return, max_return)
     wanted = Filter(ended or (), stream or (), *bounds, selection)
     limit = _TABLE_ROWS if limit is None and not (as_json or ids) else limit or None
-    with Scan(store) as source:
+    with Scan(store, checkpoint) as source:
         rows, matching = list_episodes(source, wanted, sort, reverse, limit)
     if as_json:
         terminal.print_json(rows)

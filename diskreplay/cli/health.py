@@ -1,7 +1,6 @@
 """`diskreplay verify` and `repair`."""
 
 import sys
-from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +15,8 @@ from diskreplay.cli.terminal import (
     YesFlag,
     byte_count,
     counted,
+    episodes_text,
+    ranges_text,
     say,
 )
 from diskreplay.errors import UsageError
@@ -26,19 +27,25 @@ def register(app: typer.Typer) -> None:
         app.command()(command)
 
 
-def verify(stores: StoresArgument, as_json: JsonFlag = False) -> None:
+def verify(
+    stores: StoresArgument, as_json: JsonFlag = False, checkpoint: terminal.CheckpointOption = None
+) -> None:
     """Check a store for damage.
 
     Checks every checksum, and checks the index against the data. If a file is damaged, it names the
     file and its episodes, and exits with status 1. It changes nothing, and can run beside a writer.
+    Every checkpoint is checked, so --checkpoint only adds that this one must exist.
     """
     from diskreplay import health
     from diskreplay.multi import find_stores
+    from diskreplay.store.overview import describe
 
     reports = []
     for url in find_stores(stores):
         with terminal.progress(f"Verifying {terminal.shown(url)}") as show:
             reports.append(health.verify(url, progress=_in_megabytes(show)))
+        if checkpoint is not None and reports[-1].ok:
+            describe(url, checkpoint)
         if not as_json:
             _say(_findings(reports[-1]))
             _say(_costs(reports[-1], "`diskreplay repair` would keep", "would be lost"))
@@ -87,7 +94,7 @@ def _findings(report: Any) -> list[str]:
     for fault in report.faults:
         lines.append(f"  {fault.object} {fault.problem}")
         if fault.episodes:
-            lines.append(f"    holds {_episodes(fault.episodes)}")
+            lines.append(f"    holds {episodes_text(fault.episodes)}")
     return lines
 
 
@@ -104,22 +111,8 @@ def _costs(report: Any, kept: str, lost: str) -> list[str]:
 
 
 def _loss(loss: Any) -> list[str]:
-    lines = [f"  ids {_ranges(loss.ids)}"] if loss.ids else []
-    return lines + ([f"  in {_episodes(loss.episodes)}"] if loss.episodes else [])
-
-
-def _episodes(ids: Collection[int]) -> str:
-    runs: list[list[int]] = []
-    for each in sorted(ids):
-        if runs and runs[-1][1] == each - 1:
-            runs[-1][1] = each
-        else:
-            runs.append([each, each])
-    return f"episode{'s' * (len(ids) > 1)} {_ranges(runs)}"
-
-
-def _ranges(runs: list[list[int]]) -> str:
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    lines = [f"  ids {ranges_text(loss.ids)}"] if loss.ids else []
+    return lines + ([f"  in {episodes_text(loss.episodes)}"] if loss.episodes else [])
 
 
 def _say(lines: list[str]) -> None:

@@ -24,7 +24,9 @@ def register(app: typer.Typer) -> None:
     app.command()(info)
 
 
-def info(stores: StoresArgument, as_json: JsonFlag = False) -> None:
+def info(
+    stores: StoresArgument, as_json: JsonFlag = False, checkpoint: terminal.CheckpointOption = None
+) -> None:
     """Summarize one store or several.
 
     Prints the counts, fields, sizes, compression, checkpoints and writer, as of the last commit.
@@ -35,7 +37,11 @@ def info(stores: StoresArgument, as_json: JsonFlag = False) -> None:
 
     urls = find_stores(stores)
     is_one = urls == [absolute_url(store) for store in stores] and len(urls) == 1
-    report = overview.describe(urls[0]) if is_one else overview.describe_all(urls)
+    report = (
+        overview.describe(urls[0], checkpoint)
+        if is_one
+        else overview.describe_all(urls, checkpoint)
+    )
     if as_json:
         terminal.print_json(report)
     elif is_one:

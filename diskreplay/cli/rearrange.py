@@ -1,4 +1,4 @@
-"""`diskreplay copy`, `merge`, `split` and `rewrite`: they make new stores, and change none."""
+"""`diskreplay copy`, `merge`, `split` and `rewrite`: they never change their sources."""
 
 import re
 from typing import Annotated, Any
@@ -7,6 +7,7 @@ import typer
 
 from diskreplay.cli.compression import CompressionOption, chosen_codecs
 from diskreplay.cli.terminal import (
+    CheckpointOption,
     EpisodesOption,
     FieldsOption,
     StoreArgument,
@@ -29,39 +30,77 @@ NewStore = Annotated[
 ]
 
 
+def _destination(flag: str) -> Any:
+    return typer.Argument(
+        metavar="DEST", help=f"A path or URL. Without {flag}, a new or empty one."
+    )
+
+
 def register(app: typer.Typer) -> None:
     for command in (copy, merge, split, rewrite):
         app.command()(command)
 
 
-def copy(store: StoreArgument, dest: NewStore) -> None:
+def copy(
+    store: StoreArgument,
+    dest: Annotated[str, _destination("--update")],
+    update: Annotated[
+        bool,
+        typer.Option(
+            "--update", help="Bring an earlier copy up to date, moving only what it lacks."
+        ),
+    ] = False,
+    checkpoint: CheckpointOption = None,
+) -> None:
     """Copy a store exactly, also to or from a bucket.
 
     The copy has the same ids, priorities, random state, checkpoints and connector state. Every
     checksum is verified on the way. If a writer is running, the copy is the store as of one commit.
     """
-    from diskreplay.curation import regroup
+    if update and checkpoint is not None:
+        raise typer.BadParameter("an update brings every checkpoint", param_hint="--checkpoint")
+
+    from diskreplay.curation import copying
 
     with stopping_on_terminate(), progress("copying") as report:
-        regroup.copy(store, dest, report)
-    _report(dest)
+        if update:
+            moved = copying.update(store, dest, report)
+        else:
+            copying.copy(store, dest, report, checkpoint)
+    if update:
+        say(
+            f"Updated {shown(dest)}: moved {counted(moved.files, 'file')}, {byte_count(moved.size)}"
+        )
+    else:
+        _report(dest)
 
 
 def merge(
     stores: StoresArgument,
-    dest: NewStore,
+    dest: Annotated[str, _destination("--append")],
     fields: FieldsOption = None,
+    append: Annotated[
+        bool,
+        typer.Option(
+            "--append", help="Add to an existing store the episodes that no merge has brought it."
+        ),
+    ] = False,
+    checkpoint: CheckpointOption = None,
 ) -> None:
-    """Combine the episodes of several stores in a new one.
+    """Combine the episodes of several stores in one.
 
     The stores must have the same fields. With --fields, only the named ones must agree. Episode
     endings, metadata and priorities are kept, and steps get new ids.
     """
-    from diskreplay.curation import regroup
+    from diskreplay.curation import appending, regroup
     from diskreplay.multi import find_stores
 
     with stopping_on_terminate(), progress("merging") as report:
-        regroup.merge(find_stores(stores), dest, items_of(fields) or None, report)
+        arguments = find_stores(stores), dest, items_of(fields) or None, report, checkpoint
+        if append:
+            _report_appended(dest, appending.append(*arguments))
+            return
+        regroup.merge(*arguments)
     _report(dest)
 
 
@@ -81,6 +120,7 @@ def split(
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seed the choice of episodes.")] = 0,
     episodes: EpisodesOption = None,
     where: WhereOption = None,
+    checkpoint: CheckpointOption = None,
 ) -> None:
     """Split a store's episodes at random among new stores.
 
@@ -92,7 +132,7 @@ def split(
     from diskreplay.curation import regroup
 
     with stopping_on_terminate(), progress("splitting") as report:
-        regroup.split(store, dests, chosen, shares, seed, report)
+        regroup.split(store, dests, chosen, shares, seed, report, checkpoint)
     for dest in dests:
         _report(dest)
 
@@ -127,6 +167,7 @@ def rewrite(
             "and the last step of any other episode is dropped.",
         ),
     ] = False,
+    checkpoint: CheckpointOption = None,
 ) -> None:
     """Copy a store with other fields, dtypes, sizes or codecs.
 
@@ -143,7 +184,9 @@ def rewrite(
     orders = {name: items_of([text]) for name, text in pairs_of("--reorder", reorder).items()}
     changes = items_of(fields) or None, pairs_of("--cast", cast), sizes, Rules.checked(codecs)
     with stopping_on_terminate(), progress("rewriting") as report:
-        regroup.rewrite(store, dest, chosen, Conversion(*changes, orders, derive_next_obs), report)
+        regroup.rewrite(
+            store, dest, chosen, Conversion(*changes, orders, derive_next_obs), report, checkpoint
+        )
     _report(dest)
 
 
@@ -166,6 +209,16 @@ def _shares(fractions: str | None, parts: int) -> list[Any]:
             param_hint="--fractions",
         )
     return list(map(Fraction, texts))
+
+
+def _report_appended(url: str, outcomes: list[Any]) -> None:
+    episodes, steps = sum(each.added for each in outcomes), sum(each.steps for each in outcomes)
+    say(f"Appended {counted(episodes, 'episode')}, {counted(steps, 'step')}, to {shown(url)}")
+    if skipped := sum(each.skipped for each in outcomes):
+        say(f"Skipped {counted(skipped, 'episode')} that it has had before")
+    for each in outcomes:
+        if each.open:
+            say(f"Left out {counted(each.open, 'open episode')} of {each.url}")
 
 
 def _report(url: str) -> None:

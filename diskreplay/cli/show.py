@@ -43,6 +43,7 @@ def show(
         ),
     ] = None,
     as_json: JsonFlag = False,
+    checkpoint: terminal.CheckpointOption = None,
 ) -> None:
     """Print steps, chosen by id, episode or priority.
 
@@ -56,7 +57,7 @@ def show(
     from diskreplay.curation import steps
     from diskreplay.store.scan import Scan
 
-    with Scan(store) as source:
+    with Scan(store, checkpoint) as source:
         if step_ranges:
             picked = steps.by_id(source, step_ranges)
         elif episode_ranges:

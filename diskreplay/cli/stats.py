@@ -41,6 +41,7 @@ def stats(
             help="Print a row, with quantiles, for each vector element or image channel.",
         ),
     ] = False,
+    checkpoint: terminal.CheckpointOption = None,
 ) -> None:
     """Print statistics of the fields, and histograms.
 
@@ -52,7 +53,7 @@ def stats(
     from diskreplay.curation.statistics import statistics
     from diskreplay.store.scan import Scan
 
-    with Scan(store) as source, terminal.progress("reading") as report:
+    with Scan(store, checkpoint) as source, terminal.progress("reading") as report:
         result = statistics(source, selection, terminal.items_of(fields) or None, bins, report)
     if not elements:
         del result["elements"]

@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,6 +27,11 @@ YesFlag = Annotated[bool, typer.Option("--yes", help="Do not ask for confirmatio
 FieldsOption = Annotated[
     list[str] | None,
     typer.Option("--fields", metavar="NAMES", help="Use only these fields, separated by commas."),
+]
+
+CheckpointOption = Annotated[
+    str | None,
+    typer.Option("--checkpoint", metavar="NAME", help="Read the store as it was at a checkpoint."),
 ]
 
 EpisodesOption = Annotated[
@@ -106,6 +111,20 @@ def shown(url: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def episodes_text(ids: Collection[int]) -> str:
+    runs: list[list[int]] = []
+    for each in sorted(ids):
+        if runs and runs[-1][1] == each - 1:
+            runs[-1][1] = each
+        else:
+            runs.append([each, each])
+    return f"episode{'s' * (len(ids) > 1)} {ranges_text(runs)}"
+
+
+def ranges_text(runs: list[list[int]]) -> str:
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
 def shortened(text: str, most: int) -> str:

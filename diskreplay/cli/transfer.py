@@ -9,6 +9,7 @@ import typer
 
 from diskreplay.cli.compression import CompressionOption, chosen_codecs
 from diskreplay.cli.terminal import (
+    CheckpointOption,
     EpisodesOption,
     JsonFlag,
     StoreArgument,
@@ -178,6 +179,7 @@ def export_command(
     episodes: EpisodesOption = None,
     where: WhereOption = None,
     as_json: JsonFlag = False,
+    checkpoint: CheckpointOption = None,
 ) -> None:
     """Write a store's episodes as a dataset in another format.
 
@@ -190,7 +192,7 @@ def export_command(
     chosen = selection(episodes, where)
     with (
         stopping_on_terminate(),
-        _part_of(store, chosen) as source,
+        _part_of(store, chosen, checkpoint) as source,
         progress("Exporting episodes") as advance,
     ):
         report = export_dataset(
@@ -207,15 +209,15 @@ def export_command(
 
 
 @contextmanager
-def _part_of(store: str, chosen: "Selection") -> Iterator[Any]:
+def _part_of(store: str, chosen: "Selection", checkpoint: str | None) -> Iterator[Any]:
     from diskreplay.formats.exporter import reading
     from diskreplay.store.scan import Scan
 
-    with reading(store, None) as buffer:
+    with reading(store, None, checkpoint) as buffer:
         if not chosen:
             yield buffer
             return
-        with Scan(store) as scan:
+        with Scan(store, checkpoint) as scan:
             ids = chosen.required(scan)["id"]
         buffer.refresh()
         yield buffer.view(episodes=ids)

@@ -31,6 +31,7 @@ def view(
     browser: Annotated[bool, typer.Option(help="Open the page, if there is a desktop.")] = True,
     episodes: terminal.EpisodesOption = None,
     where: terminal.WhereOption = None,
+    checkpoint: terminal.CheckpointOption = None,
 ) -> None:
     """Browse and play episodes in a local web page.
 
@@ -39,9 +40,9 @@ def view(
     """
     from diskreplay.viewer import Viewer
 
-    ids = _episode_ids(stores, terminal.selection(episodes, where).episodes)
+    ids = _episode_ids(stores, terminal.selection(episodes, where).episodes, checkpoint)
     port = _usual_port() if port is None else port
-    with Viewer(stores, port=port, episodes=ids, where=where) as viewer:
+    with Viewer(stores, port=port, episodes=ids, where=where, checkpoint=checkpoint) as viewer:
         _note_absence(stores)
         print(f"Viewing at {viewer.url} (Ctrl+C stops)", flush=True)
         if browser and _has_desktop():
@@ -68,6 +69,7 @@ def render(
     ] = None,
     yes: terminal.YesFlag = False,
     as_json: terminal.JsonFlag = False,
+    checkpoint: terminal.CheckpointOption = None,
 ) -> None:
     """Write an episode as a GIF or an MP4."""
     from diskreplay import viewer
@@ -84,6 +86,7 @@ def render(
             scale=scale,
             overwrite=replaces,
             progress=progress,
+            checkpoint=checkpoint,
         )
     if as_json:
         terminal.print_json(report)
@@ -95,7 +98,7 @@ def render(
         )
 
 
-def _episode_ids(stores: list[str], wanted: Sequence[range]) -> Any:
+def _episode_ids(stores: list[str], wanted: Sequence[range], checkpoint: str | None) -> Any:
     import numpy as np
 
     import diskreplay as dr
@@ -106,7 +109,7 @@ def _episode_ids(stores: list[str], wanted: Sequence[range]) -> Any:
         return None
     known = []
     for url in find_stores(stores):
-        with dr.open(url, "r") as store:
+        with dr.open(url, "r", checkpoint=checkpoint) as store:
             known.append(store.episodes.ids())
     return chosen(np.unique(np.concatenate(known)), wanted, "episode")
 

@@ -1,4 +1,4 @@
-"""Making new stores from old ones: a copy, a merge, a rewrite, or the parts of a split."""
+"""Making new stores from old ones: a merge, a rewrite, or the parts of a split."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -11,7 +11,6 @@ import numpy as np
 
 from diskreplay import facts
 from diskreplay.batch import Array
-from diskreplay.buffer import open as open_store
 from diskreplay.codecs.settings import in_full
 from diskreplay.curation.conversion import Conversion, kept_encoded
 from diskreplay.curation.replayer import Replayer
@@ -20,48 +19,51 @@ from diskreplay.curation.successors import ScanWithSuccessors
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.schema.field import Field, is_lossy
 from diskreplay.schema.schema import Schema
-from diskreplay.store.overview import require_store
+from diskreplay.store.contents import Progress
+from diskreplay.store.editing import merges
+from diskreplay.store.receipts import Take
 from diskreplay.store.scan import Scan
-from diskreplay.store.transfer import Progress, transfer
 from diskreplay.transaction import Destination, new_stores
+from diskreplay.view import store_of
 
 Part = tuple[Scan, Array]  # A store, and the records of some of its episodes.
 
 _AS_THEY_ARE = Conversion()
 
 
-def copy(url: str, target: str, progress: Progress) -> None:
-    """The store's newest commit, exactly, with its checkpoints."""
-    require_store(url)
-    with new_stores([target], [url]) as (new,):
-        if transfer(url, new.workplace, new.claim, progress):
-            open_store(new.workplace, flush_every=None).close()  # Plain zarr needs steps sealed.
-
-
 def merge(
-    urls: Sequence[str], target: str, fields: Sequence[str] | None, progress: Progress
+    urls: Sequence[str],
+    target: str,
+    fields: Sequence[str] | None,
+    progress: Progress,
+    checkpoint: str | None = None,
 ) -> None:
     """The episodes of each store in turn. The first with fields gives the declarations."""
     with ExitStack() as stack:
-        sources = [stack.enter_context(Scan(url)) for url in urls]
+        sources = [stack.enter_context(Scan(url, checkpoint)) for url in urls]
         parts = [(source, source.episodes) for source in sources]
-        schema, advance = _common_schema(sources, fields), _counter(parts, progress)
+        schema, advance = common_schema(sources, fields), counter(parts, progress)
         known = [source.facts for source in sources if source.schema]
         facts.require_same_order(known, schema.fields if schema else {}, "--fields leaves it out")
         with new_stores([target], urls) as (new,):
-            _write(new, schema, parts, advance, keeps_packets=True)
+            _write(new, schema, parts, advance, is_merge=True)
 
 
 def rewrite(
-    url: str, target: str, selection: Selection, conversion: Conversion, progress: Progress
+    url: str,
+    target: str,
+    selection: Selection,
+    conversion: Conversion,
+    progress: Progress,
+    checkpoint: str | None = None,
 ) -> None:
-    with (ScanWithSuccessors if conversion.derives_next_obs else Scan)(url) as source:
+    with (ScanWithSuccessors if conversion.derives_next_obs else Scan)(url, checkpoint) as source:
         if source.schema is None:
             raise UsageError(f"{source.url} has no steps to rewrite")
         schema, parts = conversion.schema(source.schema), [(source, selection.required(source))]
         conversion.permutations(source.schema, source.facts)  # To refuse before anything is made.
         with new_stores([target], [url]) as (new,):
-            _write(new, schema, parts, _counter(parts, progress), conversion)
+            _write(new, schema, parts, counter(parts, progress), conversion)
 
 
 def split(
@@ -71,11 +73,12 @@ def split(
     shares: Sequence[Fraction],
     seed: int,
     progress: Progress,
+    checkpoint: str | None = None,
 ) -> None:
     """Deal the episodes out at random, in proportion to `shares`. Each part keeps their order."""
-    with Scan(url) as source:
+    with Scan(url, checkpoint) as source:
         records = selection.required(source)
-        parts, advance = _deal(len(records), shares, seed), _counter([(source, records)], progress)
+        parts, advance = _deal(len(records), shares, seed), counter([(source, records)], progress)
         with new_stores(targets, [url]) as destinations:
             for destination, rows in zip(destinations, parts, strict=True):
                 _write(destination, source.schema, [(source, records[rows])], advance)
@@ -102,11 +105,11 @@ def _write(
     parts: Sequence[Part],
     advance: Callable[[int], None],
     conversion: Conversion = _AS_THEY_ARE,
-    keeps_packets: bool = False,
+    is_merge: bool = False,
 ) -> None:
     model = next((source for source, _ in parts if source.schema), parts[0][0])
     fields = schema.fields if schema else model.known_fields
-    whole = facts.Joining([source.facts.without(_left_out(source, schema)) for source, _ in parts])
+    whole = facts.Joining([kept_facts(source, schema) for source, _ in parts])
 
     def retag(part: int, metadata: Any) -> Any:
         return conversion.described(whole.episode(part, metadata))
@@ -118,17 +121,23 @@ def _write(
             replayer = Replayer(
                 buffer, schema, advance, conversion.permutations(schema, model.facts)
             )
+            takes: dict[int, Take] = {}
             for at, (source, records) in enumerate(parts):
-                lossy = source.schema.lossy if source.schema else {}
-                encoded = lossy if keeps_packets else kept_encoded(source.schema or schema, schema)
-                replayer.add(source, records, encoded, partial(retag, at))
+                if is_merge:
+                    takes |= replayer.merge(source, records, partial(retag, at))
+                else:
+                    encoded = kept_encoded(source.schema or schema, schema)
+                    replayer.add(source, records, encoded, partial(retag, at))
+            merges.enter_first(store_of(buffer), takes)
 
 
-def _left_out(source: Scan, schema: Schema | None) -> set[str]:
-    return source.schema.fields.keys() - schema.fields.keys() if source.schema and schema else set()
+def kept_facts(source: Scan, schema: Schema | None) -> facts.Facts:
+    """Less those of the fields that the schema leaves out."""
+    gone = source.schema.fields.keys() - schema.fields.keys() if source.schema and schema else ()
+    return source.facts.without(gone)
 
 
-def _counter(parts: Sequence[Part], progress: Progress) -> Callable[[int], None]:
+def counter(parts: Sequence[Part], progress: Progress) -> Callable[[int], None]:
     done, total = 0, sum(int(records["live"].sum()) for _, records in parts)
 
     def advance(steps: int) -> None:
@@ -138,7 +147,7 @@ def _counter(parts: Sequence[Part], progress: Progress) -> Callable[[int], None]
     return advance
 
 
-def _common_schema(sources: Sequence[Scan], names: Sequence[str] | None) -> Schema | None:
+def common_schema(sources: Sequence[Scan], names: Sequence[str] | None) -> Schema | None:
     """With `names`, only those must agree, and floats of different widths take the widest."""
     found = {s.url: _chosen(s, s.schema, names) for s in sources if s.schema}
     if not found:

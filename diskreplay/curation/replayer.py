@@ -9,9 +9,11 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.curation.conversion import reordered, resized
-from diskreplay.errors import UsageError
 from diskreplay.schema.schema import Columns, Schema
+from diskreplay.store.receipts import Take
 from diskreplay.store.scan import Scan, StepList, ending
+from diskreplay.store.takes import Tracing
+from diskreplay.view import store_of
 
 
 class Replayer:
@@ -31,12 +33,31 @@ class Replayer:
         self._buffer, self._schema = buffer, schema
         self._advance, self._permutations = advance, permutations or {}
         self._has_priorities = False
-        self._open_streams: set[int | str] = set()
+        self._open_streams = set(store_of(buffer).require_writer().open_streams())
         self._stand_ins: list[Array] = []
         self._latest: Columns = {}  # The last step written of the episode under way.
 
+    def merge(self, source: Scan, records: Array, retag: Callable[[Any], Any]) -> dict[int, Take]:
+        """As `add`, with no frame encoded again. Returns the closed episodes' takes, by new id."""
+        if source.schema is None:
+            return {}
+        first = store_of(self._buffer).counters()["next_episode"]
+        tracing = Tracing(source, records, self._schema.fields)
+        self.add(source, records, source.schema.lossy, retag, tracing)
+        inherited = source.history().brought_as(records["id"])
+        return {
+            first + at: inherited.get(take.origin[1], take)
+            for at, take in enumerate(tracing.takes())
+            if ending(records[at]) != "open"
+        }
+
     def add(
-        self, source: Scan, records: Array, encoded: Collection[str], retag: Callable[[Any], Any]
+        self,
+        source: Scan,
+        records: Array,
+        encoded: Collection[str],
+        retag: Callable[[Any], Any],
+        tracing: Tracing | None = None,
     ) -> None:
         """Add some of the source's episodes, oldest first. The `encoded` fields stay so.
 
@@ -51,6 +72,8 @@ class Replayer:
             columns = reordered(self._permutations, resized(self._schema, columns))
             if not np.array_equal(rows, np.arange(done, done + len(rows))):
                 break
+            if tracing:
+                tracing.see(rows, columns)
             first, last = np.searchsorted(ends, [done, done + len(rows)], "right")
             bounds = np.unique([done, *ends[first:last], done + len(rows)]).tolist()
             for at, (start, stop) in enumerate(pairwise(bounds), first):
@@ -62,10 +85,7 @@ class Replayer:
             done += len(rows)
             self._advance(len(rows))
         if done != records["live"].sum() or done != len(steps.ids):
-            raise UsageError(
-                f"the writer of {source.url} removed steps while they were being read; "
-                "`diskreplay copy` takes a snapshot to work from"
-            )
+            raise source.overtaken()
         if self._stand_ins:
             self._buffer.delete(np.concatenate(self._stand_ins))
             self._stand_ins = []

@@ -19,8 +19,8 @@ class ScanWithSuccessors(Scan):
     Any other step without a known successor is left out. A time limit's flag moves back a step.
     """
 
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+    def __init__(self, url: str, checkpoint: str | None = None) -> None:
+        super().__init__(url, checkpoint)
         try:
             self.schema = self.schema and _with_successors(self.schema)
             self._match()

@@ -92,10 +92,14 @@ def export_dataset(
     return job.report(format, written)
 
 
-def reading(store: Any, storage_options: Mapping[str, Any] | None) -> Any:
+def reading(
+    store: Any, storage_options: Mapping[str, Any] | None, checkpoint: str | None = None
+) -> Any:
     if isinstance(store, StoreSource):
         return nullcontext(store)
-    return buffer.open(store, "r", cache=_CACHE, storage_options=storage_options)
+    return buffer.open(
+        store, "r", cache=_CACHE, storage_options=storage_options, checkpoint=checkpoint
+    )
 
 
 def stored_names(source: Source[Any], job: Job) -> dict[str, str]:

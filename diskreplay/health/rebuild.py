@@ -238,6 +238,7 @@ class _Rebuilder:
         state.connectors.update(ledgers["connectors"])
         state.metadata.update(ledgers["metadata"])
         state.clients.update(ledgers["clients"])
+        state.receipts.update(ledgers["receipts"])
         for key, entry in ledgers["unacknowledged"].items():
             with suppress(*UNREADABLE):
                 manifest.check_uses(key, entry)

@@ -26,7 +26,7 @@ from diskreplay.storage.log import Log, commit_key
 from diskreplay.storage.pages import PAGES, PageFile
 from diskreplay.storage.segment import FieldRows, Plan, SegmentWriter, label_upload
 from diskreplay.storage.tail import TAIL, Tail
-from diskreplay.store import checkpoints, zarr_metadata
+from diskreplay.store import checkpoints, receipts, zarr_metadata
 from diskreplay.store.faults import Faults
 from diskreplay.store.state import State
 from diskreplay.store.writing import pager
@@ -89,6 +89,8 @@ def _mend(survey: Survey) -> None:
     _commit(backend, head, pinned, survey.report.commit + 1)
     for number in survey.unlabelled & head.catalog.segments.keys():
         _relabel(backend, head, head.catalog.segments[number])
+    for key in survey.lost_receipts:
+        receipts.blank(backend, key)
     _clean_up(backend, head)
 
 

@@ -23,7 +23,7 @@ from diskreplay.storage.catalog import Segment
 from diskreplay.storage.commit import blaming
 from diskreplay.storage.log import HEAD, MAX_CHAIN, Log, Note, commit_key
 from diskreplay.storage.pages import PageFile, verify_file
-from diskreplay.store import checkpoints, manifest, zarr_metadata
+from diskreplay.store import checkpoints, manifest, receipts, zarr_metadata
 from diskreplay.store.state import State
 
 Progress = Callable[[int, int], None]
@@ -60,12 +60,14 @@ class Survey:
         self.report = Report(backend.url)
         self.usable: dict[int, Array] = {}
         self.unlabelled: set[int] = set()
+        self.lost_receipts: list[str] = []
         self._commit_faults: dict[int, Fault | None] = {}
         self._file_faults: dict[PageFile, Fault | None] = {}
         self._lost = [(_NO_IDS, _NO_IDS)]
         self._is_loaded = False
         self.state = self._latest = self._load_newest()
         self._check_note()
+        self._check_receipts()
         self._check_segments(progress or (lambda done, total: None))
         if self._is_loaded and self._is_closed():
             faults = list(plain_zarr.check(backend, self.state, self.report))
@@ -258,6 +260,16 @@ class Survey:
                 self.report.faults.append(
                     Fault(HEAD, salvage.MISSING if content is None else problem)
                 )
+
+    def _check_receipts(self) -> None:
+        for key in receipts.expected_keys(self.backend, self.state):
+            self.report.objects += 1
+            try:
+                self.report.bytes += receipts.read(self.backend, key).size
+            except CorruptionError as error:
+                self.lost_receipts.append(key)
+                self.report.faults.append(Fault(key, salvage.problem_in(error)))
+                self._note("A merge's receipt is lost, so an append may bring its episodes again.")
 
     # Segments
 

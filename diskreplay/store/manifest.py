@@ -4,6 +4,7 @@ Each raises `ValueError`, or whatever JSON of the wrong form leads to.
 """
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,6 +71,13 @@ def check_slots(commit: Commit, index: Index, first_id: int) -> None:
     slots = commit.blob("tail/slots").view(np.int64) if commit.has("tail/slots") else expected[:0]
     if not np.array_equal(slots, expected):
         raise ValueError("its index is not consistent with its tail")
+
+
+def check_receipt(key: str, entry: Any) -> None:
+    if not re.fullmatch("[0-9a-f]{64}", entry["name"]):
+        raise ValueError(f"the name of receipt {key!r:.40} is not a SHA-256")
+    for lowest, highest in (entry["episodes"], *entry["origins"].values()):
+        bounded("an episode's id", lowest, bounded("an episode's id", highest, _LARGEST))
 
 
 def check_checkpoint(newest: int, name: str, entry: Any) -> None:

@@ -16,29 +16,36 @@ from diskreplay.storage.commit import Commit
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.log import Log
 from diskreplay.storage.pages import Shelf
+from diskreplay.store.checkpoints import known_checkpoint
 
 _AT_ONCE = 8
 _OPTIONAL_SETTINGS = "max_bytes", "own_sampler", "acknowledge"
 
 
-def describe(url: str) -> dict[str, Any]:
+def describe(url: str, checkpoint: str | None = None) -> dict[str, Any]:
+    """The size, the writer and the list of checkpoints are always those of the present."""
     backend = open_backend(url)
     commit = _newest_commit(backend)
     try:
+        if (steps := commit.header["checkpoints"]) is None or checkpoint is not None:
+            entries = Log(backend).at_newest(lambda number: _checkpoints(backend, number))
+            steps = {name: entry["steps"] for name, entry in entries.items()}
+        if checkpoint is not None:
+            commit = Log(backend).header(entries[known_checkpoint(entries, checkpoint)]["commit"])
         report = _report(commit.header)
-        if (steps := commit.header["checkpoints"]) is None:
-            steps = Log(backend).at_newest(lambda number: _checkpoint_steps(backend, number))
         report["checkpoints"] = {name: {"steps": int(n)} for name, n in steps.items()}
+    except UsageError:
+        raise
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise commit.damaged(f"its header makes no sense ({error!r})") from error
     size = sum(backend.list().values())
     return {"url": backend.url, **report, "bytes": size, "writer": backend.writer()}
 
 
-def describe_all(urls: Sequence[str]) -> dict[str, Any]:
+def describe_all(urls: Sequence[str], checkpoint: str | None = None) -> dict[str, Any]:
     """Totals, the fields that every store with any has alike, and each store's own report."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        stores = list(pool.map(describe, urls))
+        stores = list(pool.map(lambda url: describe(url, checkpoint), urls))
     layouts = [
         {name: {key: about[key] for key in ("shape", "dtype")} for name, about in fields.items()}
         for store in stores
@@ -89,16 +96,14 @@ def _newest_commit(backend: Backend) -> Commit:
         raise
 
 
-def _checkpoint_steps(backend: Backend, number: int) -> dict[str, int]:
-    """From the ledger, for a store with too many to name in each header."""
+def _checkpoints(backend: Backend, number: int) -> dict[str, Any]:
+    """From the ledger, oldest first. A store may have too many to name in each header."""
     log = Log(backend)
     header = log.header(number).header
-    ledger = Ledger("checkpoints", Shelf(backend, header["pages"]), is_numbered=False)
+    ledger = Ledger("checkpoints", Shelf(backend, header.get("pages")), is_numbered=False)
     for commit in log.read(header["base"], number):
         ledger.apply(commit)
-    return {
-        name: ledger[name]["steps"] for name in sorted(ledger, key=lambda n: ledger[n]["commit"])
-    }
+    return dict(sorted(ledger.items(), key=lambda pair: pair[1]["commit"]))
 
 
 def timestamp(seconds: float) -> str:

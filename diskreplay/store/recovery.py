@@ -31,7 +31,7 @@ def open_store(request: Request, copy_seed: int = 0) -> Store:
         gc.collect()  # The writer may be a dropped buffer that only a reference cycle keeps.
     backend.lock()
     try:
-        return _start_writer(backend, request, _check_mode(backend, request))
+        return start_writer(backend, request, _check_mode(backend, request))
     except BaseException:
         backend.unlock()
         raise
@@ -67,7 +67,8 @@ def _find_store(backend: Backend, may_create: bool) -> int | None:
     return newest if may_create or newest is not None else log.require_newest()
 
 
-def _start_writer(backend: Backend, request: Request, newest: int | None) -> Store:
+def start_writer(backend: Backend, request: Request, newest: int | None) -> Store:
+    """The caller holds the lock."""
     log = Log(backend)
     if newest is None:
         state = State(

@@ -1,14 +1,17 @@
 """Reading a store in bulk, beside any writer. Other packages need nothing of the index but this."""
 
+import hashlib
+import json
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.conditions import Conditions
+from diskreplay.errors import UsageError
 from diskreplay.facts import Facts
 from diskreplay.index import records as r
 from diskreplay.index.index import Index
@@ -17,6 +20,7 @@ from diskreplay.schema.field import step_bytes, varies
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.storage.ragged import value_size
 from diskreplay.store.matcher import Matcher, doubt_about
+from diskreplay.store.receipts import History
 from diskreplay.store.recovery import open_store
 from diskreplay.store.state import State
 from diskreplay.store.tags import dataset_metadata
@@ -58,15 +62,17 @@ class Scan:
     Opening reads no list, so a command that names a few steps or episodes costs only those.
     """
 
-    def __init__(self, url: str) -> None:
-        self._store = open_store(Request(absolute_url(url), "r", cache_bytes=_CACHE_BYTES))
+    def __init__(self, url: str, checkpoint: str | None = None) -> None:
+        request = Request(absolute_url(url), "r", cache_bytes=_CACHE_BYTES, checkpoint=checkpoint)
+        self._store = open_store(request)
         self.address, self.url = url, self._store.backend.url  # Only the second is fit to show.
         self._metadata: dict[str, Any] = {}  # These two are of the episodes that were listed.
         self._stream_names: dict[str, int | str] = {}
         self._store.run(self._describe)
 
     def _describe(self, state: State) -> None:
-        self.evicts = state.config.evicts
+        self.evicts, self.max_bytes = state.config.evicts, state.config.max_bytes
+        self.uid, self.added = state.uid, int(state.index.counters[r.ADDED])
         self.commit, self.size, self.sampler = state.digest, len(state.index), state.config.sampler
         self.schema: Schema | None = state.schema
         self.known_fields, self.checkpoints = dict(state.known_fields), dict(state.checkpoints)
@@ -118,6 +124,37 @@ class Scan:
         if doubt:
             warnings.warn(doubt, stacklevel=2)
         return ids
+
+    def history(self) -> History:
+        return self._store.run(lambda state: History(self._store.backend, state))
+
+    def files(self, ids: Array, ends: Array) -> list[str]:
+        """For stretches of steps, a digest of the segments that hold each, or "" if not all do."""
+
+        def listing(state: State) -> list[str]:
+            index, segments = state.index, state.catalog.segments
+            if ((positions := index.find(ids)) < 0).any():
+                raise self.overtaken()
+            numbers = index.describe(positions).refs >> 1 >> index.segment_shift
+
+            @cache
+            def digest(held: tuple[int, ...]) -> str:
+                if not all(number in segments for number in held):
+                    return ""
+                text = json.dumps([segments[number] for number in held], sort_keys=True)
+                return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+            return [
+                digest(tuple(sorted({*each.tolist()}))) for each in np.split(numbers, ends[:-1])
+            ]
+
+        return self._store.run(listing)
+
+    def overtaken(self) -> UsageError:
+        return UsageError(
+            f"the writer of {self.url} removed steps while they were being read; "
+            "`diskreplay copy` takes a snapshot to work from"
+        )
 
     def stream_name(self, number: int) -> int | str:
         return self._stream_names[str(number)]

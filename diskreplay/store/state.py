@@ -93,6 +93,7 @@ class State:
         # The number of each actor's last call that was applied.
         self.clients = Ledger("clients", check=manifest.check_client)
         self.blocks = Ledger("blocks", check=manifest.check_block)
+        self.receipts = Ledger("receipts", shelf, check=manifest.check_receipt)  # Of appends.
         self.recent_uses = RecentUses(self.index)
         self.expiries: dict[str, tuple[Schema, Expiry]] = {}  # Derived, and never stored.
         self.touched: Touched | None = None
@@ -135,6 +136,7 @@ class State:
     def next_format(self) -> int:
         """The version of the next commit. It never falls, as checkpoints keep older commits."""
         is_beyond_release_2 = self.config.awaits_checkpoints
+        is_beyond_release_2 |= self.receipts.is_paged or bool(self.receipts)
         return max(self.format, NEWEST_FORMAT if is_beyond_release_2 else USUAL_FORMAT)
 
     @property
@@ -202,6 +204,7 @@ class State:
             "clients": self.clients,
             "blocks": self.blocks,
             "retired": self.retired,
+            "receipts": self.receipts,
             "unacknowledged": self.recent_uses.ledger,
         }
 

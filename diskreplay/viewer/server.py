@@ -54,6 +54,7 @@ class Viewer:
         storage_options: passed to fsspec, as in `open`.
         episodes: show only the episodes that have these ids in their own stores.
         where: show only the episodes that meet these conditions, as in `episodes.find`.
+        checkpoint: show each store as it was at the checkpoint with this name.
 
     Raises: `UsageError` if the port is taken, a condition is malformed, or no store has one of the
     episodes; `StorageError` or `CorruptionError` if no store that is found can be read.
@@ -67,6 +68,7 @@ class Viewer:
         storage_options: Options = None,
         episodes: ArrayLike | None = None,
         where: str | Iterable[str] | None = None,
+        checkpoint: str | None = None,
     ) -> None:
         if checks.whole("port", port, least=0) > 65535:
             raise UsageError(f"port must be at most 65535, not {port}")
@@ -82,7 +84,7 @@ class Viewer:
             ) from error
         with ExitStack() as undo:
             undo.callback(self._server.server_close)
-            self._stores = Stores(stores, storage_options, choice)
+            self._stores = Stores(stores, storage_options, choice, checkpoint)
             undo.callback(self._stores.close)
             _check_choice(self._stores, choice)
             self._server.api = Api(self._stores)

@@ -33,7 +33,10 @@ class Stores:
         awaited: the addresses that name no store yet.
     """
 
-    def __init__(self, given: Addresses, options: Options, choice: Choice) -> None:
+    def __init__(
+        self, given: Addresses, options: Options, choice: Choice, checkpoint: str | None = None
+    ) -> None:
+        self._checkpoint = checkpoint
         self._addresses, self._options, self._choice = addresses(given), options, choice
         self._is_remote = any("://" in address for address in self._addresses)
         self._numbering = Numbering()
@@ -47,7 +50,8 @@ class Stores:
         self.is_set = False
         self.refresh()
         for error in () if self._trackers else self._failures.values():
-            if not isinstance(error, UsageError):  # Such as that of a store still being made.
+            # A store that is still being made gives a UsageError, and is worth waiting for.
+            if checkpoint is not None or not isinstance(error, UsageError):
                 raise error
 
     def refresh(self) -> bool:
@@ -94,7 +98,13 @@ class Stores:
         def open_reader(url: str) -> Any:
             cache = sources.CACHE_BYTES // total
             try:
-                return dr.open(url, "r", cache=cache, storage_options=self._options)
+                return dr.open(
+                    url,
+                    "r",
+                    cache=cache,
+                    storage_options=self._options,
+                    checkpoint=self._checkpoint,
+                )
             except Error as error:
                 return error
 

@@ -41,6 +41,7 @@ def render(
     overwrite: bool = False,
     storage_options: Options = None,
     progress: Progress = None,
+    checkpoint: str | None = None,
 ) -> dict[str, Any]:
     """Write an episode to a `.gif` or `.mp4` file, with one frame for each step.
 
@@ -57,6 +58,7 @@ def render(
         overwrite: whether a file that exists may be replaced.
         storage_options: passed to fsspec, as in `open`.
         progress: called with the frames done and their total.
+        checkpoint: read a lone store as it was at the checkpoint with this name.
 
     Returns: a dict with the `path`, `episode`, `fields`, `frames`, `width`, `height`, `fps` and
     `bytes` of what was written.
@@ -67,7 +69,7 @@ def render(
     target = _checked_target(path, overwrite)
     fps = checks.number("fps", fps, 0.1, _MAX_FPS[target.suffix.lower()])
     scale = None if scale is None else checks.number("scale", scale, 0.01, 100)
-    with closing(_open(stores, storage_options)) as source:
+    with closing(_open(stores, storage_options, checkpoint)) as source:
         episode_id = _choose_episode(source, episode)
         ids = source.episodes.get(episode_id, fields=[]).ids
         cameras = [Camera.probe(source, name, ids) for name in _choose_fields(source, fields)]
@@ -88,11 +90,13 @@ def render(
     }
 
 
-def _open(stores: Addresses, options: Options) -> Any:
+def _open(stores: Addresses, options: Options, checkpoint: str | None) -> Any:
     """A lone store keeps its own ids, which a set would not."""
     named, cache = addresses(stores), sources.CACHE_BYTES
     if len(named) == 1 and find_stores(named, options) == named:
-        return dr.open(named[0], "r", cache=cache, storage_options=options)
+        return dr.open(named[0], "r", cache=cache, storage_options=options, checkpoint=checkpoint)
+    if checkpoint is not None:
+        raise UsageError("a checkpoint belongs to one store, so name only that store")
     return dr.open_many(named, refresh_every=None, cache=cache, storage_options=options)
 
 

@@ -40,7 +40,7 @@ def run(root, kills, seed=0, progress=lambda done: None, real_limits=False, **op
             for kill in range(first, min(first + KILLS_A_STORE, kills)):
                 writing = store | options | {"flush_every": mode.flush_every(store, chance)}
                 try:
-                    _kill_a_writer(mode, url, journal, chance, writing)
+                    kill_a_writer(mode, url, journal, chance, writing)
                     journal.check(url, **options)
                 except Broken as error:
                     raise Broken(f"kill {kill}, in {journal.stage}, of {url}: {error}") from error
@@ -96,7 +96,7 @@ def _warm_up(url, writing, options):
     journal.check(url, **options)
 
 
-def _kill_a_writer(mode, url, journal, chance, options):
+def kill_a_writer(mode, url, journal, chance, options):
     """The fuse burns down by one with each change to the store. Then the writer dies on the spot,
     between two changes, or is killed from outside a moment later, wherever it has got to."""
     fuse = chance.randint(1, chance.choice([8, mode.longest_fuse, mode.longest_fuse]))

@@ -1,0 +1,101 @@
+import shutil
+
+import pytest
+
+import diskreplay as dr
+from diskreplay import health
+from diskreplay.backends.local import LocalBackend
+from tests.cli.contents import episodes_of
+from tests.s3 import moto_server  # noqa: F401
+from tests.support import episode, fingerprint
+from tools.crash_loop import keeping
+
+
+@pytest.fixture
+def backup(run, store):
+    assert run("copy", store, store.with_name("backup"), "--update").status == 0
+    return store.with_name("backup")
+
+
+def record(url, start):
+    with dr.open(url) as buffer:
+        buffer.add_episode(episode(start, 5))
+
+
+def test_an_update_moves_only_what_is_new(run, store, backup):
+    shards = {file: file.stat().st_ino for file in backup.glob("obs/c.*")}
+    record(store, 5000)
+    assert run("copy", store, backup, "--update").status == 0
+    assert episodes_of(backup) == episodes_of(store)
+    assert shards and shards == {file: file.stat().st_ino for file in shards}
+    assert "moved 0 files" in run("copy", store, backup, "--update").out
+    assert health.verify(backup).ok
+
+
+def test_a_sealed_copy_is_whole_at_every_moment_of_an_update(run, path, tiny, monkeypatch):
+    backup, seen = path.with_name("backup"), []
+
+    def then_look(change):
+        def changed(backend, *arguments, **options):
+            arguments = [list(each) if hasattr(each, "__next__") else each for each in arguments]
+            change(backend, *arguments, **options)
+            if backend.url == str(backup) and "_log/commits" in str(arguments[0]):
+                assert health.verify(backup).ok
+                seen.append(episodes_of(backup))
+
+        return changed
+
+    with dr.open(path, flush_every=None) as buffer:
+        buffer.add_episode(episode(0, 23))
+        buffer.checkpoint("first")
+        assert run("copy", path, backup).status == 0
+    old = episodes_of(backup)
+    with dr.open(path, flush_every=None, checkpoint="first") as buffer:
+        for start in (100, 200, 300):
+            buffer.add_episode(episode(start, 13))
+            buffer.flush()
+        buffer.delete_episodes([1]), buffer.checkpoint("second"), buffer.compact()
+    for name in ("create", "delete"):
+        monkeypatch.setattr(LocalBackend, name, then_look(getattr(LocalBackend, name)))
+    assert run("copy", path, backup, "--update").status == 0
+    assert len(seen) > 3 and all(each in (old, episodes_of(path)) for each in seen)
+    assert seen[-1] == episodes_of(path) != old
+    assert episodes_of(backup, checkpoint="first") == old and health.verify(backup).ok
+
+
+def test_an_update_destroys_nothing(run, store, backup):
+    other, fork = store.with_name("other"), shutil.copytree(store, store.with_name("fork"))
+    record(other, 0), record(store, 5000), record(fork, 6000), record(fork, 7000)
+    assert run("copy", store, backup, "--update").status == 0
+    (notes := store.with_name("notes")).mkdir()
+    (notes / "file").write_text("mine")
+    files = fingerprint(store.parent)
+    assert run("copy", store, other, "--update").refused("another store")
+    assert run("copy", store, notes, "--update").refused("not a copy")
+    assert run("copy", store, store, "--update").refused("named twice")
+    assert run("copy", store, fork, "--update").refused("written to")
+    assert run("copy", fork, backup, "--update").refused("did not go through")
+    assert fingerprint(store.parent) == files
+    assert run("tag", backup, "mine=1", "--episodes", 0).status == 0
+    assert run("copy", store, backup, "--update").refused("written to")
+
+
+@pytest.mark.slow
+def test_updates_and_appends_work_in_a_bucket(run, store, moto_server, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto_server.endpoint)
+    url, master, back = moto_server.new_url(), moto_server.new_url(), store.with_name("back")
+    assert run("merge", store, master).status == 0
+    for start in (5000, 6000):
+        record(store, start)
+        assert run("copy", store, url, "--update").status == 0
+        assert run("merge", url, master, "--append").status == 0
+        assert run("copy", master, back, "--update").status == 0
+    assert episodes_of(url) == episodes_of(store)
+    steps = [[each["steps"] for each in episodes_of(at).values()] for at in (back, store)]
+    assert steps[0] == steps[1]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_killed_appends_and_updates_are_finished_by_a_second_run(tmp_path):
+    assert keeping.run(tmp_path, 6).total() == 6
