@@ -28,8 +28,9 @@ from diskreplay.cli.terminal import (
 if TYPE_CHECKING:
     from diskreplay.curation.selection import Selection
 
-_EXPORTED = ("minari", "hdf5", "zarr", "lerobot", "parquet", "npz", "robomimic")
-_IMPORTED = (*_EXPORTED, "rlds", "rllib", "dreamer", "csv")
+_BOTH_WAYS = ("minari", "hdf5", "zarr", "lerobot", "parquet", "npz", "robomimic")
+_EXPORTED = (*_BOTH_WAYS, "lerobot-v2.1")
+_IMPORTED = (*_BOTH_WAYS, "rlds", "rllib", "dreamer", "csv")
 
 Exclude = Annotated[
     list[str] | None, typer.Option(metavar="FIELD", help="Leave out this field. May be repeated.")
@@ -168,7 +169,7 @@ def export_command(
     derive_next_obs: Derive = False,
     fps: Annotated[
         float | None,
-        typer.Option(min=1, metavar="N", help="Set the frame rate of a LeRobot dataset."),
+        typer.Option(metavar="N", help="Set the frame rate of a LeRobot dataset."),
     ] = None,
     video: Annotated[
         bool,

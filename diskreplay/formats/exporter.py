@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -51,11 +52,13 @@ def export_dataset(
     Args:
         store: a path, an fsspec URL, an open buffer, or a view of one.
         dest: the path or fsspec URL to create.
-        format: "minari", "hdf5", "zarr", "lerobot", "parquet", "npz" or "robomimic".
+        format: "minari", "hdf5", "zarr", "lerobot", "lerobot-v2.1", "parquet", "npz" or
+            "robomimic".
         exclude: fields to leave out.
         derive_next_obs: works as in `import_dataset`. Minari needs it if there is no `next_obs`.
         fps: the frame rate of a LeRobot dataset. By default it is the one in the metadata, or 30.
-        video: gives a LeRobot dataset lossy H.264 video instead of lossless images.
+        video: gives a LeRobot dataset lossy H.264 video instead of lossless images. v2.1 always
+            has video.
         progress: called with the number of episodes written and their total.
         storage_options: fsspec's options for the store.
         dest_options: fsspec's options for `dest`. By default they are `storage_options`, unless the
@@ -69,7 +72,7 @@ def export_dataset(
     """
     format, url = registry.format_name(format, registry.WRITERS), absolute_url(dest)
     path = Path(shown_url(url))
-    if (fps is not None or video) and format != "lerobot":
+    if (fps is not None or video) and not format.startswith("lerobot"):
         raise UsageError(f"--fps and --video are for LeRobot, not {format}")
     job = Job(
         names.listed("exclude", exclude), derive_next_obs, progress, video=video, destination=path
@@ -82,7 +85,7 @@ def export_dataset(
         if dest_options is None and urlsplit(home).scheme in ("", urlsplit(url).scheme):
             dest_options = storage_options
         stored = stored_names(source, job)
-        job.facts = facts_of(source).without(set(source.schema) - set(stored.values()))
+        learn_facts(source, stored, job)
         with remote.new_dataset(url, dest_options) as scratch:
             episodes = _episodes(source, stored, job)
             fields = _fields(source.schema, stored, job)
@@ -112,6 +115,16 @@ def stored_names(source: Source[Any], job: Job) -> dict[str, str]:
     if not kept:
         raise UsageError("every field is excluded")
     return {"terminated" if n == "done" and "terminated" not in schema else n: n for n in kept}
+
+
+def learn_facts(source: Source[Any], stored: Mapping[str, str], job: Job) -> None:
+    job.facts = facts_of(source).without(set(source.schema) - set(stored.values()))
+    job.all_metadata = partial(run, source, _all_metadata)
+
+
+def _all_metadata(population: Any) -> list[Any]:
+    stores = [stored_facts(part.state) for part in population.parts.values()]
+    return [each for store in stores for each in (store.metadata, *store.episodes())]
 
 
 def _fields(schema: Fields, stored: Mapping[str, str], job: Job) -> Fields:

@@ -1,7 +1,7 @@
 """One import or export: its options, its progress, and what it has to tell the user."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,7 @@ class Job:
         metadata: in an import, that which a manifest gives.
         has_metadata: whether a manifest has given it, as those of release 1.0 do not.
         facts: in an export, what the metadata says of the episodes.
+        all_metadata: lists that of the stores and all their episodes, exported or not.
     """
 
     exclude: tuple[str, ...] = ()
@@ -89,6 +90,7 @@ class Job:
     declared: dict[str, Field] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     facts: Facts = field(default_factory=lambda: Facts({}))
+    all_metadata: Callable[[], Iterable[Any]] = tuple
     has_metadata: bool = False
     episodes: int = 0
     steps: int = 0

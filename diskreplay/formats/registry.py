@@ -13,8 +13,6 @@ from diskreplay.formats import (
     d4rl,
     diffusion_policy,
     dreamer,
-    lerobot,
-    lerobot_export,
     minari,
     minari_export,
     npz,
@@ -25,6 +23,8 @@ from diskreplay.formats import (
     robomimic_export,
 )
 from diskreplay.formats.containers.folders import by_number
+from diskreplay.formats.lerobot import reader as lerobot
+from diskreplay.formats.lerobot import versions, writer
 from diskreplay.store.overview import is_store_folder
 
 # A reader has `matches(path)` and `read(path, job)`. The more particular ones come first.
@@ -46,7 +46,8 @@ WRITERS: dict[str, Any] = {
     "minari": minari_export,
     "hdf5": d4rl,
     "zarr": diffusion_policy,
-    "lerobot": lerobot_export,
+    "lerobot": writer.Format(versions.V3),
+    "lerobot-v2.1": writer.Format(versions.V21),
     "parquet": parquet,
     "npz": npz,
     "robomimic": robomimic_export,
@@ -57,6 +58,7 @@ _OTHER_NAMES = {
     "umi": "zarr",
     "dreamerv3": "dreamer",
     "tsv": "csv",
+    "lerobot_v2.1": "lerobot",  # Only when reading, where the version is detected.
 }
 # Given one of these, a folder's files are one dataset whatever their names.
 _OF_FOLDERS = ("hdf5", "robomimic", "npz", "csv")
@@ -65,6 +67,7 @@ _SEARCH_DEPTH, _SEARCH_ENTRIES, _LISTED = 5, 2000, 8
 
 def format_name(given: Any, known: dict[str, Any]) -> str:
     name = str(given).lower().replace("-", "_")
+    name = next((each for each in known if each.replace("-", "_") == name), name)
     if (name := _OTHER_NAMES.get(name, name)) not in known:
         raise UsageError(f"the format must be one of {', '.join(known)}, not {given!r}")
     return name

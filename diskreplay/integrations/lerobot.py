@@ -11,14 +11,14 @@ import numpy as np
 from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
-from diskreplay.formats.exporter import stored_names
+from diskreplay.formats.exporter import learn_facts, stored_names
 from diskreplay.formats.job import Job
-from diskreplay.formats.lerobot_features import Features, Summary, is_image
+from diskreplay.formats.lerobot.features import Features, Summary, is_image
 from diskreplay.formats.recording import FLAGS, Columns, Recording
 from diskreplay.formats.rows import as_rgb
 from diskreplay.integrations.torch.dataset import BatchedDataset, read_unchanged, readable
 from diskreplay.schema.field import Field, is_text, item_bytes
-from diskreplay.source import BLOCK_BYTES, facts_of
+from diskreplay.source import BLOCK_BYTES
 
 __all__ = ["LeRobotDataset"]
 
@@ -104,9 +104,9 @@ class _Frames:
     def __init__(self, source: Any, job: Job) -> None:
         self._source, stored = source, stored_names(source, job)
         fields = {name: source.schema[own] for name, own in stored.items()}
-        job.facts = facts_of(source)
+        learn_facts(source, stored, job)
         self.features = features = Features(fields, job)
-        wanted = *FLAGS, features.instruction, "timestamp"
+        wanted = *FLAGS, features.instruction, "timestamp", *features.annotations.names
         needed = {n: stored[n] for n in wanted if n and n in features.own}
         self._names = {k: stored[n] for n, k in features.keys.items()}
         parts: list[Columns] = []

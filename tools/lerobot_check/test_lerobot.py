@@ -1,5 +1,7 @@
 """LeRobot itself reads our exports, and trains from our dataset."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader
 import diskreplay as dr
 from diskreplay.formats import export_dataset, import_dataset
 from diskreplay.integrations.lerobot import LeRobotDataset
+from tests.formats.lerobots import write_v2
 from tests.support import dataset
 
 CAMERA = "observation.images.ego_view"
@@ -120,3 +123,16 @@ def test_act_learns_from_our_dataset(store):
         losses.append(loss.item())
     assert CAMERA in config.image_features and np.isfinite(losses).all()
     assert np.mean(losses[-2:]) < np.mean(losses[:2])
+
+
+def test_lerobot_reads_the_language_records_of_an_export(tmp_path):
+    call = {"type": "function", "function": {"name": "say"}}
+    event = {"role": "user", "content": "stop", "style": "interjection", "camera": None}
+    columns = {"language_events": [[], [event | {"tool_calls": [json.dumps(call)]}]]}
+    plan = event | {"style": "plan", "timestamp": 0.0, "tool_calls": None}
+    columns["language_persistent"] = [[plan]] * 2
+    import_dataset(write_v2(tmp_path / "source", [columns]), tmp_path / "store")
+    export_dataset(tmp_path / "store", tmp_path / "out", "lerobot")
+    item = TheirDataset("lab/language", root=tmp_path / "out")[1]
+    assert item["language_persistent"] == [plan]
+    assert item["language_events"] == [event | {"tool_calls": [call]}]

@@ -72,3 +72,12 @@ def test_times_between_frames_and_unknown_features_are_refused(buf):
         LeRobotDataset(buf, delta_timestamps={"action": [0.05]})
     with pytest.raises(dr.UsageError, match=r"'obs/state'; there are: .*observation\.state"):
         LeRobotDataset(buf, delta_timestamps={"obs/state": [0]})
+
+
+def test_annotations_are_numbers_of_its_tasks(tmp_path):
+    with dr.open(tmp_path / "annotated") as buffer:
+        steps = {"action": [0.0, 1.0], "task": ["lift"] * 2}
+        buffer.add_episode(steps | {"annotation": {"validity": ["valid", "lift"]}})
+    dataset = LeRobotDataset(tmp_path / "annotated")
+    texts = [dataset.meta.tasks[dataset[row]["annotation.validity"]] for row in (0, 1)]
+    assert texts == ["valid", "lift"]

@@ -8,15 +8,17 @@ from diskreplay import facts
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import size_of
 from diskreplay.codecs.settings import is_picture
-from diskreplay.formats import layout, lerobot
+from diskreplay.formats import layout
 from diskreplay.formats.job import Job
+from diskreplay.formats.lerobot.annotations import Annotations
+from diskreplay.formats.lerobot.names import INDEXES, NAMES
 from diskreplay.formats.recording import Columns, Recording
 from diskreplay.schema.field import Field, is_text
 from diskreplay.schema.nesting import is_under
 from diskreplay.statistics import Statistics
 
 _USUAL_FPS = 30
-_ADDED = dict.fromkeys(lerobot.INDEXES, Field((), np.int64)) | {"timestamp": Field((), np.float32)}
+_ADDED = dict.fromkeys(INDEXES, Field((), np.int64)) | {"timestamp": Field((), np.float32)}
 _LEAST_SIDE = 16  # Smaller arrays of bytes are boards and grids, unless they are plainly RGB.
 _ANY_IMAGE = Field((8, 8, 3), np.uint8)  # Large enough to have statistics by channel.
 
@@ -28,6 +30,7 @@ class Features:
         own: the fields that LeRobot can hold, and `keys` the feature that each becomes.
         fields: each feature's shape and type, with those that LeRobot adds.
         instruction: the field that gives the task, if one does.
+        annotations: the fields that become numbers of tasks.
     """
 
     def __init__(self, fields: layout.Fields, job: Job) -> None:
@@ -41,6 +44,9 @@ class Features:
         self.fields = _ADDED | {
             key: self.own[name] for name, key in self.keys.items() if key != "task_index"
         }
+        self.annotations = Annotations(self.own, job)
+        for name in self.annotations.names:
+            self.own[name], self.fields[self.keys[name]] = Field((), str), Field((), np.int64)
         if "terminated" in fields or "truncated" in fields:
             self.fields["next.done"] = Field((), bool)
         self.instruction = facts.instruction_field(self.own)
@@ -52,14 +58,16 @@ class Features:
     def indexes(self, episode: Recording) -> tuple[Columns, list[str]]:
         """The columns that LeRobot adds to the next episode, and that episode's tasks."""
         frames, tasks = np.arange(len(episode), dtype=np.int64), self._tasks_of(episode)
-        numbers = [self.tasks.setdefault(task, len(self.tasks)) for task in tasks]
         columns: Columns = {
             "timestamp": self._times(episode).astype(self.fields["timestamp"].dtype),
             "frame_index": frames,
             "episode_index": np.full_like(frames, self.episodes),
             "index": self.frames + frames,
-            "task_index": np.array(numbers, np.int64),
+            "task_index": self._numbers(tasks),
         }
+        for name in self.annotations.names:
+            texts = self.annotations.texts(name, episode)
+            columns[self.keys[name]], tasks = self._numbers(texts), tasks + texts
         if "next.done" in self.fields:
             is_done = episode.ends_with("terminated") or episode.ends_with("truncated")
             columns["next.done"] = (frames == frames[-1]) & is_done
@@ -76,6 +84,9 @@ class Features:
         if (name := self._names.get(key)) and self._job.facts.names(name, field):
             feature["names"] = self._job.facts.feature(name)["names"]
         return feature
+
+    def _numbers(self, tasks: list[str]) -> Array:
+        return np.array([self.tasks.setdefault(task, len(self.tasks)) for task in tasks], np.int64)
 
     def _times(self, episode: Recording) -> Array:
         if self._names.get("timestamp") != "timestamp":
@@ -122,7 +133,7 @@ def is_image(field: Field) -> bool:
 def _key(name: str, field: Field) -> str:
     if name == "obs":
         return "observation.image" if is_image(field) else "observation.state"
-    keys = {name: key for key, name in lerobot.NAMES.items()}
+    keys = {name: key for key, name in NAMES.items()}
     return keys.get(name) or layout.respelled(name, {"obs": "observation"}).replace("/", ".")
 
 
