@@ -80,6 +80,12 @@ def check_receipt(key: str, entry: Any) -> None:
         bounded("an episode's id", lowest, bounded("an episode's id", highest, _LARGEST))
 
 
+def check_birth(key: str, session: Any) -> None:
+    bounded("an episode's id", int(key), _LARGEST)
+    if not isinstance(session, str):
+        raise ValueError(f"the session of episode {key} is not text")
+
+
 def check_checkpoint(newest: int, name: str, entry: Any) -> None:
     what = f"a number in checkpoint {name!r:.40}"
     base = bounded(what, entry["base"], bounded(what, entry["commit"], newest))

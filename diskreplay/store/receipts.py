@@ -38,6 +38,7 @@ class Take(NamedTuple):
         marks: a digest of each step's values.
         digests: by home, one of each field's values.
         files: a digest of the segments that held it, or "" if some steps were in the tail.
+        birth: the session of the writer that began it, or "" if that is unknown.
     """
 
     origin: Origin
@@ -45,6 +46,7 @@ class Take(NamedTuple):
     marks: Array
     digests: dict[str, str]
     files: str
+    birth: str
 
 
 def keys(backend: Backend) -> list[str]:
@@ -111,8 +113,8 @@ class History:
             ids = np.split(receipt.blob("ids").view("<i8").cumsum(), ends)
             marks = np.split(receipt.blob("marks").view("<u4"), ends)
             return [
-                (here, Take((store, episode), ids[at], marks[at], digests, files))
-                for at, (here, store, episode, _, digests, files) in enumerate(rows)
+                (here, Take((store, episode), ids[at], marks[at], digests, files, birth))
+                for at, (here, store, episode, _, digests, files, birth) in enumerate(rows)
             ]
 
 
@@ -144,7 +146,7 @@ def _key(entry: dict[str, Any]) -> str:
 
 
 def _write_one(backend: Backend, takes: dict[int, Take]) -> dict[str, Any]:
-    rows = [[at, *t.origin, len(t.ids), t.digests, t.files] for at, t in takes.items()]
+    rows = [[at, *t.origin, len(t.ids), t.digests, t.files, t.birth] for at, t in takes.items()]
     ids = np.concatenate([take.ids for take in takes.values()])
     encoded = _encode(
         {

@@ -125,6 +125,13 @@ class Scan:
             warnings.warn(doubt, stacklevel=2)
         return ids
 
+    def births(self, episode_ids: Array) -> list[str]:
+        """The session of the writer that began each episode, or "" if that is not remembered."""
+        known = self._store.run(lambda state: sorted((int(k), v) for k, v in state.births.items()))
+        sessions = ["", *(session for _, session in known)]
+        places = np.searchsorted([first for first, _ in known], episode_ids, "right")
+        return [sessions[at] for at in places.tolist()]
+
     def history(self) -> History:
         return self._store.run(lambda state: History(self._store.backend, state))
 

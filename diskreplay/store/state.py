@@ -38,6 +38,7 @@ from diskreplay.store.recent_uses import RecentUses
 
 # Each commit is a file and a request, so none counts for less than this when deciding to fold.
 LEAST_COMMIT_WEIGHT = 4096
+_KEPT_BIRTHS = 256
 
 
 class Touched(NamedTuple):
@@ -64,6 +65,7 @@ class State:
         unsealed_from: the live steps from this id on are in the tail.
         edits: rises whenever a mutable field changes, or an episode is trimmed.
         touched: the segments whose mutable values have been set since a writer opened the store.
+        births: the session of each recent writer that added steps, by the id of its first episode.
         pace: the ratio, the `min_size` and the offset of the writer's rate limit, if it has one.
         views: the progress of the views and mixes that resume with the writer.
         lineage: the number of the latest rewind's commit.
@@ -94,6 +96,7 @@ class State:
         self.clients = Ledger("clients", check=manifest.check_client)
         self.blocks = Ledger("blocks", check=manifest.check_block)
         self.receipts = Ledger("receipts", shelf, check=manifest.check_receipt)  # Of appends.
+        self.births = Ledger("births", check=manifest.check_birth)
         self.recent_uses = RecentUses(self.index)
         self.expiries: dict[str, tuple[Schema, Expiry]] = {}  # Derived, and never stored.
         self.touched: Touched | None = None
@@ -173,6 +176,12 @@ class State:
         metadata = self.episode_metadata.get(str(episode_id))
         return {} if metadata is None else deepcopy(metadata)
 
+    def note_birth(self) -> None:
+        """This tells apart the takes of two copies of a store, even if they are equal."""
+        self.births[str(self.index.counters[r.NEXT_EPISODE])] = self.session
+        for key in sorted(self.births, key=int)[:-_KEPT_BIRTHS]:
+            del self.births[key]
+
     def set_mutable(self, positions: Array, columns: Mapping[str, Array]) -> None:
         """Set some fields at distinct positions. What may fail comes before the first is set."""
         index = self.index
@@ -205,6 +214,7 @@ class State:
             "blocks": self.blocks,
             "retired": self.retired,
             "receipts": self.receipts,
+            "births": self.births,
             "unacknowledged": self.recent_uses.ledger,
         }
 

@@ -2,7 +2,9 @@
 
 Its id does not say: a rewind gives ids again, and copies of a store share their identifier. Nor do
 its values: it may have been trimmed since, and two takes may be equal. So an episode is a known
-take if it has the same origin, and each of its steps is one of that take's, in id and in values.
+take if it has the same origin and birth, and each of its steps is one of that take's, in id and in
+values. Release 2.0 notes no birth, and then the rest decides.
+
 Metadata, mutable fields and the flags that end an episode may all be edited, and have no say.
 """
 
@@ -114,17 +116,17 @@ def outlines(source: Scan, records: Array) -> list[Take]:
     ids, ends = source.steps(records["id"]).ids, np.cumsum(records["live"])
     if len(ids) != ends[-1]:
         raise source.overtaken()
-    parts = zip(
-        records["id"].tolist(), np.split(ids, ends[:-1]), source.files(ids, ends), strict=True
-    )
+    episodes, steps = records["id"].tolist(), np.split(ids, ends[:-1])
+    files, births = source.files(ids, ends), source.births(records["id"])
     return [
-        Take((source.uid, episode), steps, _UNREAD, {}, files) for episode, steps, files in parts
+        Take((source.uid, episode), steps[at], _UNREAD, {}, files[at], births[at])
+        for at, episode in enumerate(episodes)
     ]
 
 
 def _is_among(seen: _Sighting, rivals: list[_Sighting]) -> bool:
     """Values are read only if the episode's files have changed."""
-    wider = [each for each in rivals if _has_steps_of(each.take, seen.take)]
+    wider = [each for each in rivals if _may_contain(each.take, seen.take)]
     if seen.take.files and any(each.take.files == seen.take.files for each in wider):
         return True
     return any(
@@ -132,7 +134,9 @@ def _is_among(seen: _Sighting, rivals: list[_Sighting]) -> bool:
     )
 
 
-def _has_steps_of(known: Take, take: Take) -> bool:
+def _may_contain(known: Take, take: Take) -> bool:
+    if known.birth and take.birth and known.birth != take.birth:
+        return False
     at = known.ids.searchsorted(take.ids)
     return bool((known.ids.take(at, mode="clip") == take.ids).all())
 

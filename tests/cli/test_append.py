@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.store.state import State
 from tests.cli.contents import episodes_of
 from tests.support import episode, fingerprint, need
 
@@ -71,6 +72,21 @@ def test_no_new_take_is_skipped(run, rig, append):
     twin = shutil.copytree(rig, rig.with_name("twin"))
     assert append(record(rig, 20, 20), record(twin, 30)) == [0, 10, 20, 20, 30]
     assert append(record(rig, 20, checkpoint="two"), twin) == [0, 10, 20, 20, 30, 20]
+
+
+def test_equal_takes_of_two_copies_are_two_takes(rig, append):
+    twin = shutil.copytree(rig, rig.with_name("twin"))
+    assert append(record(rig, 20), record(twin, 20)) == [0, 10, 20, 20]
+    assert append(twin, rig) == [0, 10, 20, 20]
+
+
+def test_values_tell_takes_apart_where_no_birth_is_noted(rig, append, monkeypatch):
+    monkeypatch.setattr(State, "note_birth", lambda state: None)  # As in release 2.0.
+    twin = shutil.copytree(rig, rig.with_name("twin"))
+    assert append(record(rig, 20)) == [0, 10, 20]
+    with dr.open(record(twin, 30)) as buffer:
+        buffer.trim(2, 1)
+    assert append(twin, rig) == [0, 10, 20, 31]
 
 
 def test_a_take_is_known_along_a_chain_of_merges(run, rig, master, append):

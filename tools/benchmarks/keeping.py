@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -20,7 +19,6 @@ from tools.benchmarks.results import HEADINGS, Race, Remark
 from tools.benchmarks.timing import print_setting, print_table
 
 EPISODE_STEPS, NEW_EPISODES = 200, 10
-UNITS = {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9}
 
 
 def command(*arguments: object) -> tuple[float, str]:
@@ -46,12 +44,13 @@ def record(path: Path, episodes: int, rng: np.random.Generator) -> int:
 class Lab:
     """The rig keeps all its takes, so each append must also skip the whole of the master."""
 
-    def __init__(self, folder: Path, bucket: str, episodes: int) -> None:
+    def __init__(self, folder: Path, bucket: str, proxy: s3.Proxy, episodes: int) -> None:
+        self.proxy = proxy  # It counts every byte that goes to the bucket.
         self.rig, self.master = folder / "rig", folder / "master"
         self.backups = {"on a disk": folder / "backup", "in S3": bucket}
         self.rng = np.random.default_rng(0)
         self.times: dict[str, list[float]] = defaultdict(list)
-        self.moved, self.new_bytes = 0.0, 0
+        self.moved, self.new_bytes = 0, 0
         record(self.rig, episodes, self.rng)
         command("merge", self.rig, self.master)
         for backup in self.backups.values():
@@ -63,10 +62,10 @@ class Lab:
         assert output.startswith(f"Appended {NEW_EPISODES} episodes"), output
         self.times[f"Append {NEW_EPISODES} episodes"].append(seconds)
         for place, backup in self.backups.items():
-            seconds, output = command("copy", self.master, backup, "--update")
+            received = self.proxy.received
+            seconds, _ = command("copy", self.master, backup, "--update")
             self.times[f"Update a copy {place}"].append(seconds)
-            size, unit = re.findall(r"([0-9.]+) (\w+)$", output)[0]
-            self.moved = max(self.moved, float(size) * UNITS[unit])
+            self.moved = max(self.moved, self.proxy.received - received)
 
 
 def rows(small: Lab, large: Lab, episodes: int) -> list[Remark]:
@@ -80,7 +79,7 @@ def rows(small: Lab, large: Lab, episodes: int) -> list[Remark]:
     sizes = f"{moved:.3g} MB", f"the new episodes {new:.3g} MB", f"{moved / new:.2g}"
     return [
         *found,
-        Remark("The most that an update moved", *sizes, "2, and 1 MB", moved <= 2 * new + 1),
+        Remark("The most that an update sent to S3", *sizes, "2, and 1 MB", moved <= 2 * new + 1),
     ]
 
 
@@ -90,10 +89,14 @@ def main() -> None:
     parser.add_argument("--days", type=int, default=5)
     arguments = parser.parse_args()
     stay_on_loopback(os.environ)
-    with recordings.workspace() as folder, s3.seaweed() as server:
-        os.environ["AWS_ENDPOINT_URL"] = server.endpoint
+    with (
+        recordings.workspace() as folder,
+        s3.seaweed() as server,
+        s3.Proxy(server.endpoint) as proxy,
+    ):
+        os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
         sizes = arguments.episodes // 10, arguments.episodes
-        labs = [Lab(Path(folder) / str(size), server.new_url(), size) for size in sizes]
+        labs = [Lab(Path(folder) / str(size), server.new_url(), proxy, size) for size in sizes]
         for _ in range(arguments.days):
             for lab in labs:
                 lab.day()

@@ -456,6 +456,7 @@ class Writer:
         if state.ids_open or count != added:
             state.index.counters[r.NEXT_ID] = (epoch + 2) * r.EPOCH + added
         state.ids_open = state.is_dirty = True
+        state.note_birth()
         self._backend.keep_reserve(OPEN_RESERVE)
         self.committer.commit()
         self._use_tail()
