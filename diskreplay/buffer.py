@@ -382,18 +382,28 @@ class Buffer(StoreSource):
         tags.update_episodes(self._store(), ids, metadata)
 
     @reporting_memory
-    def trim(self, episode_id: int, start: int | None = 0, stop: int | None = None) -> None:
+    def trim(
+        self,
+        episode_id: int,
+        start: int | None = 0,
+        stop: int | None = None,
+        *,
+        ended: str | None = None,
+    ) -> None:
         """Keep only `episode[start:stop]`, as a whole episode, and commit.
 
-        The kept steps keep their ids. An episode that loses its end counts as "cut".
+        The kept steps keep their ids. An episode that loses its end counts as "cut", unless
+        `ended` is "terminated" or "truncated". That sets the flag of the last step that is kept.
 
-        Raises: `KeyError` if the episode does not exist; `UsageError` if no step would be left.
+        Raises: `KeyError` if the episode does not exist; `UsageError` if no step would be left, or
+        if the store lacks the flag that `ended` names.
         """
         bounds = [
             None if at is None else checks.whole("start and stop", at, -(2**62))
             for at in (start, stop)
         ]
-        edits.trim(self._store(), {checks.whole("episode_id", episode_id, 0): slice(*bounds)})
+        kept = {checks.whole("episode_id", episode_id, 0): slice(*bounds)}
+        edits.trim(self._store(), kept, ended)
 
     @reporting_memory
     def update_priorities(self, ids: ArrayLike, values: ArrayLike) -> int:

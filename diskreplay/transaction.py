@@ -166,6 +166,7 @@ def _published(destinations: Sequence[Destination]) -> Iterator[None]:
 def _writer(url: str, mode: str, storage_options: Any, **options: Any) -> Iterator[Buffer]:
     buffer = open_store(url, mode, flush_every=None, storage_options=storage_options, **options)
     try:
+        store_of(buffer).require_writer().advice.is_recording = False
         yield buffer
         buffer.flush()
     except BaseException:

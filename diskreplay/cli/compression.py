@@ -10,7 +10,7 @@ CompressionOption = Annotated[
         "--compression",
         metavar="[PATTERN=]CODEC",
         help="Compress every image field, or the fields that match PATTERN, with delta, jpeg, "
-        "h264, zstd, blosc or none. With patterns, it may be repeated.",
+        "h264, depth, zstd, blosc or none. With patterns, it may be repeated.",
     ),
 ]
 

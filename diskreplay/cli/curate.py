@@ -65,6 +65,14 @@ def trim(
         float,
         typer.Option(min=0, metavar="X", help="Count values within X of the resting one as idle."),
     ] = 0,
+    ended: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOW",
+            help="Have each shortened episode end as terminated or truncated, by setting that "
+            "flag on its last step. By default, one that loses its end counts as cut.",
+        ),
+    ] = None,
     yes: YesFlag = False,
 ) -> None:
     """Remove steps from the start and end of episodes.
@@ -79,7 +87,7 @@ def trim(
     from diskreplay.curation import edits, trimming
 
     rule = trimming.Ends(head, tail) if idle is None else trimming.Idle(idle, tolerance)
-    steps, count = edits.trim(store, selection, rule, partial(terminal.confirm, yes=yes))
+    steps, count = edits.trim(store, selection, rule, partial(terminal.confirm, yes=yes), ended)
     say(f"Trimmed {counted(steps, 'step')} from {counted(count, 'episode')} in {shown(store)}")
 
 

@@ -7,6 +7,7 @@ from diskreplay.codecs import settings
 from diskreplay.codecs.blosc import Blosc
 from diskreplay.codecs.codec import Codec
 from diskreplay.codecs.delta import Delta
+from diskreplay.codecs.depth import Depth
 from diskreplay.codecs.h264 import H264Codec
 from diskreplay.codecs.jpeg import JpegCodec
 from diskreplay.codecs.lossy import LossyCodec
@@ -15,7 +16,8 @@ from diskreplay.codecs.zstd import Zstd
 
 RAW, ZSTD, BLOSC = Raw(), Zstd(), Blosc()
 
-_EXACT: dict[object, Codec] = {"auto": ZSTD} | {c.name: c for c in (RAW, ZSTD, BLOSC, Delta())}
+_EXACT: dict[object, Codec] = {c.name: c for c in (RAW, ZSTD, BLOSC, Delta(), Depth())}
+_EXACT["auto"] = ZSTD
 
 
 def for_field(compression: settings.Compression) -> Codec:
@@ -35,6 +37,8 @@ def from_json(stored: Any) -> Codec:
     """The inverse of `Codec.to_json`."""
     if isinstance(stored, dict) and stored["name"] == "delta":
         return Delta(stored["reference"])
+    if stored == {"name": "depth"}:  # As zarr gives it.
+        return Depth()
     if stored == "auto":
         raise ValueError("there is no codec 'auto'")
     return for_field(settings.from_json(stored))

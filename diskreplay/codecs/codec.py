@@ -42,6 +42,10 @@ class Codec(ABC):
     def zarr_codecs(self, item_bytes: int) -> list[dict[str, object]]:
         """What zarr must apply between a chunk's little-endian bytes and its checksum."""
 
+    def require(self, shape: tuple[int, ...]) -> None:
+        """Raise `UsageError` unless rows of this shape can be encoded here."""
+        return
+
     def chunk_rows(self, row_bytes: int) -> int:
         """The rows in a chunk of a new array: a power of two."""
         is_large = self.compresses and row_bytes >= IMAGE_BYTES

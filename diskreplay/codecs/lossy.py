@@ -30,10 +30,6 @@ class LossyCodec(Codec):
         self.name, self._chosen = chosen.name, chosen
 
     @abstractmethod
-    def require(self, shape: tuple[int, ...]) -> None:
-        """Raise `UsageError` unless pictures of this shape can be encoded here."""
-
-    @abstractmethod
     def _encode_group(self, pictures: list[Array]) -> list[bytes]:
         """A packet for each picture. The first needs no other to be decoded."""
 

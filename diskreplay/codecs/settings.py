@@ -7,7 +7,7 @@ from diskreplay import checks
 from diskreplay.errors import UsageError
 
 MAX_GROUP = 256
-NAMES = "auto", "zstd", "blosc", "delta", "jpeg", "h264", None
+NAMES = "auto", "zstd", "blosc", "delta", "depth", "jpeg", "h264", None
 
 
 @dataclass(frozen=True)

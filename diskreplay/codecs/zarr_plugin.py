@@ -16,7 +16,7 @@ _PREFIX = "diskreplay."
 
 @dataclass(frozen=True)
 class ZarrCodec(BytesBytesCodec):
-    """Any of `diskreplay.delta`, `diskreplay.jpeg` and `diskreplay.h264`."""
+    """Any of `diskreplay.delta`, `diskreplay.depth`, `diskreplay.jpeg` and `diskreplay.h264`."""
 
     is_fixed_size = False
 
@@ -25,7 +25,7 @@ class ZarrCodec(BytesBytesCodec):
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(data["name"], tuple(data["configuration"].items()))
+        return cls(data["name"], tuple(data.get("configuration", {}).items()))
 
     def to_dict(self) -> dict[str, Any]:
         return {"name": self.name, "configuration": dict(self.configuration)}

@@ -132,7 +132,7 @@ def _among(source: Schema, prefix: str, kept: Mapping[str, Field]) -> list[str]:
 
 
 def _changed(name: str, old: Field, **changes: Any) -> Field:
-    if is_lossy(old) and "dtype" in changes:
+    if (is_lossy(old) or old.compression == "depth") and "dtype" in changes:
         changes["compression"] = "auto"
     try:
         return replace(old, **changes)

@@ -57,10 +57,13 @@ def tag(url: str, selection: Selection, tags: Mapping[str, Any]) -> int:
     return len(ids)
 
 
-def trim(url: str, selection: Selection, rule: Ends | Idle, confirm: Confirm) -> tuple[int, int]:
+def trim(
+    url: str, selection: Selection, rule: Ends | Idle, confirm: Confirm, ended: str | None = None
+) -> tuple[int, int]:
     """Returns how many steps were removed, and from how many episodes."""
     with _planning(url) as source:
         records = selection.required(source)
+        edits.ending_flags(source.schema, ended)  # A refusal comes before the question.
         spans = rule.kept(source, records)
     if len(empty := records["id"][spans[:, 0] >= spans[:, 1]].tolist()):
         raise UsageError(
@@ -79,6 +82,7 @@ def trim(url: str, selection: Selection, rule: Ends | Idle, confirm: Confirm) ->
             edits.trim(
                 store_of(buffer),
                 dict(zip(ids, starmap(slice, spans[losses > 0].tolist()), strict=True)),
+                ended,
             )
     return total, count
 

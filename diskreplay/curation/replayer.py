@@ -10,6 +10,7 @@ from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.curation.conversion import reordered, resized
 from diskreplay.schema.schema import Columns, Schema
+from diskreplay.store import interruptions
 from diskreplay.store.receipts import Take
 from diskreplay.store.scan import Scan, StepList, ending
 from diskreplay.store.takes import Tracing
@@ -113,7 +114,9 @@ class Replayer:
             final = _final_stand_in(schema, self._latest, ending(record))
             self._stand_ins.append(self._buffer.extend(schema.nest(final), stream=stream))
         self._latest = {}
-        if ending(record) == "open":
+        if ending(record) == "open" and record["id"] in source.interrupted:
+            self._buffer.end_episode(stream, metadata=interruptions.marked(metadata))
+        elif ending(record) == "open":
             self._open_streams.add(stream)
         elif ending(record) == "cut" or metadata != {}:
             self._buffer.end_episode(stream, metadata=None if metadata == {} else metadata)

@@ -55,6 +55,7 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
                 hdf5.append(file, name, values)
         own = {name: columns[name] for name in fields}
         file.attrs[layout.MANIFEST] = json.dumps(layout.manifest(fields, own, job))
+    layout.note_unplaced(job, "HDF5")
     return list(fields)
 
 

@@ -72,6 +72,7 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
             if name not in arrays:
                 arrays[name] = _create(root, name, values)
             arrays[name].append(values)
+    layout.note_unplaced(job, "zarr")
     return list(fields)
 
 

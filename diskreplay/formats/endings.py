@@ -12,7 +12,7 @@ from diskreplay.formats.names import FIRST_ROWS, LAST_ROWS
 from diskreplay.formats.recording import Columns, as_flags
 from diskreplay.formats.rows import Column
 
-CLOCKS = ("step", "t", "timestep", "time_step", "frame_index")
+_CLOCKS = ("step", "t", "timestep", "time_step", "frame_index")
 _LENGTHS = ("episode_lengths", "traj_lengths")
 _PROBED_ROWS, _PROBED_VALUES = 20_000, 256
 
@@ -24,6 +24,11 @@ def take_listed(columns: dict[str, Column]) -> Array | None:
             listed = columns.pop(name).read()
             return np.cumsum(listed) if name in _LENGTHS else listed
     return None
+
+
+def clocks(columns: Mapping[str, Column]) -> list[str]:
+    """Those that count an episode's steps."""
+    return [name for name in columns if name.lower() in _CLOCKS]
 
 
 def checked(ends: Array, rows: int) -> Array:
@@ -58,6 +63,17 @@ def marked(marker: str, values: Array) -> Array:
     if len(np.unique(labels)) != last.sum() + 1:
         raise UsageError(f"the rows of an episode are not together; sort by {marker!r} and time")
     return last
+
+
+def restarted(name: str, clock: Array, job: Job) -> Array | None:
+    """The rows after which a count of steps starts again, if it only ever rises in between."""
+    if clock.ndim != 1 or clock.dtype.kind not in "iuf":
+        return None
+    restarts, falls = clock[1:] == clock.min(), clock[1:] < clock[:-1]
+    if not falls.any() or not (restarts | (clock[1:] > clock[:-1])).all():
+        return None
+    job.note(f"{name!r} restarts, so each restart is taken to begin an episode")
+    return np.append(restarts, False)
 
 
 def flagged(

@@ -90,9 +90,17 @@ def export_dataset(
             episodes = _episodes(source, stored, job)
             fields = _fields(source.schema, stored, job)
             written = registry.WRITERS[format].write(episodes, fields, scratch, job)
+        _note_interrupted(source, job)
         if isinstance(run(source, lambda population: population.sampler), Prioritized):
             job.note("priorities are left out: no dataset format has a place for them")
     return job.report(format, written)
+
+
+def _note_interrupted(source: StoreSource, job: Job) -> None:
+    if found := store_of(source).interrupted_episodes():
+        ids = sorted(set(found) & set(source.episodes.ids().tolist()))
+        if named := ", ".join(f"episode {episode_id}" for episode_id in ids):
+            job.note(f"takes that a crash interrupted are exported as they are: {named:.200}")
 
 
 def reading(

@@ -80,6 +80,16 @@ def fact(key: str, job: Job) -> Any:
     return values[0] if len(values) == 1 else None
 
 
+def note_unplaced(job: Job, target: str, placed: Collection[str] = ()) -> None:
+    """Name what the imported dataset said of itself, and other readers of the export will miss."""
+    about = job.facts.metadata.get("dataset")
+    if isinstance(about, dict) and (keys := [key for key in about if key not in placed]):
+        job.note(
+            f"{target} has no place here for the source's {', '.join(map(repr, keys))[:300]}; "
+            f"they are kept as JSON under {MANIFEST!r}"
+        )
+
+
 def flags_that_end(episode: Recording, job: Job) -> Columns:
     """Both flags, for formats in which one of them must mark every episode's end."""
     terminated, truncated = episode.ends_with("terminated"), episode.ends_with("truncated")

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,9 @@ _NAMES = {
     "truncated": "truncations",
 }
 _CREDITS = ("author", "author_email", "code_permalink", "description", "algorithm_name")
-_CREDITS_AND_SCORES = (*_CREDITS, "requirements", "ref_min_score", "ref_max_score")
+_SCORES = ("ref_min_score", "ref_max_score", "num_episodes_average_score")
+_CREDITS_AND_SCORES = (*_CREDITS, "requirements", *_SCORES)
+_STATISTICS = ("max", "min", "mean", "std", "sum")
 
 
 def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job: Job) -> list[str]:
@@ -57,6 +58,7 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
         "dataset_size": round((path / "data" / DATA_FILE).stat().st_size / 1e6, 1),
         layout.MANIFEST: layout.manifest(fields, columns, job),
     }
+    layout.note_unplaced(job, "Minari", placed=about)
     (path / "data" / "metadata.json").write_text(json.dumps(about))
     return list(fields)
 
@@ -125,13 +127,16 @@ def _reset_row(episode: Recording, key: str, values: Values, job: Job) -> Array:
 def _attributes(episode: Recording, number: int) -> dict[str, Any]:
     attributes: dict[str, Any] = {"id": number, "total_steps": len(episode)}
     attributes |= {layout.MANIFEST: json.dumps(episode.metadata)}
+    if "reward" in episode.columns:
+        rewards = np.asarray(episode.columns["reward"], np.float64)
+        with np.errstate(all="ignore"):
+            attributes |= {f"rewards_{name}": getattr(rewards, name)() for name in _STATISTICS}
     if isinstance(seed := episode.fact("seed"), int) and 0 <= seed < 2**64:
         attributes["seed"] = seed
     if isinstance(options := episode.fact("options"), dict):
         for key, value in flattened(options, "options").items():
-            with suppress(ValueError):  # It is still in our own attribute, as JSON.
-                if isinstance(value, str) or np.asarray(value).dtype.kind in "biuf":
-                    attributes[key] = value
+            if (held := hdf5.from_json(value)) is not None:  # Ours has the others, as JSON.
+                attributes[key] = held
     return attributes
 
 

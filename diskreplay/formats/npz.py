@@ -67,4 +67,5 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
     finally:
         for spool in spools.values():
             spool.close()
+    layout.note_unplaced(job, "npz")
     return list(fields)

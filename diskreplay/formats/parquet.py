@@ -72,6 +72,7 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
                 labels, metadata = np.full(len(block), number, np.int64), None
                 rows |= {c: _repeated(episode.fact(k), t, len(block)) for c, (k, t) in tags.items()}
                 file.add({_EPISODE: labels, **rows, _METADATA: texts})
+    layout.note_unplaced(job, "Parquet")
     return list(fields)
 
 

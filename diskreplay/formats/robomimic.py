@@ -16,6 +16,8 @@ from diskreplay.formats.recording import Recording, as_flags
 from diskreplay.formats.rows import ReadAhead
 from diskreplay.formats.table import FlatTable
 
+INITIAL_STATE = "initial_state/"
+
 
 def matches(path: Path) -> bool:
     if not (files := hdf5.series(path)):
@@ -49,12 +51,15 @@ def _exported(file: Path, job: Job) -> Iterator[Recording]:
         for demo in sorted(data.names(), key=by_number):
             group = data.group(demo)
             found = group.columns({name: name for name in group.names()})
-            wanted = {name: found[key] for key in found if (name := job.choose(key, key))}
+            metadata = parse_json(group.attributes().get(layout.MANIFEST, "{}"), "episode metadata")
+            keys = [
+                key for key in found if key in job.declared or not key.startswith(INITIAL_STATE)
+            ]
+            wanted = {name: found[key] for key in keys if (name := job.choose(key, key))}
             if len({column.shape[:1] for column in wanted.values()}) > 1:
                 raise UsageError(f"the arrays of {demo} differ in length")
             columns = {name: ReadAhead(c).rows(0, c.shape[0]) for name, c in wanted.items()}
-            text = group.attributes().get(layout.MANIFEST, "{}")
-            yield Recording(demo, columns, parse_json(text, "episode metadata"))
+            yield Recording(demo, columns, metadata)
 
 
 def _tables(file: Path, job: Job) -> arrays.Tables:
@@ -102,7 +107,7 @@ def _masks(root: hdf5.Group) -> dict[str, list[str]]:
 def _as_demonstration(table: FlatTable, job: Job) -> int:
     """Returns its length."""
     table.is_whole = True
-    table.constant = [name for name in table.columns if name.startswith("initial_state/")]
+    table.constant = [name for name in table.columns if name.startswith(INITIAL_STATE)]
     length = table.row_count(job)
     if "dones" in table.columns:
         table.names["dones"] = "dones"

@@ -14,9 +14,11 @@ from diskreplay.formats.containers import hdf5
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import top
 from diskreplay.formats.recording import Columns, Recording
+from diskreplay.formats.robomimic import INITIAL_STATE
 
 _NAMES = {"action": "actions", "reward": "rewards"}
 _VECTORS = ("obs", "next_obs", "actions", "action_dict")
+_ADDED_KEYS = ("demo", "masks", "env_id")  # An import derives these from the rest of the file.
 _GYM_TYPE = 2  # Of robomimic's kinds of environment, the one that needs no simulator's state.
 
 
@@ -30,13 +32,15 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
             group = data.create_group(demo := f"demo_{number}")
             for column, rows in _rows(episode, columns).items():
                 hdf5.put(group, column, rows)
-            group.attrs.update(_attributes(episode))
+            _describe(group, episode, job)
             for mask in _masks(episode):
                 masks[mask].append(demo)
+        data.attrs.update(_as_attributes(job.facts.metadata.get("dataset")))
         data.attrs["env_args"] = json.dumps(_environment(job))
         data.attrs["total"] = job.steps
         for mask, demos in masks.items():
             file[f"mask/{mask}"] = np.array(demos, "S")
+        layout.note_unplaced(job, "robomimic", placed=data.attrs)
         file.attrs[layout.MANIFEST] = json.dumps(layout.manifest(fields, columns, job))
     return list(fields)
 
@@ -87,10 +91,24 @@ def _rows(episode: Recording, columns: Mapping[str, str]) -> Columns:
     return rows
 
 
-def _attributes(episode: Recording) -> dict[str, Any]:
-    attributes = {"num_samples": len(episode), layout.MANIFEST: json.dumps(episode.metadata)}
-    scene = episode.fact("model_file")
-    return attributes | ({"model_file": scene} if isinstance(scene, str) else {})
+def _describe(group: Any, episode: Recording, job: Job) -> None:
+    """An episode's metadata, such as `success`, `model_file` and Isaac Lab's initial state."""
+    about = episode.metadata if isinstance(episode.metadata, dict) else {}
+    group.attrs.update(_as_attributes({k: v for k, v in about.items() if k not in _ADDED_KEYS}))
+    group.attrs.update({"num_samples": len(episode), layout.MANIFEST: json.dumps(episode.metadata)})
+    for key, value in about.items():
+        if key.startswith(INITIAL_STATE) and (held := hdf5.from_json(value)) is not None:
+            try:
+                group[key] = held
+            except (OSError, ValueError, TypeError):  # A field or another key has its place.
+                job.note(f"the metadata {key!r} is kept only as JSON")
+
+
+def _as_attributes(about: Any) -> dict[str, Any]:
+    """The single values. An attribute has no room for a long list."""
+    items = about.items() if isinstance(about, dict) else ()
+    held = {key: hdf5.from_json(value) for key, value in items if key.isidentifier()}
+    return {key: value for key, value in held.items() if value is not None and not np.ndim(value)}
 
 
 def _masks(episode: Recording) -> list[str]:

@@ -131,7 +131,7 @@ class FlatTable:
             if 2 * ends.max(initial=0) < rows:
                 job.warn(f"most rows of {self.label} come after its last episode, and are left out")
             return ends, flags
-        if (last := self._marked_ends(even, rows, wanted, job)) is None:
+        if (last := self._marked_ends(even, rows, wanted, flags, job)) is None:
             seen = next((even.get(c) for c, name in wanted.items() if is_under(name, "obs")), None)
             last = endings.flagged(flags, sources, rows, seen, job)
             self._doubt_time_limits(last, flags, wanted, job)
@@ -140,12 +140,17 @@ class FlatTable:
             if is_done:
                 job.note("'done' does not tell a time-out apart, and counts as terminated")
         ends = endings.settled(last, flags, sources, job)
-        for clock in () if job.declared else even.keys() & endings.CLOCKS:
+        for clock in () if job.declared else endings.clocks(even):
             endings.doubt_order(clock, even[clock].read(), ends, job)
         return ends, flags
 
     def _marked_ends(
-        self, even: Mapping[str, Column], rows: int, wanted: dict[str, str], job: Job
+        self,
+        even: Mapping[str, Column],
+        rows: int,
+        wanted: dict[str, str],
+        flags: Columns,
+        job: Job,
     ) -> Array | None:
         """For each row, whether something other than the flags ends an episode there."""
         if job.ends_at:
@@ -157,6 +162,10 @@ class FlatTable:
             return endings.marked(marker, even[by_field[marker]].read())
         if self.is_whole or (self.is_part and self._has_one_final(wanted, rows)):
             return np.arange(rows) == rows - 1
+        is_unmarked = not (job.episode_length or job.declared or any(map(np.any, flags.values())))
+        for clock in endings.clocks(even) if is_unmarked else ():
+            if (last := endings.restarted(clock, even[clock].read(), job)) is not None:
+                return last
         return None
 
     def _has_one_final(self, wanted: Mapping[str, str], rows: int) -> bool:

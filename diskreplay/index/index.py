@@ -322,6 +322,17 @@ class Index:
         self.linker().set_edges(records, firsts, lasts, lengths)
         self._after_removal(count)
 
+    def set_endings(self, records: Array, lasts: Array, ending: int) -> None:
+        """Say how some episodes end, given the positions of their last steps."""
+        entries = self.episodes.read(records)
+        self.cut(entries["stream"][entries["ended"] == r.OPEN])
+        steps, entries["ended"] = self.steps.read(lasts), ending
+        steps["flags"] &= ~np.uint8(r.TERMINAL)
+        steps["flags"] |= r.LAST | r.TERMINAL * (ending == r.TERMINATED)
+        self.steps.write(lasts, steps)
+        self.episodes.write(records, entries)
+        self.version += 1
+
     def _remove(self, positions: Array, by_hand: bool, cuts: Array) -> int:
         if not self._is_whole():
             self._prepare_removal(positions[positions >= 0])

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-import numpy as np
-
 from diskreplay.codecs import settings
 from diskreplay.codecs.settings import Compression
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.schema.field import Field
+from diskreplay.schema.field import Field, is_image_for
 from diskreplay.schema.nesting import is_under
 
 
@@ -47,6 +45,9 @@ class Rules:
     def __str__(self) -> str:
         return repr(dict(self.rules).get(None, dict(self.rules)))
 
+    def names(self, codec: str) -> bool:
+        return codec in dict(self.rules).values()
+
     def is_like(self, other: "Rules") -> bool:
         ours, theirs = ([(p, settings.in_full(c)) for p, c in each.rules] for each in (self, other))
         return ours == theirs
@@ -71,19 +72,22 @@ class Rules:
         return result
 
     def has_rule_for(self, name: str, field: Field) -> bool:
-        return any(_is_picture(field) if p is None else _matches(name, p) for p, _ in self.rules)
+        return any(
+            is_image_for(c, field) if p is None else _matches(name, p) for p, c in self.rules
+        )
 
     def codec_of(self, name: str, field: Field) -> Compression:
-        return self.codec_for(name, _is_picture(field))
+        return self.codec_for(name, is_image_for(dict(self.rules).get(None), field))
 
     def require_matches(self, fields: Mapping[str, Field]) -> None:
         for pattern, codec in self.rules:
-            if pattern is None and not any(map(_is_picture, fields.values())):
+            if pattern is None and not any(is_image_for(codec, f) for f in fields.values()):
+                dtype = "uint16" if codec == "depth" else "uint8"
                 raise SchemaError(
-                    f"compression={codec!r} is for pictures, which are uint8 and grey or RGB, and "
-                    f"there is none among {_listing(fields)}"
+                    f"compression={codec!r} is for pictures, which are {dtype} and grey or RGB, "
+                    f"and there is none among {_listing(fields)}"
                     + "; name fields with compression={pattern: codec}"
-                    * (not settings.is_lossy(codec))
+                    * (codec != "depth" and not settings.is_lossy(codec))
                 )
             if pattern is not None and not any(_matches(name, pattern) for name in fields):
                 raise SchemaError(
@@ -96,10 +100,6 @@ def _matches(name: str, pattern: str) -> bool:
     own = name.removeprefix("next_") if is_under(name, "next_obs") else name
     twins = is_under(own, "obs") and pattern.startswith("next_obs")
     return fnmatchcase(f"next_{own}" if twins else own, pattern)
-
-
-def _is_picture(field: Field) -> bool:
-    return field.dtype == np.uint8 and not field.mutable and settings.is_picture(field.shape)
 
 
 def _listing(fields: Mapping[str, Field]) -> str:

@@ -32,7 +32,8 @@ class Field:
             zeros.
         compression: "zstd", "blosc" (with byte shuffling), None, or "auto", which is zstd unless
             that gains little. For frames there are also "delta", which is exact, and the lossy
-            "jpeg" and "h264". A `Jpeg` or an `H264` gives those other settings.
+            "jpeg" and "h264". A `Jpeg` or an `H264` gives those other settings. "depth" is exact,
+            and is for uint16 images.
 
     Raises: `SchemaError` if the shape, dtype or codec is invalid, or if they do not go together: a
     ragged or text field cannot be mutable, and a lossy codec needs uint8 pictures that are grey or
@@ -112,6 +113,17 @@ def is_lossy(field: Field) -> bool:
     return settings.is_lossy(field.compression)
 
 
+def is_image_for(compression: Compression, field: Field) -> bool:
+    """Whether a field holds the kind of image that a codec is meant for."""
+    dtype = np.uint16 if compression == "depth" else np.uint8
+    return field.dtype == dtype and not field.mutable and settings.is_picture(field.shape)
+
+
+def require_codec(field: Field) -> None:
+    """Raise `UsageError` unless its values can be encoded here. This loads any library."""
+    codecs.for_field(field.compression).require(field.shape)
+
+
 def field_from_json(stored: dict[str, Any]) -> Field:
     compression: Any = settings.from_json(stored.get("compression", "auto"))
     return Field(**stored | {"compression": compression})
@@ -130,6 +142,9 @@ def _check_codec(field: Field) -> None:
     what = f"{field.dtype.name} of shape {field.shape}"
     if field.compression == "delta" and varies(field):
         raise SchemaError(f"compression 'delta' needs values of one size, not {what}")
+    if field.compression == "depth" and not is_image_for("depth", field):
+        what = "a mutable field" if field.mutable else what
+        raise SchemaError(f"compression 'depth' needs uint16 images, grey or RGB, not {what}")
     if is_lossy(field) and (field.dtype != np.uint8 or not settings.is_picture(field.shape)):
         raise SchemaError(
             f"compression {field.compression!r} needs pictures, which are uint8 and grey or RGB, "

@@ -11,7 +11,7 @@ from diskreplay.kernels.rng import derive_seed
 from diskreplay.options import Config, Request
 from diskreplay.storage.log import Log, Note
 from diskreplay.storage.pages import Shelf
-from diskreplay.store import checkpoints, follower, frozen, zarr_metadata
+from diskreplay.store import checkpoints, follower, frozen, interruptions, zarr_metadata
 from diskreplay.store.rewind import rewound
 from diskreplay.store.state import State, Touched
 from diskreplay.store.store import Store
@@ -86,6 +86,7 @@ def start_writer(backend: Backend, request: Request, newest: int | None) -> Stor
         target = _load_to_write(log, state.checkpoints[name]["commit"], state.shelf)
         state = rewound(log, state, target, name)
     stored_max_bytes = state.config.max_bytes
+    interruptions.take_over(state, is_rewound=request.checkpoint is not None)
     _resume(state, state.config.reopened(request.config, state.schema))
     # On a bucket the last writer may only be paused. Taking its next commit number stops it.
     state.is_dirty |= not backend.is_local
@@ -141,6 +142,7 @@ def _resume(state: State, config: Config) -> None:
     if state.schema and not state.schema.successors:
         # Nothing could show whether the next step continues an episode.
         state.index.cut(state.index.open_streams())
+        interruptions.mark_cut(state)
 
 
 def _seed(request: Request) -> int:

@@ -84,6 +84,11 @@ class Scan:
         `ended`, as an index into `ENDINGS`."""
         return self.episodes_in(range(2**63))
 
+    @cached_property
+    def interrupted(self) -> set[int]:
+        """The ids of the episodes that a crash left open, if the store has no writer."""
+        return set(self._store.interrupted_episodes())
+
     def episodes_in(self, ids: range) -> Array:
         """As `episodes`, for a range of ids."""
 

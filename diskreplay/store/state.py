@@ -61,6 +61,8 @@ class State:
             from which and until which it was listed, its pages, its size and its digest.
         weight: about how many bytes loading that chain goes through.
         ids_open: whether ids from `next_id` on may have been handed out and not committed.
+        recording_from: the first id that the writer gave, until it closes.
+        left_open: the lengths of the open episodes that earlier crashes left, by id.
         skips_resets: whether any call has taken rows from next-step environments.
         unsealed_from: the live steps from this id on are in the tail.
         edits: rises whenever a mutable field changes, or an episode is trimmed.
@@ -101,6 +103,8 @@ class State:
         self.expiries: dict[str, tuple[Schema, Expiry]] = {}  # Derived, and never stored.
         self.touched: Touched | None = None
         self.pace: list[float] | None = None
+        self.recording_from: int | None = None
+        self.left_open: dict[int, int] = {}
         self.skips_resets = False
         self.ids_open = self.is_dirty = self.is_torn = False
         self.unsealed_from = self.edits = self.lineage = self.next_file = 0
@@ -140,6 +144,9 @@ class State:
         """The version of the next commit. It never falls, as checkpoints keep older commits."""
         is_beyond_release_2 = self.config.awaits_checkpoints
         is_beyond_release_2 |= self.receipts.is_paged or bool(self.receipts)
+        fields = [*self.known_fields.values(), *self.catalog.homes.values()]
+        codecs = [field.compression for field in fields]
+        is_beyond_release_2 |= "depth" in codecs or self.config.compression.names("depth")
         return max(self.format, NEWEST_FORMAT if is_beyond_release_2 else USUAL_FORMAT)
 
     @property
@@ -309,6 +316,7 @@ class State:
         }
         marks = (
             "ids_open",
+            "recording_from",
             "unsealed_from",
             "edits",
             "lineage",
@@ -317,6 +325,7 @@ class State:
             "skips_resets",
         )
         header |= {"pace": self.pace} if self.pace else {}
+        header |= {"left_open": list(map(list, self.left_open.items()))} if self.left_open else {}
         header |= {"views": self.views.saved} if self.views.saved else {}
         return header | {name: getattr(self, name) for name in marks}, blobs
 
@@ -414,6 +423,12 @@ class State:
         self._apply_tail(commit, first_id)
         self.uid, self.number, self.base = header["store"], header["number"], header["base"]
         self.ids_open = bool(header["ids_open"])
+        since = header.get("recording_from", 0 if self.ids_open else None)
+        self.recording_from = since if since is None else bounded("an id", since, 2**63 - 1)
+        self.left_open = {
+            bounded("an id", episode, 2**63 - 1): length
+            for episode, length in header.get("left_open", ())
+        }
         for mark in ("unsealed_from", "edits", "lineage"):
             setattr(self, mark, bounded(mark, header[mark], 2**63 - 1))
         self.next_file = bounded("the next page file", header.get("next_file", 0), 10**11)

@@ -13,7 +13,7 @@ from diskreplay.kernels.rng import derive_seed
 from diskreplay.options import Request
 from diskreplay.sampling.quota import Quota
 from diskreplay.storage.log import Log
-from diskreplay.store import follower, frozen
+from diskreplay.store import follower, frozen, interruptions
 from diskreplay.store.access import Access
 from diskreplay.store.checkpoints import pinned_segments
 from diskreplay.store.connectors import Chain
@@ -75,6 +75,14 @@ class Store:
                     if not self._catch_up():
                         raise
                     state = self._state
+
+    def interrupted_episodes(self) -> list[int]:
+        """The ids of those that a crash left open, while no writer could go on with them."""
+        if self.is_writable or self.request.checkpoint is not None:
+            return []
+        number, ids = self.run(lambda s: (s.number, sorted(interruptions.still_open(s))))
+        # A writer that has closed since this state was read did not crash.
+        return [] if not ids or self.backend.writer() or self.log.newest() != number else ids
 
     def require_pinned(self) -> None:
         """After missing an object, raise if that is because our checkpoint has gone."""

@@ -22,6 +22,8 @@ class Model:
     highest: float = 1.0
     about: dict = field(default_factory=dict)  # The store's own metadata.
     extras: dict = field(default_factory=dict)  # Whether each field that was added is computed.
+    recorded: set = field(default_factory=set)  # The ids that this writer gave.
+    left_open: set = field(default_factory=set)  # By a crash, and not gone on since.
 
     def add(self, step_id, values, stream, priority=None):
         steps = self.history.setdefault(stream, [])
@@ -37,6 +39,8 @@ class Model:
         step = {**values, "id": step_id, "episode": episode, "stream": stream, "at": len(steps)}
         steps.append(step)
         self.latest[stream] = episode
+        self.recorded.add(step_id)
+        self.left_open.discard(episode)
         if step_id >= 0:
             step["priority"], step["uses"] = self.highest if priority is None else priority, 0
             self.highest = max(self.highest, step["priority"])
@@ -50,7 +54,18 @@ class Model:
     def cut(self, stream):
         for last in self.history.get(stream, [])[-1:]:
             if self.endings.get(last["episode"]) == "open":
-                self.endings[last["episode"]] = "cut"
+                self.end(last["episode"])
+
+    def end(self, episode):
+        self.endings[episode] = "cut"
+        if episode in self.left_open:
+            self.left_open.remove(episode)
+            self.metadata[episode] = self.metadata.get(episode, {}) | {"interrupted": True}
+
+    def crash(self):
+        for episode, steps in self.episodes().items():
+            if self.endings[episode] == "open" and steps[-1]["id"] in self.recorded:
+                self.left_open.add(episode)
 
     def remove(self, ids):
         count = sum(self.live.pop(step_id, None) is not None for step_id in ids)
@@ -75,7 +90,7 @@ class Model:
                 self.remove([step["id"]])
                 step["episode"] = None
                 if step["at"] > kept[-1]["at"]:
-                    self.endings[episode] = "cut"
+                    self.end(episode)
 
     def count_uses(self, ids):
         drawn = [self.live[step_id] for step_id in ids if step_id >= 0]

@@ -99,6 +99,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
     def resume(self, **options):
         self.open(**options)
         self.model.take_back_uses()
+        self.model.recorded = set()
         for stream in [] if self.model.has_next_obs else self.model.history:
             self.model.cut(stream)
         self.commit()
@@ -201,10 +202,10 @@ class BufferAgainstModel(RuleBasedStateMachine):
     def end_episode(self, stream):
         if stream in self.model.history:
             self.buffer.end_episode(stream, metadata={"at": self.clock})
-            self.model.cut(stream)
             episode = self.model.latest[stream]
             if episode in self.model.episodes():
                 self.model.metadata[episode] = {"at": self.clock}
+            self.model.cut(stream)
 
     # Editing
 
@@ -435,6 +436,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
             shutil.copytree(self.path, copy)
         self.buffer.close()
         self.path, self.model, self.reader = copy, self.committed, dr.open(copy, "r")
+        self.model.crash()
         self.resume()
 
     @rule(name=st.sampled_from("ab"))
@@ -492,7 +494,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
         assert (buffer.metadata, steps.keys() & EXTRAS) == (model.about, model.extras.keys())
         for name, is_computed in model.extras.items():
             assert (steps[name] == (2 * steps["action"] if is_computed else 7)).all()
-        tagged = [i for i in expected if model.metadata.get(i, {}).get("tag") == 1]
+        tagged = [i for i in expected if (model.about | model.metadata.get(i, {})).get("tag") == 1]
         assert buffer.episodes.find("tag=1").tolist() == tagged
         assert [episode.id for episode in buffer.episodes] == list(expected)
         for episode in buffer.episodes:

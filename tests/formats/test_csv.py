@@ -1,5 +1,6 @@
 """CSV and TSV, as programs write them and as spreadsheets save them."""
 
+import json
 import re
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.formats import import_dataset
-from tests.formats.support import endings, imported, joined, same, sizes
+from tests.formats.support import endings, episodes_of, imported, joined, mentions, same, sizes
 
 CLEAN = """\
 episode,obs_0,obs_1,action,reward,done,task
@@ -126,3 +127,36 @@ def test_a_folders_files_share_their_types(tmp_path, path):
     _, episodes = imported(folder, path)
     assert sizes(episodes) == [2, 1]
     same(joined(episodes, "action"), np.array([1, 0, 0.5]))
+
+
+@pytest.mark.parametrize("heading", ["Step", "step", "Time Step"])
+@pytest.mark.parametrize("counts", [[0, 1, 2, 0, 0, 1], [1, 2, 3, 1, 1, 2]])
+def test_a_count_of_steps_that_restarts_marks_the_episodes(tmp_path, path, heading, counts):
+    rows = [f"{count},{row},1" for row, count in enumerate(counts)]
+    (file := tmp_path / "steps.csv").write_text("\n".join([f"{heading},Obs,Action", *rows]))
+    report = import_dataset(file, path)
+    assert [e["obs"].tolist() for e in episodes_of(path)] == [[0, 1, 2], [3], [4, 5]]
+    assert mentions(report, "step", "restarts")
+
+
+def test_a_count_of_steps_that_falls_to_no_start_is_only_doubted(tmp_path, path):
+    (file := tmp_path / "steps.csv").write_text("Step,obs,action\n0,0,1\n3,1,1\n2,2,1\n")
+    with pytest.warns(UserWarning, match="'step' falls"):
+        assert import_dataset(file, path).episodes == 1
+
+
+@pytest.mark.parametrize("spell", [str, lambda rows: str(np.array(rows)), json.dumps])
+def test_cells_of_nested_lists_are_arrays(tmp_path, path, spell):
+    values = np.arange(24).reshape(2, 2, 3, 2) / 4 - 1
+    values[0, 0, 0, 0] = np.nan
+    rows = [f'"{spell(value.tolist())}",1' for value in values]
+    (file := tmp_path / "grids.csv").write_text("\n".join(["obs,action", *rows]))
+    import_dataset(file, path)
+    np.testing.assert_array_equal(episodes_of(path)[0]["obs"], values)
+
+
+@pytest.mark.parametrize("cell", ["[[1, 2], [3]]", "[[1, 2, 3, 4]]", "[[1, 2], [3, x]]", "[[1, 2]"])
+def test_a_nested_list_that_does_not_fit_is_refused(tmp_path, path, cell):
+    (file := tmp_path / "grids.csv").write_text(f'obs,action\n"[[1, 2], [3, 4]]",1\n"{cell}",1\n')
+    with pytest.raises(dr.UsageError, match=r"line 3.*a list of"):
+        import_dataset(file, path)

@@ -209,7 +209,7 @@ def test_next_obs_follows_a_renamed_obs(write, path, name):
         ({"action": np.ones(3), "film": np.ones((9, 9999))}, "most of the data"),
         ({"action": np.ones((2, 9)), "reward": np.ones((2, 9))}, "a row has 9 rewards"),
         ({"action": np.ones(9), "episode_ends": [2]}, "most rows"),
-        ({"action": np.ones(4), "step": [0, 1, 0, 1]}, "'step' falls inside an episode"),
+        ({"action": np.ones(4), "step": [0, 2, 1, 3]}, "'step' falls inside an episode"),
     ],
 )
 def test_a_doubtful_import_warns_before_it_commits(write, path, columns, words):

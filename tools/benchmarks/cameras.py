@@ -140,15 +140,16 @@ def recording(folder: Path, options: argparse.Namespace) -> Iterator[Remark]:
             ("bytes written for each kept", f"{written:.2f}", "3", written <= 3),
         ):
             row = Remark(f"Recording{' with depth' * has_depth}, {work}", figure)
-            yield row if has_depth else row._replace(target=target, met=met)
+            is_judged = not has_depth or "`add`" in work
+            yield row._replace(target=target, met=met) if is_judged else row
 
 
 def record(store: str, seconds: int, has_depth: bool) -> None:
     """Two cameras play G1's two videos back and forth, in real time, in episodes of 20 seconds."""
     cameras = [list(frames_of(video)) for video in videos_of(DATASETS["G1"])]
     cameras = [frames + frames[::-1] for frames in cameras]
-    depths = list(map(_depth_like, cameras[0][:90])) if has_depth else []
-    compression = {"obs/images/*": "h264"} | ({"obs/depth": "blosc"} if has_depth else {})
+    depths = _depth_frames() if has_depth else []
+    compression = {"obs/images/*": "h264"} | ({"obs/depth": "depth"} if has_depth else {})
     times, before = [], _bytes_written()
     with dr.open(store, compression=compression) as buffer:
         start = time.perf_counter()
@@ -164,14 +165,17 @@ def record(store: str, seconds: int, has_depth: bool) -> None:
     with dr.open(store, "r") as buffer:
         last = buffer.get(buffer.ids()[-1:])["obs/images/camera1"][0]
         assert len(buffer) == seconds * RATE
+        if has_depth:
+            assert np.array_equal(buffer.get(buffer.ids()[-1:])["obs/depth"][0], obs["depth"])
         assert np.abs(last.astype(int) - images["camera1"]).mean() < 4
     print(json.dumps({"first": times[0], "slowest": max(times[1:]), "written": written}))
 
 
-def _depth_like(frame: Any) -> Any:
-    """A stand-in, as the datasets have no depth: brightness as millimetres, with 2 mm of noise."""
-    noise = np.random.default_rng(int(frame.sum())).normal(0, 2, frame.shape[:2])
-    return (500 + 4 * frame.mean(axis=2) + noise).astype(np.uint16)
+def _depth_frames() -> list[Any]:
+    """Real Kinect frames, tiled to 480x640. Each is moved along, so that no two are alike."""
+    real = np.load(DATA / "kinect-depth" / "frames.npz")["depth"]
+    tiled = np.tile(real, (15, 2, 2))[:, :480, :640]
+    return [np.roll(frame, shift, axis=1) for shift, frame in enumerate(tiled)]
 
 
 def _bytes_written() -> int:

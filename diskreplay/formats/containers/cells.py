@@ -1,5 +1,7 @@
 """Numbers, flags, lists and text from a CSV's cells, with a decimal point or a decimal comma."""
 
+import json
+import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
@@ -52,7 +54,7 @@ class Cells:
         is_true, is_false = (_among(lowered, words) for words in (_TRUE, _FALSE))
         if (is_flag := is_true | is_false | _among(text, ["0", "1"])).all():
             return is_true | _among(text, ["1"])
-        if _matching(text, r"(?s)^\[\s*[-+.\d].*\]$").all():
+        if _matching(text, r"(?is)^\[[\s\[]*(?:[-+.\d]|(?:nan|inf)\b).*\]$").all():
             return self._lists(name, column)
         if 2 * (is_true | is_false).sum() > len(text):
             raise self._refusal(name, column, int(np.argmin(is_flag)), "true or false")
@@ -100,15 +102,18 @@ class Cells:
         return values.astype(np.int64) if is_whole else values
 
     def _lists(self, name: str, column: str) -> Array:
-        """Cells such as [0.5, 1.0], as pandas writes a list, or [0.5 1. ], for an array."""
+        """Cells as pandas writes a list, [0.5, 1.0], or an array, [0.5 1. ]. They may nest."""
         rows: list[Array] = []
         for row, cell in enumerate(self._texts[name].to_pylist()):
             try:
-                rows.append(np.array(cell[1:-1].replace(",", " ").split(), np.float64))
-            except ValueError:
-                raise self._refusal(name, column, row, "a flat list of numbers") from None
-            if len(rows[-1]) != len(rows[0]):
-                raise self._refusal(name, column, row, f"a list of {len(rows[0])} numbers")
+                rows.append(np.array(_items(cell), np.float64))
+            except (ValueError, RecursionError):
+                raise self._refusal(
+                    name, column, row, "a list of numbers, or of equal lists,"
+                ) from None
+            if rows[-1].shape != rows[0].shape:
+                size = " by ".join(map(str, rows[0].shape))
+                raise self._refusal(name, column, row, f"a list of {size} numbers")
         return np.stack(rows)
 
     def _quoted(self, name: str, row: int) -> str:
@@ -123,6 +128,15 @@ class Cells:
             f"{self._sheet.place(row)}, has {found} in column {name}, where {due} is due"
             + way_without(column) * is_alone
         )
+
+
+def _items(cell: str) -> list[Any]:
+    """The texts in a list, nested as they are there."""
+    spaced = cell.replace(",", " ")
+    if cell.count("[") == 1:
+        return spaced[1:-1].split()
+    quoted = re.sub(r"[^\s\[\]]+", lambda item: json.dumps(item[0]), spaced)
+    return json.loads(re.sub(r'(?<=\])\s*(?=[\["])|(?<=")\s+(?=[\["])', ",", quoted))
 
 
 def _whole_numbers(text: Any) -> Array:

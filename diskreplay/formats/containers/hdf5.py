@@ -164,6 +164,26 @@ def append(group: Any, name: str, values: Array) -> None:
     dataset[-len(values) :] = values
 
 
+def from_json(value: Any) -> Any:
+    """Metadata as an attribute or a dataset would hold it, or None if neither can.
+
+    JSON does not say how wide its numbers were. A list that fits float32 exactly gets that type.
+    """
+    if isinstance(value, str):
+        return (
+            value if "\0" not in value and value == value.encode(errors="ignore").decode() else None
+        )
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    if array.dtype.kind == "f" and array.ndim:
+        with np.errstate(over="ignore"):
+            narrow = array.astype(np.float32)
+        return narrow if np.array_equal(narrow, array, equal_nan=True) else array
+    return array if array.dtype.kind in "biuf" else None
+
+
 def put(group: Any, name: str, values: Values) -> None:
     if isinstance(values, Rows):
         for block in in_blocks(values):

@@ -1,7 +1,7 @@
 """The calls that change or remove stored steps."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from diskreplay.index import records as r
 from diskreplay.schema import nesting
 from diskreplay.schema.casts import cast_column
 from diskreplay.schema.field import Field, is_number
+from diskreplay.schema.schema import Schema
+from diskreplay.store import interruptions
 from diskreplay.store.expiry import Expiry
 from diskreplay.store.population import StorePopulation
 from diskreplay.store.state import State
@@ -84,9 +86,11 @@ def delete_episodes(store: Store, ids: Any) -> int:
         return len(records)
 
 
-def trim(store: Store, kept: Mapping[int, slice]) -> None:
+def trim(store: Store, kept: Mapping[int, slice], ended: str | None = None) -> None:
     """Keep a slice of each of some episodes, in one commit."""
-    with committing(store) as state:
+    writer = store.require_writer()
+    with writer.committer.alone() if ended else nullcontext(), committing(store) as state:
+        flags = ending_flags(state.schema, ended)
         ids = checks.id_array("episode ids", list(kept))
         records, index = require_episodes(state, ids, "nothing was trimmed"), state.index
         lengths = index.episodes.read(records)["live"].tolist()
@@ -97,9 +101,32 @@ def trim(store: Store, kept: Mapping[int, slice]) -> None:
                     f"that would leave none of the {length} steps of episode {episode_id}; "
                     "delete_episodes removes one"
                 )
+        if ended:  # First, as this is what a full disk stops.
+            ends = np.cumsum(lengths) - lengths + [span[-1] for span in spans]
+            last_ids = np.sort(index.steps.column("id", index.episode_positions(records)[ends]))
+            writer.amend(last_ids, flags)
         with store.changing():
+            interruptions.mark_cut(state)
+            was_left_open = [each for each in kept if each in state.left_open]
             index.trim(records, spans)
+            if ended:
+                index.set_endings(records, index.find(last_ids), r.ENDINGS.index(ended))
+            for episode_id in was_left_open:  # So that it is not taken to have gone on.
+                record = index.find_episodes(np.array([episode_id]))
+                state.left_open[episode_id] = int(index.episodes.read(record)["length"][0])
             state.edits += 1
+
+
+def ending_flags(schema: Schema | None, ended: Any) -> dict[str, bool]:
+    """What the flags hold in the last step of an episode that ends so."""
+    if checks.one_of("ended", ended, (None, *r.ENDINGS[1:])) is None or schema is None:
+        return {}
+    names = {"terminated": schema.terminated, "truncated": schema.truncated}
+    if ended != "cut" and not names[ended]:
+        raise UsageError(f"ended={ended!r} needs a field {ended!r}, which this store does not have")
+    either = {"done": ended != "cut"} if is_number(schema.fields.get("done")) else {}
+    flags = either | {name: ending == ended for ending, name in names.items() if name}
+    return {name: flag for name, flag in flags.items() if name in schema.stored}
 
 
 def clear(store: Store) -> None:

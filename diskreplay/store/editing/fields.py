@@ -14,7 +14,7 @@ from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, SchemaError, StorageError, UsageError
 from diskreplay.sampling.reading import Fields
 from diskreplay.schema import changes
-from diskreplay.schema.field import Field, is_lossy
+from diskreplay.schema.field import Field, is_lossy, require_codec
 from diskreplay.schema.nesting import is_under
 from diskreplay.schema.schema import Schema, usual_field
 from diskreplay.storage import labels
@@ -174,8 +174,7 @@ def _schema_with(
     schema = change(schema, name, field, home, constant)
     if name in schema.predecessors:
         raise SchemaError(f"field {name!r} follows {name[5:]!r}; add that")
-    if codec := schema.lossy.get(name):
-        codec.require(field.shape)
+    require_codec(field)
     return schema
 
 

@@ -1,4 +1,4 @@
-"""Warnings about episodes that look wrongly recorded. Each is given once."""
+"""Warnings about steps that look wrongly recorded. Each is given once."""
 
 import warnings
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.index.records import BEGINS, BEGINS_ON_FINAL_OBS, CUTS_PREVIOUS
+from diskreplay.schema.field import is_image_for, step_bytes
 from diskreplay.schema.schema import Schema
 
 _CUTTING = (
@@ -22,6 +23,8 @@ _OTHER_FLAGS = (
     *("dones", "terminal", "terminals", "is_terminal", "terminations", "terminateds"),
     *("timeout", "timeouts", "truncations", "truncateds", "is_last", "episode_terminals"),
 )
+_CAMERA_BYTES = 2**17  # Above an Atari screen, and below 224x224 in RGB.
+_USUAL_FPS = 30
 _ENOUGH_CUTS = 8
 _ENOUGH_RESTARTS = 3
 # A fault that shows at all shows early.
@@ -31,6 +34,7 @@ _STEPS_WATCHED = 2**20
 class Advice:
     def __init__(self) -> None:
         self.due: list[str] = []
+        self.is_recording = True  # False while data is only moved, by an import or a merge.
         self._given: set[str] = set()
         self._steps = self._cuts = self._starts = self._restarts = 0
 
@@ -54,6 +58,25 @@ class Advice:
                 f"field {found[0]!r} does not end episodes, so n-step returns, stacks and "
                 "sequences will run on past it; the flags that do are named 'terminated' (or "
                 "'done') and 'truncated'"
+            )
+
+    def note_cameras(self, schema: Schema, fps: Any) -> None:
+        cameras = {
+            name: field
+            for name in schema.stored
+            if (field := schema.fields[name]).compression == "auto"
+            and is_image_for("h264", field)
+            and step_bytes([field]) >= _CAMERA_BYTES
+        }
+        if cameras and self.is_recording:
+            fps = fps if isinstance(fps, int | float) and fps > 0 else _USUAL_FPS
+            hourly = step_bytes(list(cameras.values())) * fps * 3600 / 1e9
+            self._note(
+                f"the images of {', '.join(map(repr, cameras))} are kept exactly: at {fps:g} steps "
+                f"a second they are {hourly:,.0f} GB an hour, which for a real camera compresses "
+                "to about half; create the store with compression='h264' to keep them as video, "
+                "about 100 times smaller, or with compression='zstd' to keep them exactly without "
+                "this warning"
             )
 
     def note_replacing(self, episode_id: int, old: Any, new: Any) -> None:

@@ -22,7 +22,7 @@ from diskreplay.storage.commit import Blob
 from diskreplay.storage.log import MAX_CHAIN, Log
 from diskreplay.storage.pages import file_key
 from diskreplay.storage.tail import Tail
-from diskreplay.store import checkpoints, zarr_metadata
+from diskreplay.store import checkpoints, interruptions, zarr_metadata
 from diskreplay.store.access import Access
 from diskreplay.store.connectors import Chain
 from diskreplay.store.state import State, commit_weight
@@ -341,6 +341,8 @@ class Committer:
         self._sealer.end_overflow()
         self._sealer.finish(retry=False)
         self._faults.raise_fatal()
+        with suppress(CorruptionError):  # A commit must go on beside a damaged page.
+            interruptions.mark_cut(state)
         has_new_states = self._chain.save(state.connectors) | state.views.update()
         if not (state.is_dirty or has_new_states or edit or kind is Kind.SNAPSHOT):
             return None

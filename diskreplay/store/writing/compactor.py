@@ -1,7 +1,7 @@
 """Copying the live steps of thin segments forward, so that the old shards can go."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,7 +16,7 @@ from diskreplay.store.access import Access
 from diskreplay.store.checkpoints import pinned_segments
 from diskreplay.store.state import State
 from diskreplay.store.values import Values
-from diskreplay.store.writing.sealer import Sealer
+from diskreplay.store.writing.sealer import Sealer, Written
 
 # Each close leaves a short segment. They are merged once there are this many.
 MAX_SHORT_SEGMENTS = 16
@@ -58,6 +58,20 @@ class Compactor:
             with self._access.faults.shield, self.alone():
                 self._copy_forward(group)
                 commit()
+
+    def amend(self, ids: Array, flags: Mapping[str, bool]) -> None:
+        """Copy sealed steps forward with other flags, all or none. The caller must be `alone`."""
+        with self._access.reading() as state:
+            size = self._steps_in_a_group(state)
+        written: Written = []
+        try:
+            for start in range(0, len(ids), size):
+                written += self._copied(ids[start : start + size], flags)
+        except Exception:
+            self._sealer.discard(written)
+            raise
+        with self._access.changing():
+            self._sealer.install(written)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -111,18 +125,19 @@ class Compactor:
             size = self._steps_in_a_group(state)
         for start in range(0, len(ids), size):
             with self._access.faults.shield:
-                self._copy_steps(ids[start : start + size])
+                written = self._copied(ids[start : start + size], {})
+                with self._access.changing():
+                    self._sealer.install(written)
 
-    def _copy_steps(self, ids: Array) -> None:
+    def _copied(self, ids: Array, flags: Mapping[str, bool]) -> Written:
         with self._access.reading() as state:
             positions, schema = state.index.find(ids), state.require_schema()
             positions = positions[positions >= 0]
             names = [*schema.stored, *schema.predecessors]
             columns = self._values.read_encoded(names, positions, schema.lossy)
+            columns |= {name: np.full_like(columns[name], flag) for name, flag in flags.items()}
             plans = self._sealer.plan(positions, np.arange(len(positions)), columns)
-        written = self._sealer.write(columns, plans)
-        with self._access.changing():
-            self._sealer.install(written)
+        return self._sealer.write(columns, plans)
 
 
 def _is_draining(state: State, segment: Segment) -> bool:

@@ -119,11 +119,14 @@ class Sealer:
             run_each(write_one, plans[first:], min(self._budget // max(size, 1), _MOST_THREADS))
         except Exception as error:
             self._faults.note(error, pending=False)
-            with suppress(StorageError):
-                for _, segment in written:
-                    self._backend.delete(self._state.catalog.keys_of(segment))
+            self.discard(written)
             raise
         return sorted(written, key=lambda each: each[1].number)
+
+    def discard(self, written: Written) -> None:
+        with suppress(StorageError):
+            for _, segment in written:
+                self._backend.delete(self._state.catalog.keys_of(segment))
 
     def install(self, written: Written) -> None:
         for plan, segment in written:

@@ -19,13 +19,13 @@ from diskreplay.index.index import Offer
 from diskreplay.index.table import Table
 from diskreplay.native import maps
 from diskreplay.schema import rollouts, steps
-from diskreplay.schema.field import held_bytes, varies
+from diskreplay.schema.field import held_bytes, require_codec, varies
 from diskreplay.schema.schema import Schema, common_length
 from diskreplay.schema.steps import Arrival, Given, Name, RowOptions, StepCopier
 from diskreplay.storage.array import plan_segment_rows
 from diskreplay.storage.ragged import value_size
 from diskreplay.storage.tail import Tail, longest_half, slot_bytes
-from diskreplay.store import headers
+from diskreplay.store import headers, interruptions
 from diskreplay.store.access import Access
 from diskreplay.store.connectors import Chain
 from diskreplay.store.connectors import run as run_connectors
@@ -263,6 +263,7 @@ class Writer:
                 if metadata is not None:
                     self.advice.note_replacing(*self._streams.ended_metadata(owner), metadata)
                 self._streams.end_by_hand(owner, metadata)
+                interruptions.mark_cut(self._state)
             elif metadata is not None:
                 raise UsageError(f"stream {name!r} has no episode to take the metadata")
 
@@ -305,6 +306,11 @@ class Writer:
     def seal(self) -> None:
         self._sealer.seal_all()
 
+    def amend(self, ids: Array, flags: Mapping[str, bool]) -> None:
+        """Give some steps, in order, other flags. The caller must be `committer.alone`."""
+        self._sealer.seal_all()
+        self._compactor.amend(ids, flags)
+
     def change_schema(self, schema: Schema, mutable: dict[str, Table]) -> None:
         """Every step must be sealed. Readers load the store anew, as the session changes."""
         state, before, tail = self._state, self._state.require_schema(), Tail(schema, 0)
@@ -328,7 +334,7 @@ class Writer:
                 with self.committer.after_last_commit():
                     self._sealer.seal_all()
             if self._tail is not None:
-                state.ids_open, state.is_dirty = False, True
+                state.ids_open, state.recording_from, state.is_dirty = False, None, True
             self.committer.finish()
 
     def stop(self) -> None:
@@ -438,9 +444,9 @@ class Writer:
     def _begin(self, schema: Schema) -> None:
         """Before the first step: size the tail, and make it durable that ids are being given."""
         state = self._state
-        for name, codec in schema.lossy.items():
-            codec.require(schema.fields[name].shape)
-        if schema is not state.schema:
+        for field in schema.fields.values():
+            require_codec(field)
+        if is_new := schema is not state.schema:
             headers.require_room(state, schema)
         self._sealer.seal_all()
         if not state.catalog.segment_rows:
@@ -457,10 +463,13 @@ class Writer:
             state.index.counters[r.NEXT_ID] = (epoch + 2) * r.EPOCH + added
         state.ids_open = state.is_dirty = True
         state.note_birth()
+        state.recording_from = state.index.next_id
         self._backend.keep_reserve(OPEN_RESERVE)
         self.committer.commit()
         self._use_tail()
         self.advice.note_fields(schema)
+        if is_new:  # Only then can a codec still be chosen.
+            self.advice.note_cameras(schema, state.metadata.get("fps"))
 
     def _usual_half(self, schema: Schema) -> int:
         """An eighth of a segment is left for the rows that end runs."""
@@ -573,6 +582,9 @@ class Writer:
             self._encoder.take(columns, owners, events, ids)
         with suppress(MemoryError):
             self.advice.watch(events, steps.unmanaged)
+        if state.left_open and (events & (r.CUTS_PREVIOUS | r.CUT_BEFORE)).any():
+            with suppress(MemoryError, StorageError):  # The next commit would see to it.
+                interruptions.mark_cut(state)
         self._crowd.watch(owners, events)
         self._taken += len(owners)
         self._id_at_zero = state.index.next_id - stop
