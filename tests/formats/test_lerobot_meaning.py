@@ -30,13 +30,12 @@ def test_the_tables_of_a_real_dataset_come_back(tmp_path, path, name, format):
     notes = import_dataset(source, path, exclude=["obs/images"] * has_video).notes
     notes += export_dataset(path, out, format).notes
     theirs, ours = rows_of(source), rows_of(out)
-    if name == "lerobot-v2-gr00t":  # It starts at 0.05 s, and counts `index` in each episode.
+    if name == "lerobot-v2-gr00t":  # Its episodes start at 0.05 s.
         assert any("timestamps are shifted" in note for note in notes)
         starts = np.array(ours["frame_index"]) == 0
         times = np.array(theirs.pop("timestamp"))
         times -= times[starts][np.cumsum(starts) - 1]
         np.testing.assert_allclose(ours["timestamp"], times, atol=1e-4)
-        assert ours["index"] == list(range(len(theirs.pop("index"))))
         assert tasks_of(out) == tasks_of(source)
     assert {key: ours[key] for key in theirs} == theirs
     before, after = meta(source, "info"), meta(out, "info")

@@ -74,4 +74,5 @@ def test_depth_frames(sources, stores):
     frames = np.stack([item["observation.images.depth"][0] for item in theirs])
     with dr.open(stores / "depth", "r") as buffer:
         ours = buffer.get(buffer.ids())["obs/images/depth"][..., 0]
-    np.testing.assert_allclose(ours, frames, atol=0.51)
+    # LeRobot computes in float32, which rounds a level on half a millimetre the other way.
+    assert np.abs(ours - frames).max() <= 1 and (ours == frames).mean() > 0.99
