@@ -7,6 +7,7 @@ from typing import Any
 from diskreplay import buffer
 from diskreplay.buffer import Buffer
 from diskreplay.scratch import temporary_folder
+from diskreplay.view import store_of
 
 
 @contextmanager
@@ -15,6 +16,7 @@ def trial_store(settings: Mapping[str, Any], cache: str) -> Iterator[Buffer]:
         temporary_folder() as folder,
         buffer.open(folder / "trial", flush_every=None, cache=cache, **settings) as trial,
     ):
+        store_of(trial).require_writer().advice.is_recording = False
         yield trial
 
 
