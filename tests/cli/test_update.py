@@ -63,6 +63,24 @@ def test_a_sealed_copy_is_whole_at_every_moment_of_an_update(run, path, tiny, mo
     assert episodes_of(backup, checkpoint="first") == old and health.verify(backup).ok
 
 
+@pytest.mark.parametrize("last", ["reward/c", "_log/commits"])
+def test_a_first_copy_that_was_stopped_is_finished(run, store, monkeypatch, last):
+    backup, create = store.with_name("backup"), LocalBackend.create
+
+    def create_and_stop(backend, key, parts):
+        create(backend, key, parts)
+        if key.startswith(last):
+            raise KeyboardInterrupt
+
+    backup.mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalBackend, "create", create_and_stop)
+        assert run("copy", store, backup, "--update").status == 130
+    record(store, 5000)
+    assert run("copy", store, backup, "--update").status == 0
+    assert episodes_of(backup) == episodes_of(store) and health.verify(backup).ok
+
+
 def test_an_update_destroys_nothing(run, store, backup):
     other, fork = store.with_name("other"), shutil.copytree(store, store.with_name("fork"))
     record(other, 0), record(store, 5000), record(fork, 6000), record(fork, 7000)
