@@ -141,3 +141,11 @@ def test_without_the_extra_the_error_names_it_and_nothing_passes_for_damage(
             check(path)
     with dr.open(tmp_path / "new", compression="depth") as buffer, needs_extra:
         buffer.add(far=images(1)[0])
+
+
+def test_in_a_bucket(tmp_path):
+    url = f"memory://{tmp_path.name}/store"
+    with dr.open(url, compression="depth") as buffer:
+        buffer.extend({"far": images(5, (200, 200))})
+    assert np.array_equal(stored(url, "far"), images(5, (200, 200)))
+    assert health.verify(url).ok

@@ -309,7 +309,7 @@ class Committer:
 
     def _commit(self, kind: Kind, edit: _Edit | None) -> None:
         with ExitStack() as until_written:
-            with self._access.reading():
+            with self._between_seals():
                 until_written.enter_context(self._writing)
                 with self._undone_on_failure(edit):
                     captured = self._capture(kind, edit)
@@ -317,6 +317,20 @@ class Committer:
                 with self._undone_on_failure(edit):
                     self._publish(captured)
                 self._collect(captured)
+
+    @contextmanager
+    def _between_seals(self) -> Iterator[None]:
+        """A capture needs the running seal, and to wait for it under the lock stops every add.
+
+        One may have begun while we waited for the lock. We give way only once, as a fast writer
+        always has one running."""
+        with self._access.reading():
+            if not self._sealer.is_running:
+                yield
+                return
+        self._sealer.wait()
+        with self._access.reading():
+            yield
 
     @contextmanager
     def _undone_on_failure(self, edit: _Edit | None) -> Iterator[None]:

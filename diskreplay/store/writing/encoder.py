@@ -1,6 +1,7 @@
 """Encoding the pictures of lossy fields as they arrive, on threads of its own."""
 
 import gc
+import threading
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,7 @@ class Encoder:
     def __init__(self, values: Values, state: State, budget: int) -> None:
         self._values, self._state, self._budget = values, state, budget
         self._threads = ThreadPoolExecutor(core_count(), "diskreplay-encode")
+        self._has_threads = False
         self._latest: dict[tuple[str, int], Frame] = {}  # By field and stream, during a call.
         self._open: dict[Group, None] = {}
         self._closed: deque[Group] = deque()
@@ -58,6 +60,8 @@ class Encoder:
         A step that goes on takes that very frame as its `obs`, as encoding it again would differ.
         """
         _warm_up_once()
+        if not self._has_threads:
+            self._start_threads()
         index, schema, self._latest = self._state.index, self._state.require_schema(), {}
         owners = np.unique(owners[owners >= 0])
         streams = index.streams.data[owners]
@@ -98,6 +102,16 @@ class Encoder:
 
     def stop(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+
+    def _start_threads(self) -> None:
+        """The pool would start each in the add that first needs it, and that add would wait."""
+        self._has_threads, all_started = True, threading.Event()
+        try:
+            with suppress(RuntimeError):  # The interpreter is exiting.
+                for _ in range(core_count()):
+                    self._threads.submit(all_started.wait)
+        finally:
+            all_started.set()
 
     def _follow(self, codec: LossyCodec, given: Frame, before: Frame | None) -> Frame:
         """The frame that comes after `before`. One that is already encoded is kept as it is."""

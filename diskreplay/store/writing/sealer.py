@@ -52,6 +52,10 @@ class Sealer:
 
         self._thread = in_background("seal", seal)
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
     def wait(self) -> None:
         """Wait for the running seal, without needing the lock."""
         if thread := self._thread:
