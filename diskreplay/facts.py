@@ -50,18 +50,21 @@ class Facts:
         is_corrected: bool = False,
         gone: Iterable[str] = (),
     ) -> None:
-        """Only all of a store's episodes show a correction, so a choice of them `is_corrected`."""
+        """Only all of a store's episodes show a correction, so a choice of them `is_corrected`.
+
+        What all the chosen say replaces the store's word, which would pass for a correction of
+        them wherever they are written together.
+        """
         self._is_corrected, self._gone = is_corrected, dict.fromkeys(gone)
         self.metadata: dict[str, Any] = following(dict(metadata), self._gone)
+        if is_corrected:
+            self.metadata |= _said_otherwise(episodes, self.metadata)
         self.episodes, self.label, self.stated = episodes, label, _by_place(self.metadata)
 
     @cached_property
     def corrections(self) -> dict[str, Any]:
-        return {
-            key: self.metadata[key]
-            for key in (() if self._is_corrected else DATASET_KEYS[1:])
-            if key in self.metadata and _all_say_otherwise(self.episodes(), key, self.metadata[key])
-        }
+        keys = () if self._is_corrected else _said_otherwise(self.episodes, self.metadata)
+        return {key: self.metadata[key] for key in keys}
 
     @cached_property
     def _by_episode(self) -> list[dict[Place, Any]]:
@@ -274,10 +277,17 @@ def _episodes_on(place: Place, parts: Iterable[Facts]) -> Iterator[Any]:
     return (facts[place] for facts in stated if place in facts)
 
 
-def _all_say_otherwise(episodes: Iterable[Any], key: str, stored: Any) -> bool:
-    said = (each.get(key) if isinstance(each, dict) else None for each in episodes)
-    first = next(said, None)
-    return first not in (None, stored) and all(value == first for value in said)
+def _said_otherwise(
+    episodes: Callable[[], Iterable[Any]], metadata: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What all episodes say of their dataset, where the store's metadata says something else."""
+    found = {}
+    for key in (key for key in DATASET_KEYS[1:] if key in metadata):
+        said = (each.get(key) if isinstance(each, dict) else None for each in episodes())
+        first = next(said, None)
+        if first not in (None, metadata[key]) and all(value == first for value in said):
+            found[key] = first
+    return found
 
 
 def _is_worth_a_copy(place: Place, part: Facts) -> bool:

@@ -46,7 +46,7 @@ class Description:
         with editing(self._store) as state:
             first = self._first_new
             added = [metadata for _, metadata in episode_metadata(state, first)]
-            parts = [self._old(state), facts.Facts(self._metadata(), added.copy, is_corrected=True)]
+            parts = [self._old(state), facts.Facts(self._metadata(), added.copy)]
             whole = facts.Joining(parts)
             episodes = tags.changed_episodes(
                 state,

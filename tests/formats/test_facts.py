@@ -128,7 +128,8 @@ def test_a_dataset_does_not_dispute_its_own_facts(path):
     for _ in range(2):
         import_dataset(dataset("lerobot-v2-gr00t"), path, exclude="obs/images")
     with dr.open(path, "r") as buffer:
-        assert buffer.metadata["dataset"]["tasks"]["1"] == "valid"
+        source = json.loads((dataset("lerobot-v2-gr00t") / "meta/modality.json").read_text())
+        assert buffer.metadata["dataset"]["modality"]["file"] == source
         assert not any("dataset" in each for each in buffer.episodes.table()["metadata"])
 
 
@@ -139,6 +140,15 @@ def test_a_stores_rate_corrects_what_all_its_episodes_say(run, tmp_path):
     assert run("merge", wrong, right, tmp_path / "ab").status == 0
     for store in (wrong, tmp_path / "ab"):
         assert exported(store, store.with_suffix(".out"))[0]["fps"] == 15
+
+
+@pytest.mark.parametrize("form", ["lerobot", "parquet"])
+def test_chosen_episodes_keep_their_own_rate_through_an_export(run, tmp_path, form):
+    store, out = rig(tmp_path / "a"), tmp_path / f"out.{form}"
+    assert run("tag", store, "fps=10", "--episodes", "1").status == 0
+    assert run("export", store, out, "--format", form, "--where", "fps=10").status == 0
+    import_dataset(out, tmp_path / "back")
+    assert exported(tmp_path / "back", tmp_path / "again")[0]["fps"] == 10
 
 
 def test_a_tag_corrects_the_task_everywhere(run, tmp_path):
