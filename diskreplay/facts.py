@@ -58,12 +58,12 @@ class Facts:
         self._is_corrected, self._gone = is_corrected, dict.fromkeys(gone)
         self.metadata: dict[str, Any] = following(dict(metadata), self._gone)
         if is_corrected:
-            self.metadata |= _said_otherwise(episodes, self.metadata)
+            self.metadata |= said_otherwise(episodes, self.metadata)
         self.episodes, self.label, self.stated = episodes, label, _by_place(self.metadata)
 
     @cached_property
     def corrections(self) -> dict[str, Any]:
-        keys = () if self._is_corrected else _said_otherwise(self.episodes, self.metadata)
+        keys = () if self._is_corrected else said_otherwise(self.episodes, self.metadata)
         return {key: self.metadata[key] for key in keys}
 
     @cached_property
@@ -128,13 +128,21 @@ class Joining:
         handed_down: for each dataset, the facts that its episodes must now state themselves.
     """
 
-    def __init__(self, parts: Sequence[Facts]) -> None:
+    def __init__(self, parts: Sequence[Facts], fields: Mapping[str, Field]) -> None:
         self._parts, agreed = parts, dict[Place, Any]()
+        instructions = [*filter(None, (_instructions(part.metadata) for part in parts))]
+        disputed = {(key,) for own in instructions if own != instructions[0] for key in own}
+        disputed |= {(key,) for key in instructions[0]} if disputed else set()
+        # On an episode, these would pass for a correction of its steps' own instructions.
+        instruction = instruction_field(fields)
+        correcting = ("task", instruction) if instruction else ()
+        moved: dict[Place, Place] = {(key,): ("dataset", key) for key in correcting}
         self.handed_down: list[dict[Place, Any]] = [{} for _ in parts]
         for place in dict.fromkeys(place for part in parts for place in part.stated):
             values = [part.stated[place] for part in parts if place in part.stated]
             silent = [part for part in parts if place not in part.stated]
-            if all(value == values[0] for value in chain(values, _episodes_on(place, silent))):
+            said = chain(values, _episodes_on(place, silent))
+            if place not in disputed and all(value == values[0] for value in said):
                 agreed[place] = values[0]
                 continue
             if place[:2] == _FEATURES:  # Its names may agree though its type does not.
@@ -142,7 +150,7 @@ class Joining:
                 agreed |= {place: common} if common.get("names") else {}
             for part, own in zip(parts, self.handed_down, strict=True):
                 if place in part.stated and _is_worth_a_copy(place, part):
-                    own[place] = part.stated[place]
+                    own[moved.get(place, place)] = part.stated[place]
         keys = {place: key for part in parts[::-1] for place, key in _feature_keys(part.metadata)}
         self._keys, self.metadata = keys, _as_metadata(agreed, keys)
 
@@ -217,7 +225,9 @@ def tasks(
     if instruction == "task":  # Exports write it nowhere else, so its blanks must stay.
         return list(texts)
     described = [each for each in (episode, metadata) if isinstance(each, Mapping)]
-    named = (m.get(k) for m in described for k in ("task", *filter(_INSTRUCTION.fullmatch, m)))
+    about = described[0].get("dataset") if len(described) > 1 else None
+    described[1:1] = [about] if isinstance(about, Mapping) else []
+    named = (text for each in described for text in _instructions(each).values())
     usual = chain(named, (each.get("env_id") for each in described))
     fallback = next((text for text in usual if text and isinstance(text, str)), "")
     return [text or fallback for text in texts]
@@ -277,7 +287,12 @@ def _episodes_on(place: Place, parts: Iterable[Facts]) -> Iterator[Any]:
     return (facts[place] for facts in stated if place in facts)
 
 
-def _said_otherwise(
+def _instructions(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    keys = ("task", *filter(_INSTRUCTION.fullmatch, metadata))
+    return {key: metadata[key] for key in keys if key in metadata}
+
+
+def said_otherwise(
     episodes: Callable[[], Iterable[Any]], metadata: Mapping[str, Any]
 ) -> dict[str, Any]:
     """What all episodes say of their dataset, where the store's metadata says something else."""

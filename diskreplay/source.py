@@ -463,7 +463,7 @@ def facts_of(source: Source[Any]) -> Facts:
 
     def joined(population: Population) -> Facts:
         parts = list(population.parts.values())
-        whole = Joining([stored_facts(part.state) for part in parts])
+        whole = Joining([stored_facts(part.state) for part in parts], population.fields())
         episodes = [
             whole.episode(at, metadata)
             for at, part in enumerate(parts)

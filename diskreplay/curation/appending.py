@@ -71,7 +71,7 @@ def _add(
     schema = _schema(store, sources, fields)
     known = [store.facts, *(regroup.kept_facts(source, schema) for source in sources)]
     facts.require_same_order(known, schema.fields, "`diskreplay fields --drop` removes it")
-    whole = facts.Joining(known)
+    whole = facts.Joining(known, schema.fields)
     retagged, takes = _retagged(store, whole), dict[int, Take]()
     with adding_as_planned(store, schema) as buffer:
         replayer = Replayer(buffer, schema, regroup.counter(parts, progress))

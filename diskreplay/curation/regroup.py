@@ -1,6 +1,6 @@
 """Making new stores from old ones: a merge, a rewrite, or the parts of a split."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from fractions import Fraction
@@ -109,14 +109,19 @@ def _write(
 ) -> None:
     model = next((source for source, _ in parts if source.schema), parts[0][0])
     fields = schema.fields if schema else model.known_fields
-    whole = facts.Joining([kept_facts(source, schema) for source, _ in parts])
+    whole = facts.Joining([kept_facts(source, schema) for source, _ in parts], fields)
 
     def retag(part: int, metadata: Any) -> Any:
         return conversion.described(whole.episode(part, metadata))
 
+    def chosen() -> Iterator[Any]:
+        for at, (source, records) in enumerate(parts):
+            yield from (retag(at, source.metadata(each)) for each in records["id"].tolist())
+
+    metadata = whole.metadata | facts.said_otherwise(chosen, whole.metadata)
     with destination.new_store(schema=fields, sampler=model.sampler) as buffer:
-        if whole.metadata:
-            buffer.update_metadata(conversion.described(whole.metadata))
+        if metadata:
+            buffer.update_metadata(conversion.described(metadata))
         if schema:
             replayer = Replayer(
                 buffer, schema, advance, conversion.permutations(schema, model.facts)

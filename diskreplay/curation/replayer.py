@@ -13,7 +13,7 @@ from diskreplay.schema.schema import Columns, Schema
 from diskreplay.store import interruptions
 from diskreplay.store.receipts import Take
 from diskreplay.store.scan import Scan, StepList, ending
-from diskreplay.store.takes import Tracing
+from diskreplay.store.takes import Tracing, as_first_brought
 from diskreplay.view import store_of
 
 
@@ -39,18 +39,13 @@ class Replayer:
         self._latest: Columns = {}  # The last step written of the episode under way.
 
     def merge(self, source: Scan, records: Array, retag: Callable[[Any], Any]) -> dict[int, Take]:
-        """As `add`, with no frame encoded again. Returns the closed episodes' takes, by new id."""
+        """As `add`, with no frame encoded again. Returns the episodes' takes, by new id."""
         if source.schema is None:
             return {}
         first = store_of(self._buffer).counters()["next_episode"]
         tracing = Tracing(source, records, self._schema.fields)
         self.add(source, records, source.schema.lossy, retag, tracing)
-        inherited = source.history().brought_as(records["id"])
-        return {
-            first + at: inherited.get(take.origin[1], take)
-            for at, take in enumerate(tracing.takes())
-            if ending(records[at]) != "open"
-        }
+        return dict(enumerate(as_first_brought(source, records, tracing.takes()), first))
 
     def add(
         self,

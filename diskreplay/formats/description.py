@@ -29,7 +29,11 @@ class Description:
         """Returns the episode's metadata, less what the store's will say of its whole dataset."""
         gather_facts(self._gathered, episode)
         metadata, about = episode.metadata, episode.fact("dataset")
-        if about is not None and not self._job.has_metadata and about == self._gathered["dataset"]:
+        if (
+            about is not None
+            and not self._job.has_metadata
+            and about == self._gathered.get("dataset", about)
+        ):
             metadata = {key: value for key, value in metadata.items() if key != "dataset"}
         metadata = self._by_field(metadata)
         if not self._is_checked:
@@ -47,7 +51,7 @@ class Description:
             first = self._first_new
             added = [metadata for _, metadata in episode_metadata(state, first)]
             parts = [self._old(state), facts.Facts(self._metadata(), added.copy)]
-            whole = facts.Joining(parts)
+            whole = facts.Joining(parts, state.known_fields)
             episodes = tags.changed_episodes(
                 state,
                 lambda number, metadata: whole.episode(number >= first, metadata),

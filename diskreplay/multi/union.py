@@ -87,7 +87,7 @@ class Union(Population):
 
     @cached_property
     def joining(self) -> Joining:
-        return Joining([Facts(part.state.metadata) for part in self.parts.values()])
+        return Joining([Facts(part.state.metadata) for part in self.parts.values()], self.fields())
 
     def fields(self) -> dict[str, Field]:
         return next((part.fields() for part in self.parts.values() if part.state.schema), {})

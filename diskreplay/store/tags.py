@@ -1,9 +1,10 @@
 """The metadata that describes a store as a whole."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from diskreplay.facts import DATASET_KEYS, Facts
+from diskreplay.facts import DATASET_KEYS, Facts, said_otherwise
 from diskreplay.index.records import NEXT_EPISODE
 from diskreplay.store.state import State
 
@@ -32,6 +33,18 @@ def episode_metadata(state: State, first: int = 0) -> Iterator[tuple[int, Any]]:
     start = max(state.index.episode_span().start, first)
     for span in (range(start, start + 1), range(start + 1, 2**63)):
         yield from _metadata_of(state, state.index.episode_records(span)["id"].tolist())
+
+
+@contextmanager
+def without_new_corrections(state: State) -> Iterator[None]:
+    """For an edit of episodes. If all come to say one thing, the store must not overrule them."""
+    if not any(key in state.metadata for key in DATASET_KEYS[1:]):
+        yield
+        return
+    before = stored_facts(state).corrections
+    yield
+    said = said_otherwise(stored_facts(state).episodes, state.metadata)
+    state.metadata.update({key: said[key] for key in said.keys() - before.keys()})
 
 
 def next_episode(state: State) -> int:

@@ -87,11 +87,8 @@ class Known:
 
     def take_new(self, source: Scan, records: Array) -> Array:
         """Those of some episodes that are not known. From now on they are."""
-        inherited = source.history().brought_as(records["id"])
-        seen = [
-            _Sighting(inherited.get(take.origin[1], take), source)
-            for take in outlines(source, records)
-        ]
+        takes = as_first_brought(source, records, outlines(source, records))
+        seen = [_Sighting(take, source) for take in takes]
         rivals, kept = self._rivals({each.take.origin for each in seen}), []
         for at, each in enumerate(seen):
             origin = each.take.origin
@@ -107,6 +104,13 @@ class Known:
         for take in (*self._history.brought_from(origins), *recorded):
             rivals.setdefault(take.origin, []).append(_Sighting(take, store))
         return rivals
+
+
+def as_first_brought(source: Scan, records: Array, takes: list[Take]) -> list[Take]:
+    """Those that a merge brought keep their identity, unless they came open and have gone on."""
+    inherited = source.history().brought_as(records["id"])
+    pairs = ((inherited.get(take.origin[1], take), take) for take in takes)
+    return [first if len(first.ids) >= len(take.ids) else take for first, take in pairs]
 
 
 def outlines(source: Scan, records: Array) -> list[Take]:

@@ -176,3 +176,19 @@ def test_a_damaged_receipt_is_found_and_repair_forgets_its_takes(run, rig, maste
     assert receipt.name in run("verify", master).out
     assert run("repair", master, "--yes").status == run("verify", master).status == 0
     assert append(rig) == [0, 10, 20, 20]
+
+
+def test_a_take_that_was_merged_while_open_is_new_only_if_it_goes_on(run, tmp_path):
+    rig, daily, master = tmp_path / "rig", tmp_path / "daily", tmp_path / "master"
+    with dr.open(rig) as buffer:
+        buffer.extend({"x": [1, 2, 3]})
+        buffer.flush()
+        assert run("merge", rig, daily).status == run("merge", rig, master).status == 0
+        buffer.end_episode()
+    assert run("merge", rig, master, "--append").status == 0
+    with dr.open(daily) as buffer:
+        buffer.add_episode({"x": [4]})
+    assert run("merge", daily, master, "--append").status == 0
+    with dr.open(master, "r") as ours, dr.open(daily, "r") as theirs:
+        assert ours.episodes[0]["x"].tolist() == [1, 2, 3] and len(ours.episodes) == 2
+        assert ours.episodes[1]["x"].tolist() == list(theirs.episodes)[-1]["x"].tolist()

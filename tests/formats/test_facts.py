@@ -134,9 +134,10 @@ def test_a_dataset_does_not_dispute_its_own_facts(path):
 
 
 def test_a_stores_rate_corrects_what_all_its_episodes_say(run, tmp_path):
-    wrong, right = rig(tmp_path / "a", fps=15), rig(tmp_path / "b", fps=15)
+    wrong, right = rig(tmp_path / "a"), rig(tmp_path / "b", fps=15)
     with dr.open(wrong) as buffer:
         buffer.update_episodes([0, 1], {"fps": 30})
+        buffer.update_metadata({"fps": 15})
     assert run("merge", wrong, right, tmp_path / "ab").status == 0
     for store in (wrong, tmp_path / "ab"):
         assert exported(store, store.with_suffix(".out"))[0]["fps"] == 15
@@ -149,6 +150,28 @@ def test_chosen_episodes_keep_their_own_rate_through_an_export(run, tmp_path, fo
     assert run("export", store, out, "--format", form, "--where", "fps=10").status == 0
     import_dataset(out, tmp_path / "back")
     assert exported(tmp_path / "back", tmp_path / "again")[0]["fps"] == 10
+
+
+@pytest.mark.parametrize("edit", ["rewrite", "delete", "tag"])
+def test_an_episodes_own_rate_holds_when_no_other_is_left(run, tmp_path, edit):
+    store = rig(tmp_path / "a")
+    assert run("tag", store, "fps=10", "--episodes", "1").status == 0
+    arguments = {"rewrite": [tmp_path / "b", "--where", "fps=10"], "tag": ["fps=10"]}
+    rest = arguments.get(edit, ["--yes"]) + ["--episodes", "0"] * (edit != "rewrite")
+    assert run(edit, store, *rest).status == 0
+    result = tmp_path / "b" if edit == "rewrite" else store
+    assert exported(result, tmp_path / "out")[0]["fps"] == 10
+
+
+@pytest.mark.parametrize("texts", [["lift", ""], None])
+def test_a_merge_changes_no_steps_task(run, tmp_path, texts):
+    for name, key in (("fold", "task"), ("pour", "instruction")):
+        with dr.open(tmp_path / name) as buffer:
+            buffer.update_metadata({key: name, "fps": 5})
+            buffer.add_episode({"action": [0.0, 1.0]} | ({"instruction": texts} if texts else {}))
+    assert run("merge", tmp_path / "fold", tmp_path / "pour", tmp_path / "both").status == 0
+    expected = ["lift", "fold", "lift", "pour"] if texts else ["fold", "fold", "pour", "pour"]
+    assert exported(tmp_path / "both", tmp_path / "out")[1]["task"] == expected
 
 
 def test_a_tag_corrects_the_task_everywhere(run, tmp_path):

@@ -20,6 +20,7 @@ from diskreplay.store.expiry import Expiry
 from diskreplay.store.population import StorePopulation
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
+from diskreplay.store.tags import without_new_corrections
 
 
 def checked_priorities(ids: Any, values: Any) -> tuple[Array, Array]:
@@ -208,7 +209,9 @@ def _remove(store: Store, positions: Array, by_hand: bool) -> int:
         episodes = index.episodes.read(index.find_episodes(ids))
         # An open episode that is emptied by hand ends, so that the stream's next one is whole.
         ends = (episodes["ended"] == r.OPEN) & (episodes["live"] == counts)
-        return index.remove(positions, by_hand, episodes["stream"][ends])
+        is_whole = (episodes["live"] == counts).any()
+        with without_new_corrections(state) if is_whole else nullcontext():
+            return index.remove(positions, by_hand, episodes["stream"][ends])
 
 
 def mutable_field(state: State, name: str) -> Field:

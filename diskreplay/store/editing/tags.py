@@ -1,16 +1,18 @@
 """Changing the metadata of a store and of its episodes. Each edit is one commit."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from diskreplay import checks
 from diskreplay.errors import UsageError
+from diskreplay.facts import DATASET_KEYS
 from diskreplay.store.editing.edits import committing, require_episodes
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
-from diskreplay.store.tags import episode_metadata
+from diskreplay.store.tags import episode_metadata, stored_facts, without_new_corrections
 
 
 def update_metadata(store: Store, changes: Any) -> None:
@@ -27,8 +29,15 @@ def update_episodes(store: Store, ids: Any, changes: Any) -> None:
         keys = list(map(str, ids.tolist()))
         known = state.episode_metadata.some(keys)
         merged = {key: _merged(key, known.get(key, {}), changes) for key in keys}
+        # Once the episodes differ, the store's value would no longer correct the others.
+        about_dataset = changes.keys() & DATASET_KEYS
+        corrections = stored_facts(state).corrections if about_dataset else {}
+        settled = {key: corrections[key] for key in about_dataset & corrections.keys()}
+        others = changed_episodes(state, lambda _, own: own | settled) if settled else {}
         with store.changing():
-            state.episode_metadata.update(merged)
+            state.episode_metadata.update(others)
+            with without_new_corrections(state) if about_dataset else nullcontext():
+                state.episode_metadata.update(merged)
 
 
 def changed_episodes(
