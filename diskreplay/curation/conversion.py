@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.batch import Array
 from diskreplay.codecs.lossy import channels_last
+from diskreplay.codecs.resizing import resize
 from diskreplay.codecs.settings import in_full, is_picture
-from diskreplay.errors import SchemaError, UsageError, import_extra
+from diskreplay.errors import SchemaError, UsageError
 from diskreplay.facts import Facts, with_names
 from diskreplay.schema import nesting
 from diskreplay.schema.compression import Rules
@@ -101,23 +101,8 @@ def resized(target: Schema, columns: Columns) -> Columns:
         if column.dtype != object and column.shape[1:] != target.fields[name].shape:
             columns[name] = np.empty((len(column), *target.fields[name].shape), column.dtype)
             for picture, out in zip(column, columns[name], strict=True):
-                _resize(channels_last(picture), channels_last(out))
+                resize(channels_last(picture), channels_last(out))
     return columns
-
-
-def _resize(picture: Array, out: Array) -> None:
-    """Pictures of bytes are smoothed. Others, such as depths, take the nearest pixel: a blend of a
-    near thing and a far one would be neither."""
-    if picture.dtype != np.uint8:
-        rows, columns = (
-            (np.arange(n) + 0.5) * m // n
-            for m, n in zip(picture.shape, out.shape[:2], strict=False)
-        )
-        out[:] = picture[rows.astype(int)[:, None], columns.astype(int)]
-        return
-    image = import_extra("PIL.Image", "formats")
-    source = image.fromarray(picture[:, :, 0] if picture.shape[2] == 1 else picture)
-    out[:] = np.reshape(source.resize(out.shape[1::-1], image.Resampling.BILINEAR), out.shape)
 
 
 def _with_twins(schema: Schema, names: Sequence[str] | None) -> list[str]:

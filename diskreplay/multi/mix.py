@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy, deepcopy
 from functools import partial
 from typing import Annotated, Any, cast
@@ -10,7 +10,7 @@ from typing import Annotated, Any, cast
 import numpy as np
 
 from diskreplay import checks
-from diskreplay.batch import Array
+from diskreplay.batch import Array, Batch
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.kernels.rng import derive_seed, fractions
 from diskreplay.kernels.signals import Shield
@@ -57,6 +57,26 @@ def mix(
     Raises: `SchemaError` if the sources' fields differ; `UsageError` if the shares are negative,
     all 0, or not one for each source.
     """
+    return _checked_mix(sources, shares, bool(shuffle), checked_field_names(fields))
+
+
+def mix_of_steps(sources: list[Source[Any]], shares: list[Any]) -> "Mix":
+    """One that reads no field, so that its sources need agree on nothing."""
+    return _checked_mix(sources, shares, True, [])
+
+
+def by_source(mix: "Mix", steps: Batch) -> Iterator[tuple[int, Source[Any], Array, Batch]]:
+    """Each source's place, its rows among some of a mix's steps, and the ids that it gives them."""
+    tables = run(mix, lambda population: cast(_Mixture, population).numbers)
+    for at, (source, numbers) in enumerate(zip(mix._sources, tables, strict=True)):  # noqa: SLF001
+        own, back = Batch(), {number: own for own, number in numbers.items()}
+        rows = np.flatnonzero((ids := _renumbered(back, steps.ids)) >= 0)
+        own.ids, own.episode_ids = ids[rows], _renumbered(back, steps.episode_ids[rows])
+        if len(rows):
+            yield at, source, rows, own
+
+
+def _checked_mix(sources: Any, shares: Any, shuffle: bool, fields: list[str] | None) -> "Mix":
     is_list = isinstance(sources, Iterable) and not isinstance(sources, str)
     listed = list(sources) if is_list else []
     if not 0 < len(listed) <= _MAX_SOURCES:
@@ -70,7 +90,7 @@ def mix(
         raise UsageError(f"mix needs one share for each of {len(listed)} sources, not {shares!r}")
     if not (values.min() >= 0 and 0 < values.sum() < np.inf):
         raise UsageError(f"shares must be finite, not negative and not all 0, not {shares!r}")
-    result = Mix(listed, values, Numbering(), Chain(), bool(shuffle), checked_field_names(fields))
+    result = Mix(listed, values, Numbering(), Chain(), shuffle, fields)
     run(result, lambda _: keep(progress_of(result)))  # It refuses sources whose fields differ.
     return result
 

@@ -15,7 +15,7 @@ import typer
 
 from diskreplay.cli import _make_app
 
-CORE = ["", ".connectors", ".formats", ".health", ".multi", ".viewer"]
+CORE = ["", ".connectors", ".cotraining", ".formats", ".health", ".multi", ".viewer"]
 ADAPTERS = ["gymnasium", "torch", "lerobot", "sb3", "torchrl", "ray", "rllib", "d3rlpy"]
 MODULES = [f"diskreplay{name}" for name in CORE]
 MODULES += [f"diskreplay.integrations.{name}" for name in ADAPTERS]

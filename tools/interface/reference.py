@@ -97,6 +97,7 @@ SECTIONS = [
     ),
     Section("many-stores", "Sets of stores", "open_many Many"),
     Section("many-stores", "Mixes", "mix Mix"),
+    Section("many-stores", "Mixtures of robots", module="diskreplay.cotraining"),
     Section("many-stores", "Finding stores", module="diskreplay.multi"),
     Section("collecting", "Actors on one machine", "Buffer.serve Server connect Client"),
     _adapter("collecting", "Gymnasium", "gymnasium"),

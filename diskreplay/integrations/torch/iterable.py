@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from diskreplay import checks
 from diskreplay.batch import Batch
+from diskreplay.cotraining.mixture import Mixture, chooser_of, filled
 from diskreplay.delivery import drawn
 from diskreplay.errors import UsageError
 from diskreplay.integrations.torch import positions
@@ -58,8 +59,8 @@ class IterableReplayDataset(IterableDataset[Batch]):
     divide each pass among them.
 
     Args:
-        source: a store's path or URL, a buffer, a view, or the result of `dr.open_many` or
-            `dr.mix`.
+        source: a store's path or URL, a buffer, a view, the result of `dr.open_many` or `dr.mix`,
+            or a `Mixture`.
         batches: how many batches each rank gets in an epoch. By default an epoch never ends.
         refresh_every: catches up with the writer after this many batches. By default that happens
             only at the start of an epoch.
@@ -88,6 +89,11 @@ class IterableReplayDataset(IterableDataset[Batch]):
         start: int | None = None,
         **options: Any,
     ) -> None:
+        self._mixture = source if isinstance(source, Mixture) else None
+        if self._mixture is not None:
+            if options:
+                raise UsageError(f"a Mixture has its own options, so it takes no {min(options)!r}")
+            source, options = chooser_of(self._mixture), {"fields": []}
         self._source, self._transform = readable(source), checked_transform(transform)
         self._batch_size = checks.whole("batch_size", batch_size)
         self._batches = None if batches is None else checks.whole("batches", batches)
@@ -265,7 +271,9 @@ class IterableReplayDataset(IterableDataset[Batch]):
         numbers = itertools.count(first, place.workers)
         for number in itertools.takewhile(lambda n: n < (self._batches or n + 1), numbers):
             turn = self._turn(epoch, order.n, number, share if has_share else None)
-            batch = tensors(drawn(*order, turn), self._transform)
+            draw = partial(drawn, *order, turn)
+            batch = draw() if self._mixture is None else filled(self._mixture, epoch.view, draw)
+            batch = tensors(batch, self._transform)
             epoch.done += 1
             if self._is_global and not place.is_worker:
                 self._tally.set(place, epoch.first + epoch.done)

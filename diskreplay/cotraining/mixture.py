@@ -1,0 +1,318 @@
+"""`Mixture`. A mix with no fields chooses the steps, and each part's recipe reads its own."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from typing import Any, Self
+
+import numpy as np
+
+import diskreplay as dr
+from diskreplay import checks
+from diskreplay.batch import Array, Batch
+from diskreplay.checks import ArrayLike, Json
+from diskreplay.cotraining.forms import Form, common_form
+from diskreplay.cotraining.part import Part
+from diskreplay.cotraining.recipe import Columns, Recipe
+from diskreplay.cotraining.robot import Robot
+from diskreplay.errors import SchemaError, UsageError
+from diskreplay.kernels.rng import derive_seed
+from diskreplay.multi.mix import Mix, by_source, mix_of_steps
+from diskreplay.multi.projection import checked_field_names
+from diskreplay.sampling.population import Population
+from diskreplay.schema import nesting
+from diskreplay.source import Source, run
+
+_TRIES = 8
+
+
+class Mixture:
+    """Samples from several robots' data in fixed shares, with one set of names and shapes.
+
+    It supports `len` and `with`, and can be given to `IterableReplayDataset`.
+
+    Args:
+        parts: 1 to 64 `Part`s, which are numbered from 0.
+        fields: those of a batch, by default all. A part that lacks one gives zeros or empty text.
+        offsets: time shifts by field, as in `sample`, in steps at `fps`.
+        fps: the rate of `offsets`. Each part reads the step that is nearest in time, or the earlier
+            of two. It may be left out if the parts' rates do not differ.
+        width: pads every vector with zeros to this many elements. By default each is as wide as in
+            its widest part.
+        image_size: the height and width to which pictures are scaled and padded, in proportion.
+        normalize: "quantile" maps each element's q01 to -1 and its q99 to 1, and "standard" its
+            mean to 0 and its standard deviation to 1. Both use each part's own statistics of its
+            float vectors, after `relative`.
+        statistics: those of an earlier mixture, to use in place of measuring.
+        seed: seeds `sample`. By default each source's own seed does.
+
+    Raises: `UsageError`, which names the part and the field, for a wrong name, a missing rate or a
+    `relative` pair that does not fit; `SchemaError` if a field cannot have one shape.
+    """
+
+    def __init__(
+        self,
+        parts: Iterable[Part],
+        *,
+        fields: Iterable[str] | None = None,
+        offsets: Mapping[str, ArrayLike] | None = None,
+        fps: float | None = None,
+        width: int | None = None,
+        image_size: tuple[int, int] | None = None,
+        normalize: str | None = None,
+        statistics: Json = None,
+        seed: int | None = None,
+    ) -> None:
+        self._parts = _checked_parts(parts)
+        self._normalize = checks.one_of("normalize", normalize, ("quantile", "standard", None))
+        self._statistics = _checked_statistics(statistics, len(self._parts))
+        with ExitStack() as opened:
+            sources = self._each(lambda at: _opened(self._parts[at].source, opened))
+            robots = self._each(lambda at: Robot(self._parts[at], sources[at]))
+            forms = _forms(robots, checked_field_names(fields), width, image_size)
+            shifts = _checked_offsets(offsets, forms)
+            self._fps = self._common_rate(robots, fps, is_needed=bool(shifts))
+            self._recipes = self._each(lambda at: Recipe(robots[at], forms, shifts, self._fps))
+            self._mix = self._mixed(sources, None if seed is None else checks.seed(seed))
+            if method := self._normalize:
+                known = self.statistics
+                self._each(lambda at: self._recipes[at].normalise_by(known[at], method))
+            opened.pop_all()
+
+    @property
+    def statistics(self) -> list[dict[str, Any]]:
+        """For each part, the `count`, `min`, `max`, `mean`, `std`, `q01` and `q99` of each element
+        of its float vectors, as JSON. They pool the real, finite entries of every chunk."""
+        if self._statistics is None:
+            self._statistics = [recipe.measure() for recipe in self._recipes]
+        return deepcopy(self._statistics)
+
+    def __len__(self) -> int:
+        return len(self._mix)
+
+    def sample(self, n: int) -> Batch:
+        """Sample `n` steps in random order, each part's with its own sampler.
+
+        Returns: a `Batch` of the fields. `batch["part"]` is each row's part, `batch["present/F"]`
+        is false where field F is padding or is missing, and `valid` is as in `Buffer.sample`.
+        """
+        return filled(self, self._mix, lambda: self._mix.sample(n, fields=[]))
+
+    def prepare(self, part: int, observation: Mapping[str, Any]) -> Batch:
+        """Convert a live robot's fields, for one step or a batch, as training saw them.
+
+        Args:
+            observation: any of the part's fields, under its own names, nested or as paths.
+
+        Returns: those fields, the ones that the part lacks, `present` and `part`.
+
+        Raises: `UsageError` if a field's shape is not the recorded one.
+        """
+        with _blamed_on(part := self._checked_number(part)):
+            columns, lead = self._recipes[part].prepared(nesting.flatten(observation))
+        return _nested(columns | {"part": np.full(lead, part)})
+
+    def restore(
+        self, part: int, field: str, values: ArrayLike, reference: ArrayLike | None = None
+    ) -> Array:
+        """Undo the padding, the normalising and `relative`, as for a policy's predicted actions.
+
+        Args:
+            values: a vector, a chunk of them, or a batch of either.
+            reference: for a relative field, the other field at the present step, as `prepare` or
+                `sample` gave it.
+
+        Returns: the values in that robot's own width, dtype and units.
+
+        Raises: `UsageError` if the part has no such vector, or a shape does not fit.
+        """
+        with _blamed_on(part := self._checked_number(part)):
+            values = checks.numbers("values", values, "fiu", "numbers")
+            if reference is not None:
+                reference = checks.numbers("reference", reference, "fiu", "numbers")
+            return self._recipes[part].restored(field, values, reference)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Save how far `sample` has come, as `Mix.state_dict` does.
+
+        Returns: a small dict that can be written as JSON.
+        """
+        return self._mix.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a `state_dict`.
+
+        Raises: `UsageError` if the state is that of other sources or shares.
+        """
+        self._mix.load_state_dict(state)
+
+    def close(self) -> None:
+        """Close the stores that were given as paths."""
+        self._mix.close()
+        for part, recipe in zip(self._parts, self._recipes, strict=True):
+            if isinstance(source := recipe.robot.source, dr.Buffer) and source is not part.source:
+                source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _each(self, work: Callable[[int], Any]) -> list[Any]:
+        results = []
+        for number in range(len(self._parts)):
+            with _blamed_on(number):
+                results.append(work(number))
+        return results
+
+    def _checked_number(self, part: Any) -> int:
+        if (number := checks.whole("part", part, least=0)) >= len(self._parts):
+            raise UsageError(f"there is no part {number}; the last is {len(self._parts) - 1}")
+        return number
+
+    def _common_rate(self, robots: list[Robot], fps: Any, is_needed: bool) -> float | None:
+        if fps is None and not is_needed:
+            return None
+        rates = self._each(lambda at: robots[at].find_rate())
+        if fps is None:
+            if len(known := sorted(set(filter(None, rates)))) > 1:
+                raise UsageError(f"the parts have the rates {known}, so offsets need fps=")
+            return None
+        if None in rates:
+            raise UsageError(
+                f"part {rates.index(None)}: its metadata has no fps; give the Part one"
+            )
+        return checks.number("fps", fps, 1e-6)
+
+    def _mixed(self, sources: list[Source[Any]], seed: int | None) -> Mix:
+        shares = [1 if part.share is None else part.share for part in self._parts]
+        if all(part.share is None for part in self._parts):
+            shares = list(map(len, sources))
+        seeds = [None if seed is None else derive_seed(seed, at) for at in range(len(sources))]
+        views = [source.view(seed=own) for source, own in zip(sources, seeds, strict=True)]
+        return mix_of_steps(views, shares)
+
+
+def chooser_of(mixture: Mixture) -> Mix:
+    return mixture._mix  # noqa: SLF001
+
+
+def recipes_of(mixture: Mixture) -> list[Recipe]:
+    return mixture._recipes  # noqa: SLF001
+
+
+def filled(mixture: Mixture, chooser: Mix, choose: Callable[[], Batch]) -> Batch:
+    """Choose steps from the mixture's chooser, or from a copy or a view of that, and read them."""
+    for _ in range(_TRIES - 1):
+        try:
+            return _read(recipes_of(mixture), chooser, choose())
+        except KeyError:  # A writer has evicted one meanwhile.
+            continue
+    return _read(recipes_of(mixture), chooser, choose())
+
+
+def _read(recipes: list[Recipe], chooser: Mix, steps: Batch) -> Batch:
+    columns: Columns = dict.fromkeys(recipes[0].forms, np.zeros(0))
+    valid: Columns = {}
+    for part, source, rows, own in by_source(chooser, steps):
+        values, real = recipes[part].rows(source, own)
+        for whole, piece in ((columns, values | {"part": np.full(len(rows), part)}), (valid, real)):
+            for name, each in piece.items():
+                if len(whole.get(name, ())) != steps.size:
+                    whole[name] = np.empty((steps.size, *each.shape[1:]), each.dtype)
+                whole[name][rows] = each
+    batch = _nested(columns)
+    batch.ids, batch.episode_ids, batch.weights = steps.ids, steps.episode_ids, steps.weights
+    batch.valid = valid
+    return batch
+
+
+def _nested(columns: Mapping[str, Any]) -> Batch:
+    outline = ["dict", []]
+    for name in columns:
+        outline = nesting.with_field(outline, name)
+    return Batch(nesting.nest(outline, columns))
+
+
+@contextmanager
+def _blamed_on(part: int) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"part {part}: {error}") from None
+
+
+def _checked_parts(parts: Any) -> list[Part]:
+    listed = list(parts) if isinstance(parts, Iterable) else []
+    if not listed or not all(isinstance(part, Part) for part in listed):
+        raise UsageError(f"a mixture takes a list of Parts, not {parts!r:.80}")
+    return listed
+
+
+def _checked_statistics(given: Any, parts: int) -> list[dict[str, Any]] | None:
+    if given is None:
+        return None
+    if not isinstance(given, list) or [type(each) for each in given] != [dict] * parts:
+        raise UsageError(f"statistics must be a list with a dict for each of the {parts} parts")
+    return list(checks.json_value("statistics", given))
+
+
+def _opened(source: Any, opened: ExitStack) -> Source[Any]:
+    if isinstance(source, str | os.PathLike):
+        source = opened.enter_context(dr.open(source, "r"))
+    if not isinstance(source, Source) or isinstance(source, Mix):
+        raise UsageError(
+            f"its source must be a path, a buffer, a view or a set, not {source!r:.60}"
+        )
+    if not len(source):
+        raise UsageError("it has no steps")
+    run(source, _require_plain)
+    return source
+
+
+def _require_plain(population: Population) -> None:
+    """A mixture chooses steps first, and only then reads them."""
+    if population.links:
+        raise UsageError("its source has connectors, which a mixture cannot run; give its path")
+    if any(p.state.config.max_uses and p.store.is_writable for p in population.parts.values()):
+        raise UsageError("its source has max_uses, which a mixture cannot keep; give its path")
+
+
+def _forms(robots: list[Robot], wanted: list[str] | None, width: Any, size: Any) -> dict[str, Form]:
+    width = None if width is None else checks.whole("width", width)
+    if size is not None:
+        if np.shape(size) != (2,):
+            raise UsageError(f"image_size must be a height and a width, not {size!r:.60}")
+        size = tuple(checks.whole("image_size", side) for side in size)
+    known = list(dict.fromkeys(name for robot in robots for name in robot.fields))
+    names = known if wanted is None else [n for each in wanted for n in _under(each, known)]
+    if taken := next((n for n in names if n.split("/")[0] in ("part", "present")), None):
+        raise SchemaError(f"a mixture has its own {taken.split('/')[0]!r}; rename field {taken!r}")
+    _nested(dict.fromkeys(names))  # Refuses a field that is also a group of others.
+    return {
+        name: common_form(
+            name,
+            {at: r.fields[name] for at, r in enumerate(robots) if name in r.fields},
+            width,
+            size,
+        )
+        for name in names
+    }
+
+
+def _under(prefix: str, known: Iterable[str]) -> list[str]:
+    if not (names := [name for name in known if nesting.is_under(name, prefix)]):
+        raise UsageError(f"no part has a field {prefix!r}; the fields are {', '.join(known)}")
+    return names
+
+
+def _checked_offsets(offsets: Any, forms: Mapping[str, Form]) -> Columns:
+    result: Columns = {}
+    for prefix, given in (checks.mapping("offsets", offsets) or {}).items():
+        shifts = checks.id_array(f"offsets[{prefix!r}]", given)
+        if shifts.ndim != 1 or not len(shifts):
+            raise UsageError(f"offsets[{prefix!r}] must be a list of shifts, not {given!r:.60}")
+        result |= dict.fromkeys(_under(str(prefix), forms), shifts)
+    return result
