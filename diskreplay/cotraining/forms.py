@@ -68,9 +68,9 @@ def kind_of(field: Field) -> str:
 def common_form(
     name: str, fields: Mapping[int, Field], width: int | None, size: tuple[int, int] | None
 ) -> Form:
-    """`fields` are by the number of each part that has one."""
+    """`fields` are by the number of each part that has one. With none, it is text."""
     kinds = {part: kind_of(field) for part, field in fields.items()}
-    kind = "vector" if "vector" in kinds.values() else next(iter(kinds.values()))
+    kind = "vector" if "vector" in kinds.values() else next(iter(kinds.values()), "text")
     for part, own in kinds.items():
         if own == "ragged or complex":
             raise SchemaError(f"part {part}: field {name!r} is {own}; leave it out of fields")

@@ -287,7 +287,9 @@ def _forms(robots: list[Robot], wanted: list[str] | None, width: Any, size: Any)
             raise UsageError(f"image_size must be a height and a width, not {size!r:.60}")
         size = tuple(checks.whole("image_size", side) for side in size)
     known = list(dict.fromkeys(name for robot in robots for name in robot.fields))
-    names = known if wanted is None else [n for each in wanted for n in _under(each, known)]
+    # Tags may give the task, though no part has such a field.
+    offered = list(dict.fromkeys([*known, "task"]))
+    names = known if wanted is None else [n for each in wanted for n in _under(each, offered)]
     if taken := next((n for n in names if n.split("/")[0] in ("part", "present")), None):
         raise SchemaError(f"a mixture has its own {taken.split('/')[0]!r}; rename field {taken!r}")
     _nested(dict.fromkeys(names))  # Refuses a field that is also a group of others.
