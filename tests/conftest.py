@@ -1,7 +1,9 @@
 """Settings and fixtures for the whole suite."""
 
+import gc
 import os
 import runpy
+import sys
 
 import pytest
 
@@ -10,6 +12,8 @@ from tests.support import ROOT, stay_on_loopback
 stay_on_loopback(os.environ)
 
 UNSYNCED = ROOT / "tests" / "unsynced"
+
+_frozen_modules = 0
 
 
 def pytest_addoption(parser):
@@ -24,6 +28,15 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_runtest_logstart():
+    """Keep libraries out of the collector's sight. With torch, one full collection takes 0.4 s."""
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + 300:
+        _frozen_modules = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

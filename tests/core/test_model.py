@@ -525,7 +525,8 @@ class BufferAgainstModel(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(3600)
-def test_the_buffer_behaves_as_the_model(monkeypatch, pytestconfig):
+def test_the_buffer_behaves_as_the_model(monkeypatch, pytestconfig, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     shrink(monkeypatch.setattr, run_steps=10)
     need("av")
     need("simplejpeg")
