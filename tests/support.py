@@ -1,7 +1,7 @@
 """Helpers that many tests share."""
 
 import hashlib
-import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -53,6 +53,12 @@ def need(module):
         return importlib.import_module(module)
     except ImportError:
         return missing(module)
+
+
+def need_installed(package):
+    """As `need`, without the cost of importing what only another process will use."""
+    if importlib.util.find_spec(package) is None:
+        missing(package)
 
 
 def dataset(name):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, need
+from tests.support import ROOT, need_installed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These pages have tests of their own, which run each snippet in a new process.
@@ -29,7 +29,7 @@ def test_a_pages_snippets_run_in_order(page, tmp_path):
     code = code_of(page)
     for extra in EXTRAS:
         if re.search(rf"\b{extra}\b|to_{extra}", code):
-            need(extra)
+            need_installed(extra)
     (tmp_path / "page.py").write_text(code)
     command = [sys.executable, "page.py"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

@@ -12,7 +12,7 @@ import time
 import pytest
 
 import diskreplay as dr
-from tests.support import ROOT, need
+from tests.support import ROOT, need, need_installed
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -101,7 +101,7 @@ def test_completions_improve_within_their_groups(run):
 
 @pytest.mark.slow
 def test_two_ranks_of_grpo_use_each_group_once_when_they_are_killed(tmp_path):
-    need("torch")
+    need_installed("torch")
     command = [sys.executable, EXAMPLES / "grpo.py", tmp_path, "--versions"]
     options = {"stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([*command, "100000"], start_new_session=True, **options) as job:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
-from tests.support import ROOT, cli, dataset, need
+from tests.support import ROOT, cli, dataset, need_installed
 
 SOURCES = {
     "robot_sim.PickNPlace": "lerobot-v2-gr00t",
@@ -36,7 +36,7 @@ def follow(folder, without):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_tutorial_runs(tmp_path, name):
-    need("torchdata")
+    need_installed("torchdata")
     (tmp_path / name).symlink_to(dataset(SOURCES[name]))
     follow(tmp_path, without=SOURCES.keys() - {name})
     with dr.open(tmp_path / "demos", "r", checkpoint="raw") as raw:
