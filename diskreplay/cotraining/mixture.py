@@ -121,7 +121,7 @@ class Mixture:
         Args:
             values: a vector, a chunk of them, or a batch of either.
             reference: for a relative field, the other field at the present step, as `prepare` or
-                `sample` gave it.
+                `sample` gave it. If that has offsets, the row at offset 0 is used.
 
         Returns: the values in that robot's own width, dtype and units.
 

@@ -66,23 +66,30 @@ class Recipe:
     def prepared(self, given: Mapping[str, Any]) -> tuple[Columns, tuple[int, ...]]:
         """Some of the robot's fields as `rows` gives them, and the dimensions before a step's."""
         stored = self.robot.stored
-        keys = {name: stored[name] if stored[name] in given else name for name in self._names}
+        # The mixture's name serves too, unless the robot has another field of that name.
+        keys = {
+            name: stored[name] if stored[name] in given or name in stored.values() else name
+            for name in self._names
+        }
         keys = {name: key for name, key in keys.items() if key in given}
         if not keys:
             known = ", ".join(stored[name] for name in self._names)
             raise UsageError(f"the observation has none of the fields {known}")
         values = {name: self._checked(name, given[key]) for name, key in keys.items()}
         leads = {name: self._lead(name, each) for name, each in values.items()}
-        lead = min(leads.values(), key=len)
-        if all(
-            name in self.shifts and own[-1:] == self.shifts[name].shape
-            for name, own in leads.items()
-        ):
-            lead = lead[:-1]
+        # A single text says nothing of the batch's size.
+        lead = self._batch_shape({n: leads[n] for n in leads if values[n].dtype != object} or leads)
         columns = self._absent(*lead)
-        columns |= {name: self._converted(name, each, values) for name, each in values.items()}
+        for name, each in values.items():
+            now = {}
+            if (pair := self.robot.relative.get(name)) and pair.name in values:
+                now[pair.name] = self._now(name, leads[name], values[pair.name], leads[pair.name])
+            columns[name] = self._converted(name, each, now)
         if "task" in columns and "task" not in stored and "task" in given:
             columns["task"] = np.array(given["task"], object)
+        for name in (n for n in self.forms if n in columns and self.forms[n].kind == "text"):
+            if not columns[name].ndim:  # One instruction holds for the whole batch.
+                columns[name] = np.full(lead, columns[name], object)
         return columns | self._presence(columns, lead), lead
 
     def restored(self, name: str, values: Array, reference: Array | None) -> Array:
@@ -94,13 +101,38 @@ class Recipe:
                 raise UsageError(
                     f"field {name!r} is relative, so restore needs the prepared {pair.name!r}"
                 )
-            result = (
-                result
-                + _spread(pair.name, self._unscaled(pair.name, reference), result) * pair.mask
-            )
+            reference = self._unscaled(pair.name, reference)
+            now = self._now(name, result.shape[:-1], reference, reference.shape[:-1])
+            result = np.where(pair.mask, result + _spread(pair.name, now, result), result)
         field = self.robot.fields[name]
-        result = result if field.dtype.kind == "f" else np.rint(result)
-        return result.reshape(*result.shape[:-1], *field.shape).astype(field.dtype)
+        return _nearest(result, field.dtype).reshape(*result.shape[:-1], *field.shape)
+
+    def _batch_shape(self, leads: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+        shortest = min(leads.values(), key=len)
+        are_chunks = all(
+            name in self.shifts and lead[-1:] == self.shifts[name].shape
+            for name, lead in leads.items()
+        )
+        return shortest[:-1] if are_chunks else shortest
+
+    def _now(
+        self, name: str, lead: tuple[int, ...], reference: Array, its_lead: tuple[int, ...]
+    ) -> Array:
+        """What field `name` is relative to, at the drawn step, though it comes with its offsets."""
+        other, is_chunk = self.robot.relative[name].name, name in self.shifts
+        shifts = self.shifts.get(other)
+        if shifts is None or its_lead[-1:] != shifts.shape or len(its_lead) + is_chunk <= len(lead):
+            return reference
+        if is_chunk and its_lead == lead and lead[-1:] != self.shifts[name].shape:
+            raise UsageError(
+                f"the {len(shifts)} rows of {other!r} may be a batch or its offsets; give whole "
+                f"chunks of {name!r}"
+            )
+        if 0 not in shifts:
+            raise UsageError(
+                f"the offsets of {other!r} lack 0, so give its value at the drawn step"
+            )
+        return reference.take(shifts.tolist().index(0), axis=len(its_lead) - 1)
 
     def _is_vector(self, name: str) -> bool:
         return name in self._references or self.forms[name].kind == "vector"
@@ -153,10 +185,8 @@ class Recipe:
         return values.reshape(shape).astype(np.float64)
 
     def _checked(self, name: str, given: Any) -> Array:
-        field, is_text = (
-            self.robot.fields[name],
-            name in self.forms and self.forms[name].kind == "text",
-        )
+        field = self.robot.fields[name]
+        is_text = name in self.forms and self.forms[name].kind == "text"
         values = (
             np.array(given, object) if is_text else checks.numbers(name, given, "biuf", "numbers")
         )
@@ -178,6 +208,17 @@ class Recipe:
             )
         values = values[..., :width].astype(np.float64)
         return self.scales[name].undone(values) if name in self.scales else values
+
+
+def _nearest(values: Array, dtype: np.dtype[Any]) -> Array:
+    """A prediction just outside an integer type's range must not wrap to its other end."""
+    if dtype.kind == "f":
+        return values.astype(dtype)
+    if dtype.kind == "b":
+        return values > 0.5
+    limits = np.iinfo(dtype)
+    below_overflow = np.nextafter(float(limits.max + 1), 0)  # The cast rounds it down.
+    return np.rint(values).clip(limits.min, below_overflow).astype(dtype)
 
 
 def _spread(name: str, reference: Array, values: Array) -> Array:

@@ -110,6 +110,50 @@ def test_prepare_gives_what_training_saw_and_restore_undoes_it(pair, normalize):
         mixture.prepare(1, raw)
 
 
+@pytest.mark.parametrize("history", [[-1, 0], [-2, 0, 1]])
+@pytest.mark.parametrize("chunk", [{"action": [0, 1]}, {}])
+def test_a_state_with_offsets_is_the_reference_at_offset_0(path, history, chunk):
+    offsets, fields = {"obs/state": history} | chunk, ["obs/state", "action"]
+    part = Part(robot(path, 2), relative={"action": "obs/state"})
+    mixture = Mixture([part], fields=[*fields, "t"], offsets=offsets, normalize="standard", seed=0)
+    batch = mixture.sample(2)
+    with dr.open(path, "r") as store:
+        raw = store.get(batch["t"], offsets=offsets, fields=fields)
+    assert np.array_equal(mixture.prepare(0, raw)["action"], batch["action"])
+    for rows in (np.s_[:], 0):
+        states = batch["obs/state"][rows]
+        for state in (states, states[..., history.index(0), :]):
+            actions = mixture.restore(0, "action", batch["action"][rows], state)
+            np.testing.assert_allclose(actions, raw["action"][rows], atol=1e-4)
+
+
+def test_a_reference_whose_drawn_step_is_in_doubt_is_refused(path):
+    part = Part(robot(path, 2), relative={"action": "obs/state"})
+    offsets = {"action": [0, 1, 2], "obs/state": [-2, -1]}
+    mixture = Mixture([part], fields=offsets, offsets=offsets)
+    for rows, message in ((3, "lack 0"), (2, "may be a batch or its offsets")):
+        with pytest.raises(dr.UsageError, match=message):
+            mixture.restore(0, "action", np.zeros((rows, 2)), np.zeros((2, 2)))
+
+
+def test_restored_integers_do_not_wrap(path):
+    robot(path, 1, pwm=np.uint8([0, 0, 0]), grip=np.zeros(3, bool), ticks=np.int64([0, 0, 0]))
+    mixture = Mixture([Part(path)], fields=["pwm", "grip", "ticks"])
+    assert mixture.restore(0, "pwm", [-0.7, 6.6, 256]).tolist() == [0, 7, 255]
+    assert mixture.restore(0, "grip", [-0.7, 0.2, 0.9]).tolist() == [False, False, True]
+    assert np.sign(mixture.restore(0, "ticks", [-1e30, 0, 1e30])).tolist() == [-1, 0, 1]
+
+
+def test_prepare_keeps_swapped_names_apart_and_spreads_one_task(pair):
+    swapped = {"action": "obs/state", "obs/state": "action", "prompt": "task"}
+    parts = [Part(pair[0], rename=swapped), Part(pair[1])]
+    mixture = Mixture(parts, fields=["action", "obs/state", "task"])
+    assert "action" not in mixture.prepare(0, {"action": [1, 2, 3]})
+    for part, width in enumerate((3, 2)):
+        seen = mixture.prepare(part, {"action": np.ones((4, width)), "task": "lift"})
+        assert seen["task"].tolist() == ["lift"] * 4 and seen["part"].tolist() == [part] * 4
+
+
 def test_a_gap_ends_a_chunk_in_samples_and_statistics(path):
     with dr.open(robot(path, 1, lengths=[6])) as buffer:
         buffer.delete([3])
