@@ -58,7 +58,10 @@ def _blocks(robot: Robot, names: list[str], drawn: Array) -> Iterator[_Block]:
     stored = {name: robot.stored[name] for name in (*names, *references)}
     waiting, steps = [], 0
     for episode_id in robot.source.episodes.ids().tolist():
-        waiting.append(robot.source.episodes.get(episode_id, fields=list(stored.values())))
+        try:
+            waiting.append(robot.source.episodes.get(episode_id, fields=list(stored.values())))
+        except KeyError:  # A writer has evicted it meanwhile.
+            continue
         if (steps := steps + waiting[-1].size) >= _BLOCK_VALUES // 16:
             yield _block(waiting, stored, drawn)
             waiting, steps = [], 0

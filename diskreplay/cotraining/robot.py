@@ -47,7 +47,6 @@ class Robot:
         self.relative = dict(self._checked_pair(name, given) for name, given in pairs)
         self.rate = None if part.fps is None else checks.number("fps", part.fps, 1e-6)
         self._instruction, self._metadata = facts.instruction_field(schema), source.metadata
-        self._tags: dict[int, Any] = {}
 
     def find_rate(self) -> float | None:
         way = "give the part a view of one rate's episodes, or an fps"
@@ -83,10 +82,11 @@ class Robot:
         """The texts as an export would give them. The first dimension is that of `episode_ids`."""
         result, rows = texts.copy(), texts.reshape(len(texts), -1)
         instruction = self._instruction if name in self.stored else None
-        for at, episode in enumerate(episode_ids.tolist()):
-            if episode not in self._tags:
-                self._tags[episode] = source.episodes.get(episode, fields=[]).metadata
-            found = facts.tasks(rows[at], instruction, self._tags[episode], self._metadata)
+        episodes = episode_ids.tolist()
+        # Read for each batch, since a tag may be corrected while a job runs.
+        tags = {each: source.episodes.get(each, fields=[]).metadata for each in set(episodes)}
+        for at, episode in enumerate(episodes):
+            found = facts.tasks(rows[at], instruction, tags[episode], self._metadata)
             result[at] = found if texts.ndim > 1 else found[0]
         return result
 

@@ -154,6 +154,28 @@ def test_prepare_keeps_swapped_names_apart_and_spreads_one_task(pair):
         assert seen["task"].tolist() == ["lift"] * 4 and seen["part"].tolist() == [part] * 4
 
 
+def test_a_tag_that_changes_later_reaches_the_next_batch(path):
+    with dr.open(robot(path, 1)) as buffer:
+        mixture = Mixture([Part(buffer)], fields=["task"], seed=0)
+        assert set(mixture.sample(20)["task"]) == {""}
+        buffer.update_episodes([0, 1], {"task": "stack"})
+        assert set(mixture.sample(20)["task"]) == {"stack"}
+
+
+def test_statistics_leave_out_an_episode_that_goes_while_they_are_measured(path, monkeypatch):
+    with dr.open(robot(path, 1)) as buffer:
+        mixture, listed = Mixture([Part(buffer)], fields=["action"]), type(buffer.episodes).ids
+
+        def ids_then_delete(episodes):
+            ids = listed(episodes)
+            buffer.delete(np.arange(12))
+            return ids
+
+        monkeypatch.setattr(type(buffer.episodes), "ids", ids_then_delete)
+        found = mixture.statistics[0]["action"]
+    assert (found["count"], found["min"]) == ([8], [12**2])
+
+
 def test_a_gap_ends_a_chunk_in_samples_and_statistics(path):
     with dr.open(robot(path, 1, lengths=[6])) as buffer:
         buffer.delete([3])
