@@ -133,6 +133,13 @@ class Mixture:
                 reference = checks.numbers("reference", reference, "fiu", "numbers")
             return self._recipes[part].restored(field, values, reference)
 
+    def update_priorities(self, ids: ArrayLike, values: ArrayLike) -> int:
+        """Set the priorities of sampled steps, as `Mix.update_priorities` does.
+
+        Returns: how many of the steps still exist.
+        """
+        return self._mix.update_priorities(ids, values)
+
     def state_dict(self) -> dict[str, Any]:
         """Save how far `sample` has come, as `Mix.state_dict` does.
 

@@ -272,3 +272,14 @@ def test_views_and_sets_of_one_store_stay_apart_and_ranks_share_one_sequence(pai
         whole["t"][whole["part"] == 1] >= 12
     ).all()
     assert torch.equal(whole["action"][:, 0, 0], whole["t"].float() ** 2)
+
+
+def test_priorities_reach_the_part_that_a_step_is_from(pair):
+    with dr.open(pair[1], sampler=dr.Prioritized(alpha=1)) as buffer:
+        mixture = Mixture([Part(pair[0]), Part(buffer)], fields=["t"], seed=0)
+        batch = mixture.sample(2)
+        row = batch["part"] == 1
+        assert mixture.update_priorities(batch.ids[row], [1e9]) == 1
+        assert buffer.priorities(batch["t"][row]) == 1e9
+        later = mixture.sample(20)
+        assert (later["t"][later["part"] == 1] == batch["t"][row]).all()
