@@ -177,6 +177,13 @@ def export_command(
             "--video", help="Give a LeRobot dataset lossy video instead of lossless images."
         ),
     ] = False,
+    link: Annotated[
+        bool,
+        typer.Option(
+            "--link",
+            help="Write only a small folder through which lerobot-train reads the store itself.",
+        ),
+    ] = False,
     episodes: EpisodesOption = None,
     where: WhereOption = None,
     as_json: JsonFlag = False,
@@ -191,6 +198,16 @@ def export_command(
 
     _check_format(format, registry.WRITERS)
     chosen = selection(episodes, where)
+    if link:
+        if registry.format_name(format, registry.WRITERS) != "lerobot" or video or derive_next_obs:
+            problem = "it needs --format lerobot, and takes neither --video nor --derive-next-obs"
+            raise typer.BadParameter(problem, param_hint="--link")
+        from diskreplay.integrations import lerobot
+
+        with stopping_on_terminate(), _part_of(store, chosen, checkpoint) as source:
+            report = lerobot.link(source, dest, exclude=exclude or (), fps=fps)
+        _show(report, "Linked", f"for lerobot-train at {shown(dest)}", as_json)
+        return
     with (
         stopping_on_terminate(),
         _part_of(store, chosen, checkpoint) as source,

@@ -188,9 +188,7 @@ class Mixture:
                 raise UsageError(f"the parts have the rates {known}, so offsets need fps=")
             return None
         if None in rates:
-            raise UsageError(
-                f"part {rates.index(None)}: its metadata has no fps; give the Part one"
-            )
+            raise _no_rate(rates.index(None))
         return checks.number("fps", fps, 1e-6)
 
     def _mixed(self, sources: list[Source[Any]], seed: int | None) -> Mix:
@@ -208,6 +206,31 @@ def chooser_of(mixture: Mixture) -> Mix:
 
 def recipes_of(mixture: Mixture) -> list[Recipe]:
     return mixture._recipes  # noqa: SLF001
+
+
+def drawing_options(mixture: Mixture) -> list[str]:
+    """The names of the options in use that apply only when the mixture itself draws a batch."""
+    used = {
+        "share": any(part.share is not None for part in mixture._parts),  # noqa: SLF001
+        "offsets": recipes_of(mixture)[0].shifts,
+        "relative": any(recipe.robot.relative for recipe in recipes_of(mixture)),
+        "normalize": mixture._normalize,  # noqa: SLF001
+    }
+    return [name for name, value in used.items() if value]
+
+
+def rate_of(mixture: Mixture) -> float:
+    """Its `fps`, or else the rate that all its parts have."""
+    robots = [recipe.robot for recipe in recipes_of(mixture)]
+    if None in (rates := mixture._each(lambda at: robots[at].find_rate())):  # noqa: SLF001
+        raise _no_rate(rates.index(None))
+    if not (fps := mixture._fps) and len(set(rates)) > 1:  # noqa: SLF001
+        raise UsageError(f"the parts have the rates {rates}, so the mixture needs fps=")
+    return fps or rates[0]
+
+
+def _no_rate(part: int) -> UsageError:
+    return UsageError(f"part {part}: its metadata has no fps; give the Part one")
 
 
 def filled(mixture: Mixture, chooser: Mix, choose: Callable[[], Batch]) -> Batch:

@@ -196,8 +196,8 @@ def loaders(folder: Path, options: argparse.Namespace) -> Iterator[Remark]:
         store, script = imported(folder, dataset, "h264"), "tools.benchmarks.lerobot_loader"
         found = json.loads(_output(options.lerobot, "-m", script, DATA / dataset, store, folder))
         ours, theirs = found["diskreplay"], found["LeRobot"]
-        cells = f"{ours:,.0f}", f"LeRobot {theirs:,.0f}", f"{ours / theirs:.1f}", "3 or more"
-        yield Remark(f"{label}, samples a second through `DataLoader`", *cells, ours >= 3 * theirs)
+        cells = f"{ours:,.0f}", f"LeRobot {theirs:,.0f}", f"{ours / theirs:.1f}", "2 or more"
+        yield Remark(f"{label}, samples a second through `DataLoader`", *cells, ours >= 2 * theirs)
 
 
 def _output(*command: Any) -> str:

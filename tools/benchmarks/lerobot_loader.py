@@ -1,4 +1,4 @@
-"""Samples a second through `DataLoader`, from a store and from the same video in LeRobot's files.
+"""Samples a second through `DataLoader`, from a linked store and from the same video as MP4.
 
 `tools/bench cameras --lerobot PYTHON` runs this in LeRobot's own environment.
 """
@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from torch.utils.data import DataLoader, RandomSampler
 
-import diskreplay as dr
 from diskreplay.formats import export_dataset
-from diskreplay.integrations.torch import ReplayDataset
+from diskreplay.integrations.lerobot import link, plugin  # noqa: F401
 
-BATCH, BATCHES, WORKERS = 8, 60, 2
+BATCH, BATCHES, WORKERS, ROUNDS = 8, 60, 2, 5
 
 
 def with_original_videos(source: Path, store: str, root: Path) -> None:
@@ -38,25 +38,33 @@ def with_original_videos(source: Path, store: str, root: Path) -> None:
     pq.write_table(pa.Table.from_pylist(episodes), index)
 
 
-def rate(dataset: Any) -> float:
-    """From when the workers have started."""
-    sampler = RandomSampler(dataset, replacement=True, num_samples=BATCH * (BATCHES + 4))
-    for number, _ in enumerate(DataLoader(dataset, BATCH, sampler=sampler, num_workers=WORKERS)):
-        if number == 3:
-            start = time.perf_counter()
-        end = time.perf_counter()
-    return BATCH * BATCHES / (end - start)
+def loader_of(dataset: Any) -> Any:
+    sampler = RandomSampler(dataset, replacement=True, num_samples=BATCH * BATCHES)
+    return DataLoader(dataset, BATCH, sampler=sampler, num_workers=WORKERS, persistent_workers=True)
+
+
+def rate(loader: Any) -> float:
+    start = time.perf_counter()
+    samples = sum(len(batch["index"]) for batch in loader)
+    return samples / (time.perf_counter() - start)
 
 
 def main(source: str, store: str, folder: str) -> None:
-    with_original_videos(Path(source), store, root := Path(folder, Path(source).name))
-    ours, theirs = ReplayDataset(store), LeRobotDataset("local/bench", root=root)
-    rates = np.median([[rate(ours), rate(theirs)] for _ in range(3)], axis=0).tolist()
-    with dr.open(store, "r") as buffer:
-        name = next(name for name, field in buffer.schema.items() if len(field.shape) == 3)
+    exported, linked = (Path(folder, f"{Path(store).name}-{end}") for end in ("mp4", "link"))
+    with_original_videos(Path(source), store, exported)
+    link(store, linked)
+    ours = LeRobotDataset("local/bench", root=linked, return_uint8=True)
+    theirs = LeRobotDataset(
+        "local/bench", root=exported, return_uint8=True, video_backend="torchcodec"
+    )
+    loaders = loader_of(ours), loader_of(theirs)
+    rounds = [[rate(loader) for loader in loaders] for _ in range(1 + ROUNDS)]
+    rates = np.median(rounds[1:], axis=0).tolist()  # The first starts the workers.
+    (camera,) = theirs.meta.camera_keys
     for at in 0, len(ours) // 2, len(ours) - 1:
-        picture = theirs[at][theirs.meta.camera_keys[0]].permute(1, 2, 0) * 255
-        assert (picture - ours[at][name]).abs().mean() < 4
+        one, other = ours[at][camera], theirs[at][camera]
+        assert one.dtype == other.dtype == torch.uint8
+        assert (one.float() - other).abs().mean() < 4
     print(json.dumps({"diskreplay": rates[0], "LeRobot": rates[1]}))
 
 

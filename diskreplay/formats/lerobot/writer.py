@@ -103,22 +103,10 @@ class _Writer:
         self._version.list_tasks(list(features.tasks))
 
     def _info(self) -> dict[str, Any]:
-        features, version = self._features, self._version
         tools = self._records and self._job.facts.agreed("dataset", "tools")
-        return {
-            "codebase_version": version.name,
-            "robot_type": features.robot_type,
-            "total_episodes": features.episodes,
-            "total_frames": features.frames,
-            "total_tasks": len(features.tasks),
-            **version.info(features.episodes, len(self._cameras)),
-            "fps": self._fps,
-            "splits": {"train": f"0:{features.episodes}"},
-            "data_path": version.data_path,
-            "video_path": version.video_path if self._cameras else None,
-            "features": {key: self._feature(key) for key in self._fields},
-            **({"tools": tools} if tools else {}),
-        }
+        info = summary_of(self._features, self._version, len(self._cameras))
+        info["features"] = {key: self._feature(key) for key in self._fields}
+        return info | ({"tools": tools} if tools else {})
 
     def _path(self, template: str, camera: str = "") -> Path:
         return self._root / template.format(video_key=camera, **self._version.place(self._file))
@@ -185,6 +173,22 @@ class _Writer:
         self._data.close()
         while self._videos:
             self._videos.popitem()[1].close()
+
+
+def summary_of(features: Features, version: V3 | V21, videos: int) -> dict[str, Any]:
+    """The contents of `info.json`, but for the features."""
+    return {
+        "codebase_version": version.name,
+        "robot_type": features.robot_type,
+        "total_episodes": features.episodes,
+        "total_frames": features.frames,
+        "total_tasks": len(features.tasks),
+        **version.info(features.episodes, videos),
+        "fps": features.fps,
+        "splits": {"train": f"0:{features.episodes}"},
+        "data_path": version.data_path,
+        "video_path": version.video_path if videos else None,
+    }
 
 
 def _listed(summaries: dict[str, Summary]) -> Stats:

@@ -20,7 +20,7 @@ from diskreplay.integrations.torch.samples import (
     tensors,
 )
 from diskreplay.multi.mix import Mix
-from diskreplay.source import Source
+from diskreplay.source import Result, Source
 
 _BLOCK = 2**14
 _MOST_CELLS = 2**21
@@ -174,7 +174,7 @@ def _warn_of(left_out: Mapping[str, int], kept: int) -> None:
         warnings.warn(f"the dataset leaves out {count}: {reason}; {_ADVICE[reason]}", stacklevel=3)
 
 
-def read_unchanged(read: Callable[[], Batch]) -> Batch:
+def read_unchanged(read: Callable[[], Result]) -> Result:
     """Read steps that a dataset listed when it was made."""
     try:
         return read()
