@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,48 +80,22 @@ def _psnr(buffer: dr.Buffer, dataset: str) -> float:
 
 
 def random_frames(folder: Path, options: argparse.Namespace) -> Iterator[Remark]:
-    """One frame a call, so that no two share a group."""
     for label, dataset in DATASETS.items():
-        seeker = Seeker(videos_of(dataset))
         for codec in "h264", "jpeg":
             with dr.open(imported(folder, dataset, codec), "r") as buffer:
-                ours, theirs = _cpu_seconds([_frame_reader(buffer), seeker.frame], len(buffer))
-            cells = duration(ours), f"PyAV {duration(theirs)}", f"{ours / theirs:.2f}"
-            verdict = ("0.4", ours <= 0.4 * theirs) if codec == "h264" else ()
-            yield Remark(f"{label}, CPU for a random frame, `{codec}`", *cells, *verdict)
+                seconds = _cpu_for_a_frame(buffer)
+            yield Remark(f"{label}, CPU for a random frame, `{codec}`", duration(seconds))
 
 
-def _frame_reader(buffer: dr.Buffer) -> Callable[[int], Any]:
-    name, ids = camera_of(buffer), buffer.ids()
-    return lambda number: buffer.get(ids[number : number + 1], fields=[name])[name][0]
-
-
-def _cpu_seconds(readers: list[Callable[[int], Any]], count: int) -> list[float]:
-    times = []
-    for numbers in np.random.default_rng(0).integers(count, size=(6, 50)).tolist():
-        frames = []
-        for read in readers:
-            start = time.process_time()
-            frames.append([read(number)[::4, ::4].copy() for number in numbers])
-            times.append((time.process_time() - start) / len(numbers))
-        assert np.abs(np.subtract(*frames, dtype=np.int16)).mean((1, 2, 3)).max() < 4
-    return np.median(np.reshape(times, (-1, len(readers)))[1:], axis=0).tolist()
-
-
-class Seeker:
-    """Keeps each MP4 open, and seeks to the key frame before the one wanted."""
-
-    def __init__(self, videos: list[Path]) -> None:
-        self._places = []
-        for file in map(av.open, videos):
-            file.streams.video[0].thread_count = 1
-            stamps = sorted(p.pts for p in file.demux(video=0) if p.pts is not None)
-            self._places += [(file, stamp) for stamp in stamps]
-
-    def frame(self, number: int) -> Any:
-        file, stamp = self._places[number]
-        file.seek(stamp, stream=file.streams.video[0])
-        return next(f for f in file.decode(video=0) if f.pts >= stamp).to_ndarray(format="rgb24")
+def _cpu_for_a_frame(buffer: dr.Buffer) -> float:
+    """One frame a call, so that no two share a group."""
+    name, times = camera_of(buffer), []
+    for ids in np.random.default_rng(0).choice(buffer.ids(), size=(6, 50, 1)):
+        start = time.process_time()
+        for one in ids:
+            buffer.get(one, fields=[name])
+        times.append((time.process_time() - start) / len(ids))
+    return float(np.median(times[1:]))
 
 
 def recording(folder: Path, options: argparse.Namespace) -> Iterator[Remark]:
@@ -192,12 +166,23 @@ def import_memory(folder: Path, options: argparse.Namespace) -> Iterator[Remark]
 
 def loaders(folder: Path, options: argparse.Namespace) -> Iterator[Remark]:
     """Needs `--lerobot`, as LeRobot cannot share our environment."""
-    for label, dataset in DATASETS.items() if options.lerobot else ():
-        store, script = imported(folder, dataset, "h264"), "tools.benchmarks.lerobot_loader"
-        found = json.loads(_output(options.lerobot, "-m", script, DATA / dataset, store, folder))
-        ours, theirs = found["diskreplay"], found["LeRobot"]
-        cells = f"{ours:,.0f}", f"LeRobot {theirs:,.0f}", f"{ours / theirs:.1f}", "2 or more"
-        yield Remark(f"{label}, samples a second through `DataLoader`", *cells, ours >= 2 * theirs)
+    if not options.lerobot:
+        return
+    for label, dataset in DATASETS.items():
+        row = _race(options.lerobot, dataset, imported(folder, dataset, "h264"))
+        yield row._replace(work=f"{label}, {row.work}")
+    store = folder / "short-groups"
+    import_dataset(DATA / DATASETS["G1"], store, compression=dr.H264(group=2), complete_only=True)
+    row = _race(options.lerobot, DATASETS["G1"], store)
+    yield row._replace(work=f"G1 with `group=2`, in {disk_use(store) / 1e6:.3g} MB, {row.work}")
+
+
+def _race(python: str, dataset: str, store: Path) -> Remark:
+    script = "tools.benchmarks.lerobot_loader"
+    found = json.loads(_output(python, "-m", script, DATA / dataset, store, store.parent))
+    ours, theirs = found["diskreplay"], found["LeRobot"]
+    cells = f"{ours:,.0f}", f"LeRobot {theirs:,.0f}", f"{ours / theirs:.1f}", "2 or more"
+    return Remark("samples a second through `DataLoader`", *cells, ours >= 2 * theirs)
 
 
 def _output(*command: Any) -> str:

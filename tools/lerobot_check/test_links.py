@@ -1,5 +1,6 @@
 """The real `lerobot-train` command trains from links."""
 
+import os
 import re
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import diskreplay as dr
 from diskreplay.cotraining import Mixture, Part
 from diskreplay.formats import export_dataset, import_dataset
 from diskreplay.integrations.lerobot import link, plugin  # noqa: F401
-from tests.support import dataset
+from tests.support import ROOT, dataset
 
 CAMERA, STEPS = "observation.images.ego_view", 3
 TINY_ACT = {"type": "act", "device": "cpu", "push_to_hub": "false", "dim_model": 32, "n_heads": 2}
@@ -40,9 +41,10 @@ def train(root, *options, workers=0):
     command += ["--discover_packages_path=diskreplay.integrations.lerobot", "--batch_size=2"]
     command += [f"--num_workers={workers}", "--log_freq=1", "--save_checkpoint=false"]
     command += [f"--policy.{name}={value}" for name, value in TINY_ACT.items()]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    losses = [float(loss) for loss in re.findall(r" loss:(\S+)", done.stdout)]
-    assert done.returncode == 0 and len(losses) == STEPS, done.stdout[-4000:]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    losses = [float(loss) for loss in re.findall(r" loss:(\S+)", done.stdout + done.stderr)]
+    assert done.returncode == 0 and len(losses) == STEPS, done.stderr[-4000:]
     assert np.isfinite(losses).all()
     return losses
 
