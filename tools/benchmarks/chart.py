@@ -21,7 +21,9 @@ CAMERA_ROWS = {
 SPEED_NOTE = (
     "Time per call; shorter is better. Batches of 256. cpprb and Stable-Baselines3 are in RAM."
 )
-CAMERA_NOTE = "The h264 codec, beside the datasets' own MP4 files, which LeRobot reads with TorchCodec."
+CAMERA_NOTE = (
+    "The h264 codec, beside the datasets' own MP4 files, which LeRobot reads with TorchCodec."
+)
 UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9, "MB": 1, "": 1}
 OURS, THEIRS = "#0b6e8a", "#b9bec4"
 
