@@ -295,7 +295,7 @@ class Buffer(StoreSource):
 
     @reporting_memory
     def update(self, ids: ArrayLike, **fields: ArrayLike) -> int:
-        """Set mutable fields of some steps, as in `update(ids, advantage=values)`.
+        """Set mutable fields of some steps, as in `update(ids, advantage=values, stage="grasp")`.
 
         Each field takes one value for all the ids, or a value for each. Ids of steps that have been
         removed are skipped, and the last of a repeated id wins.

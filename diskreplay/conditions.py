@@ -1,4 +1,4 @@
-"""Conditions on episodes, such as `success=true` or `length>100`. Nothing is evaluated as code."""
+"""Conditions on episodes or steps, such as `length>100`. Nothing is evaluated as code."""
 
 import json
 import operator
@@ -6,6 +6,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 
 _FORM = re.compile(r"(.*?)(!=|<=|>=|=|<|>|~)(.*)", re.DOTALL)
@@ -37,6 +40,18 @@ class Condition(NamedTuple):
             return _ORDERS[self.operator](found, word)
         are_numbers = isinstance(found, int | float) and isinstance(self.value, int | float)
         return are_numbers and _ORDERS[self.operator](found, self.value)
+
+    def holds_for(self, column: Array) -> Array:
+        """For each of some steps' values. A float32 of 0.1 equals 0.1."""
+        if column.dtype == object:
+            known = {text: self.holds(text) for text in set(column.tolist())}
+            return np.array([known[text] for text in column.tolist()], bool)
+        if self.operator == "~" or not isinstance(self.value, int | float):
+            return np.full(len(column), self.operator == "!=")
+        compare = (_ORDERS | {"=": operator.eq, "!=": operator.ne})[self.operator]
+        numbers = column.view(np.uint8) if column.dtype == bool else column
+        with np.errstate(over="ignore"):
+            return np.asarray(compare(numbers, self.value))
 
     def _equals(self, found: Any) -> bool:
         return bool(found in (self.value, self.text))

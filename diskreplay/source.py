@@ -32,6 +32,7 @@ from diskreplay.sampling.scope import Subset
 from diskreplay.schema.field import Field, is_text, step_bytes
 from diskreplay.schema.steps import Given
 from diskreplay.statistics import Statistics
+from diskreplay.store.marked import require_testable
 from diskreplay.store.tags import stored_facts
 
 BLOCK_BYTES = 2**24
@@ -298,6 +299,7 @@ class Source(ABC, Generic[ViewType]):
         last: int | None = None,
         episodes: ArrayLike | None = None,
         where: str | Iterable[str] | None = None,
+        steps: str | Iterable[str] | None = None,
         seed: int | None = None,
     ) -> ViewType:
         """Make a view of a subset of the steps, which has all the reading and sampling calls.
@@ -311,18 +313,24 @@ class Source(ABC, Generic[ViewType]):
                 its share.
             where: only the episodes that meet these conditions, as for `Episodes.find`. The view
                 follows new episodes and changes to their metadata.
+            steps: only the steps that meet these conditions, on scalar and text fields. The view
+                follows adds and updates. Windows and sequences begin at its steps, and may reach
+                the others. Its episodes have only its steps, with `gaps` between their runs.
             seed: seeds the view. By default the seed follows from its parent's.
 
         Returns: a `View` for a buffer or a view, a `Many` for a set, and a `Mix` for a mix.
 
         Raises: `KeyError` if one of `episodes` does not exist; `UsageError` for a malformed
-        condition.
+        condition, or one in `steps` whose key is not such a field.
         """
         last = None if last is None else checks.whole("last", last)
         ids = None if episodes is None else np.unique(self._episode_ids(episodes))
         seed = None if seed is None else checks.seed(seed)
 
-        choice = Subset(last, ids, () if where is None else conditions.checked(where))
+        by_episode = () if where is None else conditions.checked(where)
+        choice = Subset(last, ids, by_episode, () if steps is None else conditions.checked(steps))
+        if choice.steps and len(self):
+            require_testable(self.schema, choice.steps)
         if choice.where and (doubt := self._run(lambda each: doubt_in(each, choice.where))):
             warnings.warn(doubt, stacklevel=2)
         return narrow(self, choice, seed, is_kept=True)
@@ -407,6 +415,9 @@ class Source(ABC, Generic[ViewType]):
     @abstractmethod
     def _frozen(self) -> ViewType: ...
 
+    def _whole(self) -> Any:
+        raise UsageError("a mix has no whole of its own")
+
     @abstractmethod
     def _progress(self) -> Progress:
         """Inside `_run`."""
@@ -433,6 +444,11 @@ def order_of(source: Source[Any], n: Any, options: dict[str, Any]) -> Order:
     kind = requests.Sequences if "length" in options else requests.Steps
     request = _request(kind, *(given.arguments[name] for name in kind.OPTIONS))
     return Order(partial(run, source), request, checks.whole("n", n), given.arguments["beta"])
+
+
+def whole(source: Source[ViewType]) -> ViewType:
+    """A reader of all that a view was narrowed from, with the same ids."""
+    return source._whole()  # noqa: SLF001
 
 
 def frozen(source: Source[ViewType]) -> ViewType:
@@ -463,13 +479,13 @@ def facts_of(source: Source[Any]) -> Facts:
 
     def joined(population: Population) -> Facts:
         parts = list(population.parts.values())
-        whole = Joining([stored_facts(part.state) for part in parts], population.fields())
+        joining = Joining([stored_facts(part.state) for part in parts], population.fields())
         episodes = [
-            whole.episode(at, metadata)
+            joining.episode(at, metadata)
             for at, part in enumerate(parts)
             for metadata in part.episode_table()["metadata"]
         ]
-        return Facts(whole.metadata, episodes.copy, is_corrected=True)
+        return Facts(joining.metadata, episodes.copy, is_corrected=True)
 
     return run(source, joined)
 

@@ -103,6 +103,9 @@ class StoreSource(Source["View"]):
         request = replace(ticket.request, frozen=store.freeze())
         return View(Handle(ticket._replace(request=request)), self._subsets, DrawState(0))
 
+    def _whole(self) -> "View":
+        return View(self._handle, (), DrawState(0), self._copy_seed)
+
     def _narrow(self, population: Population, choice: Subset, seed: int | None) -> "View":
         store = self._store()
         # The stored state counts the views that take their seeds from it.

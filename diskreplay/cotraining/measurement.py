@@ -8,6 +8,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.cotraining.forms import width_of
 from diskreplay.cotraining.robot import Robot
+from diskreplay.source import whole
 
 Report = dict[str, list[Any]]
 
@@ -56,10 +57,10 @@ def measured(robot: Robot, shifts: Mapping[str, Array]) -> dict[str, Report]:
 def _blocks(robot: Robot, names: list[str], drawn: Array) -> Iterator[_Block]:
     references = [robot.relative[name].name for name in names if name in robot.relative]
     stored = {name: robot.stored[name] for name in (*names, *references)}
-    waiting, steps = [], 0
+    waiting, steps, episodes = [], 0, whole(robot.source).episodes
     for episode_id in robot.source.episodes.ids().tolist():
         try:
-            waiting.append(robot.source.episodes.get(episode_id, fields=list(stored.values())))
+            waiting.append(episodes.get(episode_id, fields=list(stored.values())))
         except KeyError:  # A writer has evicted it meanwhile.
             continue
         if (steps := steps + waiting[-1].size) >= _BLOCK_VALUES // 16:

@@ -14,7 +14,7 @@ from diskreplay.cotraining.part import Part
 from diskreplay.errors import UsageError
 from diskreplay.schema.field import Field
 from diskreplay.schema.nesting import is_under
-from diskreplay.source import Source, facts_of
+from diskreplay.source import Source, facts_of, whole
 
 
 class Reference(NamedTuple):
@@ -97,7 +97,7 @@ class Robot:
         self, source: Any, steps: Any, shifts: Mapping[str, Array]
     ) -> dict[str, Window]:
         """Where an episode has lost steps, the gap counts as its end."""
-        runs = []
+        runs, source = [], whole(source)
         for step, episode_id in zip(steps.ids.tolist(), steps.episode_ids.tolist(), strict=True):
             episode = source.episodes.get(episode_id, fields=[])
             if not (found := [run for run in np.split(episode.ids, episode.gaps) if step in run]):

@@ -86,7 +86,8 @@ def _unequal_blocks(old: Scan, old_name: str, new: Scan, new_name: str) -> Itera
     ids = np.intersect1d(old.steps().ids, new.steps().ids, assume_unique=True)
     blocks = old.blocks(ids, [old_name]), new.blocks(ids, [new_name])
     for (was_rows, was), (rows, now) in zip(*blocks, strict=True):
-        yield was[old_name][np.isin(was_rows, rows)].tobytes() != now[new_name].tobytes()
+        a, b = was[old_name][np.isin(was_rows, rows)], now[new_name]
+        yield a.tolist() != b.tolist() if a.dtype == object else a.tobytes() != b.tobytes()
 
 
 def _changes(old: Any, new: Any) -> dict[str, Any]:

@@ -239,6 +239,7 @@ class _Rebuilder:
         state.metadata.update(ledgers["metadata"])
         state.clients.update(ledgers["clients"])
         state.receipts.update(ledgers["receipts"])
+        state.vocabulary.salvage(ledgers["texts"])
         for key, entry in ledgers["unacknowledged"].items():
             with suppress(*UNREADABLE):
                 manifest.check_uses(key, entry)
@@ -258,6 +259,9 @@ class _Rebuilder:
             found, at = look_up(np.concatenate([each[0] for each in told]), ids)
             values, is_priority = table.data[: table.count], table is index.priorities.table
             values[found] = np.concatenate([each[1] for each in told])[at]
+            if self._state.schema and name in self._state.schema.coded:
+                found &= self._state.vocabulary.knows(values)
+                values[~found] = 0
             if is_priority:
                 values[~found] = index.priorities.highest
             if table is not index.uses and table.record_bytes and not found.all():

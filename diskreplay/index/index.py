@@ -19,6 +19,7 @@ from diskreplay.kernels import links
 from diskreplay.kernels import tables as kernels
 from diskreplay.kernels.rng import new_generator
 from diskreplay.native.sparse import Scratch
+from diskreplay.schema.field import table_dtype
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.pages import Shelf
 
@@ -222,7 +223,7 @@ class Index:
         for name in schema.mutable:
             key, field = f"fields/{schema.home(name)}", schema.fields[name]
             tables[name] = known.get(key) or pad_like(
-                self.new_table(key, field.dtype, field.shape), self.steps
+                self.new_table(key, table_dtype(field), field.shape), self.steps
             )
         return tables
 

@@ -12,6 +12,7 @@ from diskreplay.index.index import SLACK, Index
 from diskreplay.index.priorities import Scale, are_priorities, pad_like
 from diskreplay.index.table import Applied, Table
 from diskreplay.kernels import tables
+from diskreplay.schema.field import table_dtype
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import MAX_SEGMENTS, bounded
 from diskreplay.storage.commit import Blob, Commit, blaming
@@ -230,7 +231,7 @@ def _open_tables(index: Index, counts: dict[str, int], schema: Schema | None) ->
     if schema:
         for name in (name for name in schema.mutable if name not in index.mutable):
             field, table = schema.fields[name], f"fields/{schema.home(name)}"
-            index.mutable[name] = index.new_table(table, field.dtype, field.shape)
+            index.mutable[name] = index.new_table(table, table_dtype(field), field.shape)
     return own
 
 

@@ -182,6 +182,9 @@ class Many(StoreSet["Many"]):
     def _frozen(self) -> "Many":
         return Many(self._members.frozen(), self._subsets, DrawState(0), self._chain)
 
+    def _whole(self) -> "Many":
+        return Many(self._members, (), DrawState(0), self._chain)
+
     def _for_connectors(self) -> "Many":
         counter = self._draw_state.for_connectors()
         reader = Many(self._members, (), DrawState(counter.child().seed), None)
@@ -209,8 +212,9 @@ def _url(part: StorePopulation) -> str:
 
 
 def _within(parts: Parts, subset: Subset) -> Parts:
-    if subset.where:
-        parts = {n: part.narrowed(Subset(where=subset.where)) for n, part in parts.items()}
+    if subset.where or subset.steps:
+        meeting = Subset(where=subset.where, steps=subset.steps)
+        parts = {n: part.narrowed(meeting) for n, part in parts.items()}
     if subset.episodes is not None:
         known, none = subset.witnesses, subset.episodes[:0]
         chosen = {n: known.get(_url(part)) for n, part in parts.items()}

@@ -181,7 +181,9 @@ class Mix(StoreSet["Mix"]):
             counts = np.maximum(apportion(last, last * shares / shares.sum()), 1).tolist()
         seeds = [None if seed is None else derive_seed(seed, at) for at in each]
         views = [
-            narrow(self._sources[at], Subset(counts[at], chosen[at], choice.where), seeds[at])
+            narrow(
+                self._sources[at], choice._replace(last=counts[at], episodes=chosen[at]), seeds[at]
+            )
             for at in each
         ]
         view = Mix(views, shares, self._numbering, self._chain, self._shuffle, self._chosen)

@@ -9,7 +9,7 @@ from diskreplay.index.records import LIVE
 _NONE = np.zeros(0, np.int64)
 
 
-class _Positions:
+class Positions:
     """Sorted positions with room to grow, as of when the index had `_end` steps."""
 
     def __init__(self, index: Index) -> None:
@@ -47,7 +47,7 @@ class _Positions:
             self._drop(dead)
 
 
-class Members(_Positions):
+class Members(Positions):
     """The steps of some episodes.
 
     Attributes:
@@ -94,7 +94,7 @@ class Members(_Positions):
         self._append(fresh)
 
 
-class Unspent(_Positions):
+class Unspent(Positions):
     """The live steps, less those that are used up and wait for a checkpoint to remove them."""
 
     def __init__(self, index: Index) -> None:

@@ -1,9 +1,11 @@
 """A reading, worked out once for the fields of a store."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.kernels.plans import Lane, Reader
 from diskreplay.sampling.reading import Reading
@@ -22,6 +24,7 @@ class Plan(Reader):
     """A step, a stack, an n-step return and offsets are each a *lane*: a start and some shifts.
 
     `stored_as` is the store's own schema, where `schema` shows only some fields, or wider floats.
+    `texts` gives the values of a mutable text field from their codes.
 
     Attributes:
         stored, mutable: the fields to read, each with the number of its lane.
@@ -30,7 +33,9 @@ class Plan(Reader):
         needed_at_once: the stored fields that are worked on, and so cannot be decoded later.
     """
 
-    def __init__(self, schema: Schema, stored_as: Schema, reading: Reading) -> None:
+    def __init__(
+        self, schema: Schema, stored_as: Schema, reading: Reading, texts: Callable[[Array], Array]
+    ) -> None:
         self.schema, self.reading, self.reach = schema, reading, reading.reach
         self.names = names = schema.select(reading.fields)
         ways, lanes = _ways(schema, reading), dict[Any, int]()
@@ -50,13 +55,16 @@ class Plan(Reader):
         self.sums_rewards = reading.n_step > 1 and "reward" in names
         self._ragged = [name for name in names if name in schema.ragged]
         self._wider = [n for n in names if schema.fields[n].dtype != stored_as.fields[n].dtype]
-        self.needs_finishing = bool(self._ragged or self._wider)
+        self._coded, self._texts = [name for name in names if name in schema.coded], texts
+        self.needs_finishing = bool(self._ragged or self._wider or self._coded)
         worked_on = *self._wider, *["reward"] * self.sums_rewards
         self.needed_at_once = tuple(name for name in worked_on if name not in schema.mutable)
 
     def finish(self, columns: Columns, lengths: Columns) -> None:
         for name in self._ragged:
             columns[name], lengths[name] = ragged.pad(self.schema.fields[name], columns[name])
+        for name in self._coded:
+            columns[name] = self._texts(columns[name])
         for name in self._wider:
             columns[name] = columns[name].astype(self.schema.fields[name].dtype, copy=False)
 

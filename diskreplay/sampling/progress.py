@@ -153,6 +153,7 @@ def described(subsets: Iterable[Subset]) -> list[dict[str, Any]]:
         ({} if subset.last is None else {"last": subset.last})
         | ({} if subset.episodes is None else {"episodes": episodes(subset)})
         | ({"where": ["".join(each[:3]) for each in subset.where]} if subset.where else {})
+        | ({"steps": ["".join(each[:3]) for each in subset.steps]} if subset.steps else {})
         for subset in subsets
     ]
 

@@ -99,6 +99,8 @@ class Groups:
 
 class WholeEpisodes:
     def choose(self, population: Population, n: int, beta: Any) -> tuple[Array, Array]:
+        if any(part.names_steps for part in population.parts.values()):
+            raise UsageError("a view with steps= has no whole episodes to sample; use where=")
         return choose_episodes(population, n), ones(n)
 
     def read(self, population: Population, chosen: Array, weights: Array) -> tuple[Any, Array]:

@@ -87,7 +87,7 @@ class Scope(NamedTuple):
 
 
 class Subset(NamedTuple):
-    """The newest `last` steps of those of some episodes that meet some conditions. None means all.
+    """The newest `last` steps that meet `steps`, in those of some episodes that meet `where`.
 
     A view has a tuple of these, each of which chooses among the steps that the one before leaves.
     """
@@ -95,6 +95,7 @@ class Subset(NamedTuple):
     last: int | None = None
     episodes: Array | None = None
     where: Conditions = ()
+    steps: Conditions = ()
     witnesses: Any = None  # Which episodes those ids meant when they were chosen.
 
     @property
@@ -103,7 +104,8 @@ class Subset(NamedTuple):
 
 
 def narrowed(subsets: tuple[Subset, ...], choice: Subset) -> tuple[Subset, ...]:
-    return subsets if choice.last is None and not choice.names_episodes else (*subsets, choice)
+    is_all = choice.last is None and not choice.names_episodes and not choice.steps
+    return subsets if is_all else (*subsets, choice)
 
 
 def everything(index: Index) -> Scope:

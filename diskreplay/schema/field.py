@@ -29,14 +29,14 @@ class Field:
             ragged.
         dtype: a NumPy boolean or numeric dtype, or `str` for text.
         mutable: whether `Buffer.update` may change it. A step may leave it out, and then gets
-            zeros.
+            zeros or empty text.
         compression: "zstd", "blosc" (with byte shuffling), None, or "auto", which is zstd unless
             that gains little. For frames there are also "delta", which is exact, and the lossy
             "jpeg" and "h264". A `Jpeg` or an `H264` gives those other settings. "depth" is exact,
             and is for uint16 images.
 
     Raises: `SchemaError` if the shape, dtype or codec is invalid, or if they do not go together: a
-    ragged or text field cannot be mutable, and a lossy codec needs uint8 pictures that are grey or
+    ragged field cannot be mutable, and a lossy codec needs uint8 pictures that are grey or
     RGB.
     """
 
@@ -61,8 +61,8 @@ class Field:
             raise SchemaError(str(error)) from None
         if is_text(self) and self.shape:
             raise SchemaError(f"a text field holds one string a step, not shape {self.shape}")
-        if mutable and varies(self):
-            raise SchemaError("a ragged or text field cannot be mutable")
+        if mutable and is_ragged(self):
+            raise SchemaError("a ragged field cannot be mutable")
         if item_bytes(self) > MAX_VALUE_BYTES:
             raise SchemaError(f"shape {self.shape} is over the limit of 1 GiB for one value")
         _check_codec(self)
@@ -84,6 +84,11 @@ def is_ragged(field: Field) -> bool:
 def varies(field: Field) -> bool:
     """Whether values differ in size. In memory, such a column is an array of objects."""
     return is_text(field) or is_ragged(field)
+
+
+def table_dtype(field: Field) -> np.dtype[Any]:
+    """What the index holds for a mutable field. For text, that is a code."""
+    return np.dtype(np.uint64) if is_text(field) else field.dtype
 
 
 def is_number(field: Field | None) -> bool:

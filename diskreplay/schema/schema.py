@@ -30,6 +30,7 @@ from diskreplay.schema.field import (
     field_to_json,
     is_lossy,
     is_ragged,
+    is_text,
     varies,
 )
 
@@ -64,6 +65,7 @@ class Schema:
         self.successors = _pair_observations(fields)
         self.predecessors = {after: before for before, after in self.successors.items()}
         self.mutable = [name for name, field in fields.items() if field.mutable]
+        self.coded = [name for name in self.mutable if is_text(fields[name])]
         self.stored = [n for n in fields if n not in self.predecessors and n not in self.mutable]
         self.ragged = [name for name, field in fields.items() if is_ragged(field)]
         self.lossy = {n: c for n, f in fields.items() if (c := codecs.lossy(f.compression))}

@@ -33,8 +33,8 @@ class Spool:
 
     @property
     def values(self) -> Array:
-        """All of them, for a field of fixed size."""
-        return self._rows
+        """All of them, for a field of fixed size, or for text. Text that was not put is empty."""
+        return self._rows if self._file is None else self.get(np.arange(len(self._rows)))
 
     def put(self, places: Array, column: Array) -> None:
         if self._file is None:

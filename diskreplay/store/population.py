@@ -70,6 +70,7 @@ class StorePopulation(Population):
         self.quota = None if for_connector else store.quota
         self.links = [] if for_connector else store.chain.on_sample
         self.names_episodes = any(subset.names_episodes for subset in subsets)
+        self.names_steps = any(subset.steps for subset in subsets)
         is_limited = store.quota is not None or store.limiter is not None
         keeps_steps = getattr(state.config.eviction, "unit", "") == "step"
         if store.backend.is_local and not (subsets or for_connector or is_limited or keeps_steps):
@@ -208,7 +209,8 @@ class StorePopulation(Population):
         if plan is None or plan.schema is not (self.shown or self.state.schema):
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
-            plan = plans[reading] = Plan(self.schema, self.state.require_schema(), reading)
+            stored_as, texts = self.state.require_schema(), self.state.vocabulary.texts
+            plan = plans[reading] = Plan(self.schema, stored_as, reading, texts)
         return plan
 
     def walk(self, starts: Array, reach: Reach) -> Array:
@@ -297,12 +299,16 @@ class StorePopulation(Population):
         index, rows = self.index, self.store.values.rows()
         plan = self.plan(Reading(fields=checked_fields(fields)))
         positions = index.episode_positions(np.array([record]))
+        (rows_kept,) = self.scope.holds(positions).nonzero() if self.names_steps else (None,)
+        positions = positions if rows_kept is None else positions[rows_kept]
         episode = plan.read(index, positions, rows.read_hot if hot else rows.read, Episode)
         entry = index.episodes.span(record, record + 1)[0]
         flags = index.steps.column("flags", positions)
         episode.id, episode.ended = int(entry["id"]), r.ENDINGS[entry["ended"]]
         episode.metadata = self.state.metadata_of(episode.id)
         episode.gaps = np.flatnonzero(flags[1:] & r.GAP_BEFORE) + 1
+        if rows_kept is not None:
+            episode.gaps = np.union1d(episode.gaps, np.flatnonzero(np.diff(rows_kept) > 1) + 1)
         return episode
 
     def choose(self, request: Any, n: int, beta: Any) -> Draw:

@@ -6,13 +6,14 @@ from typing import Any
 
 from diskreplay.sampling.members import Members
 from diskreplay.sampling.scope import Scope, Subset
+from diskreplay.store.marked import Marked, shared_marked
 from diskreplay.store.matcher import Matcher, shared_matcher
 from diskreplay.store.state import State
 from diskreplay.store.values import Values
 
 
 class Selection:
-    """It cuts the unspent steps down in turn: by a matcher, by some episodes' ids, or to a count.
+    """It cuts the unspent steps down in turn: by episodes, by marked steps, or to a count.
 
     Attributes:
         version: rises when the scope may have changed.
@@ -25,19 +26,26 @@ class Selection:
             matcher = shared_matcher(values, state, subset.where) if subset.where else None
             # This leaves out the episodes whose ids have passed to others.
             episodes = subset.witnesses.same_in(state) if subset.witnesses else subset.episodes
-            self._cuts += [cut for cut in (matcher, episodes, subset.last) if cut is not None]
+            marked = shared_marked(values, state, subset.steps) if subset.steps else None
+            self._cuts += [
+                cut for cut in (matcher, episodes, marked, subset.last) if cut is not None
+            ]
         self._members: dict[int, Members] = defaultdict(partial(Members, state.index))
         self._scope, self.version = Scope(0, 0, 0), 0
         self._basis: object = None
 
     def scope(self) -> Scope:
-        cuts = [cut.ids() if type(cut) is Matcher else cut for cut in self._cuts]
+        cuts: list[Any] = [cut.ids() if type(cut) is Matcher else cut for cut in self._cuts]
         # Each `Members` keeps the last array that it was given, so no other has its address.
-        if self._basis != (basis := (self._index.version, *map(id, cuts))):
+        marked = {at: cut.positions() for at, cut in enumerate(cuts) if type(cut) is Marked}
+        regroupings = [cuts[at].regroupings for at in marked]
+        if self._basis != (basis := (self._index.version, *map(id, cuts), *regroupings)):
             scope, self._basis = self._recent_uses.scope(), None
             for at, cut in enumerate(cuts):
                 if isinstance(cut, int):
                     scope = scope.newest(self._index, cut)
+                elif at in marked:
+                    scope = scope.among(marked[at], cut.regroupings)
                 else:
                     scope = scope.among(self._members[at].of(cut), self._members[at].regroupings)
             self._scope, self._basis, self.version = scope, basis, self.version + 1

@@ -22,7 +22,7 @@ from diskreplay.kernels.runs import successors_among
 from diskreplay.options import Config, Prioritized, Reservoir
 from diskreplay.sampling.keeper import Keeper
 from diskreplay.sampling.state import DrawState
-from diskreplay.schema.field import Field
+from diskreplay.schema.field import Field, is_text
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.catalog import Catalog, Segment, bounded
 from diskreplay.storage.commit import NEWEST_FORMAT, USUAL_FORMAT, Blob, Commit, blaming
@@ -35,6 +35,7 @@ from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store import manifest
 from diskreplay.store.expiry import Expiry
 from diskreplay.store.recent_uses import RecentUses
+from diskreplay.store.vocabulary import Vocabulary
 
 # Each commit is a file and a request, so none counts for less than this when deciding to fold.
 LEAST_COMMIT_WEIGHT = 4096
@@ -99,6 +100,7 @@ class State:
         self.blocks = Ledger("blocks", check=manifest.check_block)
         self.receipts = Ledger("receipts", shelf, check=manifest.check_receipt)  # Of appends.
         self.births = Ledger("births", check=manifest.check_birth)
+        self.vocabulary = Vocabulary(shelf)
         self.recent_uses = RecentUses(self.index)
         self.expiries: dict[str, tuple[Schema, Expiry]] = {}  # Derived, and never stored.
         self.touched: Touched | None = None
@@ -145,6 +147,7 @@ class State:
         is_beyond_release_2 = self.config.awaits_checkpoints
         is_beyond_release_2 |= self.receipts.is_paged or bool(self.receipts)
         fields = [*self.known_fields.values(), *self.catalog.homes.values()]
+        is_beyond_release_2 |= any(field.mutable and is_text(field) for field in fields)
         codecs = [field.compression for field in fields]
         is_beyond_release_2 |= "depth" in codecs or self.config.compression.names("depth")
         return max(self.format, NEWEST_FORMAT if is_beyond_release_2 else USUAL_FORMAT)
@@ -189,9 +192,22 @@ class State:
         for key in sorted(self.births, key=int)[:-_KEPT_BIRTHS]:
             del self.births[key]
 
+    def coded(self, columns: Mapping[str, Array]) -> Mapping[str, Array]:
+        """Some fields as the index takes them. The codes must be stored before the next call."""
+        if not (names := [name for name in self.require_schema().coded if name in columns]):
+            return columns
+        if self.vocabulary.is_overgrown(len(self.index)):
+            self.prune_texts()
+        return {**columns, **{name: self.vocabulary.codes(columns[name]) for name in names}}
+
+    def prune_texts(self) -> None:
+        if self.schema and (self.vocabulary.ledger.is_paged or self.vocabulary.ledger):
+            tables = [self.index.mutable[name] for name in self.schema.coded]
+            self.vocabulary.prune(tables, self.index.live_positions())
+
     def set_mutable(self, positions: Array, columns: Mapping[str, Array]) -> None:
         """Set some fields at distinct positions. What may fail comes before the first is set."""
-        index = self.index
+        index, columns = self.index, self.coded(columns)
         for name in columns:
             index.mutable[name].load(positions)
         if self.touched:
@@ -222,6 +238,7 @@ class State:
             "retired": self.retired,
             "receipts": self.receipts,
             "births": self.births,
+            "texts": self.vocabulary.ledger,
             "unacknowledged": self.recent_uses.ledger,
         }
 

@@ -49,7 +49,11 @@ class Values:
         rows, mutable = self.rows(), self._state.index.mutable
         refs = self.refs([name for name in names if name not in mutable], positions)
         values = rows.read_hot(refs) if hot else rows.read(refs)
-        return values | {name: mutable[name].read(positions) for name in names if name in mutable}
+        values |= {name: mutable[name].read(positions) for name in names if name in mutable}
+        for name in self._state.require_schema().coded:
+            if name in values:
+                values[name] = self._state.vocabulary.texts(values[name])
+        return values
 
     def refs(self, names: list[str], positions: Array) -> dict[str, Array]:
         own, schema = self._state.index.describe(positions).refs, self._state.require_schema()
@@ -87,7 +91,7 @@ class Values:
         """Ragged and text values are measured once for each segment, while it loses no step."""
         state = self._state
         fields = state.schema.fields if state.schema else {}
-        names = [name for name, field in fields.items() if varies(field)]
+        names = [name for name, field in fields.items() if varies(field) and not field.mutable]
         total = len(state.index) * sum(item_bytes(f) for f in fields.values() if not varies(f))
 
         def measure(positions: Array) -> int:

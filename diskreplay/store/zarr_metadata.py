@@ -64,7 +64,7 @@ def documents(state: State, withheld: list[str]) -> dict[str, bytes]:
 
 
 def withheld_documents(state: State) -> list[str]:
-    """Those of the fields that lie under another's name, or whose fill zarr cannot be told."""
+    """Those of the fields that lie under another's name, hold codes, or have an untold fill."""
     if (schema := state.schema) is None:
         return []
     keys = {name: _own_documents(name, field) for name, field in schema.fields.items()}
@@ -72,7 +72,8 @@ def withheld_documents(state: State) -> list[str]:
     for name in [*schema.stored, *schema.mutable]:
         home = schema.home(name)
         own = _own_documents(home, schema.fields[name])
-        if (home != name and own & named - keys[name]) or _needs_untold_fill(state, name):
+        is_misnamed = home != name and own & named - keys[name]
+        if is_misnamed or name in schema.coded or _needs_untold_fill(state, name):
             withheld |= own
     return sorted(withheld)
 

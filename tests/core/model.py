@@ -132,7 +132,8 @@ class Model:
     def transition(self, step, n_step, gamma, stack, shifts):
         ahead = self.run(step, n_step - 1)
         last, frames = ahead[-1], range(1 - (stack or 1), 1)
-        result = {name: step[name] for name in ("obs", "action", "text", "items", "score")}
+        own = "obs", "action", "text", "items", "score", "label"
+        result = {name: step[name] for name in own}
         result |= {name: last[name] for name in ("terminated", "truncated", "next_obs")}
         result["reward"] = sum(each["reward"] * gamma**k for k, each in enumerate(ahead))
         result["discount"] = 0.0 if last["terminated"] else gamma ** len(ahead)

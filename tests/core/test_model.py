@@ -67,15 +67,17 @@ class BufferAgainstModel(RuleBasedStateMachine):
         capacity, eviction = (None, dr.Fifo()) if acknowledge else (capacity, eviction)
         self.folder = Path(tempfile.mkdtemp())
         self.path, self.crashes, self.clock, self.highest_id = self.folder / "0", 0, 0, -1
+        self.views = {}
         self.only_steps = eviction == dr.Reservoir()
         self.names = ["obs", "action", "reward", "terminated", "truncated", "score"]
-        self.names += ["next_obs"] * has_next_obs + ["text", "items"] * has_ragged
+        self.names += ["next_obs"] * has_next_obs + ["text", "items", "label"] * has_ragged
         self.has_camera = compression in ("jpeg", dr.H264(group=4))
         form = ((32, 64), "uint8") if self.has_camera else ((2,), "int64")
         plain = compression if compression in ("zstd", "blosc", None) else "auto"
         schema = {
             "obs": dr.Field(*form, compression=compression),
             "score": dr.Field((), "int64", mutable=True),
+            "label": dr.Field((), str, mutable=True),
             "items": dr.Field((None,), "int16", compression=plain),
         }
         schema = {name: field for name, field in schema.items() if name in self.names}
@@ -126,6 +128,7 @@ class BufferAgainstModel(RuleBasedStateMachine):
             "terminated": event == "terminated",
             "truncated": event == "truncated",
             "score": tick % 3,
+            "label": "ü" * (tick % 3),
             "text": "é" * (tick % 40),
             "items": [tick % 100] * (tick % 7 * 9),
         }
@@ -243,9 +246,10 @@ class BufferAgainstModel(RuleBasedStateMachine):
         values = [data.draw(st.integers(0, 20)) for _ in ids]
         live = [(i, value) for i, value in zip(ids, values, strict=True) if i in self.model.live]
         assert self.buffer.update_priorities(ids, values) == len(live)
-        assert self.buffer.update(ids, score=values) == len(live)
+        labels = {"label": ["ü" * value for value in values]} if "label" in self.names else {}
+        assert self.buffer.update(ids, score=values, **labels) == len(live)
         for step_id, value in live:
-            self.model.live[step_id] |= {"priority": value, "score": value}
+            self.model.live[step_id] |= {"priority": value, "score": value, "label": "ü" * value}
             self.model.highest = max(self.model.highest, value)
 
     @rule(data=st.data(), value=st.none() | st.integers(0, 2))
@@ -504,6 +508,17 @@ class BufferAgainstModel(RuleBasedStateMachine):
             for row, step in enumerate(expected[episode.id]):
                 self.check_row(episode, row, step)
                 self.check_row(buffer.episodes[episode.id], row, step) if row == 0 else None
+
+    @rule(below=st.integers(1, 3))
+    def view_steps(self, below):
+        """The views are kept, so that they have to follow whatever happens between two turns."""
+        if "label" not in self.names or not len(self.buffer):
+            return
+        conditions = f"score<{below + 5}", f"label~{'ü' * below}"
+        if self.views.get(below, (None,))[0] is not self.buffer:
+            self.views[below] = self.buffer, self.buffer.view(steps=conditions, seed=0)
+        expected = [each["id"] for each in self.model.unspent() if 0 <= each["score"] - below < 5]
+        assert self.views[below][1].ids().tolist() == expected
 
     def check_with_zarr(self):
         group, steps = zarr.open_group(self.path, mode="r"), list(self.model.live.values())

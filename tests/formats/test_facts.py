@@ -232,3 +232,29 @@ def test_rewrite_derives_next_obs(run, path, tmp_path, codec):
     for each, rows in zip(episodes, after, strict=True):
         assert np.array_equal(each["next_obs"]["eye"], [stored[row] for row in rows])
     assert run("rewrite", tmp_path / "b", tmp_path / "c", "--derive-next-obs").refused("already")
+
+
+def test_labels_reach_exports_and_lerobots_subtask_records(run, tmp_path):
+    with dr.open(store := rig(tmp_path / "a")) as buffer:
+        buffer.add_field("subtask", dr.Field((), str, mutable=True), fill="")
+        buffer.update([0, 1, 2], subtask=["reach", "grasp", "grasp"])
+        labels = ["reach", "grasp", "grasp"] + [""] * 5
+        info, rows = exported(buffer, tmp_path / "out")
+        assert exported(buffer.view(steps="subtask=grasp"), tmp_path / "some")[1]["index"] == [0, 1]
+    assert (
+        rows["subtask"] == labels and info["features"]["language_persistent"]["dtype"] == "language"
+    )
+    records = [(r["style"], r["content"], r["timestamp"]) for r in rows["language_persistent"][3]]
+    times = np.float32(rows["timestamp"])[[0, 1, 3]].tolist()
+    assert records == list(zip(["subtask"] * 3, ["reach", "grasp", ""], times, strict=True))
+    assert rows["language_persistent"][4] == []
+    for format in ("lerobot", "parquet", "hdf5", "npz"):
+        export_dataset(store, tmp_path / f"all.{format}", format)
+        import_dataset(tmp_path / f"all.{format}", tmp_path / format)
+        assert [text for e in episodes_of(tmp_path / format) for text in e["subtask"]] == labels
+    assert run("merge", store, store.with_name("npz"), tmp_path / "both").status == 0
+    with dr.open(tmp_path / "both") as merged:
+        assert merged.view(steps="subtask=reach").ids().tolist() == [0, 8]
+        merged.checkpoint("before")
+        merged.update([0], subtask="wait")
+    assert "subtask" in run("diff", tmp_path / "both").out

@@ -49,6 +49,16 @@ class Curated:
     def drop(self) -> None:
         self.buffer.drop_field(self._added.pop())
 
+    def label(self) -> None:
+        self.buffer.add_field("subtask", dr.Field((), str, mutable=True), fill="")
+        self.buffer.update(np.arange(0, len(self.buffer), 1000), subtask="grasp")
+        self._labelled = self.buffer.view(steps="subtask=grasp")
+        self._labelled.sample(256)
+
+    def labelled_draw(self) -> None:
+        self.buffer.extend(self._take)
+        assert not (self._labelled.sample(256).ids % 1000).any()
+
     def filtered_draw(self) -> None:
         self.buffer.extend(self._take)
         assert not (self._rare.sample(256).episode_ids % 1000).any()
@@ -64,8 +74,11 @@ def rows(folder: Path, count: int) -> Iterator[Race]:
         "Add a constant field": Curated.add_constant,
         "Drop a field": Curated.drop,
         "Add an episode, and draw from the 1 in 1,000 that match": Curated.filtered_draw,
+        "Add an episode, and draw from the 1 step in 1,000 with a label": Curated.labelled_draw,
     }
     for label, work in works.items():
+        for store in stores.values() if work is Curated.labelled_draw else ():
+            store.label()
         calls = {name: lambda s=store, w=work: w(s) for name, store in stores.items()}
         times = take_turns(calls, rounds=ROUNDS, before=lambda: None)
         yield Race(f"{label}, {count:,} steps", times, "a tenth of the steps", 2, lambda: None)

@@ -50,12 +50,16 @@ def filmed(ticks):
     return steps
 
 
+def label_of(score):
+    return f"score {score}" if score else ""
+
+
 def _frames(ticks):
     return ((ticks[:, None] >> np.arange(24) % 3 * 8) % 251).astype(np.uint8)
 
 
 def settings(seed):
-    """Each store has its own mix of eviction, sampler and codec."""
+    """Each store has its own mix of eviction, sampler and codec, and half have mutable text."""
     evictions = dr.Fifo(), dr.Reservoir("episode"), dr.Fifo(), dr.Reservoir()
     exact = "zstd", None, "blosc", "delta"
     cameras = "h264", "delta", "jpeg", dr.H264(group=2), "auto"
@@ -67,7 +71,8 @@ def settings(seed):
             "obs/state": dr.Field((24,), "uint8", compression=exact[seed // 2 % 4]),
             "obs/camera": dr.Field((24, 64), "uint8", compression=cameras[seed % 5]),
             "score": dr.Field((), "int64", mutable=True),
-        },
+        }
+        | ({"label": dr.Field((), str, mutable=True)} if seed % 2 == 0 else {}),
         "seed": seed,
     }
 
@@ -127,7 +132,7 @@ class Journal:
             return []
         batch = reader.get(ids)
         ticks = batch["tick"].tolist()
-        expected = flatten(filmed(ticks))
+        expected = flatten(filmed(ticks)) | {"label": list(map(label_of, batch["score"].tolist()))}
         for name, found in flatten(batch).items():
             if name.endswith("camera"):
                 found = barcodes.draw(barcodes.read(found))
@@ -231,7 +236,8 @@ class Workload:
             self.buffer.update_priorities(step_id, value)
             steps[at][2] = value
             self._announce("update")
-            self.buffer.update(step_id, score=value)
+            label = {"label": label_of(value)} if "label" in self.buffer.schema else {}
+            self.buffer.update(step_id, score=value, **label)
 
     def delete(self):
         steps = self._state["steps"]

@@ -3,12 +3,15 @@
 import json
 from typing import Any
 
+import numpy as np
+
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats.containers import arrow
 from diskreplay.formats.containers.text import text_column
 from diskreplay.formats.names import way_without
 
+SUBTASK = "subtask"
 KEYS = ("language_persistent", "language_events")
 
 
@@ -26,6 +29,27 @@ def counted_from(start: float, texts: Array) -> Array:
     ):
         record["timestamp"] -= start
     return text_column(map(json.dumps, rows))
+
+
+def with_subtasks(labels: Array, times: Array, texts: Array | None) -> Array:
+    """An episode's persistent records, with its own subtasks if it has labels.
+
+    A record holds until the next, so a blank one ends a label that no other follows.
+    """
+    starts = np.flatnonzero(labels != np.append("", labels[:-1]))
+    if texts is not None and not len(starts):
+        return texts
+    known = [] if texts is None else json.loads(texts[0] or "[]")
+    records = [each for each in known if each.get("style") != SUBTASK] + [
+        {
+            "role": "assistant",
+            "content": labels[at],
+            "style": SUBTASK,
+            "timestamp": float(times[at]),
+        }
+        for at in starts
+    ]
+    return text_column([json.dumps(records)] * len(labels))
 
 
 def to_records(key: str, texts: Array) -> Any:

@@ -21,7 +21,7 @@ from diskreplay.formats.lerobot.names import MANIFEST, METADATA, MODALITY
 from diskreplay.formats.lerobot.versions import V3, V21, Stats
 from diskreplay.formats.recording import Columns, Recording
 from diskreplay.formats.rows import as_rgb
-from diskreplay.schema.field import is_text
+from diskreplay.schema.field import Field, is_text
 
 # In seconds. LeRobot allows twice this between one timestamp and the next.
 _SLACK = 5e-5
@@ -57,6 +57,10 @@ class _Writer:
         for name, key in features.keys.items():
             if key not in self._cameras and job.facts.feature(name).get("dtype") == "video":
                 job.note(f"{key!r} was imported from video, and is written exactly, in the tables")
+        subtask = features.own.get(language.SUBTASK)
+        self._has_subtasks = subtask is not None and is_text(subtask) and not self._is_old
+        if self._has_subtasks:
+            self._fields.setdefault("language_persistent", Field((), str))
         self._records = [
             key for key in language.KEYS if key in self._fields and is_text(self._fields[key])
         ]
@@ -118,13 +122,17 @@ class _Writer:
         for key in own:
             if is_image(self._fields[key]):
                 own[key] = as_rgb(own[key])
-        if "language_persistent" in self._records and "timestamp" in self._features.keys.values():
+        has_records = "language_persistent" in self._records and "language_persistent" in own
+        if has_records and "timestamp" in self._features.keys.values():
             start = float(episode.columns["timestamp"][0])
             own["language_persistent"] = language.counted_from(start, own["language_persistent"])
         times = columns["frame_index"] / self._fps
         if (self._cameras or self._is_old) and np.abs(columns["timestamp"] - times).max() > _SLACK:
             self._job.note("timestamp is rewritten as frame / fps, which is how video is found")
             columns["timestamp"] = times.astype(columns["timestamp"].dtype)
+        if self._has_subtasks:
+            labels, known = episode.columns[language.SUBTASK], own.get("language_persistent")
+            own["language_persistent"] = language.with_subtasks(labels, columns["timestamp"], known)
         return columns | own, tasks
 
     def _encoded(self, key: str, values: Array) -> Any:

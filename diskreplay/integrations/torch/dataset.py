@@ -20,7 +20,7 @@ from diskreplay.integrations.torch.samples import (
     tensors,
 )
 from diskreplay.multi.mix import Mix
-from diskreplay.source import Result, Source
+from diskreplay.source import Result, Source, run
 
 _BLOCK = 2**14
 _MOST_CELLS = 2**21
@@ -125,6 +125,8 @@ class _Sequences:
 
     def __init__(self, source: Any, length: int, pad: bool, stack: int) -> None:
         self._length, self._stack = length, stack
+        if run(source, lambda population: any(p.names_steps for p in population.parts.values())):
+            raise dr.UsageError("for sequences from a view with steps=, use IterableReplayDataset")
         ids = source.ids()
         episodes = _joined([batch.episode_ids for batch in _whole(source, ids, {}, _BLOCK)])
         order = np.argsort(episodes, kind="stable")

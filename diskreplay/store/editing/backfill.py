@@ -122,6 +122,7 @@ class Backfill:
     def fill(self, table: Table, values: Array) -> None:
         """Give a mutable field a value for each place, all or none."""
         live = self._index.live_positions()
+        values = self._state.vocabulary.codes(values) if values.dtype == object else values
         table.load_range(self._head)
         table.dirty.add(live)
         table.span(self._head, table.count)[:] = values

@@ -13,7 +13,7 @@ from diskreplay.errors import NoSuchEpisode, SchemaError, UsageError
 from diskreplay.index import records as r
 from diskreplay.schema import nesting
 from diskreplay.schema.casts import cast_column
-from diskreplay.schema.field import Field, is_number
+from diskreplay.schema.field import Field, is_number, is_text
 from diskreplay.schema.schema import Schema
 from diskreplay.store import interruptions
 from diskreplay.store.expiry import Expiry
@@ -227,7 +227,10 @@ def mutable_field(state: State, name: str) -> Field:
 def _new_values(state: State, name: str, given: Any, ids: Array) -> Array:
     """One value for each id. A single value is given to all."""
     field = mutable_field(state, name)
-    values = checks.numbers(f"field {name!r}", given, "biufc", "numbers")
+    if is_text(field):
+        values = np.array(given, object)
+    else:
+        values = checks.numbers(f"field {name!r}", given, "biufc", "numbers")
     if values.shape not in (field.shape, ids.shape + field.shape):
         raise SchemaError(
             f"field {name!r} needs shape {ids.shape + field.shape}, not {values.shape}"

@@ -13,7 +13,7 @@ from diskreplay import checks
 from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array, Batch
 from diskreplay.codecs.frames import copy_pixels
-from diskreplay.errors import StorageError, UsageError, reporting_memory
+from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting_memory
 from diskreplay.index import records as r
 from diskreplay.index.index import Offer
 from diskreplay.index.table import Table
@@ -296,6 +296,8 @@ class Writer:
             self._sealer.seal_all()
             self._streams.forget_idle(lazily=False)
             state.drop_dead(lazily=False)
+            with suppress(CorruptionError):
+                state.prune_texts()
         self._compactor.compact(self.committer.commit)
         self.committer.commit(Kind.SNAPSHOT)
 
@@ -574,7 +576,7 @@ class Writer:
         if steps.cuts_after:
             events[-1] |= r.CUT_AFTER
         offer = Offer(owners, events, digests[0], digests[1], steps.priorities, ids)
-        state.index.place(state.keeping, offer, first, columns)
+        state.index.place(state.keeping, offer, first, state.coded(columns))
         self._cursor, state.is_dirty = stop, True
         if len(steps.resets):
             self._streams.note_resets(steps.resets)
