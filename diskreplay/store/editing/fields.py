@@ -231,7 +231,9 @@ def _described_after(
     """The metadata of the store and of some episodes, as what describes a field follows it."""
     before = dataset_metadata(state)
     after = facts.following(before, moves)
-    episodes = tags.changed_episodes(state, lambda _, own: facts.following(own, moves))
+    tagged = state.episode_metadata.items()
+    describing = [(key, own) for key, own in tagged if type(own) is dict and "dataset" in own]
+    episodes = {k: new for k, own in describing if (new := facts.following(own, moves)) is not own}
     return dict(state.metadata) if after is before else after, episodes
 
 
