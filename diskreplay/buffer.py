@@ -17,13 +17,14 @@ from diskreplay.codecs.settings import Compression
 from diskreplay.errors import OutOfMemory, UsageError, reporting_memory
 from diskreplay.handle import Handle
 from diskreplay.kernels.trees import are_plain_priorities
-from diskreplay.options import Config, Eviction, RateLimit, Request, SamplerOption
+from diskreplay.options import Eviction, RateLimit, SamplerOption
 from diskreplay.sampling.reading import Fields
 from diskreplay.schema import changes
 from diskreplay.schema.field import Field
 from diskreplay.schema.steps import Given, RowOptions, merged_step
 from diskreplay.server.server import Server
 from diskreplay.source import Connector, Result
+from diskreplay.store.config import Config, Request
 from diskreplay.store.editing import edits, tags
 from diskreplay.store.editing.fields import add_field, annotate, edit_fields
 from diskreplay.store.population import StorePopulation

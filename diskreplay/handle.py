@@ -16,7 +16,7 @@ from diskreplay.errors import UsageError
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.kernels.signals import Shield
 from diskreplay.native.threads import is_ours
-from diskreplay.options import Config, Request
+from diskreplay.store.config import Config, Request
 from diskreplay.store.connectors import Link
 from diskreplay.store.recovery import open_store
 from diskreplay.store.store import Store

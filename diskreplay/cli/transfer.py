@@ -228,7 +228,7 @@ def export_command(
 
 @contextmanager
 def _part_of(store: str, chosen: "Selection", checkpoint: str | None) -> Iterator[Any]:
-    from diskreplay.formats.exporter import reading
+    from diskreplay.formats.exporting.exporter import reading
     from diskreplay.store.scan import Scan
 
     with reading(store, None, checkpoint) as buffer:

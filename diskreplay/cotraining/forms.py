@@ -11,7 +11,7 @@ from diskreplay.codecs.lossy import channels_last, size_of
 from diskreplay.codecs.resizing import resize
 from diskreplay.codecs.settings import is_picture
 from diskreplay.errors import SchemaError
-from diskreplay.formats.lerobot.features import is_image
+from diskreplay.formats.datasets.lerobot.features import is_image
 from diskreplay.schema.field import Field, is_ragged, is_text
 
 _LEAST_DEPTH_SIDE = 16  # Smaller matrices are poses and the like.

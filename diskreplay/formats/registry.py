@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import Error, UsageError
-from diskreplay.formats import (
+from diskreplay.formats.containers.folders import by_number
+from diskreplay.formats.datasets import (
     csvs,
     d4rl,
     diffusion_policy,
@@ -22,9 +23,8 @@ from diskreplay.formats import (
     robomimic,
     robomimic_export,
 )
-from diskreplay.formats.containers.folders import by_number
-from diskreplay.formats.lerobot import reader as lerobot
-from diskreplay.formats.lerobot import versions, writer
+from diskreplay.formats.datasets.lerobot import reader as lerobot
+from diskreplay.formats.datasets.lerobot import versions, writer
 from diskreplay.store.overview import is_store_folder
 
 # A reader has `matches(path)` and `read(path, job)`. The more particular ones come first.

@@ -16,7 +16,6 @@ from diskreplay.errors import CorruptionError
 from diskreplay.health.remains import UNREADABLE, last_of_each, remains_of, squeezed
 from diskreplay.index import records as r
 from diskreplay.index.table import Table
-from diskreplay.options import Config
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import labels
 from diskreplay.storage.catalog import Catalog, Segment
@@ -27,6 +26,7 @@ from diskreplay.storage.log import Log
 from diskreplay.storage.pages import Shelf
 from diskreplay.storage.tail import TAIL
 from diskreplay.store import checkpoints, manifest
+from diskreplay.store.config import Config
 
 UNKNOWN = -2
 

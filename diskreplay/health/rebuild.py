@@ -22,7 +22,6 @@ from diskreplay.index.index import SLACK, Index
 from diskreplay.index.records import EPOCH
 from diskreplay.index.table import Table
 from diskreplay.kernels.rng import integers
-from diskreplay.options import Config
 from diskreplay.sampling.state import DrawState
 from diskreplay.schema.schema import Schema
 from diskreplay.storage import labels
@@ -30,6 +29,7 @@ from diskreplay.storage.catalog import bounded
 from diskreplay.storage.log import MAX_CHAIN
 from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store import manifest
+from diskreplay.store.config import Config
 from diskreplay.store.state import State
 
 _NOWHERE = 2 * TAIL

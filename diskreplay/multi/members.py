@@ -16,8 +16,9 @@ from diskreplay.multi.discovery import nothing_at, stores_at
 from diskreplay.multi.numbering import Numbering
 from diskreplay.multi.projection import Projection
 from diskreplay.multi.union import Parts, each
-from diskreplay.options import Request, SamplerOption
+from diskreplay.options import SamplerOption
 from diskreplay.storage.log import Log
+from diskreplay.store.config import Request
 from diskreplay.store.frozen import Frozen
 from diskreplay.store.population import StorePopulation
 from diskreplay.store.recovery import open_store

@@ -8,10 +8,10 @@ from diskreplay.backends.backend import COMMITS, FOLDER, Backend
 from diskreplay.backends.registry import open_backend
 from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.kernels.rng import derive_seed
-from diskreplay.options import Config, Request
 from diskreplay.storage.log import Log, Note
 from diskreplay.storage.pages import Shelf
 from diskreplay.store import checkpoints, follower, frozen, interruptions, zarr_metadata
+from diskreplay.store.config import Config, Request
 from diskreplay.store.rewind import rewound
 from diskreplay.store.state import State, Touched
 from diskreplay.store.store import Store

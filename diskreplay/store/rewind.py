@@ -9,9 +9,9 @@ import numpy as np
 from diskreplay.backends.backend import COMMITS
 from diskreplay.batch import Array
 from diskreplay.index import records as r
-from diskreplay.options import Config
 from diskreplay.storage.log import Log, commit_key
 from diskreplay.store.checkpoints import chain_of, checkpoint_entry, pinned_segments
+from diskreplay.store.config import Config
 from diskreplay.store.state import State
 
 BEFORE_REWIND = "before-rewind"

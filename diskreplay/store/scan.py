@@ -15,10 +15,10 @@ from diskreplay.errors import UsageError
 from diskreplay.facts import Facts
 from diskreplay.index import records as r
 from diskreplay.index.index import Index
-from diskreplay.options import Request
 from diskreplay.schema.field import step_bytes, varies
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.storage.ragged import value_size
+from diskreplay.store.config import Request
 from diskreplay.store.matcher import Matcher, doubt_about
 from diskreplay.store.receipts import History
 from diskreplay.store.recovery import open_store

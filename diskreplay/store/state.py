@@ -19,7 +19,7 @@ from diskreplay.index.priorities import Scale
 from diskreplay.index.rosters import Rosters
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.kernels.runs import successors_among
-from diskreplay.options import Config, Prioritized, Reservoir
+from diskreplay.options import Prioritized, Reservoir
 from diskreplay.sampling.keeper import Keeper
 from diskreplay.sampling.state import DrawState
 from diskreplay.schema.field import Field, is_text
@@ -33,6 +33,7 @@ from diskreplay.storage.pages import Directory, PageFile, Shelf
 from diskreplay.storage.pins import Pins
 from diskreplay.storage.tail import TAIL, Tail
 from diskreplay.store import manifest
+from diskreplay.store.config import Config
 from diskreplay.store.expiry import Expiry
 from diskreplay.store.recent_uses import RecentUses
 from diskreplay.store.vocabulary import Vocabulary

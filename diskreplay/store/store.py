@@ -10,12 +10,12 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.index.records import COUNTERS
 from diskreplay.kernels.rng import derive_seed
-from diskreplay.options import Request
 from diskreplay.sampling.quota import Quota
 from diskreplay.storage.log import Log
 from diskreplay.store import follower, frozen, interruptions
 from diskreplay.store.access import Access
 from diskreplay.store.checkpoints import pinned_segments
+from diskreplay.store.config import Request
 from diskreplay.store.connectors import Chain
 from diskreplay.store.state import State
 from diskreplay.store.values import Values

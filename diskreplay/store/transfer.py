@@ -8,10 +8,10 @@ from diskreplay.backends.backend import FOLDER, Backend, MissingObject
 from diskreplay.backends.registry import open_backend
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.options import Request
 from diskreplay.storage import commit
 from diskreplay.storage.log import HEAD, Log, Note, commit_key
 from diskreplay.store import checkpoints, recovery, zarr_metadata
+from diskreplay.store.config import Request
 from diskreplay.store.contents import Contents, Mover, Progress, load_commits
 from diskreplay.store.copy_note import CopyNote
 from diskreplay.store.state import State

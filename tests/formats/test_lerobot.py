@@ -44,7 +44,7 @@ def test_each_episode_gets_its_own_frames_of_a_shared_video(export, path):
 
 @pytest.mark.parametrize("damage", ["lost", "not video", "short"])
 def test_a_bad_video_is_refused_with_two_ways_on(export, tmp_path, path, monkeypatch, damage):
-    monkeypatch.setattr("diskreplay.formats.lerobot.versions._FILE_MEGABYTES", 0)
+    monkeypatch.setattr("diskreplay.formats.datasets.lerobot.versions._FILE_MEGABYTES", 0)
     source = export()
     first, second, _ = sorted(source.rglob("*.mp4"))
     second.unlink()
@@ -61,7 +61,7 @@ def test_a_bad_video_is_refused_with_two_ways_on(export, tmp_path, path, monkeyp
 
 
 def test_lost_data_files_and_wrong_counts_are_reported(export, path, monkeypatch):
-    monkeypatch.setattr("diskreplay.formats.lerobot.versions._FILE_MEGABYTES", 0)
+    monkeypatch.setattr("diskreplay.formats.datasets.lerobot.versions._FILE_MEGABYTES", 0)
     source = export()
     (source / "data/chunk-000/file-000.parquet").unlink()
     info = json.loads((source / "meta/info.json").read_text())

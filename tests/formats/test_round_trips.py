@@ -157,7 +157,11 @@ def test_exports_have_the_columns_that_other_programs_expect(plain, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.zarr.zip", "a.zarr", "a.hdf5", "a.npz", "a.parquet"])
 def test_many_blocks_join_up(plain, tmp_path, path, monkeypatch, name):
-    for module in ("layout._BLOCK_BYTES", "rows.BLOCK_BYTES", "containers.arrow._BATCH_BYTES"):
+    for module in (
+        "exporting.layout._BLOCK_BYTES",
+        "rows.BLOCK_BYTES",
+        "containers.arrow._BATCH_BYTES",
+    ):
         monkeypatch.setattr(f"diskreplay.formats.{module}", 128)
     export_dataset(plain, tmp_path / name, name.split(".")[1])
     import_dataset(tmp_path / name, path)

@@ -17,11 +17,15 @@ FRAMES = np.broadcast_to(
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for name in ("rows.BLOCK_BYTES", "layout._BLOCK_BYTES", "containers.arrow._BATCH_BYTES"):
+    for name in (
+        "rows.BLOCK_BYTES",
+        "exporting.layout._BLOCK_BYTES",
+        "containers.arrow._BATCH_BYTES",
+    ):
         monkeypatch.setattr(f"diskreplay.formats.{name}", 2**18)
-    monkeypatch.setattr("diskreplay.formats.diffusion_policy._CHUNK_BYTES", 2**18)
-    monkeypatch.setattr("diskreplay.formats.importer._CACHE", "4MB")
-    monkeypatch.setattr("diskreplay.formats.exporter._CACHE", "1MB")
+    monkeypatch.setattr("diskreplay.formats.datasets.diffusion_policy._CHUNK_BYTES", 2**18)
+    monkeypatch.setattr("diskreplay.formats.importing.importer._CACHE", "4MB")
+    monkeypatch.setattr("diskreplay.formats.exporting.exporter._CACHE", "1MB")
 
 
 @pytest.fixture(scope="module")

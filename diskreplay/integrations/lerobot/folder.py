@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import UsageError
-from diskreplay.formats.lerobot.versions import V3
-from diskreplay.formats.lerobot.writer import summary_of
+from diskreplay.formats.datasets.lerobot.versions import V3
+from diskreplay.formats.datasets.lerobot.writer import summary_of
 from diskreplay.integrations.lerobot.frames import Frames, Origin, Survey
 from diskreplay.integrations.lerobot.pins import Options, Pin
 from diskreplay.schema.schema import fields_from_json, fields_to_json

@@ -12,9 +12,9 @@ from diskreplay import facts
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import size_of
 from diskreplay.cotraining.forms import Form, kind_of
-from diskreplay.formats.exporter import learn_facts, stored_names
+from diskreplay.formats.datasets.lerobot.features import Features, Summary, is_image
+from diskreplay.formats.exporting.exporter import learn_facts, stored_names
 from diskreplay.formats.job import Job
-from diskreplay.formats.lerobot.features import Features, Summary, is_image
 from diskreplay.formats.recording import FLAGS, Columns, Recording
 from diskreplay.formats.rows import as_rgb
 from diskreplay.schema.field import Field, is_text, item_bytes

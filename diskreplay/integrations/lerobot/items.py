@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
-from diskreplay.formats.lerobot.features import is_image
+from diskreplay.formats.datasets.lerobot.features import is_image
 from diskreplay.integrations.lerobot.frames import Frames
 from diskreplay.integrations.torch.dataset import read_unchanged
 from diskreplay.schema.field import Field, is_text

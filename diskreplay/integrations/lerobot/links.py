@@ -13,8 +13,8 @@ from diskreplay import buffer, checks, transaction
 from diskreplay.cotraining import Mixture
 from diskreplay.errors import Error, UsageError
 from diskreplay.formats import names
+from diskreplay.formats.datasets.lerobot import language
 from diskreplay.formats.job import Job, Report
-from diskreplay.formats.lerobot import language
 from diskreplay.integrations.lerobot import folder, mixtures
 from diskreplay.integrations.lerobot.frames import Origin, Survey, survey
 from diskreplay.integrations.lerobot.pins import Options, Pin, Place, pin, place_of

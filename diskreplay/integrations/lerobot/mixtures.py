@@ -10,8 +10,8 @@ from diskreplay import facts
 from diskreplay.cotraining.mixture import Mixture, drawing_options, rate_of, recipes_of
 from diskreplay.cotraining.robot import Robot
 from diskreplay.errors import UsageError
+from diskreplay.formats.datasets.lerobot.features import Features
 from diskreplay.formats.job import Job
-from diskreplay.formats.lerobot.features import Features
 from diskreplay.formats.recording import FLAGS, Recording
 from diskreplay.integrations.lerobot.frames import Origin, Survey, numbered, unbroken_episodes
 from diskreplay.schema.field import Field, is_text

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import UsageError
-from diskreplay.formats import layout
 from diskreplay.formats.containers import hdf5
+from diskreplay.formats.datasets.robomimic import INITIAL_STATE
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import top
 from diskreplay.formats.recording import Columns, Recording
-from diskreplay.formats.robomimic import INITIAL_STATE
 
 _NAMES = {"action": "actions", "reward": "rewards"}
 _VECTORS = ("obs", "next_obs", "actions", "action_dict")

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from diskreplay.errors import UsageError
-from diskreplay.formats import endings, limits
+from diskreplay.formats import limits
 from diskreplay.formats.containers.folders import by_number
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import EPISODE_NAME, EPISODE_WORD, top, usual_name, usual_names
 from diskreplay.formats.recording import Recording
-from diskreplay.formats.table import FlatTable, as_facts
+from diskreplay.formats.tables import endings
+from diskreplay.formats.tables.table import FlatTable, as_facts
 
 _NAMED_EPISODE = re.compile(rf"{EPISODE_WORD}\d+", re.IGNORECASE)
 _NUMBERED = (

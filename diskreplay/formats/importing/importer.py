@@ -16,9 +16,10 @@ from diskreplay import checks, transaction
 from diskreplay.buffer import Buffer
 from diskreplay.codecs.settings import Compression, Jpeg, in_full, is_lossy, is_picture
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.formats import forecast, lfs, names, registry, remote
-from diskreplay.formats.alignment import Alignment
-from diskreplay.formats.description import Description
+from diskreplay.formats import names, registry, remote
+from diskreplay.formats.importing import forecast, lfs
+from diskreplay.formats.importing.alignment import Alignment
+from diskreplay.formats.importing.description import Description
 from diskreplay.formats.job import Job, Progress, Report
 from diskreplay.formats.recording import (
     FLAGS,

@@ -8,10 +8,10 @@ from diskreplay import facts
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import size_of
 from diskreplay.codecs.settings import is_picture
-from diskreplay.formats import layout
+from diskreplay.formats.datasets.lerobot.annotations import Annotations
+from diskreplay.formats.datasets.lerobot.names import INDEXES, NAMES
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
-from diskreplay.formats.lerobot.annotations import Annotations
-from diskreplay.formats.lerobot.names import INDEXES, NAMES
 from diskreplay.formats.recording import Columns, Recording
 from diskreplay.schema.field import Field, is_text
 from diskreplay.schema.nesting import is_under

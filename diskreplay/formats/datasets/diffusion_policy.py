@@ -12,12 +12,13 @@ import zarr
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.formats import layout, limits
+from diskreplay.formats import limits
 from diskreplay.formats.containers import zarrs
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import usual_names
 from diskreplay.formats.recording import Recording
-from diskreplay.formats.table import FlatTable
+from diskreplay.formats.tables.table import FlatTable
 from diskreplay.schema.nesting import is_under
 
 _ENDS, _METADATA = "meta/episode_ends", "diskreplay/episode_metadata"

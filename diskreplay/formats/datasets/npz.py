@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from diskreplay.errors import UsageError
-from diskreplay.formats import arrays, conventions, layout
 from diskreplay.formats.containers import npy
 from diskreplay.formats.containers.folders import files_with, is_series
 from diskreplay.formats.containers.text import parse_json, text_column
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording
+from diskreplay.formats.tables import arrays, conventions
 
 _ENDS, _METADATA = "episode_ends", "episode_metadata"
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import UsageError
-from diskreplay.formats import layout
 from diskreplay.formats.containers import arrow
 from diskreplay.formats.containers.folders import files_in
 from diskreplay.formats.containers.text import parse_json
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import MARKERS, usual_names
 from diskreplay.formats.recording import Recording
-from diskreplay.formats.stacked import unstack
-from diskreplay.formats.table import FlatTable
+from diskreplay.formats.tables.stacked import unstack
+from diskreplay.formats.tables.table import FlatTable
 from diskreplay.schema.field import is_ragged
 from diskreplay.schema.schema import fields_from_json
 

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay.errors import UsageError
-from diskreplay.formats import layout, limits, spaces
+from diskreplay.formats import limits
 from diskreplay.formats.containers import arrow, hdf5, pictures
 from diskreplay.formats.containers.folders import by_number, files_in
 from diskreplay.formats.containers.text import parse_json, plain, read_json
+from diskreplay.formats.datasets import spaces
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import usual_names
 from diskreplay.formats.recording import Columns, Recording, nested, split_observations

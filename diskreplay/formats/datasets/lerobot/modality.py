@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from diskreplay.formats.datasets.lerobot.names import is_annotation
 from diskreplay.formats.job import Job
-from diskreplay.formats.lerobot.names import is_annotation
 
 Described = Mapping[str, Mapping[str, Any]]  # The `features` of `info.json`.
 _VECTORS = {"state": "observation.state", "action": "action"}

@@ -15,8 +15,8 @@ from diskreplay import buffer, checks, facts
 from diskreplay.batch import Array, Episode
 from diskreplay.errors import UsageError
 from diskreplay.formats import names, registry, remote
+from diskreplay.formats.exporting.layout import Fields
 from diskreplay.formats.job import Job, Progress, Report
-from diskreplay.formats.layout import Fields
 from diskreplay.formats.recording import Recording, with_next_obs
 from diskreplay.formats.rows import Rows, Values
 from diskreplay.options import Prioritized

@@ -11,11 +11,12 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.formats import layout, spaces
 from diskreplay.formats.containers import hdf5
 from diskreplay.formats.containers.text import parse_json
+from diskreplay.formats.datasets import spaces
+from diskreplay.formats.datasets.minari import DATA_FILE, SPACES
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
-from diskreplay.formats.minari import DATA_FILE, SPACES
 from diskreplay.formats.recording import FLAGS, Columns, Recording, flattened, nested
 from diskreplay.formats.rows import Values, joined
 from diskreplay.schema.field import is_text

@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.formats import endings, limits
+from diskreplay.formats import limits
 from diskreplay.formats.containers import pictures
 from diskreplay.formats.containers.text import parse_json, plain
 from diskreplay.formats.job import Job
@@ -25,6 +25,7 @@ from diskreplay.formats.recording import (
     split_observations,
 )
 from diskreplay.formats.rows import Column, ReadAhead, Values
+from diskreplay.formats.tables import endings
 from diskreplay.schema.nesting import is_under
 
 

@@ -18,7 +18,7 @@ from diskreplay.formats.containers.text import plain
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import MARKERS, SPELLINGS, top, usual_name, usual_names
 from diskreplay.formats.recording import Recording
-from diskreplay.formats.table import FlatTable
+from diskreplay.formats.tables.table import FlatTable
 
 _SUFFIXES = (".csv", ".tsv", ".tab")
 _STATES = {"state": "obs", "next_state": "next_obs"}

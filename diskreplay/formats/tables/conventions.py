@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.formats.arrays import Tables
 from diskreplay.formats.containers.text import read_json
 from diskreplay.formats.job import Job
-from diskreplay.formats.stacked import unstack
-from diskreplay.formats.table import FlatTable
+from diskreplay.formats.tables.arrays import Tables
+from diskreplay.formats.tables.stacked import unstack
+from diskreplay.formats.tables.table import FlatTable
 
 
 def applied(tables: Tables, file: Path, job: Job) -> Tables:

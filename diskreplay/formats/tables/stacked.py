@@ -13,7 +13,7 @@ from diskreplay.formats.job import Job
 from diskreplay.formats.names import MARKERS, top
 from diskreplay.formats.recording import FLAGS
 from diskreplay.formats.rows import ReadAhead
-from diskreplay.formats.table import FlatTable
+from diskreplay.formats.tables.table import FlatTable
 
 Shape = tuple[int, ...]
 

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import UsageError
-from diskreplay.formats import arrays, layout
 from diskreplay.formats.containers import hdf5
 from diskreplay.formats.containers.folders import by_number
 from diskreplay.formats.containers.text import parse_json
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording, as_flags
 from diskreplay.formats.rows import ReadAhead
-from diskreplay.formats.table import FlatTable
+from diskreplay.formats.tables import arrays
+from diskreplay.formats.tables.table import FlatTable
 
 INITIAL_STATE = "initial_state/"
 

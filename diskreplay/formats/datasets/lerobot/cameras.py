@@ -12,8 +12,8 @@ from diskreplay.errors import UsageError
 from diskreplay.formats.containers import arrow
 from diskreplay.formats.containers.folders import files_in
 from diskreplay.formats.containers.video import Clip, Video
+from diskreplay.formats.datasets.lerobot.names import field_name
 from diskreplay.formats.job import Job
-from diskreplay.formats.lerobot.names import field_name
 from diskreplay.formats.names import way_without
 from diskreplay.formats.recording import Columns
 from diskreplay.formats.rows import ReadAhead, Values

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from diskreplay.formats import arrays, conventions, layout
 from diskreplay.formats.containers import hdf5
 from diskreplay.formats.containers.text import parse_json
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import FLAGS, Recording
+from diskreplay.formats.tables import arrays, conventions
 
 # D4RL's own helpers skip whatever is under "metadata".
 _ENDS, _METADATA = "metadata/episode_ends", "metadata/episode_metadata"

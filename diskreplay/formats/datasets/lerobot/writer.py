@@ -11,14 +11,14 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.formats import layout
 from diskreplay.formats.containers import arrow, pictures
 from diskreplay.formats.containers.video import VideoWriter, pixel_format
+from diskreplay.formats.datasets.lerobot import language, modality
+from diskreplay.formats.datasets.lerobot.features import Features, Summary, is_image
+from diskreplay.formats.datasets.lerobot.names import MANIFEST, METADATA, MODALITY
+from diskreplay.formats.datasets.lerobot.versions import V3, V21, Stats
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
-from diskreplay.formats.lerobot import language, modality
-from diskreplay.formats.lerobot.features import Features, Summary, is_image
-from diskreplay.formats.lerobot.names import MANIFEST, METADATA, MODALITY
-from diskreplay.formats.lerobot.versions import V3, V21, Stats
 from diskreplay.formats.recording import Columns, Recording
 from diskreplay.formats.rows import as_rgb
 from diskreplay.schema.field import Field, is_text

@@ -18,10 +18,9 @@ from diskreplay.errors import UsageError
 from diskreplay.formats.containers import arrow, pictures
 from diskreplay.formats.containers.folders import files_in
 from diskreplay.formats.containers.text import json_records, plain, read_json, text_column
-from diskreplay.formats.job import Job
-from diskreplay.formats.lerobot import language, modality
-from diskreplay.formats.lerobot.cameras import Cameras
-from diskreplay.formats.lerobot.names import (
+from diskreplay.formats.datasets.lerobot import language, modality
+from diskreplay.formats.datasets.lerobot.cameras import Cameras
+from diskreplay.formats.datasets.lerobot.names import (
     INDEXES,
     MANIFEST,
     METADATA,
@@ -29,6 +28,7 @@ from diskreplay.formats.lerobot.names import (
     field_name,
     is_annotation,
 )
+from diskreplay.formats.job import Job
 from diskreplay.formats.names import way_without
 from diskreplay.formats.recording import Columns, Recording, as_flags, chosen
 from diskreplay.formats.rows import ReadAhead, Rows, Values

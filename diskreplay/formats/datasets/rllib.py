@@ -11,10 +11,10 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.formats import layout
 from diskreplay.formats.containers import arrow, pickles
 from diskreplay.formats.containers.folders import files_in
 from diskreplay.formats.containers.text import json_records, open_text, plain, text_column
+from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import SPELLINGS, usual_names, way_without
 from diskreplay.formats.recording import (

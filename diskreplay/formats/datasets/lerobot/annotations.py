@@ -8,8 +8,8 @@ import numpy as np
 
 from diskreplay import facts
 from diskreplay.errors import UsageError
+from diskreplay.formats.datasets.lerobot.names import is_annotation
 from diskreplay.formats.job import Job
-from diskreplay.formats.lerobot.names import is_annotation
 from diskreplay.formats.names import way_without
 from diskreplay.formats.recording import Recording
 from diskreplay.schema.field import Field, is_text

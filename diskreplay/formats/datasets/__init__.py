@@ -1,0 +1,1 @@
+"""The reader, and perhaps the writer, of each dataset format."""

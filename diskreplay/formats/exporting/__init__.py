@@ -1,0 +1,1 @@
+"""From a store to any writer, and what all writers share."""

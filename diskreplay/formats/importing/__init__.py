@@ -1,0 +1,1 @@
+"""From the episodes that any reader yields into a store."""
