@@ -20,8 +20,8 @@ from diskreplay.errors import Error
 _INTERRUPTED = 130
 # As `--help` lists them, in the order of a user's work. Any other command follows these.
 _ORDER = (
-    *("collect", "import", "info", "episodes", "show", "stats", "view", "render", "verify"),
-    *("repair", "tag", "trim", "fields", "copy", "merge", "split", "rewrite"),
+    *("collect", "import", "info", "episodes", "show", "stats", "view", "render", "check"),
+    *("verify", "repair", "tag", "trim", "fields", "copy", "merge", "split", "rewrite"),
     *("delete", "compact", "checkpoints", "diff", "export"),
 )
 

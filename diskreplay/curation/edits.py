@@ -16,6 +16,7 @@ from diskreplay.schema.field import Field
 from diskreplay.schema.schema import usual_field
 from diskreplay.store.checkpoints import known_checkpoint
 from diskreplay.store.editing import edits, fields
+from diskreplay.store.editing.tags import update_each
 from diskreplay.store.overview import require_no_writer, timestamp
 from diskreplay.store.rewind import BEFORE_REWIND
 from diskreplay.store.scan import Scan
@@ -55,6 +56,12 @@ def tag(url: str, selection: Selection, tags: Mapping[str, Any]) -> int:
     with _writer(source) as buffer:
         buffer.update_episodes(ids, tags)
     return len(ids)
+
+
+def tag_each(planned: Scan, tags: Mapping[int, Mapping[str, Any]]) -> None:
+    """Give each episode its own keys, in one commit."""
+    with _writer(planned) as buffer:
+        update_each(store_of(buffer), tags)
 
 
 def trim(

@@ -6,6 +6,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.review.motion import differs
 from diskreplay.schema.field import varies
 from diskreplay.store.scan import Scan
 
@@ -50,15 +51,7 @@ class Idle(NamedTuple):
             origins = np.where(starts[owners] < rows[:1], 0, rows.searchsorted(starts[owners]) + 1)
             for name, column in columns.items():
                 rest = np.concatenate([carried.get(name, column[:1]), column])[origins]
-                is_away = self._differs(column, rest)
+                is_away = differs(column, rest, self.tolerance)
                 np.minimum.at(counts, owners[is_away], (rows - starts[owners])[is_away])
                 carried[name] = rest[-1:]
         return counts
-
-    def _differs(self, values: Array, rest: Array) -> Array:
-        """NaN differs from every number."""
-        wide = np.result_type(values, np.float64)
-        with np.errstate(all="ignore"):
-            is_near = (np.abs(values.astype(wide) - rest) <= self.tolerance) | (values == rest)
-        is_near |= np.isnan(values) & np.isnan(rest)
-        return ~is_near.all(axis=tuple(range(1, values.ndim)))

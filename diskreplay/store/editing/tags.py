@@ -40,6 +40,17 @@ def update_episodes(store: Store, ids: Any, changes: Any) -> None:
                 state.episode_metadata.update(merged)
 
 
+def update_each(store: Store, changes: Mapping[int, Any]) -> None:
+    """Give each episode keys of its own, none of which describes the dataset."""
+    with committing(store) as state:
+        require_episodes(state, np.array(list(changes), np.int64), "nothing was changed")
+        wanted = {str(episode): _checked(own) for episode, own in changes.items()}
+        known = state.episode_metadata.some(wanted)
+        merged = {key: _merged(key, known.get(key, {}), own) for key, own in wanted.items()}
+        with store.changing():
+            state.episode_metadata.update(merged)
+
+
 def changed_episodes(
     state: State, change: Callable[[int, Any], Any], first: int = 0
 ) -> dict[str, Any]:
