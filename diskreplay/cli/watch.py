@@ -32,6 +32,9 @@ def view(
     episodes: terminal.EpisodesOption = None,
     where: terminal.WhereOption = None,
     checkpoint: terminal.CheckpointOption = None,
+    edit: Annotated[
+        bool, typer.Option("--edit", help="Let the page tag, trim and label one store's episodes.")
+    ] = False,
 ) -> None:
     """Browse and play episodes in a local web page.
 
@@ -42,9 +45,11 @@ def view(
 
     ids = _episode_ids(stores, terminal.selection(episodes, where).episodes, checkpoint)
     port = _usual_port() if port is None else port
-    with Viewer(stores, port=port, episodes=ids, where=where, checkpoint=checkpoint) as viewer:
+    with Viewer(
+        stores, port=port, episodes=ids, where=where, checkpoint=checkpoint, edit=edit
+    ) as viewer:
         _note_absence(stores)
-        print(f"Viewing at {viewer.url} (Ctrl+C stops)", flush=True)
+        print(f"{'Editing' if edit else 'Viewing'} at {viewer.url} (Ctrl+C stops)", flush=True)
         if browser and _has_desktop():
             import webbrowser
 

@@ -1,6 +1,6 @@
 """What a store holds, from its newest commit's header. It does not load the index."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
@@ -68,9 +68,9 @@ def require_store(url: str) -> None:
     _newest_commit(open_backend(url))
 
 
-def require_no_writer(url: str) -> str:
+def require_no_writer(url: str, storage_options: Mapping[str, Any] | None = None) -> str:
     """Returns the newest commit's digest. Unlike opening, this never creates a store."""
-    backend = open_backend(url)
+    backend = open_backend(url, storage_options)
     digest = _newest_commit(backend).digest
     if writer := backend.writer():
         raise LockedError(f"{backend.url} has a writer ({writer}); try again once it has closed")

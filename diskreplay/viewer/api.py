@@ -11,6 +11,7 @@ import numpy as np
 from diskreplay import conditions
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.viewer import marks
 from diskreplay.viewer.charts import charts
 from diskreplay.viewer.listing import Listing, Page
 from diskreplay.viewer.numbers import Report
@@ -64,6 +65,7 @@ class Api:
             "episode": self._episode,
             "steps": lambda query: self._playback(query).step_ids(query.whole("start", "0")),
             "not_finite": lambda query: self._playback(query).not_finite(),
+            "labels": lambda query: marks.labels_of(self._playback(query).timeline),
             "frames": lambda query: self._playback(query).frames(*_place(query)),
             "texts": lambda query: self._playback(query).texts(*_place(query)),
             "values": lambda query: self._playback(query).values(
@@ -73,6 +75,9 @@ class Api:
                 *_place(query), query.whole("stop"), query.whole("line", "0")
             ),
         }
+
+    def catch_up(self) -> None:
+        self._watcher.catch_up()
 
     def close(self) -> None:
         self._watcher.stop()

@@ -1,4 +1,4 @@
-"""The web server: on loopback, read-only, and for its own page alone."""
+"""The web server: on loopback, and for its own page alone."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -21,6 +21,7 @@ from diskreplay import checks, conditions
 from diskreplay.errors import Error, NoSuchEpisode, UsageError
 from diskreplay.multi.discovery import Addresses, Options
 from diskreplay.viewer.api import Api, Query
+from diskreplay.viewer.editor import Editor
 from diskreplay.viewer.peers import is_stranger
 from diskreplay.viewer.stores import Stores
 from diskreplay.viewer.tracker import Choice
@@ -40,13 +41,15 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _PROBE_BYTES = 2**14
+_MAX_EDIT_BYTES = 2**16
 
 
 class Viewer:
     """Serves a web page that browses and plays episodes, until it is closed.
 
-    It listens on 127.0.0.1, answers from background threads, and only reads. It waits for a store
-    that does not exist yet, and leaves out one whose fields differ from the others'.
+    It listens on 127.0.0.1, answers from background threads, and without `edit` only reads. It
+    waits for a store that does not exist yet, and leaves out one whose fields differ from the
+    others'.
 
     Args:
         stores: a store's path or URL, a folder of stores, a glob, or a list of these.
@@ -55,9 +58,11 @@ class Viewer:
         episodes: show only the episodes that have these ids in their own stores.
         where: show only the episodes that meet these conditions, as in `episodes.find`.
         checkpoint: show each store as it was at the checkpoint with this name.
+        edit: let the page at `url` tag, trim and label the episodes of a single store.
 
-    Raises: `UsageError` if the port is taken, a condition is malformed, or no store has one of the
-    episodes; `StorageError` or `CorruptionError` if no store that is found can be read.
+    Raises: `UsageError` if the port is taken, a condition is malformed, no store has one of the
+    episodes, or `edit` comes with a checkpoint or without a single store; `StorageError` or
+    `CorruptionError` if no store that is found can be read.
     """
 
     def __init__(
@@ -69,7 +74,10 @@ class Viewer:
         episodes: ArrayLike | None = None,
         where: str | Iterable[str] | None = None,
         checkpoint: str | None = None,
+        edit: bool = False,
     ) -> None:
+        if edit and checkpoint is not None:
+            raise UsageError("a checkpoint cannot be edited; rewind the store to it first")
         if checks.whole("port", port, least=0) > 65535:
             raise UsageError(f"port must be at most 65535, not {port}")
         choice = Choice(
@@ -87,20 +95,27 @@ class Viewer:
             self._stores = Stores(stores, storage_options, choice, checkpoint)
             undo.callback(self._stores.close)
             _check_choice(self._stores, choice)
-            self._server.api = Api(self._stores)
+            self._server.api = api = Api(self._stores)
+            undo.callback(api.close)
+            if edit:
+                address = self._stores.lone_address()
+                self._server.editor = Editor(address, storage_options, api.catch_up)
             undo.pop_all()
         threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
 
     @property
     def url(self) -> str:
-        """The address at which a browser finds the page."""
-        return f"http://127.0.0.1:{self._server.server_address[1]}/"
+        """The address at which a browser finds the page. With `edit`, it holds the secret."""
+        query = f"?secret={editor.secret}" if (editor := self._server.editor) else ""
+        return f"http://127.0.0.1:{self._server.server_address[1]}/{query}"
 
     def close(self) -> None:
         """Stop serving, and close the stores. Calling it again does nothing."""
         self._server.is_closed = True
         self._server.shutdown()
         self._server.server_close()
+        if self._server.editor:
+            self._server.editor.close()
         self._server.api.close()
         self._stores.close()
 
@@ -128,6 +143,7 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = 64
     is_closed = False
     api: Api
+    editor: Editor | None = None
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):  # Browsers hang up all the time.
@@ -148,21 +164,43 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
+        if self._is_welcome(wants_data := path.startswith("/api/")):
+            if wants_data:
+                self._answer(self.server.api.routes, path.removeprefix("/api/"), query)
+            else:
+                self._send_file(path.removeprefix("/") or "index.html")
+
+    do_HEAD = do_GET
+
+    def do_POST(self) -> None:
+        self.close_connection = True  # A body that is refused is left unread.
+        editor, size = self.server.editor, self.headers.get("Content-Length", "0")
+        if not self._is_welcome(wants_data=True):
+            return
+        if editor is None:
+            self._refuse(HTTPStatus.NOT_IMPLEMENTED, "the viewer was started without --edit")
+        elif not editor.admits(self.headers.get("X-Secret", "")):
+            self._refuse(HTTPStatus.FORBIDDEN, "open the address that the command printed")
+        elif not re.fullmatch("[0-9]{1,9}", size) or int(size) > _MAX_EDIT_BYTES:
+            self._refuse(HTTPStatus.BAD_REQUEST, f"an edit takes at most {_MAX_EDIT_BYTES:,} bytes")
+        elif len(body := self.rfile.read(int(size))) == int(size):
+            self._answer(editor.routes, self.path.removeprefix("/edit/"), body.decode("latin-1"))
+
+    def _is_welcome(self, wants_data: bool) -> bool:
+        """A request that is not has been refused."""
         hosts = self.headers.get_all("Host", [])
+        site = self.headers.get("Sec-Fetch-Site", "none")
         if self.server.is_closed:
             self.close_connection = True
         elif self._is_stranger:
             self._refuse(HTTPStatus.FORBIDDEN, "the viewer answers only to the user who started it")
         elif len(hosts) != 1 or not _OWN_HOST.fullmatch(hosts[0]):
             self._refuse(HTTPStatus.FORBIDDEN, "the viewer answers only to 127.0.0.1 and localhost")
-        elif not path.startswith("/api/"):
-            self._send_file(path.removeprefix("/") or "index.html")
-        elif self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+        elif wants_data and site not in ("none", "same-origin"):
             self._refuse(HTTPStatus.FORBIDDEN, "the viewer answers only to its own page")
         else:
-            self._answer(path.removeprefix("/api/"), query)
-
-    do_HEAD = do_GET
+            return True
+        return False
 
     def log_message(self, format: str, *args: Any) -> None:
         """The page asks every second, which is not worth a line in the terminal."""
@@ -175,8 +213,8 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._refuse(HTTPStatus.NOT_FOUND, "there is no such page")
 
-    def _answer(self, name: str, query: str) -> None:
-        route = self.server.api.routes.get(name)
+    def _answer(self, routes: Mapping[str, Callable[[Query], Any]], name: str, query: str) -> None:
+        route = routes.get(name)
         if route is None:
             return self._refuse(HTTPStatus.NOT_FOUND, "there is no such page")
         try:
@@ -199,6 +237,8 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {**_HEADERS, "Content-Type": kind}
         if "deflate" in self.headers.get("Accept-Encoding", "") and _shrinks(body):
             body, headers["Content-Encoding"] = zlib.compress(body, 1), "deflate"
+        if self.close_connection:
+            headers["Connection"] = "close"
         self.send_response(status)
         for name, value in {**headers, "Content-Length": str(len(body))}.items():
             self.send_header(name, value)

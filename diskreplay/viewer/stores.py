@@ -75,6 +75,13 @@ class Stores:
             raise KeyError(f"this viewer shows no store named {name!r}")
         raise KeyError("no store is named; write the episode as STORE:ID")
 
+    def lone_address(self) -> str:
+        """That of the one store to edit. A label would give it other fields than any others."""
+        if self.is_set or not self._trackers:
+            why = self.awaited[0] if self.awaited else f"{self.title} is not one"
+            raise UsageError(f"editing takes a single store; {why}")
+        return next(iter(self._trackers))
+
     def doubt_about(self, where: Conditions) -> str:
         """A warning, if no store's episodes have one of the keys."""
         doubts = [one.doubt_about(where) for one in self.shown.values() if where and one.fields]

@@ -19,6 +19,7 @@ class Watcher:
         self._stores = stores
         self._wanted, self._stopping = threading.Event(), threading.Event()
         self._problem = ""
+        self._refreshing = threading.Lock()
         self._asking_since: float | None = None
         self._revision = time.time_ns() // 10**6  # A page left open notices a restart too.
         self._publish()
@@ -41,7 +42,14 @@ class Watcher:
     def _follow(self) -> None:
         while self._wanted.wait() and not self._stopping.is_set():
             self._wanted.clear()
-            started = self._asking_since = time.monotonic()
+            started = time.monotonic()
+            self.catch_up()
+            worked = time.monotonic() - started
+            self._stopping.wait(min(_PAUSE + worked * _PAUSE_PER_SECOND_OF_WORK, _LONGEST_PAUSE))
+
+    def catch_up(self) -> None:
+        with self._refreshing:
+            self._asking_since = time.monotonic()
             try:
                 if self._stores.refresh():
                     self._publish()
@@ -50,8 +58,6 @@ class Watcher:
                 self._problem = str(error) or type(error).__name__
             self._asking_since = None
             self._read_returns()
-            worked = time.monotonic() - started
-            self._stopping.wait(min(_PAUSE + worked * _PAUSE_PER_SECOND_OF_WORK, _LONGEST_PAUSE))
 
     def _silence(self) -> str:
         since = self._asking_since

@@ -24,10 +24,10 @@ def command(*arguments):
             process.kill()
 
 
-def request(url, path, method="GET", headers=None):
+def request(url, path, method="GET", headers=None, body=None):
     connection = http.client.HTTPConnection("127.0.0.1", urlsplit(url).port, timeout=60)
     try:
-        connection.request(method, path, headers=headers or {})
+        connection.request(method, path, body, headers or {})
         response = connection.getresponse()
         return response.status, response.headers, response.read()
     finally:

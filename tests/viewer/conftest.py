@@ -6,7 +6,10 @@ from urllib.parse import urlsplit
 import pytest
 
 from diskreplay.viewer import Viewer
+from tests.cli.runner import run
 from tests.support import missing, need
+
+__all__ = ["run"]
 
 # A refusal by the server, and advice on the way that these tests read pixels.
 HARMLESS = re.compile("Failed to load resource|willReadFrequently")

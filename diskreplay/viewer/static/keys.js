@@ -4,7 +4,7 @@ import { byId } from "./common.js";
 import { player } from "./player.js";
 import { table } from "./table.js";
 
-const KEYS = {
+export const KEYS = {
   " ": () => player.toggle(),
   ArrowLeft: (event) => player.seek(player.step - (event.shiftKey ? 10 : 1)),
   ArrowRight: (event) => player.seek(player.step + (event.shiftKey ? 10 : 1)),

@@ -2,6 +2,7 @@
 
 import * as charts from "./charts.js";
 import { ask } from "./common.js";
+import "./editor.js";
 import "./filter.js";
 import * as header from "./header.js";
 import "./keys.js";

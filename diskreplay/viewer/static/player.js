@@ -11,6 +11,7 @@ import { change, openEpisode, openRef, partsOf, record, view, watch } from "./vi
 const NARROWEST_WINDOW = 8;
 
 const whole = (text) => (/^\d+$/.test(text) ? Number(text) : null);
+const announce = (name, detail) => dispatchEvent(new CustomEvent(name, { detail }));
 
 class Player {
   step = 0;
@@ -140,6 +141,7 @@ class Player {
     byId("controls").hidden = byId("stage").hidden = false;
     showFacts(episode);
     this.onEpisode(episode);
+    announce("episode", episode);
     this.#stage.show(episode, signal);
     await this.repaint();
     await this.#stage.search();
@@ -149,6 +151,7 @@ class Player {
     this.pause();
     this.#episode = null;
     this.onEpisode(null);
+    announce("episode", null);
     showNameAlone(`Episode ${view.episode}`);
     showIfAny(byId("player-problem"), `It cannot be shown: ${error.message}.`);
     showIfAny(byId("step-note"), "");
@@ -192,6 +195,7 @@ class Player {
     byId("zoom-out").ariaDisabled = this.#span === this.#rows;
     byId("zoom-in").ariaDisabled = this.#span <= NARROWEST_WINDOW;
     Object.assign(byId("player").dataset, { episode: this.#episode.id, step });
+    announce("step", step);
     this.#recordedStep = step;
     record({ step_id: id, step: "", final: isFinal ? "1" : "" });
   }

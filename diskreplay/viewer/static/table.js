@@ -71,6 +71,7 @@ class Table {
   // Opens the episode above or below the open one, on whichever page that is.
   move(by) {
     this.#moving = this.#moving.then(() => this.#openNeighbour(by)).catch(() => {});
+    return this.#moving;
   }
 
   async #openNeighbour(by) {
