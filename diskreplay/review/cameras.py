@@ -1,7 +1,8 @@
 """Cameras that stand still while the robot moves."""
 
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain
+from math import inf
 
 import numpy as np
 
@@ -14,9 +15,12 @@ from diskreplay.review.take import Take
 FROZEN_SECONDS = 0.25
 FROZEN_STEPS = 5
 MOVING_SHARE = 0.02
-# A lossy codec gives a repeated picture new noise, which averages out over a patch.
-NOISE_LEVELS = 3
-_PATCH = 8
+# A video codec gives a repeated picture a little new noise, and more at each key frame.
+QUIET_LEVELS = 2.5
+KEY_FRAME_LEVELS = 16
+_DRIFT_JUMPS = 1.5
+_QUIET_SHARE = 0.25
+_PATCH = 4
 _SAMPLED_SIDE = 240
 
 
@@ -26,25 +30,59 @@ def frozen(take: Take) -> Iterator[Problem]:
     least = take.steps_in(FROZEN_SECONDS, FROZEN_STEPS)
     far = max(MOVING_SHARE * reach(take, motion), LEAST_TOLERANCE)
     for name in take.roles.cameras:
-        for start, stop in pairwise(_changes(take, name)):
-            if stop - start >= least and _travel(take, motion, start, stop) > far:
+        for start, stop in _stills(take, name):
+            lag = min((stop - start) // 5, least)  # A camera may see a movement late, or early.
+            if stop - start < least or _travel(take, motion, start + lag, stop - lag) <= far:
+                continue
+            if stop - start < take.length or not take.roles.is_placeholder(name):
                 detail = f"shows one picture for {take.duration(stop - start)} while {motion} moves"
                 yield take.problem("frozen", detail, name, (start, stop))
 
 
-def _changes(take: Take, name: str) -> Iterator[int]:
-    """The steps whose picture differs from that of the last change, and then the episode's end.
+class _Still:
+    """Pictures that differ only by a codec's noise. Unlike a slow movement, that does not add up,
+    and unlike a live sensor's noise, it often pauses."""
 
-    Neighbours are not compared, as a slow movement would pass for rest.
-    """
-    noise = NOISE_LEVELS if take.roles.fields[name].dtype == np.uint8 else 0
-    held = None
-    for step, picture in enumerate(chain.from_iterable(take.pieces(name))):
-        patches = _patches(picture)
-        if held is None or np.abs(patches - held).max() > noise:
-            held = patches
-            yield step
-    yield take.length
+    def __init__(self, step: int, patches: Array, entry: float) -> None:
+        self._start, self._stop, self._first, self._entry = step, step + 1, patches, entry
+        self._jumps, self._quiet_jumps, self._noise = 0, 0, QUIET_LEVELS
+
+    def takes(self, patches: Array, jump: float) -> bool:
+        """Add the next picture, which is `jump` from the last, if it is the same again."""
+        noise = min(max(self._noise, _DRIFT_JUMPS * jump), KEY_FRAME_LEVELS)
+        is_quiet = jump <= QUIET_LEVELS
+        if not (is_quiet or self._jumps) or _distance(patches, self._first) > noise:
+            return False
+        self._jumps, self._quiet_jumps = self._jumps + 1, self._quiet_jumps + is_quiet
+        self._noise = noise
+        self._stop = self._start + self._jumps + 1 if is_quiet else self._stop
+        return True
+
+    def span(self) -> tuple[int, int]:
+        """The picture before is a part if it differs no more than the others do."""
+        if self._quiet_jumps < _QUIET_SHARE * self._jumps:
+            return self._start, self._start
+        start = self._start - (QUIET_LEVELS < self._entry <= self._noise / _DRIFT_JUMPS)
+        return start, self._stop
+
+
+def _stills(take: Take, name: str) -> Iterator[tuple[int, int]]:
+    """The start and stop of each stretch of steps that have one picture."""
+    pictures = map(_patches, chain.from_iterable(take.pieces(name)))
+    is_exact = take.roles.fields[name].dtype != np.uint8  # No video holds these.
+    last = next(pictures)
+    still = _Still(0, last, inf)
+    for step, patches in enumerate(pictures, 1):
+        jump, last = _distance(patches, last), patches
+        jump = inf if is_exact and jump else jump
+        if jump == inf or not still.takes(patches, jump):
+            yield still.span()
+            still = _Still(step, patches, jump)
+    yield still.span()
+
+
+def _distance(patches: Array, others: Array) -> float:
+    return float(np.abs(patches - others).max())
 
 
 def _patches(picture: Array) -> Array:

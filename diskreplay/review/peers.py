@@ -15,6 +15,7 @@ from diskreplay.schema.field import varies
 
 OUTLIER_RANGES = 5
 LEAST_RANGE_SHARE = 0.2
+SWITCH_LIMIT = 1.1  # A gripper that seldom closes goes from one of -1, 0 and 1 to another.
 SHORT_SHARE = 0.25
 DUPLICATE_STEPS = 5
 
@@ -50,7 +51,8 @@ class Ranges:
         widths = np.fmax(high - low, LEAST_RANGE_SHARE * np.fmax.reduce(high - low))
         with np.errstate(all="ignore"):
             excess = np.maximum(low - values, values - high) / np.where(widths > 0, widths, np.nan)
-        return np.fmax(excess, 0)
+        is_switched = (high - low < widths) & (np.abs(values) <= SWITCH_LIMIT)
+        return np.where(is_switched, 0, np.fmax(excess, 0))
 
 
 def _usual(ends: Array) -> tuple[Array, Array]:

@@ -22,7 +22,7 @@ def problems_of(source: Any, episode_id: int) -> list[Problem]:
     """Those of one episode of a buffer or a view, by step. Raises `KeyError` if it is gone."""
     episode = source.episodes.get(episode_id, fields=[])
     alone = narrow(source, Subset(None, np.array([episode_id], np.int64), ()), seed=0)
-    take = Take(source, episode, Roles(source.schema), facts_of(alone))
+    take = Take(source, episode, Roles(source), facts_of(alone))
     found = own_problems(take, store_of(source).interrupted_episodes())
     return sorted(found, key=lambda problem: problem.step)
 

@@ -25,7 +25,7 @@ class Survey:
     """
 
     def __init__(self, scan: Scan, reader: Any) -> None:
-        self._scan, self._reader, self._roles = scan, reader, Roles(reader.schema)
+        self._scan, self._reader, self._roles = scan, reader, Roles(reader)
 
     def problems(self, records: Array, progress: Callable[[int, int], None]) -> list[Problem]:
         """By episode and step. What a writer removes meanwhile is left out."""

@@ -1,7 +1,7 @@
 """One episode, read in pieces of bounded size, and the parts that its fields play."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
 
@@ -19,6 +19,7 @@ from diskreplay.schema.nesting import is_under
 PIECE_BYTES = 2**24
 _RAGGED_STEPS = 256  # Their size is not known beforehand.
 _LEAST_SIDE = 16
+_SAMPLED_EPISODES = 16
 _MOST_ELEMENTS = 1024
 _CLOCK = re.compile(r"(.*[/_.])?(timestamps?|time|stamp)(_[mun]?s)?", re.IGNORECASE)
 _STATE = re.compile(r"state|qpos|joint|proprio|pos", re.IGNORECASE)
@@ -33,8 +34,9 @@ class Roles:
         motion: the signal that best shows whether the robot moves.
     """
 
-    def __init__(self, fields: Mapping[str, Field]) -> None:
-        self.fields = fields
+    def __init__(self, source: Any) -> None:
+        fields: dict[str, Field] = source.schema
+        self.fields, self._source, self._placeholders = fields, source, dict[str, bool]()
         own = {n: f for n, f in fields.items() if not varies(f) and not is_under(n, "next_obs")}
         own = {name: field for name, field in own.items() if prod(field.shape)}
         self.cameras = [name for name, field in own.items() if _is_camera(field)]
@@ -42,6 +44,17 @@ class Roles:
         others = [name for name in own if name not in self.cameras + self.clocks]
         self.signals = [name for name in others if _is_signal(name, own[name])]
         self.motion = max(self.signals, key=self._telling, default=None)
+
+    def is_placeholder(self, camera: str) -> bool:
+        """Whether a sample of episodes all begin with zeros, as for a camera that a rig lacks."""
+        if camera not in self._placeholders:
+            episodes = self._source.episodes
+            ids = episodes.ids()
+            sample = ids[:: -(-len(ids) // _SAMPLED_EPISODES)].tolist()
+            firsts = (episodes.get(each, fields=[]).ids[:1] for each in sample)
+            is_lit = (self._source.get(first, fields=[camera])[camera].any() for first in firsts)
+            self._placeholders[camera] = len(sample) > 1 and not any(is_lit)
+        return self._placeholders[camera]
 
     def _telling(self, name: str) -> tuple[int, ...]:
         is_observed, is_state = not name.startswith("action"), bool(_STATE.search(name))
