@@ -14,10 +14,12 @@ from diskreplay.review.take import Take
 
 FROZEN_SECONDS = 0.25
 FROZEN_STEPS = 5
-MOVING_SHARE = 0.02
+MOVING_SHARE = 0.05
+MOVING_SHARE_BEFORE_LEAP = 0.01  # A picture that catches up at once is evidence in itself.
 # A video codec gives a repeated picture a little new noise, and more at each key frame.
 QUIET_LEVELS = 2.5
 KEY_FRAME_LEVELS = 16
+LEAP_LEVELS = 24
 _DRIFT_JUMPS = 1.5
 _QUIET_SHARE = 0.25
 _PATCH = 4
@@ -28,9 +30,11 @@ def frozen(take: Take) -> Iterator[Problem]:
     if (motion := take.roles.motion) is None or not take.roles.cameras:
         return
     least = take.steps_in(FROZEN_SECONDS, FROZEN_STEPS)
-    far = max(MOVING_SHARE * reach(take, motion), LEAST_TOLERANCE)
+    widest = reach(take, motion)
     for name in take.roles.cameras:
-        for start, stop in _stills(take, name):
+        for start, stop, leap in _stills(take, name):
+            share = MOVING_SHARE_BEFORE_LEAP if leap > LEAP_LEVELS else MOVING_SHARE
+            far = max(share * widest, LEAST_TOLERANCE)
             lag = min((stop - start) // 5, least)  # A camera may see a movement late, or early.
             if stop - start < least or _travel(take, motion, start + lag, stop - lag) <= far:
                 continue
@@ -45,29 +49,30 @@ class _Still:
 
     def __init__(self, step: int, patches: Array, entry: float) -> None:
         self._start, self._stop, self._first, self._entry = step, step + 1, patches, entry
-        self._jumps, self._quiet_jumps, self._noise = 0, 0, QUIET_LEVELS
+        self._jumps, self._quiet_jumps, self._largest = 0, 0, 0.0
 
     def takes(self, patches: Array, jump: float) -> bool:
         """Add the next picture, which is `jump` from the last, if it is the same again."""
-        noise = min(max(self._noise, _DRIFT_JUMPS * jump), KEY_FRAME_LEVELS)
+        largest = max(self._largest, jump)
+        noise = min(max(QUIET_LEVELS, _DRIFT_JUMPS * largest), KEY_FRAME_LEVELS)
         is_quiet = jump <= QUIET_LEVELS
         if not (is_quiet or self._jumps) or _distance(patches, self._first) > noise:
             return False
         self._jumps, self._quiet_jumps = self._jumps + 1, self._quiet_jumps + is_quiet
-        self._noise = noise
+        self._largest = largest
         self._stop = self._start + self._jumps + 1 if is_quiet else self._stop
         return True
 
     def span(self) -> tuple[int, int]:
-        """The picture before is a part if it differs no more than the others do."""
+        """The picture before is a part if it differs about as much as the others do."""
         if self._quiet_jumps < _QUIET_SHARE * self._jumps:
             return self._start, self._start
-        start = self._start - (QUIET_LEVELS < self._entry <= self._noise / _DRIFT_JUMPS)
+        start = self._start - (QUIET_LEVELS < self._entry <= 2 * self._largest)
         return start, self._stop
 
 
-def _stills(take: Take, name: str) -> Iterator[tuple[int, int]]:
-    """The start and stop of each stretch of steps that have one picture."""
+def _stills(take: Take, name: str) -> Iterator[tuple[int, int, float]]:
+    """The start and stop of each stretch that has one picture, and the jump that ends it."""
     pictures = map(_patches, chain.from_iterable(take.pieces(name)))
     is_exact = take.roles.fields[name].dtype != np.uint8  # No video holds these.
     last = next(pictures)
@@ -76,9 +81,9 @@ def _stills(take: Take, name: str) -> Iterator[tuple[int, int]]:
         jump, last = _distance(patches, last), patches
         jump = inf if is_exact and jump else jump
         if jump == inf or not still.takes(patches, jump):
-            yield still.span()
+            yield *still.span(), jump
             still = _Still(step, patches, jump)
-    yield still.span()
+    yield *still.span(), 0
 
 
 def _distance(patches: Array, others: Array) -> float:
