@@ -66,6 +66,7 @@ class Api:
             "steps": lambda query: self._playback(query).step_ids(query.whole("start", "0")),
             "not_finite": lambda query: self._playback(query).not_finite(),
             "labels": lambda query: marks.labels_of(self._playback(query).timeline),
+            "problems": lambda query: marks.problems_in(self._playback(query).timeline),
             "frames": lambda query: self._playback(query).frames(*_place(query)),
             "texts": lambda query: self._playback(query).texts(*_place(query)),
             "values": lambda query: self._playback(query).values(

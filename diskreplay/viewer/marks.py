@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.review import problems_of
 from diskreplay.schema.field import Field, is_text
 from diskreplay.viewer.labels import cut
 from diskreplay.viewer.numbers import Report
@@ -18,6 +19,16 @@ def labels_of(timeline: Timeline) -> list[Report]:
     """A lane for each field of labels, with a mark for each run of steps that share one."""
     names = [name for name, field in timeline.schema.items() if _holds_labels(name, field)]
     return [_lane(name, _runs(timeline, name)) for name in names]
+
+
+def problems_in(timeline: Timeline) -> list[Report]:
+    """A lane for each kind of problem that `check` finds, in each field."""
+    lanes: dict[tuple[str, str | None], list[Report]] = {}
+    for problem in problems_of(timeline.reader, timeline.episode.id):
+        text = f"{problem.field}: {problem.detail}" if problem.field else problem.detail
+        mark = {"start": problem.step, "stop": problem.stop, "text": text}
+        lanes.setdefault((problem.kind, problem.field), []).append(mark)
+    return [_lane(kind, marks) for (kind, _), marks in lanes.items()]
 
 
 def _lane(name: str, marks: list[Report]) -> Report:

@@ -9,6 +9,7 @@ import pytest
 
 import diskreplay as dr
 from diskreplay.viewer import Viewer
+from tests.s3 import moto_server  # noqa: F401
 from tests.support import fingerprint
 from tests.viewer.client import ask, command, request
 
@@ -162,3 +163,23 @@ def test_a_label_that_cannot_be_saved_does_not_land_later(serve, store, monkeypa
     answer = post(viewer.url, "label", 500, **STEPS, field="subtask", text="grasp")
     viewer.close()
     assert "No space" in answer["error"] and contents(store) == before
+
+
+def test_a_bucket_is_edited_and_the_edit_undone(serve, moto_server):  # noqa: F811
+    options = {"storage_options": moto_server.options}
+    raw = contents(store := takes(moto_server.new_url(), **options), **options)
+    viewer = serve(store, edit=True, **options)
+    post(viewer.url, "trim", **STEPS)
+    assert contents(store, **options)[0][2]["action"] == [2, 3, 4, 5]
+    post(viewer.url, "undo")
+    assert contents(store, **options) == raw
+
+
+def test_tags_tasks_and_labels_are_cleared(serve, store):
+    url = serve(store, edit=True).url
+    for name, text in [("tag", "day=2"), ("task", "pour"), ("tag", "day=null"), ("task", "")]:
+        post(url, name, episode=0, text=text)
+    post(url, "label", **STEPS, field="stage", text="lift")
+    post(url, "label", **STEPS | {"start": 4}, field="stage", text="")
+    metadata, _, steps = contents(store)[0]
+    assert not metadata and steps["stage"] == [""] * 2 + ["lift"] * 2 + [""] * 6

@@ -156,3 +156,18 @@ def test_labels_and_tags_are_text(page, serve, store):
     expect_saved(page, f"tag episode 9 with note={markup}")
     expect(page.locator("#tags")).to_have_text(f"note={markup}")
     expect(page.locator("main img")).to_have_count(0)
+
+
+def test_problems_are_marked_at_their_steps(page, serve, tmp_path):
+    spoilt = take(1)
+    spoilt["obs"][7:10] = np.nan
+    page.goto(serve(write(tmp_path / "takes", take(0), spoilt)).url)
+    expect_span(marks(page, "nan"), 7, 10)
+    for go in (marks(page, "nan").click, lambda: press(page, "m")):
+        press(page, "Home")
+        expect(page.locator("#player")).to_have_attribute("data-step", "0")
+        go()
+        expect(page.locator("#player")).to_have_attribute("data-step", "7")
+    press(page, "j")
+    expect_episode(page, 0)
+    expect(marks(page, "nan")).to_have_count(0)

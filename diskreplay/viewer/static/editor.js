@@ -64,12 +64,13 @@ class Editor {
     const bad = action("Bad", "b", () => this.#mark(false));
     const trim = action("Trim", "x", () => this.#trim());
     this.#controls.append(
-      row(row(this.#field, this.#label), row(this.#ended, trim)),
       row(good, bad, this.#undoButton, row(this.#tag, this.#task)),
+      row(row(this.#field, this.#label), row(this.#ended, trim)),
       this.#edits.outcome,
     );
-    timeline.append(this.#range.element);
-    timeline.after(this.#controls);
+    // Above the lanes, which come and go, so that nothing moves from under the pointer.
+    timeline.prepend(this.#range.element);
+    timeline.before(this.#controls);
   }
 
   #addKeys() {

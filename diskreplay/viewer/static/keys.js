@@ -1,6 +1,7 @@
 // The keyboard shortcuts. A key that is not one of them, or that a control needs, is left alone.
 
 import { byId } from "./common.js";
+import { visitNextMark } from "./marks.js";
 import { player } from "./player.js";
 import { table } from "./table.js";
 
@@ -22,6 +23,7 @@ export const KEYS = {
   "/": () => byId("go-to").focus(),
   f: () => byId("where").focus(),
   s: () => byId("step-number").select(),
+  m: visitNextMark,
   "?": () => byId("keys").showModal(),
 };
 

@@ -4,6 +4,7 @@ import { ask, button, byId, count, isSame, make, serially } from "./common.js";
 import { player } from "./player.js";
 
 const COLOURS = 7;
+const CHECK_AFTER_MS = 300;
 
 const [labels, problems] = [make("div", "lanes"), make("div", "lanes problems")];
 export const timeline = Object.assign(make("div", "", labels, problems), { id: "timeline" });
@@ -45,8 +46,17 @@ function mark({ start, stop, text }) {
   const steps = stop - start > 1 ? `steps ${start} to ${stop - 1}` : `step ${start}`;
   const element = button("mark", text, () => player.seek(start), `${text}: ${steps}`);
   element.title = element.ariaLabel;
+  element.tabIndex = -1; // There may be hundreds, so a key of their own leads to them.
   element.style.setProperty("--colour", colourOf(text));
   return place(element, start, stop);
+}
+
+export function visitNextMark() {
+  const startOf = (element) => Number(element.style.getPropertyValue("--start"));
+  const all = [...timeline.querySelectorAll(".mark")].sort((a, b) => startOf(a) - startOf(b));
+  const next = all.find((element) => startOf(element) > player.step) ?? all[0];
+  next?.focus();
+  next?.click();
 }
 
 function laneOf({ name, marks, more }) {
@@ -71,8 +81,9 @@ async function load(route, box) {
 }
 
 const loadLabels = serially(() => episode && load("labels", labels));
-// This may take seconds, so episodes that the reader has already left are skipped.
+// This may take seconds, so it lets the first pictures go ahead, and skips episodes already left.
 const loadProblems = serially(async () => {
+  await new Promise((resolve) => setTimeout(resolve, CHECK_AFTER_MS));
   const isDue = episode && episode.key !== checked && episode.ended !== "open";
   if (isDue) checked = await load("problems", problems);
 });
@@ -86,6 +97,7 @@ addEventListener("episode", ({ detail }) => {
   timeline.hidden = !episode;
   timeline.style.setProperty("--length", episode?.length ?? 1);
   loadLabels();
+  loadProblems();
 });
 addEventListener("step", ({ detail }) => timeline.style.setProperty("--step", detail));
 byId("controls").after(timeline);
