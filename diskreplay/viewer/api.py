@@ -1,5 +1,6 @@
 """The questions that the page may ask. All of them only read."""
 
+import math
 import re
 import threading
 from contextlib import suppress
@@ -67,7 +68,7 @@ class Api:
             "not_finite": lambda query: self._playback(query).not_finite(),
             "labels": lambda query: marks.labels_of(self._playback(query).timeline),
             "problems": lambda query: marks.problems_in(self._playback(query).timeline),
-            "frames": lambda query: self._playback(query).frames(*_place(query)),
+            "frames": lambda query: self._playback(query).frames(*_place(query), _range(query)),
             "texts": lambda query: self._playback(query).texts(*_place(query)),
             "values": lambda query: self._playback(query).values(
                 *_place(query), query.whole("line", "0")
@@ -85,7 +86,8 @@ class Api:
 
     def _charts(self, query: Query) -> Report:
         listing = self._watcher.listing
-        return charts(listing.table, self._rows(listing, query, "episode", descending=False))
+        rows = self._rows(listing, query, "episode", descending=False)
+        return charts(listing.table, rows) | {"digits": listing.digits}
 
     def _episodes(self, query: Query) -> Report:
         limit = query.whole("limit", "50")
@@ -149,6 +151,16 @@ class Api:
 
 def _place(query: Query) -> tuple[str, int]:
     return query.text("field"), query.whole("start", "0")
+
+
+def _range(query: Query) -> tuple[float, float] | None:
+    if "range" not in query:
+        return None
+    with suppress(ValueError):
+        low, high = map(float, query.text("range").split(" to "))
+        if low != high and math.isfinite(high - low):
+            return low, high
+    raise UsageError(f"a range is written as '0 to 5000', not {query.text('range')!r:.40}")
 
 
 def _whole(name: str, text: str) -> int:

@@ -1,6 +1,7 @@
 """The episodes at one moment, as a sorted table."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from diskreplay import checks
 from diskreplay.batch import Array
 from diskreplay.multi.discovery import natural_order
 from diskreplay.viewer.labels import reference, tags_of
-from diskreplay.viewer.numbers import Report, shown
+from diskreplay.viewer.numbers import Report, shown, telling_digits
 from diskreplay.viewer.tracker import NO_EPISODES
 
 _SORTS = ("id", "episode", "return", "length", "ended", "stream", "store")
@@ -41,6 +42,11 @@ class Listing:
         }
         self._is_set = is_set
         self._orders: dict[tuple[str, bool], Array] = {}
+
+    @cached_property
+    def digits(self) -> int:
+        """Enough to tell the returns apart."""
+        return telling_digits(self.table["return"])
 
     def totals(self) -> Report:
         lengths, is_finished = self.table["length"], self.table["is_finished"]
@@ -90,7 +96,7 @@ class Listing:
             "id": str(cells["id"]),
             "episode": int(cells["episode"]),
             "ref": reference(cells["store"], cells["episode"]),
-            "return": shown(cells["return"]) if cells["is_known"] else None,
+            "return": shown(cells["return"], self.digits) if cells["is_known"] else None,
             "length": int(cells["length"]),
             "ended": cells["ended"],
             "stream": str(cells["stream"]),

@@ -13,6 +13,7 @@ from diskreplay.viewer import sources
 
 _MAX_CHANNELS = 16
 _PROBED_FRAMES = 8
+_PROBED_VALUES = 2**18
 
 
 class Geometry(NamedTuple):
@@ -78,11 +79,7 @@ class Camera:
         frames = _channels_last(sources.read(source, name, chosen), geometry)
         channels, channel_note = _channels_to_show(frames)
         low, high = _range_of(frames[..., channels])
-        notes = [
-            f"last of {field.shape[0]} frames" if geometry.stacked else "",
-            channel_note,
-            "" if (low, high) == (0, 255) else f"{low:.3g} to {high:.3g}",
-        ]
+        notes = [f"last of {field.shape[0]} frames" if geometry.stacked else "", channel_note]
         return cls(name, geometry, channels, low, high, ", ".join(filter(None, notes)))
 
     @property
@@ -124,13 +121,31 @@ def _channels_to_show(frames: Array) -> tuple[slice, str]:
 
 
 def _range_of(frames: Array) -> tuple[float, float]:
-    finite = frames[np.isfinite(frames)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     if frames.dtype == np.uint8:
-        holds_codes = max(frames.shape[1:3]) <= 32 and 0 < high < 16  # As MiniGrid's cells do.
-        return (0, high) if holds_codes else (0, 255)
+        may_be_mask = frames.shape[-1] == 1 and np.ptp(frames, axis=(1, 2)).any()
+        may_be_grid = max(frames.shape[1:3]) <= 32  # As MiniGrid's cells are.
+        high = _usual_extent(frames)[1] if may_be_mask or may_be_grid else 255
+        return (0, high) if 0 < high < 16 else (0, 255)
+    low, high = _usual_extent(frames)
     if low >= -1 and high <= 1:
         return (0, 1) if low >= 0 else (-1, 1)
     if low >= 0 and 32 <= high <= 255:
         return 0, 255
     return (low, high) if low < high else (min(low, 0), max(high, 0))
+
+
+def _usual_extent(frames: Array) -> tuple[float, float]:
+    """The lowest and the highest value, outliers aside."""
+    is_whole = frames.dtype.kind in "iu"
+    # Sensors and masks give their type's highest value where they have nothing to say.
+    values = frames[frames != np.iinfo(frames.dtype).max if is_whole else np.isfinite(frames)]
+    if not values.any():
+        return 0, float(frames.max()) if is_whole else 0
+    low, high = float(values.min()), float(values.max())
+    if is_whole and high - low < 256:  # A rare code is no outlier.
+        return low, high
+    sample = values[:: 1 + len(values) // _PROBED_VALUES].astype(np.float64)
+    first, last = np.percentile(sample, [2, 98], method="nearest")
+    if room := last / 2 - first / 2:
+        values = values[(values >= first - room) & (values <= last + room)]
+    return float(values.min()), float(values.max())

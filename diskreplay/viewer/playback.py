@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from diskreplay.schema.field import Field, is_lossy, is_text, item_bytes, varies
 from diskreplay.store.tags import dataset_metadata
 from diskreplay.view import store_of
 from diskreplay.viewer import labels, plots, sources
-from diskreplay.viewer.numbers import Report, shown
+from diskreplay.viewer.numbers import Report
 from diskreplay.viewer.pictures import Camera, geometry_of, is_camera, repeats_obs
 from diskreplay.viewer.timeline import Timeline
 from diskreplay.viewer.tracker import Tracker
@@ -23,6 +24,7 @@ _LEAST_VIDEO_STEPS = 8  # Reading one frame decodes those before it in its group
 _MAX_SIDE = 1024
 _MAX_SWITCHED_LINES = 4096
 _MAX_SEARCHED_BYTES = 2**26
+_UID_DIGITS = 8
 _FIRST = ("reward", "action", "obs")
 _FLAGS = ("terminated", "truncated")
 
@@ -36,6 +38,7 @@ class Playback:
         self._facts = store_of(store.reader).run(
             lambda state: Facts(dataset_metadata(state), [state.metadata_of(episode_id)].copy)
         )
+        self._uid = store_of(store.reader).run(lambda state: state.uid[:_UID_DIGITS])
         self._cameras: dict[str, Camera] = {}
         self.ref = labels.reference(store.name, episode_id)
         self.key = f"{self.ref}:{with_final:d}:{self._ids[0]}:{len(self._ids)}"
@@ -46,6 +49,7 @@ class Playback:
         return {
             "episode": episode.id,
             "ref": self.ref,
+            "uid": self._uid,
             "key": self.key,
             "length": len(self._ids),
             "ended": episode.ended,
@@ -59,8 +63,11 @@ class Playback:
     def step_ids(self, start: int) -> list[int]:
         return self._ids[start : start + _BLOCK_STEPS["plot"]].tolist()
 
-    def frames(self, name: str, start: int) -> bytes:
+    def frames(self, name: str, start: int, limits: tuple[float, float] | None) -> bytes:
+        """`limits` are the values to draw black and white, if not the camera's own."""
         values, camera = self._block(name, "camera", start), self._camera(name)
+        if limits:
+            camera = replace(camera, low=limits[0], high=limits[1])
         return camera.pictures(values)[:, :: _stride(camera), :: _stride(camera)].tobytes()
 
     def texts(self, name: str, start: int) -> list[str]:
@@ -69,8 +76,10 @@ class Playback:
 
     def values(self, name: str, start: int, line: int) -> list[list[str]]:
         """A plot's exact values in a block of steps, from one line on."""
-        steps = plots.lines_of(self._block(name, "plot", start), line)
-        return [[shown(value) for value in step] for step in steps.tolist()]
+        stop = start + _block_steps(self._field(name, "plot"), "plot")
+        earlier = min(self.timeline.span(name, start, stop).start, 1)  # To compare the first with.
+        lines = plots.lines_of(self.timeline.read(name, start - earlier, stop), line)
+        return plots.readouts(lines)[earlier:]
 
     def series(self, name: str, start: int, stop: int, line: int) -> Report:
         names = self._line_names(name, line)
@@ -114,6 +123,8 @@ class Playback:
             camera = self._camera(name)
             height, width = (-(-side // _stride(camera)) for side in camera.geometry[:2])
             panel |= {"height": height, "width": width, "depth": camera.depth, "note": camera.note}
+            is_photograph = field.dtype == np.uint8 and camera.depth == 3 and camera.high == 255
+            panel["range"] = None if is_photograph else [camera.low, camera.high]
         return panel
 
     def _line_names(self, name: str, first: int) -> list[str]:

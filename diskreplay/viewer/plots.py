@@ -6,7 +6,8 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.viewer.numbers import Report, bucket_starts, plottable
+from diskreplay.viewer.numbers import Report, bucket_starts, plottable, shown, telling_digits
+from diskreplay.viewer.pictures import is_camera
 from diskreplay.viewer.timeline import Timeline
 
 LINES = 8  # In one plot. The player pages through a field that has more.
@@ -20,6 +21,12 @@ def lines_of(values: Array, first: int) -> Array:
     if first >= flat.shape[1]:
         raise UsageError(f"the field has {flat.shape[1]} values a step, none from {first} on")
     return flat[:, first : first + LINES]
+
+
+def readouts(lines: Array) -> list[list[str]]:
+    """Each step's values as text, with the digits that tell it from the next step."""
+    digits = [telling_digits(line) for line in lines.T]
+    return [list(map(shown, step, digits)) for step in lines.tolist()]
 
 
 def series(timeline: Timeline, name: str, rows: range, line: int) -> Report:
@@ -48,19 +55,47 @@ def series(timeline: Timeline, name: str, rows: range, line: int) -> Report:
 
 
 def not_finite(timeline: Timeline, name: str) -> Report:
-    """How many values are NaN or infinite, the steps that hold any, and the first line in each.
+    """The `count` of NaN and infinities, and the steps that hold any, which are `marked`.
 
-    Of very many steps, the first in each stretch of the episode stands for the others.
+    `steps` and `lines` say where each run of them begins.
     """
-    length = timeline.length(name)
-    counts, lines = np.zeros((2, length), np.int64)
+    length, is_picture = timeline.length(name), is_camera(timeline.schema[name])
+    counts, starts = np.zeros(length, np.int64), []
+    before: Array = np.zeros(1, np.int8)
     for start, values in timeline.pieces(name, range(length)):
         rows = slice(start, start + len(values))
-        if values.dtype == object:  # Ragged.
-            counts[rows] = [np.count_nonzero(~np.isfinite(value)) for value in values]
-        elif (is_odd := ~np.isfinite(values).reshape(len(values), -1)).any():
-            counts[rows], lines[rows] = is_odd.sum(axis=1), is_odd.argmax(axis=1)
-    steps = np.flatnonzero(counts)
-    if len(steps) > _MAX_MARKS:
-        steps = steps[np.unique(steps * _MAX_MARKS // length, return_index=True)[1]]
-    return {"count": int(counts.sum()), "steps": steps.tolist(), "lines": lines[steps].tolist()}
+        counts[rows] = _count_odd(values)
+        has_lines = counts[rows].any() and not is_picture and values.dtype != object
+        kinds = _kinds(values) if has_lines else np.sign(counts[rows, None]).astype(np.int8)
+        places, before = _run_starts(kinds, before) + np.array([start, 0]), kinds[-1]
+        starts.append(places[_spread(places[:, 0], length)])
+    places, marked = np.concatenate(starts), np.flatnonzero(counts)
+    steps, lines = places[_spread(places[:, 0], length)].T.tolist()
+    marked = marked[_spread(marked, length)]
+    return {"count": int(counts.sum()), "marked": marked.tolist(), "steps": steps, "lines": lines}
+
+
+def _count_odd(values: Array) -> Array:
+    if values.dtype == object:  # Ragged.
+        return np.array([np.count_nonzero(~np.isfinite(value)) for value in values])
+    is_odd = ~np.isfinite(values).reshape(len(values), -1)
+    return is_odd.sum(axis=1) if is_odd.any() else np.zeros(len(values), np.int64)
+
+
+def _kinds(values: Array) -> Array:
+    """`[steps, lines]`: 0 for a finite value, 1 for NaN and 2 for an infinity."""
+    flat = values.reshape(len(values), -1)
+    return np.where(np.isinf(flat), np.int8(2), np.isnan(flat))
+
+
+def _run_starts(kinds: Array, before: Array) -> Array:
+    """Rows of a step and a line. Neighbouring lines that go wrong together are one run."""
+    new = kinds * (kinds != np.vstack([np.resize(before, kinds.shape[1]), kinds[:-1]]))
+    return np.argwhere((new > 0) & (np.diff(new, prepend=np.int8(0)) != 0))
+
+
+def _spread(steps: Array, length: int) -> Array:
+    """Which to keep. Of very many steps, the first in each stretch stands for the others."""
+    if len(steps) <= _MAX_MARKS:
+        return np.arange(len(steps))
+    return np.unique(steps * _MAX_MARKS // length, return_index=True)[1]

@@ -1,16 +1,16 @@
 """Each episode's return, kept up to date by reading only the episodes that changed."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import CorruptionError, Error
+from diskreplay.errors import CorruptionError
 from diskreplay.schema.field import Field, varies
+from diskreplay.store.state import State
+from diskreplay.view import store_of
 from diskreplay.viewer import sources
-
-_RECHECKED = 8
 
 
 def has_returns(schema: Mapping[str, Field]) -> bool:
@@ -32,6 +32,21 @@ def sum_rewards(source: Any, episode_ids: Array) -> Array:
     return totals
 
 
+class _Version(NamedTuple):
+    lineage: tuple[str, int] = ("", 0)
+    session: str = ""
+    edits: int = 0
+
+    @classmethod
+    def of(cls, state: State) -> Self:
+        return cls((state.uid, state.lineage), state.session, state.edits)
+
+    def may_differ(self, other: Self, field: Field) -> bool:
+        """A field that is replaced changes both the session and the count of edits."""
+        is_edited = self.edits != other.edits and (field.mutable or self.session != other.session)
+        return is_edited or self.lineage != other.lineage
+
+
 class Returns:
     """`values` and `known` line up with the table last given to `follow`.
 
@@ -43,7 +58,7 @@ class Returns:
         self._source = source
         self._ids = self._lengths = np.zeros(0, np.int64)
         self._stale = self._open = self.known = np.zeros(0, bool)
-        self._recheck_from = 0
+        self._version = _Version()
         self.values = np.zeros(0)
         self._damage = ""
 
@@ -60,6 +75,7 @@ class Returns:
         """Keep the returns of the episodes that had ended, and have lost no step since."""
         ids, lengths, is_open = table["id"], table["length"], table["ended"] == "open"
         schema = self._source.schema
+        before, self._version = self._version, store_of(self._source).run(_Version.of)
         _, new, old = np.intersect1d(ids, self._ids, assume_unique=True, return_indices=True)
         values, known, stale = np.zeros(len(ids)), np.zeros(len(ids), bool), np.ones(len(ids), bool)
         values[new], known[new] = self.values[old], self.known[old]
@@ -69,7 +85,7 @@ class Returns:
         self.values, self.known, self._stale = values, known, stale
         if not has_returns(schema):
             stale[:] = known[:] = False
-        elif schema["reward"].mutable or not self._still_agree():
+        elif self._version.may_differ(before, schema["reward"]):
             stale[:] = True
 
     def catch_up(self) -> Iterator[None]:
@@ -89,17 +105,3 @@ class Returns:
             for half in np.array_split(rows, 2) if len(rows) > 1 else []:
                 self._read(half)
         self._stale[rows] = False
-
-    def _still_agree(self) -> bool:
-        """Read a few again. A store made anew at the same address repeats the ids of the old."""
-        settled = np.flatnonzero(self.known & ~self._stale)
-        if not len(settled):
-            return True
-        turn = settled.take(self._recheck_from + np.arange(_RECHECKED), mode="wrap")
-        self._recheck_from = (self._recheck_from + _RECHECKED) % len(settled)
-        rows = np.union1d(turn, settled[-_RECHECKED:])
-        try:
-            again = sum_rewards(self._source, self._ids[rows])
-        except (Error, OSError, KeyError):
-            return False
-        return np.allclose(again, self.values[rows], rtol=1e-9, atol=0, equal_nan=True)

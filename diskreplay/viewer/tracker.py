@@ -17,6 +17,7 @@ from diskreplay.viewer.labels import type_of
 from diskreplay.viewer.returns import Returns, has_returns
 
 _KEPT_FILTERS = 4
+_NAMED_EPISODES = 8
 # `id` is an episode's id in the whole set, and `episode` the one in its own store.
 NO_EPISODES: dict[str, Array] = {
     **dict.fromkeys(["id", "episode", "length"], np.zeros(0, np.int64)),
@@ -32,6 +33,15 @@ class Choice(NamedTuple):
     episodes: Array | None
     where: Conditions
 
+    def in_words(self) -> str:
+        """Nothing, if every episode is shown."""
+        parts = [f"{each.key}{each.operator}{each.text}" for each in self.where]
+        if self.episodes is not None:
+            ids = ", ".join(map(str, self.episodes[:_NAMED_EPISODES]))
+            rest = len(self.episodes) - _NAMED_EPISODES
+            parts.append(f"the ids {ids}" + (f" or {rest:,} others" if rest > 0 else ""))
+        return " and ".join(parts)
+
 
 class Tracker:
     """A failure stops nothing: it shows as `problem`, and the next refresh tries again.
@@ -42,7 +52,7 @@ class Tracker:
     """
 
     def __init__(self, reader: Any, name: str, number: int, choice: Choice) -> None:
-        self.reader, self.name, self.number, self._choice = reader, name, number, choice
+        self.reader, self.name, self.number, self.choice = reader, name, number, choice
         self.returns = Returns(reader)
         self.fields: dict[str, str] = {}
         self.has_returns = False
@@ -105,7 +115,7 @@ class Tracker:
         return view
 
     def _list_episodes(self) -> None:
-        where, chosen = self._choice.where, self._choice.episodes
+        where, chosen = self.choice.where, self.choice.episodes
         table = (self._view(where) if where else self.reader).episodes.table()
         # Many datasets mark no endings, so that all of their episodes count as cut.
         is_whole = (table["ended"] == "terminated") | (table["ended"] == "truncated")

@@ -88,6 +88,8 @@ class Watcher:
             "pending": sum(tracker.returns.pending for tracker in trackers),
             "has_returns": any(tracker.has_returns for tracker in trackers),
             "has_stores": stores.is_set,
+            "stores": list(stores.shown),
+            "limit": next((tracker.choice.in_words() for tracker in trackers), ""),
             "warnings": stores.warnings,
             "awaited": stores.awaited,
         }

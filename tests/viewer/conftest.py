@@ -40,9 +40,15 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, serve):
+def pixel_ratio():
+    return 1
+
+
+@pytest.fixture
+def page(browser, serve, pixel_ratio):
     """Fails the test on a script error, a breach of the policy, or a request to another host."""
-    page, faults = browser.new_page(viewport={"width": 1280, "height": 900}, has_touch=True), []
+    size, faults = {"width": 1280, "height": 900}, []
+    page = browser.new_page(viewport=size, device_scale_factor=pixel_ratio, has_touch=True)
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: HARMLESS.search(line.text) or faults.append(line.text))
     page.on("request", lambda r: urlsplit(r.url).hostname == "127.0.0.1" or faults.append(r.url))

@@ -57,7 +57,8 @@ def test_the_keyboard_alone_leads_from_the_header_to_the_player(page, serve, pat
     page.keyboard.type("4\n")
     expect_step(page, 4)
     tab_to("seek", "step-number", "step-id", "speed", "zoom-out", "zoom-in")
-    tab_to("Show obs/front as a plot", "Show obs/wrist as a plot", "tracks", "Previous values")
+    tab_to("Show obs/front as a plot", "Show obs/wrist as a plot", "Range of obs/wrist")
+    tab_to("tracks", "Previous values")
 
 
 def test_space_plays_after_a_click_on_a_button(page, serve, path):

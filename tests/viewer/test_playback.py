@@ -116,8 +116,8 @@ def test_nan_is_counted_in_every_kind_of_field(serve, path, monkeypatch):
     }
     _, fetch = open_episode(serve, path, steps, schema={"points": dr.Field((None,), float)})
     assert fetch("not_finite") == {
-        "wave": {"count": 1, "steps": [1], "lines": [0]},
-        "points": {"count": 2, "steps": [2], "lines": [0]},
+        "wave": {"count": 1, "marked": [1], "steps": [1], "lines": [0]},
+        "points": {"count": 2, "marked": [2], "steps": [2], "lines": [0]},
         "depth": None,
     }
 
@@ -126,7 +126,7 @@ def test_a_flood_of_nan_is_counted_in_full_and_hides_no_lone_one(serve, path):
     values = np.ones((20_000, 3))
     values[:9000], values[17_777, 2] = np.nan, np.nan
     found = open_episode(serve, path, {"obs": values})[1]("not_finite")["obs"]
-    assert found["count"] == 27_001 and len(found["steps"]) <= 2000
+    assert found["count"] == 27_001 and len(found["marked"]) <= 2000
     assert (found["steps"][-1], found["lines"][-1]) == (17_777, 2)
 
 

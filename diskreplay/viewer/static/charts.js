@@ -1,12 +1,18 @@
 // The return and the length of each ended episode, by id. A click opens the nearest one.
 
-import { ask, button, byId, count, counted, make, serially, setText, showIfAny } from "./common.js";
+import {
+  ask, button, byId, count, counted, make, serially, setChildren, showIfAny,
+} from "./common.js";
 import { FILTER, filter } from "./filter.js";
 import { Graph } from "./graph.js";
+import { storeColour, storeName } from "./names.js";
 import { player } from "./player.js";
 import { openRef, partsOf, watch } from "./view.js";
 
 const MEAN_REACH = 8;
+const MEAN = { width: 1.8 };
+const NO_DOTS = { x: [], y: [], ref: [], is_finished: [] };
+const BLANK = { x: [], low: [], mean: [], high: [], span: [0, -1], dots: NO_DOTS };
 
 let summary = null;
 
@@ -20,8 +26,11 @@ function movingMean(xs, values) {
   return [xs.filter((_, i) => values[i] !== null), means];
 }
 
-// As the server shows numbers: five digits, but never fewer than two decimals.
-const brief = (value) => Number(Math.abs(value) < 1e3 ? value.toPrecision(5) : value.toFixed(2));
+// As the server shows numbers: some digits, but never fewer than two decimals.
+function brief(value, digits) {
+  const isSmall = Math.abs(value) < 10 ** (digits - 2);
+  return Number(isSmall ? value.toPrecision(digits) : value.toFixed(2));
+}
 
 class Chart {
   #graph = new Graph("episode");
@@ -31,7 +40,9 @@ class Chart {
   #openRing = make("div", "ring open");
   #data = null;
   #caption = "";
+  #digits = 0;
   #hovered = null;
+  #pressed = null;
   #open = null;
 
   constructor(name, title, colour) {
@@ -40,20 +51,28 @@ class Chart {
     area.append(this.#hoverRing, this.#openRing);
     area.onpointermove = (event) => this.#hover(this.#nearest(event));
     area.onpointerleave = () => this.#hover(null);
-    area.onclick = (event) => {
-      const dot = this.#nearest(event);
-      if (dot) player.present(dot.ref);
-    };
+    // A click's position is rounded to whole pixels, so it may be nearer to another dot.
+    area.onpointerup = (event) => (this.#pressed = this.#hovered ?? this.#nearest(event));
+    area.onclick = () => this.#pressed && player.present(this.#pressed.ref);
     const header = make("header", "", make("h2", "", title), this.#note, this.#warning);
     this.element.append(header, area);
     this.#warning.hidden = this.#hoverRing.hidden = this.#openRing.hidden = true;
   }
 
   show(charts) {
-    const data = (this.#data = charts[this.name]);
     const { count: ended, unfinished: cut } = charts;
     const split = `${count(ended - cut)} finished, ${count(cut)} cut (not in the mean)`;
-    this.#caption = cut ? split : counted(ended, "ended episode");
+    this.#digits = charts.digits;
+    this.#draw(charts[this.name], cut ? split : counted(ended, "ended episode"));
+  }
+
+  fail(error) {
+    this.#hovered = null;
+    this.#draw(BLANK, `Not drawn: ${error.message}`);
+  }
+
+  #draw(data, caption) {
+    [this.#data, this.#caption] = [data, caption];
     const odd = data.not_finite?.count;
     showIfAny(this.#warning, odd ? `${count(odd)} NaN or infinite` : "");
     const [first, last] = data.span;
@@ -70,14 +89,23 @@ class Chart {
 
   #paint() {
     const [graph, { x, low, mean, high, dots, is_thinned, not_finite }] = [this.#graph, this.#data];
-    const only = (kind) => dots.y.map((y, i) => (dots.is_finished[i] === kind ? y : null));
+    const colours = dots.ref.map((ref, i) => (dots.is_finished[i] ? this.#colourOf(ref) : "muted"));
+    const isMixed = summary.stores.length > 1;
+    const hasOwnMeans = isMixed && !is_thinned;
     if (is_thinned) graph.band(x, low, high, this.colour, 0.15);
-    graph.dots(dots.x, only(true), this.colour, 0.45);
-    graph.dots(dots.x, only(false), "muted", 0.45);
-    graph.line(...movingMean(x, mean), this.colour, { width: 1.8 });
+    for (const colour of new Set(colours)) {
+      const ys = dots.y.map((y, i) => (colours[i] === colour ? y : null));
+      graph.dots(dots.x, ys, colour, isMixed ? 0.7 : 0.45);
+      if (hasOwnMeans && colour !== "muted") graph.line(...movingMean(dots.x, ys), colour, MEAN);
+    }
+    if (!hasOwnMeans) graph.line(...movingMean(x, mean), isMixed ? "text" : this.colour, MEAN);
     graph.marks(not_finite?.x ?? []);
     graph.place(this.#openRing, this.#open);
     this.#hover(this.#hovered);
+  }
+
+  #colourOf(ref) {
+    return summary.has_stores ? storeColour(partsOf(ref).store, summary.stores) : this.colour;
   }
 
   #nearest(event) {
@@ -89,8 +117,9 @@ class Chart {
   #hover(dot) {
     this.#hovered = dot;
     this.#graph.place(this.#hoverRing, dot);
-    const store = dot && summary.has_stores ? ` of ${partsOf(dot.ref).store}` : "";
-    setText(this.#note, dot ? `${brief(dot.y)} in episode ${dot.x}${store}` : this.#caption);
+    const text = dot ? `${brief(dot.y, this.#digits)} in episode ${dot.x}` : this.#caption;
+    const store = dot && summary.has_stores && storeName(partsOf(dot.ref).store, summary.stores);
+    setChildren(this.#note, ...(store ? [`${text} of `, store] : [make("span", "", text)]));
     this.#note.title = this.#note.textContent;
   }
 
@@ -103,9 +132,13 @@ class Chart {
 const charts = [new Chart("return", "Return", "line-0"), new Chart("length", "Length", "line-2")];
 
 const load = serially(async () => {
-  // The table says what is wrong with a filter.
-  const data = summary && (await ask("charts", filter()).catch(() => null));
-  for (const chart of data ? charts : []) chart.show(data);
+  if (!summary) return;
+  const answer = await ask("charts", filter()).catch((error) => error);
+  if (answer instanceof TypeError) return; // The header says that the viewer does not answer.
+  for (const chart of charts) {
+    if (answer instanceof Error) chart.fail(answer);
+    else chart.show(answer);
+  }
 });
 
 export function update(latest) {

@@ -1,7 +1,5 @@
 // Building elements and asking the server. Stored text only ever becomes text nodes.
 
-const NAME_TAIL = 10;
-
 export const byId = (id) => document.getElementById(id);
 export const count = (number) => number.toLocaleString("en-US");
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
@@ -28,22 +26,15 @@ export function onEnter(element, act) {
   });
 }
 
-// Gives way in the middle when it does not fit, since names tend to differ at their ends.
-export function longName(text) {
-  const letters = [...text];
-  const tail = letters.splice(-NAME_TAIL).join("");
-  const name = make("bdi", "long", make("span", "", letters.join("")), make("span", "", tail));
-  return Object.assign(name, { title: text });
-}
-
 // These leave the same content be, so that a selection, a click or the focus outlasts an update.
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
 export function setChildren(element, ...children) {
-  const text = children.map((child) => child.textContent ?? child).join("");
-  if (element.textContent !== text) element.replaceChildren(...children);
+  const [old, { childNodes: fresh }] = [element.childNodes, make("div", "", ...children)];
+  const isKept = (node, i) => node.isEqualNode(fresh[i]);
+  if (old.length !== fresh.length || ![...old].every(isKept)) element.replaceChildren(...fresh);
 }
 
 export function showIfAny(element, text) {

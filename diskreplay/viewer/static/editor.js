@@ -119,7 +119,7 @@ class Editor {
     this.#marking = this.#marking.then(async () => {
       const [ref, { episode }] = [openRef(), view];
       if (!this.#edits.isAllowed || !episode) return;
-      await table.move(1);
+      await table.move(1, ref);
       const saving = this.#edits.send("tag", { episode, text: `good=${isGood}` });
       saving.then((isSaved) => isSaved || openEpisode(ref));
     });

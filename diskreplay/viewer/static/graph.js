@@ -3,6 +3,7 @@
 import { clamp, count, make, showIfAny } from "./common.js";
 
 const LEFT = 58, RIGHT = 8, TOP = 8, BOTTOM = 20;
+const MARK_ROOM = 20;
 const graphs = new WeakMap();
 const resizing = new ResizeObserver((entries) => {
   for (const { target } of entries) graphs.get(target).redraw();
@@ -162,12 +163,15 @@ export class Graph {
     pen.fill();
   }
 
-  // Flags the places that hold a NaN or an infinity.
-  marks(xs) {
+  // Flags the places that hold a NaN or an infinity. Each of `starts` also gets a line down the
+  // plot, unless so many lines would hide it.
+  marks(xs, starts = xs) {
     const pen = this.#start("bad", 1);
-    for (const left of xs.filter((x) => this.#covers(x)).map((x) => this.#x(x))) {
+    const lefts = (all) => all.filter((x) => this.#covers(x)).map((x) => this.#x(x));
+    for (const left of lefts(xs)) pen.rect(left - 2.5, 0, 5, 5);
+    const lines = lefts(starts);
+    for (const left of lines.length * MARK_ROOM < this.#width ? lines : []) {
       pen.rect(left - 0.5, 0, 1, this.element.clientHeight - BOTTOM);
-      pen.rect(left - 2.5, 0, 5, 5);
     }
     pen.fill();
   }

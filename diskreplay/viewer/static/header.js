@@ -1,6 +1,7 @@
 // The top of the page: the totals, whether the page is up to date, and what is wrong.
 
-import { byId, count, longName, make, setChildren, setText, showIfAny } from "./common.js";
+import { byId, count, make, setChildren, setText, showIfAny } from "./common.js";
+import { longName } from "./names.js";
 
 const SILENT = "The viewer does not answer. This page goes on when it is back.";
 
@@ -14,6 +15,7 @@ export function show(summary) {
   const awaited = summary.awaited.map((why) => `Waiting for a store: ${why}.`);
   showIfAny(byId("warnings"), [...awaited, ...summary.warnings].join("\n"));
   setChildren(byId("title"), longName(summary.title));
+  showIfAny(byId("limit"), summary.limit && `This page shows only episodes with ${summary.limit}.`);
   document.title = `${summary.title} · diskreplay`;
   showTotals(summary);
 }

@@ -2,21 +2,34 @@
 // function that paints it, so that the player can paint them all at once.
 
 import { Answers } from "./answers.js";
-import { button, count, make, setText, showIfAny } from "./common.js";
+import { button, count, make, onEnter, setText, showIfAny } from "./common.js";
 import { Graph } from "./graph.js";
 import { change, view } from "./view.js";
 
 const isOf = (name) => (entry) => entry.slice(0, entry.lastIndexOf(":")) === name;
 
+// Some lists in the view hold a FIELD:VALUE for each field that is not shown in the usual way.
+const setting = (list, name) => view[list].find(isOf(name))?.split(":").at(-1);
+
+function set(list, name, value) {
+  const others = view[list].filter((entry) => !isOf(name)(entry));
+  change({ [list]: value ? [...others, `${name}:${value}`] : others });
+}
+
 // Turns a field's plot to the page that holds one of its lines.
 export function showLine({ name, page }, line) {
-  const others = view.line.filter((entry) => !isOf(name)(entry));
-  const first = line - (line % page);
-  change({ line: first ? [...others, `${name}:${first}`] : others });
+  set("line", name, line - (line % page));
+}
+
+// As the server takes a range, or null if the text is not one.
+function rangeIn(text) {
+  const ends = text.trim().split(/\s*to\s*|\s+/).map((end) => (end ? Number(end) : NaN));
+  const isRange = ends.length === 2 && ends.every(Number.isFinite) && ends[0] !== ends[1];
+  return isRange ? ends.join(" to ") : null;
 }
 
 class Panel {
-  marks = [];
+  odd = null;
 
   // `actions` has `seek(step)`, and `visitOdd(name)`, which goes to a field's next NaN.
   constructor(field, actions) {
@@ -32,7 +45,7 @@ class Panel {
 
   // `found` tells of the field's NaN and infinities, if it has any.
   flag(found) {
-    this.marks = found?.steps ?? [];
+    this.odd = found;
     showIfAny(this.warning, found ? `${count(found.count)} NaN or infinite` : "");
   }
 
@@ -64,7 +77,15 @@ class CameraPanel extends Panel {
     Object.assign(this.canvas, { width, height, role: "img", ariaLabel: name });
     this.image = new ImageData(width, height);
     this.note = make("span", "muted");
-    const caption = make("figcaption", "", ...this.heading("b"), this.note);
+    this.range = Object.assign(make("input", "range"), {
+      type: "text",
+      ariaLabel: `Range of ${name}`,
+      title: "The values that are black and white. Empty the box for the usual range.",
+      hidden: true,
+    });
+    this.range.oninput = () => this.range.setCustomValidity("");
+    onEnter(this.range, () => this.#takeRange());
+    const caption = make("figcaption", "", ...this.heading("b"), this.note, this.range);
     this.element = make("figure", "", this.canvas, caption);
     this.element.style.setProperty("--aspect", width / height);
   }
@@ -73,7 +94,8 @@ class CameraPanel extends Panel {
     const { width, height, depth, note } = this.field;
     const pen = this.canvas.getContext("2d");
     if (this.lacks(step)) return () => pen.clearRect(0, 0, width, height);
-    const [bytes, place] = await this.answers.block("frames", step);
+    const range = rangeIn(setting("range", this.field.name) ?? "");
+    const [bytes, place] = await this.answers.block("frames", step, range ? { range } : {});
     return () => {
       const pixels = this.image.data;
       const next = depth === 3 ? 1 : 0;
@@ -86,7 +108,23 @@ class CameraPanel extends Panel {
       }
       pen.putImageData(this.image, 0, 0);
       showIfAny(this.note, note);
+      this.#showRange(range);
     };
+  }
+
+  #showRange(chosen) {
+    const usual = this.field.range?.map((end) => Number(end.toPrecision(5))).join(" to ");
+    this.range.hidden = !(chosen ?? usual);
+    if (this.range !== document.activeElement) this.range.value = chosen ?? usual ?? "";
+  }
+
+  #takeRange() {
+    const range = rangeIn(this.range.value);
+    const isValid = range || !this.range.value.trim();
+    this.range.setCustomValidity(isValid ? "" : "Give two different numbers, as in 0 to 5000.");
+    if (!this.range.reportValidity()) return;
+    this.range.blur();
+    set("range", this.field.name, range);
   }
 }
 
@@ -156,7 +194,7 @@ class PlotPanel extends Panel {
   }
 
   #firstLine() {
-    const line = parseInt(view.line.find(isOf(this.field.name))?.split(":").at(-1), 10);
+    const line = parseInt(setting("line", this.field.name), 10);
     return line >= 0 && line < this.field.lines ? line : 0;
   }
 
@@ -178,7 +216,7 @@ class PlotPanel extends Panel {
     };
     const paint = () => {
       low.forEach(paintLine);
-      this.graph.marks(this.marks);
+      if (this.odd) this.graph.marks(this.odd.marked, this.odd.steps);
     };
     const columns = [...low, ...(high ?? [])];
     this.graph.show({ first: window.start, last: window.stop - 1, columns, paint });

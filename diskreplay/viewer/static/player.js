@@ -10,8 +10,21 @@ import { change, openEpisode, openRef, partsOf, record, view, watch } from "./vi
 
 const NARROWEST_WINDOW = 8;
 
+const OTHER_STORE = "This address was made for another store of the same name, so its episode " +
+  "and step may not be the ones that were meant.";
+
 const whole = (text) => (/^\d+$/.test(text) ? Number(text) : null);
 const announce = (name, detail) => dispatchEvent(new CustomEvent(name, { detail }));
+
+// A box that has the focus follows too, until the reader types in it.
+function showNumber(input, text) {
+  const hasFocus = input === document.activeElement;
+  if (hasFocus && input.value !== input.dataset.shown) return;
+  input.dataset.shown = text;
+  if (input.value === text) return;
+  input.value = text;
+  if (hasFocus) input.select();
+}
 
 class Player {
   step = 0;
@@ -35,11 +48,11 @@ class Player {
     byId("zoom-in").onclick = () => this.zoom(0.5);
     byId("zoom-out").onclick = () => this.zoom(2);
     byId("speed").onchange = ({ target }) => change({ speed: target.value });
-    this.#takeTyped(byId("step-number"), (step) => this.seek(step));
+    this.#takeTyped(byId("step-number"), (step) => this.#seekTyped(step));
     this.#takeTyped(byId("step-id"), (id) => change({ step_id: String(id), final: "" }));
-    watch(["store", "episode", "step_id", "step", "final"], () => this.#open());
+    watch(["store", "episode", "step_id", "step", "final", "uid"], () => this.#open());
     watch(["switch"], this.#load);
-    watch(["zoom", "line"], this.repaint);
+    watch(["zoom", "line", "range"], this.repaint);
     watch(["speed"], () => (byId("speed").value = view.speed));
     byId("speed").value = view.speed;
   }
@@ -49,7 +62,8 @@ class Player {
   }
 
   // The episode may have grown, lost its oldest steps, or had its values updated.
-  update() {
+  update({ limit } = {}) {
+    if (!this.#hasAsked) showNameAlone(limit ? "No episode matches" : "No episodes yet");
     this.#load();
   }
 
@@ -97,10 +111,17 @@ class Player {
     input.onblur = this.repaint;
     onEnter(input, () => {
       const number = whole(input.value.replace(/[\s,]/g, ""));
-      if (number === null) return;
+      const refusal = `“${input.value}” is not a step. Type a whole number, such as 0.`;
+      if (number === null) return showIfAny(byId("step-note"), refusal);
       go(number);
       byId("play").focus();
     });
+  }
+
+  #seekTyped(step) {
+    this.seek(step);
+    const nearest = `This episode has no step ${count(step)}, so this is its last one.`;
+    if (step > this.step) showIfAny(byId("step-note"), nearest);
   }
 
   #open() {
@@ -109,6 +130,8 @@ class Player {
     this.#openings += 1;
     [this.#episode, this.step, this.#recordedStep] = [null, 0, 0];
     showIfAny(byId("step-note"), "");
+    showIfAny(byId("store-note"), "");
+    byId("player").ariaBusy = Boolean(view.episode);
     this.#load();
   }
 
@@ -122,6 +145,8 @@ class Player {
     if (openings !== this.#openings) return;
     if (answer instanceof Error) return this.#close(answer);
     if (answer.ref !== openRef()) return change(partsOf(answer.ref));
+    if (view.uid && view.uid !== answer.uid) showIfAny(byId("store-note"), OTHER_STORE);
+    record({ uid: answer.uid });
     const { step: found = whole(step) ?? 0, has_step = true, ...episode } = answer;
     if (this.#playing && isSame(episode, this.#episode)) return;
     const nearest = `This episode has no step with id ${step_id}, so this is the nearest one.`;
@@ -152,6 +177,7 @@ class Player {
     this.#episode = null;
     this.onEpisode(null);
     announce("episode", null);
+    byId("player").ariaBusy = false;
     showNameAlone(`Episode ${view.episode}`);
     showIfAny(byId("player-problem"), `It cannot be shown: ${error.message}.`);
     showIfAny(byId("step-note"), "");
@@ -173,6 +199,7 @@ class Player {
       panels[i].element.style.visibility = paint ? "" : "hidden";
       paint?.();
     });
+    byId("player").ariaBusy = false;
     const error = [ids, ...results].find((result) => result.reason)?.reason;
     showIfAny(byId("player-problem"), error?.message ?? "");
     if (error) this.pause();
@@ -182,10 +209,8 @@ class Player {
 
   #showStep(step, id) {
     const isFinal = step > this.lastStep;
-    const typed = [[byId("step-number"), String(step)], [byId("step-id"), isFinal ? "" : id]];
-    for (const [input, text] of typed) {
-      if (input !== document.activeElement) input.value = text;
-    }
+    showNumber(byId("step-number"), String(step));
+    showNumber(byId("step-id"), isFinal ? "" : id);
     byId("step-number").style.setProperty("--digits", String(this.#rows).length);
     byId("step-id").style.setProperty("--digits", String(this.#episode.last_id).length);
     setText(byId("last-step"), `/ ${count(this.lastStep)}`);

@@ -16,6 +16,7 @@ export class Stage {
   #fields = [];
   #limit = PANELS_AT_FIRST;
   #odd = new Map();
+  #visited = {}; // The run of NaN that a button last led to.
 
   constructor(player) {
     this.#player = player;
@@ -23,7 +24,10 @@ export class Stage {
   }
 
   show(episode, signal) {
-    if (episode.ref !== this.#episode?.ref) this.#flag({});
+    if (episode.ref !== this.#episode?.ref) {
+      this.#flag({});
+      this.#visited = {};
+    }
     [this.#episode, this.#signal] = [episode, signal];
     this.#fields = KINDS.flatMap((kind) => episode.panels.filter((field) => field.kind === kind));
     this.#arrange();
@@ -85,7 +89,11 @@ export class Stage {
 
   async #visitOdd(name) {
     const { steps, lines } = this.#odd.get(name);
-    const next = Math.max(steps.findIndex((step) => step > this.#player.step), 0);
+    const { step } = this.#player;
+    const isThere = this.#visited.name === name && steps[this.#visited.run] === step;
+    const ahead = Math.max(steps.findIndex((start) => start >= step), 0);
+    const next = isThere ? (this.#visited.run + 1) % steps.length : ahead;
+    this.#visited = { name, run: next };
     const at = this.#fields.findIndex((field) => field.name === name);
     if (this.#fields[at].kind === "plot") showLine(this.#fields[at], lines[next]);
     this.#player.pause();

@@ -7,6 +7,7 @@ const WRITE_MS = 350; // Browsers limit how often the address may change.
 const DEFAULTS = {
   store: "",
   episode: "", // The store's own id. A lone store need not be named.
+  uid: "", // Tells the store from another of the same name.
   step_id: "",
   step: "", // A step's number. It gives way to the id, which eviction does not shift.
   final: "", // Set on the observation that follows the step.
@@ -15,9 +16,11 @@ const DEFAULTS = {
   ended: "",
   where: [],
   from: "", // The table's first row, or "top". By default, the open episode's page.
+  offset: "", // How many rows come before that one, in case it is deleted.
   speed: "30",
   zoom: "", // How many steps the plots cover.
   line: [], // FIELD:N, for each plot that starts at a later line.
+  range: [], // FIELD:LOW to HIGH, for each camera whose range the reader has set.
   switch: [], // Cameras that are plotted, and matrices that are drawn.
 };
 const listeners = [];
@@ -51,7 +54,7 @@ export function openEpisode(ref) {
   const isFirst = !view.episode;
   write();
   left.delete(entry);
-  const names = assign({ ...partsOf(ref), step_id: "", step: "", final: "", zoom: "" });
+  const names = assign({ ...partsOf(ref), uid: "", step_id: "", step: "", final: "", zoom: "" });
   entry = Math.random();
   history[isFirst ? "replaceState" : "pushState"](entry, "", address());
   tell(names, false);
