@@ -11,6 +11,7 @@ from diskreplay.codecs.lossy import channels_last
 from diskreplay.review.motion import LEAST_TOLERANCE, reach
 from diskreplay.review.problem import Problem
 from diskreplay.review.take import Take
+from diskreplay.schema.field import is_lossy
 
 FROZEN_SECONDS = 0.25
 FROZEN_STEPS = 5
@@ -20,6 +21,7 @@ MOVING_SHARE_BEFORE_LEAP = 0.01  # A picture that catches up at once is evidence
 QUIET_LEVELS = 2.5
 KEY_FRAME_LEVELS = 16
 LEAP_LEVELS = 24
+MASK_LEVELS = 32  # Up to here, bytes are taken for classes, in which any change counts.
 _DRIFT_JUMPS = 1.5
 _QUIET_SHARE = 0.25
 _PATCH = 4
@@ -74,12 +76,13 @@ class _Still:
 def _stills(take: Take, name: str) -> Iterator[tuple[int, int, float]]:
     """The start and stop of each stretch that has one picture, and the jump that ends it."""
     pictures = map(_patches, chain.from_iterable(take.pieces(name)))
-    is_exact = take.roles.fields[name].dtype != np.uint8  # No video holds these.
+    field = take.roles.fields[name]
     last = next(pictures)
     still = _Still(0, last, inf)
     for step, patches in enumerate(pictures, 1):
         jump, last = _distance(patches, last), patches
-        jump = inf if is_exact and jump else jump
+        is_mask = not is_lossy(field) and patches.max() <= MASK_LEVELS
+        jump = inf if jump and (is_mask or field.dtype != np.uint8) else jump  # These are no video.
         if jump == inf or not still.takes(patches, jump):
             yield *still.span(), jump
             still = _Still(step, patches, jump)

@@ -1,5 +1,6 @@
 """`diskreplay check` on made-up stores."""
 
+import json
 import shlex
 
 import numpy as np
@@ -176,3 +177,13 @@ def test_what_eviction_leaves_is_not_short(run, path):
 
 def test_an_empty_store_has_no_problems(run, path):
     assert found(run, write(path, [])) == []
+
+
+def test_a_mask_is_frozen_only_while_it_does_not_change(run, path):
+    t = np.arange(40)
+    masks = (np.arange(64) > np.where((t >= 20) & (t < 30), 20, t)[:, None, None]).astype(np.uint8)
+    steps = {"obs": {"state": np.float32(t)[:, None] * [1, 2], "mask": masks.repeat(64, 1)}}
+    with dr.open(path) as buffer:
+        buffer.add_episode(steps)
+    problems = json.loads(run("check", path, "--json").out)["problems"]
+    assert [(each["kind"], each["step"]) for each in problems] == [("frozen", 20)]
