@@ -1,4 +1,4 @@
-"""Draw the README's charts from the tables in docs/performance.md and docs/cameras.md."""
+"""Draw the README's charts from the tables in docs/performance.md."""
 
 import re
 
@@ -28,10 +28,10 @@ UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9, "MB": 1, "": 1}
 OURS, THEIRS = "#0b6e8a", "#b9bec4"
 
 
-def figures(page: str, rows: dict[str, str]) -> dict[str, dict[str, str]]:
+def figures(rows: dict[str, str]) -> dict[str, dict[str, str]]:
     """Each row's figures as printed, by its title and then by contestant."""
     found: dict[str, dict[str, str]] = {}
-    for line in (ROOT / "docs" / page).read_text().splitlines():
+    for line in (ROOT / "docs" / "performance.md").read_text().splitlines():
         cells = [cell.strip() for cell in line.split("|")[1:4]]
         if cells and cells[0] in rows and (peer := re.fullmatch(r"(\S+) (.*)", cells[2])):
             ours = {"diskreplay": cells[1].partition(", ")[0]}
@@ -61,5 +61,5 @@ def draw(name: str, works: dict[str, dict[str, str]], note: str) -> None:
 
 
 if __name__ == "__main__":
-    draw("speed.png", figures("performance.md", SPEED_ROWS), SPEED_NOTE)
-    draw("cameras.png", figures("cameras.md", CAMERA_ROWS), CAMERA_NOTE)
+    draw("speed.png", figures(SPEED_ROWS), SPEED_NOTE)
+    draw("cameras.png", figures(CAMERA_ROWS), CAMERA_NOTE)
