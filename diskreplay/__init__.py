@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from diskreplay import forks as _forks  # noqa: F401
+from diskreplay.base import forks as _forks  # noqa: F401
 from diskreplay.errors import (
     CorruptionError,
     Error,
@@ -18,10 +18,10 @@ if _TYPE_CHECKING:
     from diskreplay.batch import Batch, Episode
     from diskreplay.buffer import Buffer, open
     from diskreplay.codecs.settings import H264, Jpeg
-    from diskreplay.episodes import Episodes
     from diskreplay.multi.many import Many, open_many
     from diskreplay.multi.mix import Mix, mix
     from diskreplay.options import Epochs, Fifo, Prioritized, RateLimit, Reservoir, Sampler, Uniform
+    from diskreplay.reading.episodes import Episodes
     from diskreplay.schema.field import Field
     from diskreplay.server.client import Client, connect
     from diskreplay.server.server import Server
@@ -68,7 +68,7 @@ _HOMES = {
     "Buffer": "buffer",
     "Client": "server.client",
     "Episode": "batch",
-    "Episodes": "episodes",
+    "Episodes": "reading.episodes",
     "Epochs": "options",
     "Field": "schema.field",
     "Fifo": "options",

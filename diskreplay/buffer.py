@@ -10,20 +10,21 @@ from enum import Enum
 from functools import partial
 from typing import Any, Self, cast
 
-from diskreplay import checks
+from diskreplay.base import checks
+from diskreplay.base.checks import ArrayLike, Json, Step
+from diskreplay.base.urls import absolute_url
 from diskreplay.batch import Array, Episode
-from diskreplay.checks import ArrayLike, Json, Step
 from diskreplay.codecs.settings import Compression
 from diskreplay.errors import OutOfMemory, UsageError, reporting_memory
-from diskreplay.handle import Handle
 from diskreplay.kernels.trees import are_plain_priorities
 from diskreplay.options import Eviction, RateLimit, SamplerOption
+from diskreplay.reading.handle import Handle
+from diskreplay.reading.source import Connector, Result
 from diskreplay.sampling.reading import Fields
 from diskreplay.schema import changes
 from diskreplay.schema.field import Field
 from diskreplay.schema.steps import Given, RowOptions, merged_step
 from diskreplay.server.server import Server
-from diskreplay.source import Connector, Result
 from diskreplay.store.config import Config, Request
 from diskreplay.store.editing import edits, tags
 from diskreplay.store.editing.fields import add_field, annotate, edit_fields
@@ -31,7 +32,6 @@ from diskreplay.store.population import StorePopulation
 from diskreplay.store.recovery import open_store
 from diskreplay.store.rewind import warning_about_kept_states
 from diskreplay.store.writing.writer import Writer
-from diskreplay.urls import absolute_url
 from diskreplay.view import StoreSource, View
 
 

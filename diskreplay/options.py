@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
+from diskreplay.base.checks import ArrayLike
 from diskreplay.batch import Array
-from diskreplay.checks import ArrayLike
 from diskreplay.errors import UsageError
 
 

@@ -11,15 +11,15 @@ from typing import Any
 from diskreplay.backends.backend import COMMITS
 from diskreplay.backends.local import sync_name
 from diskreplay.backends.registry import open_backend
+from diskreplay.base.scratch import fresh_name, scratch_folder
+from diskreplay.base.urls import absolute_url, shown_url
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.errors import Error, UsageError
 from diskreplay.schema.schema import Schema
-from diskreplay.scratch import fresh_name, scratch_folder
 from diskreplay.storage.log import Log
 from diskreplay.store.overview import require_no_writer
 from diskreplay.store.scan import Scan
-from diskreplay.urls import absolute_url, shown_url
 from diskreplay.view import store_of
 
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from diskreplay.backends.backend import MissingObject
-from diskreplay.checks import Json
+from diskreplay.base.checks import Json
 from diskreplay.errors import UsageError
-from diskreplay.handle import Handle, Ticket
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.kernels.signals import give_way
 from diskreplay.native.threads import is_ours
+from diskreplay.reading.handle import Handle, Ticket
+from diskreplay.reading.source import Result, Source, attempt
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.progress import Progress, StoreProgress
 from diskreplay.sampling.scope import Subset, narrowed
 from diskreplay.sampling.state import DrawState
-from diskreplay.source import Result, Source, attempt
 from diskreplay.store.lineage import Witnesses
 from diskreplay.store.population import StorePopulation
 from diskreplay.store.state import State

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import forks
 from diskreplay.backends.backend import (
     COMMITS,
     FOLDER,
@@ -29,6 +28,7 @@ from diskreplay.backends.backend import (
     SyncFailed,
     Upload,
 )
+from diskreplay.base import forks
 from diskreplay.batch import Array
 from diskreplay.errors import LockedError, StorageError, UsageError
 from diskreplay.kernels.files import read_ahead

@@ -5,8 +5,8 @@ from typing import Any
 
 from diskreplay.backends.backend import Backend
 from diskreplay.backends.local import LocalBackend
+from diskreplay.base.urls import absolute_url, shown_url
 from diskreplay.errors import UsageError, storage_errors
-from diskreplay.urls import absolute_url, shown_url
 
 
 def open_backend(

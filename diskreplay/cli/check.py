@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from diskreplay.cli import terminal
+from diskreplay.cli import arguments, dialogue, terminal
 from diskreplay.cli.terminal import counted, say
 
 if TYPE_CHECKING:
@@ -34,22 +34,22 @@ def register(app: typer.Typer) -> None:
 
 
 def check(
-    store: terminal.StoreArgument,
+    store: arguments.StoreArgument,
     tag: Annotated[
         bool,
         typer.Option("--tag", help="Put the kinds found in each checked episode's problems list."),
     ] = False,
-    as_json: terminal.JsonFlag = False,
-    episodes: terminal.EpisodesOption = None,
-    where: terminal.WhereOption = None,
-    checkpoint: terminal.CheckpointOption = None,
+    as_json: arguments.JsonFlag = False,
+    episodes: arguments.EpisodesOption = None,
+    where: arguments.WhereOption = None,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Find bad episodes, such as those with a frozen camera.
 
     Reports nan, frozen, gap, idle, outlier, duplicate, short and interrupted, by episode and step,
     and exits with status 1 if it finds any. To look for damaged files, use verify.
     """
-    selection = terminal.selection(episodes, where)
+    selection = arguments.selection(episodes, where)
     if tag and checkpoint is not None:
         raise typer.BadParameter("a checkpoint cannot be changed", param_hint="--tag")
 
@@ -64,7 +64,7 @@ def check(
     with (
         Scan(store, checkpoint) as scan,
         dr.open(store, mode="r", checkpoint=checkpoint, cache="64MB") as reader,
-        terminal.progress("checking") as report,
+        dialogue.progress("checking") as report,
     ):
         records = selection.required(scan)
         problems = Survey(scan, reader).problems(records, report)

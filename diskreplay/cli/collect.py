@@ -6,15 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from diskreplay.cli.arguments import StoreArgument
 from diskreplay.cli.compression import CompressionOption, chosen_codecs
-from diskreplay.cli.terminal import (
-    StoreArgument,
-    counted,
-    progress,
-    say,
-    shown,
-    stopping_on_terminate,
-)
+from diskreplay.cli.dialogue import progress, stopping_on_terminate
+from diskreplay.cli.terminal import counted, say, shown
 from diskreplay.errors import explaining_failures
 
 

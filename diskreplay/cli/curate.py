@@ -5,17 +5,9 @@ from typing import Annotated
 
 import typer
 
-from diskreplay.cli import terminal
-from diskreplay.cli.terminal import (
-    EpisodesOption,
-    StoreArgument,
-    WhereOption,
-    YesFlag,
-    counted,
-    pairs_of,
-    say,
-    shown,
-)
+from diskreplay.cli import arguments, dialogue, terminal
+from diskreplay.cli.arguments import EpisodesOption, StoreArgument, WhereOption, YesFlag, pairs_of
+from diskreplay.cli.terminal import counted, say, shown
 
 
 def register(app: typer.Typer) -> None:
@@ -37,11 +29,11 @@ def tag(
     Choose the episodes with --episodes or --where. Their other keys are kept, and the value null
     removes a key.
     """
-    given, selection = pairs_of("KEY=VALUE", tags), terminal.selection(episodes, where)
+    given, selection = pairs_of("KEY=VALUE", tags), arguments.selection(episodes, where)
     if not selection:
         raise typer.BadParameter("say which episodes to tag: --episodes or --where")
 
-    from diskreplay.conditions import value_of
+    from diskreplay.base.conditions import value_of
     from diskreplay.curation import edits
 
     count = edits.tag(store, selection, {key: value_of(text) for key, text in given.items()})
@@ -82,12 +74,12 @@ def trim(
     """
     if bool(head or tail) == (idle is not None) or (tolerance and idle is None):
         raise typer.BadParameter("say what to trim: --head and --tail, or --idle and --tolerance")
-    selection = terminal.selection(episodes, where)
+    selection = arguments.selection(episodes, where)
 
     from diskreplay.curation import edits, trimming
 
     rule = trimming.Ends(head, tail) if idle is None else trimming.Idle(idle, tolerance)
-    steps, count = edits.trim(store, selection, rule, partial(terminal.confirm, yes=yes), ended)
+    steps, count = edits.trim(store, selection, rule, partial(dialogue.confirm, yes=yes), ended)
     say(f"Trimmed {counted(steps, 'step')} from {counted(count, 'episode')} in {shown(store)}")
 
 
@@ -107,7 +99,7 @@ def fields(
         ),
     ] = None,
     yes: YesFlag = False,
-    checkpoint: terminal.CheckpointOption = None,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """List, drop, rename or add fields.
 
@@ -117,14 +109,14 @@ def fields(
     if checkpoint is not None and (drop or renames or constants):
         raise typer.BadParameter("a checkpoint cannot be edited", param_hint="--checkpoint")
 
-    from diskreplay.conditions import value_of
+    from diskreplay.base.conditions import value_of
     from diskreplay.curation import edits
     from diskreplay.store.overview import describe
 
     if drop or renames or constants:
         values = {name: value_of(text) for name, text in constants.items()}
-        confirm = partial(terminal.confirm, yes=yes)
-        edits.change_fields(store, terminal.items_of(drop), renames, values, confirm)
+        confirm = partial(dialogue.confirm, yes=yes)
+        edits.change_fields(store, arguments.items_of(drop), renames, values, confirm)
     found = describe(store, checkpoint)["fields"].items()
     rows = [(name, about["dtype"], terminal.shape_text(about["shape"])) for name, about in found]
     terminal.print_table(("field", "dtype", "shape"), rows)

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from diskreplay.cli import terminal
-from diskreplay.cli.terminal import JsonFlag, StoreArgument, say
+from diskreplay.cli.arguments import JsonFlag, StoreArgument
+from diskreplay.cli.terminal import say
 
 _VALUE_WIDTH = 60
 

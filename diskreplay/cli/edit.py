@@ -6,17 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli import terminal
-from diskreplay.cli.terminal import (
+from diskreplay.cli import arguments, dialogue, terminal
+from diskreplay.cli.arguments import (
     EpisodesOption,
     JsonFlag,
     StoreArgument,
     WhereOption,
     YesFlag,
-    counted,
     id_ranges,
-    say,
 )
+from diskreplay.cli.terminal import counted, say
 
 _METADATA_WIDTH = 60
 
@@ -44,13 +43,13 @@ def delete(
 
     The remaining steps keep their ids. If an id that you name does not exist, nothing is deleted.
     """
-    selection, step_ranges = terminal.selection(episodes, where), id_ranges("--ids", ids)
+    selection, step_ranges = arguments.selection(episodes, where), id_ranges("--ids", ids)
     if everything == bool(selection or step_ranges):
         raise typer.BadParameter("say what to delete: --episodes, --where or --ids, or else --all")
 
     from diskreplay.curation import edits
 
-    confirm = partial(terminal.confirm, yes=yes)
+    confirm = partial(dialogue.confirm, yes=yes)
     count = edits.delete(store, selection, step_ranges, everything, confirm)
     say(f"Deleted {counted(count, 'step')} from {terminal.shown(store)}")
 
@@ -96,7 +95,7 @@ def checkpoints(
 
     from diskreplay.curation import edits
 
-    confirm = partial(terminal.confirm, yes=yes)
+    confirm = partial(dialogue.confirm, yes=yes)
     if create is not None:
         edits.create_checkpoint(store, create, confirm)
     elif delete:

@@ -6,15 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli import terminal
-from diskreplay.cli.terminal import (
-    EpisodesOption,
-    JsonFlag,
-    StoreArgument,
-    WhereOption,
-    figure,
-    say,
-)
+from diskreplay.cli import arguments, terminal
+from diskreplay.cli.arguments import EpisodesOption, JsonFlag, StoreArgument, WhereOption
+from diskreplay.cli.terminal import figure, say
 
 Sort = StrEnum("Sort", ["id", "length", "return"])
 Ending = StrEnum("Ending", ["terminated", "truncated", "cut", "open"])
@@ -67,7 +61,7 @@ def episodes(
     ] = False,
     as_json: JsonFlag = False,
     episodes: EpisodesOption = None,
-    checkpoint: terminal.CheckpointOption = None,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """List, sort and filter episodes.
 
@@ -75,7 +69,7 @@ def episodes(
     """
     if ids and as_json:
         raise typer.BadParameter("choose it or --json", param_hint="--ids")
-    selection = terminal.selection(episodes, where)
+    selection = arguments.selection(episodes, where)
 
     from diskreplay.curation.episodes import Filter, list_episodes
     from diskreplay.store.scan import Scan

@@ -7,18 +7,9 @@ from typing import Any
 
 import typer
 
-from diskreplay.cli import terminal
-from diskreplay.cli.terminal import (
-    JsonFlag,
-    StoreArgument,
-    StoresArgument,
-    YesFlag,
-    byte_count,
-    counted,
-    episodes_text,
-    ranges_text,
-    say,
-)
+from diskreplay.cli import arguments, dialogue, terminal
+from diskreplay.cli.arguments import JsonFlag, StoreArgument, StoresArgument, YesFlag
+from diskreplay.cli.terminal import byte_count, counted, episodes_text, ranges_text, say
 from diskreplay.errors import UsageError
 
 
@@ -28,7 +19,7 @@ def register(app: typer.Typer) -> None:
 
 
 def verify(
-    stores: StoresArgument, as_json: JsonFlag = False, checkpoint: terminal.CheckpointOption = None
+    stores: StoresArgument, as_json: JsonFlag = False, checkpoint: arguments.CheckpointOption = None
 ) -> None:
     """Check a store for damage.
 
@@ -42,7 +33,7 @@ def verify(
 
     reports = []
     for url in find_stores(stores):
-        with terminal.progress(f"Verifying {terminal.shown(url)}") as show:
+        with dialogue.progress(f"Verifying {terminal.shown(url)}") as show:
             reports.append(health.verify(url, progress=_in_megabytes(show)))
         if checkpoint is not None and reports[-1].ok:
             describe(url, checkpoint)
@@ -74,7 +65,7 @@ def repair(store: StoreArgument, yes: YesFlag = False, as_json: JsonFlag = False
         return agreed
 
     with ExitStack() as bar:
-        show = bar.enter_context(terminal.progress(f"Verifying {terminal.shown(store)}"))
+        show = bar.enter_context(dialogue.progress(f"Verifying {terminal.shown(store)}"))
         report = health.repair(store, confirm=confirm, progress=_in_megabytes(show))
     if as_json:
         terminal.print_json(_as_json(report) | {"repaired": agreed})

@@ -5,17 +5,9 @@ from typing import Any
 
 import typer
 
-from diskreplay.cli import terminal
-from diskreplay.cli.terminal import (
-    JsonFlag,
-    StoresArgument,
-    byte_count,
-    counted,
-    figure,
-    print_table,
-    say,
-    shape_text,
-)
+from diskreplay.cli import arguments, terminal
+from diskreplay.cli.arguments import JsonFlag, StoresArgument
+from diskreplay.cli.terminal import byte_count, counted, figure, print_table, say, shape_text
 
 _CHECKPOINTS_NAMED = 5
 
@@ -25,15 +17,15 @@ def register(app: typer.Typer) -> None:
 
 
 def info(
-    stores: StoresArgument, as_json: JsonFlag = False, checkpoint: terminal.CheckpointOption = None
+    stores: StoresArgument, as_json: JsonFlag = False, checkpoint: arguments.CheckpointOption = None
 ) -> None:
     """Summarize one store or several.
 
     Prints the counts, fields, sizes, compression, checkpoints and writer, as of the last commit.
     """
+    from diskreplay.base.urls import absolute_url
     from diskreplay.multi import find_stores
     from diskreplay.store import overview
-    from diskreplay.urls import absolute_url
 
     urls = find_stores(stores)
     is_one = urls == [absolute_url(store) for store in stores] and len(urls) == 1

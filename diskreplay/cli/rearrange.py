@@ -5,24 +5,20 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli.compression import CompressionOption, chosen_codecs
-from diskreplay.cli.terminal import (
+from diskreplay.cli.arguments import (
     CheckpointOption,
     EpisodesOption,
     FieldsOption,
     StoreArgument,
     StoresArgument,
     WhereOption,
-    byte_count,
-    counted,
     items_of,
     pairs_of,
-    progress,
-    say,
     selection,
-    shown,
-    stopping_on_terminate,
 )
+from diskreplay.cli.compression import CompressionOption, chosen_codecs
+from diskreplay.cli.dialogue import progress, stopping_on_terminate
+from diskreplay.cli.terminal import byte_count, counted, say, shown
 
 NewStore = Annotated[
     str,

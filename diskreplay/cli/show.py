@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli import terminal
-from diskreplay.cli.terminal import FieldsOption, JsonFlag, StoreArgument, figure, id_ranges, say
+from diskreplay.cli import arguments, terminal
+from diskreplay.cli.arguments import FieldsOption, JsonFlag, StoreArgument, id_ranges
+from diskreplay.cli.terminal import figure, say
 
 _NEWEST = 10
 _TABLE_ROWS = 20
@@ -43,7 +44,7 @@ def show(
         ),
     ] = None,
     as_json: JsonFlag = False,
-    checkpoint: terminal.CheckpointOption = None,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Print steps, chosen by id, episode or priority.
 
@@ -67,7 +68,7 @@ def show(
         else:
             picked = steps.newest(source, _NEWEST if limit is None else limit)
         limit = _TABLE_ROWS if limit is None and not (as_json or top) else limit or None
-        shown, names = picked.take(slice(limit)), source.fields(terminal.items_of(fields) or None)
+        shown, names = picked.take(slice(limit)), source.fields(arguments.items_of(fields) or None)
         if source.schema and not (as_json or fields) and len(shown.ids) > 1:
             names = [name for name in names if name not in source.schema.predecessors]
         rows = steps.read_steps(source, shown, names)

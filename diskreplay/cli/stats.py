@@ -6,17 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli import terminal
-from diskreplay.cli.terminal import (
+from diskreplay.cli import arguments, dialogue, terminal
+from diskreplay.cli.arguments import (
     EpisodesOption,
     FieldsOption,
     JsonFlag,
     StoreArgument,
     WhereOption,
-    counted,
-    figure,
-    say,
 )
+from diskreplay.cli.terminal import counted, figure, say
 
 _BAR = 40
 
@@ -41,20 +39,20 @@ def stats(
             help="Print a row, with quantiles, for each vector element or image channel.",
         ),
     ] = False,
-    checkpoint: terminal.CheckpointOption = None,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Print statistics of the fields, and histograms.
 
     Reads every step. Prints each field's range, mean, standard deviation and number of NaNs and
     infinities, and then histograms of returns, episode lengths and priorities.
     """
-    selection = terminal.selection(episodes, where)
+    selection = arguments.selection(episodes, where)
 
     from diskreplay.curation.statistics import statistics
     from diskreplay.store.scan import Scan
 
-    with Scan(store, checkpoint) as source, terminal.progress("reading") as report:
-        result = statistics(source, selection, terminal.items_of(fields) or None, bins, report)
+    with Scan(store, checkpoint) as source, dialogue.progress("reading") as report:
+        result = statistics(source, selection, arguments.items_of(fields) or None, bins, report)
     if not elements:
         del result["elements"]
     if as_json:

@@ -7,23 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from diskreplay.cli.compression import CompressionOption, chosen_codecs
-from diskreplay.cli.terminal import (
+from diskreplay.cli.arguments import (
     CheckpointOption,
     EpisodesOption,
     JsonFlag,
     StoreArgument,
     WhereOption,
-    byte_count,
-    counted,
-    print_json,
-    print_table,
-    progress,
-    say,
     selection,
-    shown,
-    stopping_on_terminate,
 )
+from diskreplay.cli.compression import CompressionOption, chosen_codecs
+from diskreplay.cli.dialogue import progress, stopping_on_terminate
+from diskreplay.cli.terminal import byte_count, counted, print_json, print_table, say, shown
 
 if TYPE_CHECKING:
     from diskreplay.curation.selection import Selection

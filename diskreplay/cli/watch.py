@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli import terminal
-from diskreplay.cli.terminal import StoresArgument
+from diskreplay.cli import arguments, dialogue, terminal
+from diskreplay.cli.arguments import StoresArgument
 from diskreplay.errors import UsageError
 
 _USUAL_PORT = 8642
@@ -29,9 +29,9 @@ def view(
         typer.Option(min=0, max=65535, help=f"By default {_USUAL_PORT}, or any if that is taken."),
     ] = None,
     browser: Annotated[bool, typer.Option(help="Open the page, if there is a desktop.")] = True,
-    episodes: terminal.EpisodesOption = None,
-    where: terminal.WhereOption = None,
-    checkpoint: terminal.CheckpointOption = None,
+    episodes: arguments.EpisodesOption = None,
+    where: arguments.WhereOption = None,
+    checkpoint: arguments.CheckpointOption = None,
     edit: Annotated[
         bool, typer.Option("--edit", help="Let the page tag, trim and label one store's episodes.")
     ] = False,
@@ -43,7 +43,7 @@ def view(
     """
     from diskreplay.viewer import Viewer
 
-    ids = _episode_ids(stores, terminal.selection(episodes, where).episodes, checkpoint)
+    ids = _episode_ids(stores, arguments.selection(episodes, where).episodes, checkpoint)
     port = _usual_port() if port is None else port
     with Viewer(
         stores, port=port, episodes=ids, where=where, checkpoint=checkpoint, edit=edit
@@ -59,7 +59,7 @@ def view(
 
 
 def render(
-    store: terminal.StoreArgument,
+    store: arguments.StoreArgument,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Ends in .gif or .mp4.")],
     episode: Annotated[
         str, typer.Option(help="An id, or first, last, longest, best or worst.")
@@ -72,16 +72,16 @@ def render(
     scale: Annotated[
         float | None, typer.Option(help="By default, small pictures grow to 256 pixels or more.")
     ] = None,
-    yes: terminal.YesFlag = False,
-    as_json: terminal.JsonFlag = False,
-    checkpoint: terminal.CheckpointOption = None,
+    yes: arguments.YesFlag = False,
+    as_json: arguments.JsonFlag = False,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Write an episode as a GIF or an MP4."""
     from diskreplay import viewer
 
     if replaces := file.expanduser().is_file():
-        terminal.confirm(f"This will replace {file}.", yes)
-    with terminal.progress("Rendering") as progress:
+        dialogue.confirm(f"This will replace {file}.", yes)
+    with dialogue.progress("Rendering") as progress:
         report = viewer.render(
             store,
             file,

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.errors import UsageError
 
 MAX_GROUP = 256

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.connectors import observations, trees
 from diskreplay.connectors.config import Configurable, register

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from diskreplay.base.checks import as_array
 from diskreplay.batch import Array, Batch
-from diskreplay.checks import as_array
 from diskreplay.connectors import trees
 from diskreplay.errors import UsageError
 from diskreplay.schema.nesting import is_under

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.connectors import trees
 from diskreplay.connectors.config import config_of, register

@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.cotraining.forms import width_of
 from diskreplay.cotraining.robot import Robot
-from diskreplay.source import whole
+from diskreplay.reading.source import whole
 
 Report = dict[str, list[Any]]
 

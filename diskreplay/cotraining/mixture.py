@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 import diskreplay as dr
-from diskreplay import checks
+from diskreplay.base import checks
+from diskreplay.base.checks import ArrayLike, Json
 from diskreplay.batch import Array, Batch
-from diskreplay.checks import ArrayLike, Json
 from diskreplay.cotraining.forms import Form, common_form
 from diskreplay.cotraining.part import Part
 from diskreplay.cotraining.recipe import Columns, Recipe
@@ -20,9 +20,9 @@ from diskreplay.errors import SchemaError, UsageError
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.multi.mix import Mix, by_source, mix_of_steps
 from diskreplay.multi.projection import checked_field_names
+from diskreplay.reading.source import Source, run
 from diskreplay.sampling.population import Population
 from diskreplay.schema import nesting
-from diskreplay.source import Source, run
 
 _TRIES = 8
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.cotraining.forms import Form, width_of
 from diskreplay.cotraining.measurement import Report, measured

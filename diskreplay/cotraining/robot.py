@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import checks, facts
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.cotraining.forms import kind_of, width_of
 from diskreplay.cotraining.part import Part
 from diskreplay.errors import UsageError
+from diskreplay.reading.source import Source, facts_of, whole
+from diskreplay.schema import facts
 from diskreplay.schema.field import Field
 from diskreplay.schema.nesting import is_under
-from diskreplay.source import Source, facts_of, whole
 
 
 class Reference(NamedTuple):

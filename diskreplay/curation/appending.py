@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
-from diskreplay import facts
 from diskreplay.batch import Array
 from diskreplay.curation import regroup
 from diskreplay.curation.replayer import Replayer
 from diskreplay.errors import SchemaError, UsageError
+from diskreplay.schema import facts
 from diskreplay.schema.schema import Schema
 from diskreplay.store.contents import Progress
 from diskreplay.store.editing import merges

@@ -10,9 +10,9 @@ from diskreplay.codecs.lossy import channels_last
 from diskreplay.codecs.resizing import resize
 from diskreplay.codecs.settings import in_full, is_picture
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.facts import Facts, with_names
 from diskreplay.schema import nesting
 from diskreplay.schema.compression import Rules
+from diskreplay.schema.facts import Facts, with_names
 from diskreplay.schema.field import Field, is_lossy
 from diskreplay.schema.schema import Columns, Schema
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import facts
 from diskreplay.batch import Array
 from diskreplay.codecs.settings import in_full
 from diskreplay.curation.conversion import Conversion, kept_encoded
@@ -17,6 +16,7 @@ from diskreplay.curation.replayer import Replayer
 from diskreplay.curation.selection import Selection
 from diskreplay.curation.successors import ScanWithSuccessors
 from diskreplay.errors import SchemaError, UsageError
+from diskreplay.schema import facts
 from diskreplay.schema.field import Field, is_lossy
 from diskreplay.schema.schema import Schema
 from diskreplay.store.contents import Progress

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from diskreplay.base.conditions import Conditions
 from diskreplay.batch import Array
-from diskreplay.conditions import Conditions
 from diskreplay.curation.steps import episodes_by_id
 from diskreplay.errors import UsageError
 from diskreplay.store.scan import Scan

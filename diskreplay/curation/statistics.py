@@ -9,7 +9,7 @@ from diskreplay.batch import Array
 from diskreplay.curation.episodes import has_returns, with_returns
 from diskreplay.curation.selection import Selection
 from diskreplay.schema.field import Field
-from diskreplay.statistics import Statistics
+from diskreplay.statistics.moments import Statistics
 from diskreplay.store.scan import ENDINGS, Scan
 
 _LONG_TAIL = 20  # From this ratio of the maximum to the median, even bins would show one bar.

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import UsageError
-from diskreplay.facts import Facts
 from diskreplay.formats.names import mapping_rule, top, way_without
+from diskreplay.schema.facts import Facts
 from diskreplay.schema.field import Field
 from diskreplay.schema.nesting import is_under
 from diskreplay.schema.schema import fields_from_json

@@ -8,10 +8,10 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.facts import DATASET_KEYS
 from diskreplay.formats import limits
 from diskreplay.formats.job import Job
 from diskreplay.formats.rows import Values, joined, spans
+from diskreplay.schema.facts import DATASET_KEYS
 from diskreplay.schema.nesting import is_under
 
 FLAGS = ("terminated", "truncated")

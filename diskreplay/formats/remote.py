@@ -9,10 +9,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from diskreplay import transaction
+from diskreplay.base.scratch import temporary_folder
+from diskreplay.base.urls import Secrets, absolute_url, shown_url
 from diskreplay.errors import Error, StorageError, UsageError
 from diskreplay.formats.job import Job
-from diskreplay.scratch import temporary_folder
-from diskreplay.urls import Secrets, absolute_url, shown_url
 
 Options = Mapping[str, Any] | None
 # What a file of Minari or RLDS needs from its folder.

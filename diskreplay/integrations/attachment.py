@@ -10,9 +10,9 @@ from copy import deepcopy
 from typing import Any, NamedTuple, TypeVar
 
 import diskreplay as dr
+from diskreplay.base.urls import shown_url
 from diskreplay.integrations import credentials, saves
 from diskreplay.multi.discovery import stores_at
-from diskreplay.urls import shown_url
 
 Kind = TypeVar("Kind")
 

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from diskreplay.urls import absolute_url, is_secret_name, shown_url
+from diskreplay.base.urls import absolute_url, is_secret_name, shown_url
 
 _KEY = "diskreplay_withheld"
 # These only look like secrets, and a store is opened wrongly without them.

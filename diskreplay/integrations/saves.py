@@ -4,10 +4,10 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from diskreplay import checks
+from diskreplay.base import checks
+from diskreplay.base.urls import shown_url
 from diskreplay.buffer import Buffer
 from diskreplay.errors import UsageError
-from diskreplay.urls import shown_url
 
 Save = dict[str, Any]
 

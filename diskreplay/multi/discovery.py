@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from diskreplay.backends.backend import FOLDER
+from diskreplay.base.urls import Address, Secrets, absolute_url, shown_url
 from diskreplay.errors import Error, StorageError, UsageError, import_extra
-from diskreplay.urls import Address, Secrets, absolute_url, shown_url
 
 Addresses = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Options = Mapping[str, Any] | None

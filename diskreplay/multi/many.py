@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
 from diskreplay.backends.backend import MissingObject
+from diskreplay.base import checks
+from diskreplay.base.urls import absolute_url
 from diskreplay.errors import UsageError
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.multi import discovery
@@ -20,16 +21,15 @@ from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Parts, Union
 from diskreplay.options import SamplerOption, Uniform, checked_sampler
+from diskreplay.reading.source import Result, attempt
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.progress import Progress
 from diskreplay.sampling.reading import Fields
 from diskreplay.sampling.scope import Subset, narrowed
 from diskreplay.sampling.state import DrawState
-from diskreplay.source import Result, attempt
 from diskreplay.store.connectors import Chain
 from diskreplay.store.lineage import Witnesses
 from diskreplay.store.population import StorePopulation
-from diskreplay.urls import absolute_url
 
 __all__ = ["Many", "open_many"]
 

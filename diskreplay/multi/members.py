@@ -9,7 +9,6 @@ from typing import Any
 
 from diskreplay.backends.registry import open_backend
 from diskreplay.errors import UsageError
-from diskreplay.handle import Origin, follow_forks, leave_to_parent
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.kernels.signals import Shield
 from diskreplay.multi.discovery import nothing_at, stores_at
@@ -17,6 +16,7 @@ from diskreplay.multi.numbering import Numbering
 from diskreplay.multi.projection import Projection
 from diskreplay.multi.union import Parts, each
 from diskreplay.options import SamplerOption
+from diskreplay.reading.handle import Origin, follow_forks, leave_to_parent
 from diskreplay.storage.log import Log
 from diskreplay.store.config import Request
 from diskreplay.store.frozen import Frozen

@@ -9,7 +9,7 @@ from typing import Annotated, Any, cast
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.kernels.rng import derive_seed, fractions
@@ -20,6 +20,7 @@ from diskreplay.multi.progress import MixProgress, Owed
 from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Union
+from diskreplay.reading.source import Result, Source, attempt, frozen, narrow, progress_of, run
 from diskreplay.sampling.cursor import Cursor
 from diskreplay.sampling.keeper import keep
 from diskreplay.sampling.population import SHIFT, Population
@@ -27,7 +28,6 @@ from diskreplay.sampling.progress import Progress
 from diskreplay.sampling.reading import Fields
 from diskreplay.sampling.scope import Subset
 from diskreplay.sampling.turns import Turn
-from diskreplay.source import Result, Source, attempt, frozen, narrow, progress_of, run
 from diskreplay.store.connectors import Chain
 from diskreplay.store.population import StorePopulation
 

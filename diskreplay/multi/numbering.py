@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.base.urls import shown_url
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.sampling.population import SHIFT
-from diskreplay.urls import shown_url
 
 LOCAL = 2**SHIFT - 1
 MAX_STORES = 2 ** (63 - SHIFT)

@@ -7,16 +7,16 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
+from diskreplay.base.checks import ArrayLike, Json
 from diskreplay.batch import Array
-from diskreplay.checks import ArrayLike, Json
 from diskreplay.errors import UsageError
 from diskreplay.multi.numbering import LOCAL, split
 from diskreplay.multi.union import Union
+from diskreplay.reading.source import Connector, Result, Source, ViewType, narrow, progress_of
 from diskreplay.sampling.keeper import keep
 from diskreplay.sampling.population import SHIFT, Population
 from diskreplay.sampling.scope import Subset
-from diskreplay.source import Connector, Result, Source, ViewType, narrow, progress_of
 from diskreplay.storage.ledger import Ledger
 from diskreplay.store.connectors import Chain
 from diskreplay.store.editing import edits

@@ -14,7 +14,6 @@ import numpy as np
 
 from diskreplay.batch import Array, Batch, Episode, unflattened
 from diskreplay.errors import NotEnoughData, SchemaError, UsageError
-from diskreplay.facts import Facts, Joining, require_same_order
 from diskreplay.index.records import SAMPLED
 from diskreplay.index.sum_tree import SumTree
 from diskreplay.kernels.rng import fractions
@@ -27,6 +26,7 @@ from diskreplay.sampling.plan import Plan
 from diskreplay.sampling.population import SHIFT, Masses, Population, Proposer
 from diskreplay.sampling.reading import Reach, Reading
 from diskreplay.sampling.state import DrawState
+from diskreplay.schema.facts import Facts, Joining, require_same_order
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.store import connectors

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
+from diskreplay.reading.source import facts_of, narrow
 from diskreplay.review.cameras import frozen
 from diskreplay.review.motion import idle
 from diskreplay.review.problem import MOST_STRETCHES, Problem, stretches
 from diskreplay.review.take import Roles, Take
 from diskreplay.sampling.scope import Subset
-from diskreplay.source import facts_of, narrow
 from diskreplay.store import interruptions
 from diskreplay.view import store_of
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.facts import Facts
 from diskreplay.review import peers
 from diskreplay.review.problem import Problem
 from diskreplay.review.rules import own_problems
 from diskreplay.review.take import Roles, Take
+from diskreplay.schema.facts import Facts
 from diskreplay.store.scan import Scan
 
 SAMPLED_EPISODES = 200

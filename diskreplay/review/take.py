@@ -11,8 +11,8 @@ from diskreplay.batch import Array, Episode
 from diskreplay.codecs.lossy import size_of
 from diskreplay.codecs.settings import is_picture
 from diskreplay.errors import UsageError
-from diskreplay.facts import Facts
 from diskreplay.review.problem import Problem
+from diskreplay.schema.facts import Facts
 from diskreplay.schema.field import Field, is_ragged, step_bytes, varies
 from diskreplay.schema.nesting import is_under
 

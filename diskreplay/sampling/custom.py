@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.kernels.rng import integers

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.index.index import Index

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.errors import UsageError
 
 MAX_WIDTH = 2**20

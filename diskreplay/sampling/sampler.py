@@ -5,7 +5,7 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData
 from diskreplay.kernels.choosing import ones

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay.base.conditions import Conditions
 from diskreplay.batch import Array
-from diskreplay.conditions import Conditions
 from diskreplay.index.index import Index
 from diskreplay.index.records import EPOCH, LIVE_EPISODES
 from diskreplay.kernels import choosing

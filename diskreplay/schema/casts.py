@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay import codecs
+from diskreplay.base.checks import as_array, is_tensor, misfits, refuse_masked
 from diskreplay.batch import Array
-from diskreplay.checks import as_array, is_tensor, misfits, refuse_masked
 from diskreplay.codecs import jpeg
 from diskreplay.codecs.frames import Frame
 from diskreplay.errors import SchemaError, UsageError

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import map_leaves
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.schema import nesting

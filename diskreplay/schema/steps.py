@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.codecs.settings import Jpeg, in_full
 from diskreplay.errors import SchemaError, UsageError

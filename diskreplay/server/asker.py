@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Batch
 from diskreplay.server import questions
 from diskreplay.server.line import Line
@@ -79,7 +79,9 @@ class Asker:
     def _batches(
         self, n: int, depth: int, options: Mapping[str, Any], owner: object
     ) -> Generator[Batch, None, None]:
-        from diskreplay.prefetch import drawn_ahead  # An actor need not load what this does.
+        from diskreplay.reading.prefetch import (
+            drawn_ahead,  # An actor need not load what this does.
+        )
 
         name = "sample_sequences" if "length" in options else "sample"
         while not depth:

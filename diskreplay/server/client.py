@@ -9,9 +9,10 @@ from functools import partial
 from math import inf, nan
 from typing import Any, Self
 
-from diskreplay import checks
+from diskreplay.base import checks
+from diskreplay.base.checks import ArrayLike, Json, Step
+from diskreplay.base.urls import absolute_url, shown_url
 from diskreplay.batch import Batch
-from diskreplay.checks import ArrayLike, Json, Step
 from diskreplay.errors import Error, UsageError
 from diskreplay.schema import nesting, rollouts
 from diskreplay.schema.schema import common_length
@@ -28,7 +29,6 @@ from diskreplay.server.asker import Asker
 from diskreplay.server.calls import Call, Rows
 from diskreplay.server.outbox import Mark, Outbox
 from diskreplay.server.wire import Link
-from diskreplay.urls import absolute_url, shown_url
 
 # How long a client that is left by an exception, or never closed, tries to deliver its steps.
 _PARTING_SECONDS = 2.0

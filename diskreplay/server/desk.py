@@ -12,14 +12,14 @@ from contextlib import suppress
 from typing import Any
 
 from diskreplay.batch import Batch
-from diskreplay.delivery import Undelivered
 from diskreplay.errors import Error
-from diskreplay.prefetch import Ahead
+from diskreplay.reading.delivery import Undelivered
+from diskreplay.reading.prefetch import Ahead
+from diskreplay.reading.source import Source, order_of, run
 from diskreplay.sampling.population import Population
 from diskreplay.server import questions, sizes
 from diskreplay.server.questions import Question
 from diskreplay.server.wire import Malformed, Message
-from diskreplay.source import Source, order_of, run
 from diskreplay.store.store import Store
 from diskreplay.store.writing.limiter import Held, draws_for_client
 

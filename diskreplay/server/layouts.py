@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array, Batch, Episode
 from diskreplay.errors import UsageError
 from diskreplay.schema import nesting

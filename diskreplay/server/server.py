@@ -9,11 +9,11 @@ import time
 from contextlib import suppress
 from typing import Any, Self
 
+from diskreplay.reading.source import Source
 from diskreplay.server import sockets, wire
 from diskreplay.server.desk import Desk
 from diskreplay.server.session import Sessions
 from diskreplay.server.wire import Malformed, Message
-from diskreplay.source import Source
 from diskreplay.store.store import Store
 
 _POLL_SECONDS = 0.2

@@ -18,11 +18,11 @@ from typing import Any
 
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, Error, LockedError, RateTimeout, StorageError
+from diskreplay.reading.source import Source
 from diskreplay.server import wire
 from diskreplay.server.desk import Desk, Desks
 from diskreplay.server.received import Received, parse
 from diskreplay.server.wire import Malformed, Message
-from diskreplay.source import Source
 from diskreplay.store.store import Store
 from diskreplay.store.writing.writer import Writer
 

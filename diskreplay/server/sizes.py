@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.errors import UsageError
+from diskreplay.reading.source import Source
 from diskreplay.schema.field import Field, step_bytes
 from diskreplay.schema.nesting import is_under
 from diskreplay.server import wire
 from diskreplay.server.questions import Question
-from diskreplay.source import Source
 
 # The names of each reading call's positional arguments.
 _POSITIONS = {

@@ -10,9 +10,9 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from diskreplay import forks
+from diskreplay.base import forks
+from diskreplay.base.urls import absolute_url, shown_url
 from diskreplay.errors import LockedError, UsageError, storage_errors
-from diskreplay.urls import absolute_url, shown_url
 
 _LONGEST_PATH = 103  # On macOS. Linux allows 4 bytes more.
 _BUFFER_BYTES = 2**22

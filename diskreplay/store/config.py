@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.codecs.settings import in_full
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.options import (

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.checks import as_array
+from diskreplay.base.checks import as_array
 from diskreplay.errors import UsageError, import_extra
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Batch, Episode
 from diskreplay.errors import UsageError
 from diskreplay.native.threads import is_ours

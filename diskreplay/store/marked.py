@@ -5,8 +5,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from diskreplay.base.conditions import Conditions
 from diskreplay.batch import Array
-from diskreplay.conditions import Conditions
 from diskreplay.errors import UsageError
 from diskreplay.index.records import LIVE
 from diskreplay.index.table import Table

@@ -6,8 +6,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from diskreplay.base.conditions import Conditions
 from diskreplay.batch import Array
-from diskreplay.conditions import Conditions
 from diskreplay.index import records as r
 from diskreplay.sampling.members import among
 from diskreplay.schema.field import is_number, is_text

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from diskreplay.base.conditions import Conditions
 from diskreplay.batch import Array, Batch, Episode
-from diskreplay.conditions import Conditions
 from diskreplay.errors import UsageError
 from diskreplay.index import records as r
 from diskreplay.index.index import Index

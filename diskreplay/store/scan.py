@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from diskreplay.base.conditions import Conditions
+from diskreplay.base.urls import absolute_url
 from diskreplay.batch import Array
-from diskreplay.conditions import Conditions
 from diskreplay.errors import UsageError
-from diskreplay.facts import Facts
 from diskreplay.index import records as r
 from diskreplay.index.index import Index
+from diskreplay.schema.facts import Facts
 from diskreplay.schema.field import step_bytes, varies
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.storage.ragged import value_size
@@ -24,7 +25,6 @@ from diskreplay.store.receipts import History
 from diskreplay.store.recovery import open_store
 from diskreplay.store.state import State
 from diskreplay.store.tags import dataset_metadata
-from diskreplay.urls import absolute_url
 
 BLOCK_BYTES = 2**24
 MAX_BLOCK_STEPS = 2**17

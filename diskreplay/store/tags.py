@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from diskreplay.facts import DATASET_KEYS, Facts, said_otherwise
 from diskreplay.index.records import NEXT_EPISODE
+from diskreplay.schema.facts import DATASET_KEYS, Facts, said_otherwise
 from diskreplay.store.state import State
 
 _EPISODES_AT_ONCE = 4096

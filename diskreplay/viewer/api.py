@@ -9,7 +9,7 @@ from urllib.parse import parse_qs
 
 import numpy as np
 
-from diskreplay import conditions
+from diskreplay.base import conditions
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.viewer import marks

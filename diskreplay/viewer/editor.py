@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import diskreplay as dr
-from diskreplay import conditions
+from diskreplay.base import conditions
 from diskreplay.batch import Array
 from diskreplay.errors import LockedError, UsageError
 from diskreplay.multi.discovery import Options

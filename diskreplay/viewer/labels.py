@@ -6,9 +6,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from diskreplay import conditions
+from diskreplay.base import conditions
 from diskreplay.errors import UsageError
-from diskreplay.facts import DATASET_KEYS
+from diskreplay.schema.facts import DATASET_KEYS
 from diskreplay.schema.field import Field, is_text
 from diskreplay.viewer.numbers import Report
 

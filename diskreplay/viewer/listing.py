@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.multi.discovery import natural_order
 from diskreplay.viewer.labels import reference, tags_of

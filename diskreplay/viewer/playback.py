@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
-from diskreplay.facts import Facts
+from diskreplay.schema.facts import Facts
 from diskreplay.schema.field import Field, is_lossy, is_text, item_bytes, varies
 from diskreplay.store.tags import dataset_metadata
 from diskreplay.view import store_of

@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from diskreplay import checks, conditions
+from diskreplay.base import checks, conditions
 from diskreplay.errors import Error, NoSuchEpisode, UsageError
 from diskreplay.multi.discovery import Addresses, Options
 from diskreplay.viewer.api import Api, Query

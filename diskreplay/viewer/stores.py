@@ -12,12 +12,12 @@ from itertools import takewhile
 from typing import Any
 
 import diskreplay as dr
-from diskreplay.conditions import Conditions
+from diskreplay.base.conditions import Conditions
+from diskreplay.base.urls import shown_url
 from diskreplay.errors import Error, UsageError
 from diskreplay.multi.discovery import Addresses, Options, addresses, nothing_at, stores_at
 from diskreplay.multi.numbering import Numbering
 from diskreplay.multi.union import each
-from diskreplay.urls import shown_url
 from diskreplay.viewer import sources
 from diskreplay.viewer.tracker import Choice, Tracker
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay.base.conditions import Conditions
 from diskreplay.batch import Array
-from diskreplay.conditions import Conditions
-from diskreplay.episodes import doubt_in
 from diskreplay.multi.numbering import tagged
+from diskreplay.reading.episodes import doubt_in
+from diskreplay.reading.source import narrow, run
 from diskreplay.sampling.scope import Subset
-from diskreplay.source import narrow, run
 from diskreplay.view import store_of
 from diskreplay.viewer.labels import type_of
 from diskreplay.viewer.returns import Returns, has_returns

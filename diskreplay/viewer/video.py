@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 import diskreplay as dr
-from diskreplay import checks
+from diskreplay.base import checks
+from diskreplay.base.scratch import fresh_name, scratch_folder
 from diskreplay.batch import Array
 from diskreplay.errors import NotEnoughData, StorageError, UsageError, import_extra
 from diskreplay.multi.discovery import Addresses, Options, addresses, find_stores
-from diskreplay.scratch import fresh_name, scratch_folder
 from diskreplay.viewer import sources
 from diskreplay.viewer.pictures import Camera, camera_names, is_camera
 from diskreplay.viewer.returns import has_returns, sum_rewards

@@ -5,7 +5,7 @@ from urllib.parse import quote
 import pytest
 
 import diskreplay as dr
-from diskreplay.urls import shown_url
+from diskreplay.base.urls import shown_url
 from tests.backends.steps import actions
 from tests.support import cli, episode
 

@@ -30,9 +30,9 @@ def assert_as_numpy(found, values, tolerance):
 
 @pytest.mark.parametrize(("exact_values", "tolerance"), [(2**21, 0), (500, 0.001)])
 def test_each_element_matches_numpy(path, monkeypatch, exact_values, tolerance):
-    monkeypatch.setattr("diskreplay.quantiles.EXACT_VALUES", exact_values)
-    monkeypatch.setattr("diskreplay.quantiles.EXACT_ROWS", 50)
-    monkeypatch.setattr("diskreplay.source.BLOCK_BYTES", 2**13)
+    monkeypatch.setattr("diskreplay.statistics.quantiles.EXACT_VALUES", exact_values)
+    monkeypatch.setattr("diskreplay.statistics.quantiles.EXACT_ROWS", 50)
+    monkeypatch.setattr("diskreplay.reading.source.BLOCK_BYTES", 2**13)
     rng, count = np.random.default_rng(0), 3000
     joints = rng.normal([0, 1e6, -3, 0, 0, 0], [1, 0.1, 0, 1, 1, 1], (count, 6))
     joints[:, 3] *= np.geomspace(1e-9, 1e3, count)  # Its range keeps growing.
@@ -94,7 +94,7 @@ def test_ragged_values_count_without_their_padding_and_infinities_count(path):
 )
 def test_real_datasets_match_numpy(path, name, monkeypatch):
     need("pyarrow"), need("h5py"), need("av")
-    monkeypatch.setattr("diskreplay.quantiles.EXACT_VALUES", 10_000)
+    monkeypatch.setattr("diskreplay.statistics.quantiles.EXACT_VALUES", 10_000)
     cameras = {"lerobot-v2-gr00t": "observation.images.ego_view", "diffusion-policy-pusht": "img"}
     import_dataset(dataset(name), path, exclude=cameras.get(name, ()))
     with dr.open(path, "r") as buffer:

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.reading.source import run
 from diskreplay.sampling import epochs
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.reading import Reach, Reading
 from diskreplay.sampling.state import Pass
-from diskreplay.source import run
 from diskreplay.store.population import StorePopulation
 from tests.support import episode
 

@@ -12,8 +12,8 @@ from diskreplay.backends.remote.driver import Body, Driver, Failure, Guard, Piec
 from diskreplay.backends.remote.gcs import GcsDriver
 from diskreplay.backends.remote.generic import GenericDriver
 from diskreplay.backends.remote.s3 import S3Driver
+from diskreplay.base.urls import Address, Secrets, shown_url
 from diskreplay.errors import Error, StorageError, UsageError
-from diskreplay.urls import Address, Secrets, shown_url
 
 Result = TypeVar("Result")
 

@@ -23,9 +23,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from diskreplay import checks
 from diskreplay.backends.backend import Bytes, Mapped, Permit, Ranges
 from diskreplay.backends.remote.watcher import watcher
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.kernels.files import map_descriptor

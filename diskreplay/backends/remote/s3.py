@@ -15,8 +15,8 @@ from diskreplay.backends.remote import driver, loop
 from diskreplay.backends.remote.driver import Body, Driver, Failure, Guard, Page, Piece
 from diskreplay.backends.remote.range_client import Declined
 from diskreplay.backends.remote.s3_session import S3Session
+from diskreplay.base.urls import Address
 from diskreplay.errors import UsageError
-from diskreplay.urls import Address
 
 PART_BYTES = 16 * 2**20
 

@@ -11,7 +11,9 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from diskreplay import buffer, checks, facts
+from diskreplay import buffer
+from diskreplay.base import checks
+from diskreplay.base.urls import absolute_url, shown_url
 from diskreplay.batch import Array, Episode
 from diskreplay.errors import UsageError
 from diskreplay.formats import names, registry, remote
@@ -20,12 +22,12 @@ from diskreplay.formats.job import Job, Progress, Report
 from diskreplay.formats.recording import Recording, with_next_obs
 from diskreplay.formats.rows import Rows, Values
 from diskreplay.options import Prioritized
+from diskreplay.reading.source import Source, facts_of, run
+from diskreplay.schema import facts
 from diskreplay.schema.casts import object_column
 from diskreplay.schema.field import Field, is_text, item_bytes, varies
 from diskreplay.schema.nesting import is_under
-from diskreplay.source import Source, facts_of, run
 from diskreplay.store.tags import stored_facts
-from diskreplay.urls import absolute_url, shown_url
 from diskreplay.view import StoreSource, store_of
 
 _CACHE = "32MB"  # Each step is read once.

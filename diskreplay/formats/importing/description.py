@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from diskreplay import checks, facts
+from diskreplay.base import checks
 from diskreplay.buffer import Buffer
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Recording, gather_facts
+from diskreplay.schema import facts
 from diskreplay.schema.field import Field
 from diskreplay.store.editing import tags
 from diskreplay.store.editing.edits import editing

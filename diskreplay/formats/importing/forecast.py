@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from diskreplay import buffer
+from diskreplay.base.scratch import temporary_folder
 from diskreplay.buffer import Buffer
-from diskreplay.scratch import temporary_folder
 from diskreplay.view import store_of
 
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import checks, transaction
+from diskreplay import transaction
+from diskreplay.base import checks
 from diskreplay.buffer import Buffer
 from diskreplay.codecs.settings import Compression, Jpeg, in_full, is_lossy, is_picture
 from diskreplay.errors import SchemaError, UsageError

@@ -13,10 +13,10 @@ from d3rlpy import dataset as d3
 from d3rlpy.constants import ActionSpace
 
 import diskreplay as dr
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import map_leaves
 from diskreplay.integrations.d3rlpy.batches import Lazy, Reader
-from diskreplay.source import Source
+from diskreplay.reading.source import Source
 
 _BLOCK = 2**16
 

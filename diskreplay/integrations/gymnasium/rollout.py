@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import utils
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.buffer import Buffer
 from diskreplay.codecs.settings import Compression
 from diskreplay.errors import UsageError

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import map_leaves
 from diskreplay.errors import UsageError
 from diskreplay.schema.field import Field

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from diskreplay import checks, forks
+from diskreplay.base import checks, forks
 from diskreplay.batch import Array, map_leaves
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store

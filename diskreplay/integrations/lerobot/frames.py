@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import facts
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import size_of
 from diskreplay.cotraining.forms import Form, kind_of
@@ -17,8 +16,9 @@ from diskreplay.formats.exporting.exporter import learn_facts, stored_names
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import FLAGS, Columns, Recording
 from diskreplay.formats.rows import as_rgb
+from diskreplay.reading.source import BLOCK_BYTES
+from diskreplay.schema import facts
 from diskreplay.schema.field import Field, is_text, item_bytes
-from diskreplay.source import BLOCK_BYTES
 
 IDS = ""  # The column of an episode that has its steps' ids. No field has this name.
 _IMAGES_MEASURED = 1000

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats.datasets.lerobot.features import is_image

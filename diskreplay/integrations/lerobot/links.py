@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import buffer, checks, transaction
+from diskreplay import buffer, transaction
+from diskreplay.base import checks
+from diskreplay.base.scratch import fresh_name, scratch_folder
+from diskreplay.base.urls import absolute_url, shown_url
 from diskreplay.cotraining import Mixture
 from diskreplay.errors import Error, UsageError
 from diskreplay.formats import names
@@ -20,10 +23,8 @@ from diskreplay.integrations.lerobot.frames import Origin, Survey, survey
 from diskreplay.integrations.lerobot.pins import Options, Pin, Place, pin, place_of
 from diskreplay.multi.mix import Mix
 from diskreplay.multi.numbering import split
-from diskreplay.scratch import fresh_name, scratch_folder
-from diskreplay.source import Source, frozen, run
+from diskreplay.reading.source import Source, frozen, run
 from diskreplay.store.store import Store
-from diskreplay.urls import absolute_url, shown_url
 from diskreplay.view import StoreSource, store_of
 
 _CACHE = "32MB"  # Each step is read once.

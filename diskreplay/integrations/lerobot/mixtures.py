@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import facts
 from diskreplay.cotraining.mixture import Mixture, drawing_options, rate_of, recipes_of
 from diskreplay.cotraining.robot import Robot
 from diskreplay.errors import UsageError
@@ -14,8 +13,9 @@ from diskreplay.formats.datasets.lerobot.features import Features
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import FLAGS, Recording
 from diskreplay.integrations.lerobot.frames import Origin, Survey, numbered, unbroken_episodes
+from diskreplay.reading.source import Source
+from diskreplay.schema import facts
 from diskreplay.schema.field import Field, is_text
-from diskreplay.source import Source
 
 
 def linkable_sources(mixture: Mixture, job: Job) -> list[Source[Any]]:

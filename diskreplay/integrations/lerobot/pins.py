@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from diskreplay import buffer
+from diskreplay.base.urls import shown_url
 from diskreplay.buffer import Buffer
 from diskreplay.errors import LockedError, UsageError
 from diskreplay.integrations.credentials import supply, withhold
 from diskreplay.store.store import Store
-from diskreplay.urls import shown_url
 from diskreplay.view import store_of
 
 Options = Mapping[str, Any] | None

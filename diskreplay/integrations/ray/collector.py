@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from diskreplay.base.urls import shown_url
 from diskreplay.buffer import Buffer
 from diskreplay.errors import explaining_failures
 from diskreplay.integrations.ray.restarts import reopened
-from diskreplay.urls import shown_url
 
 
 @dataclass(frozen=True)

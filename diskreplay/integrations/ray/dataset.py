@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from diskreplay import buffer
+from diskreplay.base.urls import shown_url
 from diskreplay.batch import Array, Batch
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.multi.discovery import find_stores
 from diskreplay.multi.many import open_many
 from diskreplay.options import Uniform
+from diskreplay.reading.source import run
 from diskreplay.schema.casts import object_column
 from diskreplay.schema.field import step_bytes
 from diskreplay.schema.nesting import flatten
-from diskreplay.source import run
-from diskreplay.urls import shown_url
 
 BLOCK_BYTES = 32 * 2**20
 

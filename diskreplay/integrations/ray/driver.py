@@ -11,7 +11,8 @@ from typing import Any
 
 import ray
 
-from diskreplay import checks
+from diskreplay.base import checks
+from diskreplay.base.urls import absolute_url, shown_url
 from diskreplay.codecs.settings import Compression
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.integrations.ray.collector import Recipe
@@ -19,7 +20,6 @@ from diskreplay.integrations.ray.supervisor import POLL_SECONDS, Supervisor
 from diskreplay.multi.discovery import stores_at
 from diskreplay.multi.numbering import MAX_STORES
 from diskreplay.schema.compression import Rules
-from diskreplay.urls import absolute_url, shown_url
 
 
 def collect(

@@ -13,7 +13,8 @@ from typing import Any, Self
 import ray
 from ray.exceptions import ActorDiedError, GetTimeoutError, RayActorError, RayTaskError
 
-from diskreplay import checks
+from diskreplay.base import checks
+from diskreplay.base.urls import absolute_url, shown_url
 from diskreplay.batch import Batch
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
@@ -23,7 +24,6 @@ from diskreplay.server.asker import Asker
 from diskreplay.server.client import Client, outbox_of
 from diskreplay.server.outbox import Outbox
 from diskreplay.server.wire import Message
-from diskreplay.urls import absolute_url, shown_url
 
 _POLL_SECONDS = 0.2
 _MOST_CALLERS = 1024

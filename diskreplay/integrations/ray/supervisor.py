@@ -8,9 +8,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from diskreplay.base.urls import shown_url
 from diskreplay.errors import CorruptionError, Error, StorageError
 from diskreplay.integrations.ray.collector import Collector, Recipe
-from diskreplay.urls import shown_url
 
 POLL_SECONDS = 0.2
 

@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 from ray.rllib.algorithms.dqn import DQN
 
+from diskreplay.base.urls import absolute_url
 from diskreplay.errors import UsageError
 from diskreplay.integrations import credentials
 from diskreplay.integrations.rllib.checkpoints import SavesPart, extended
 from diskreplay.integrations.rllib.replay_buffer import DiskEpisodeReplayBuffer
-from diskreplay.urls import absolute_url
 
 Config = TypeVar("Config", bound=Any)
 

@@ -13,7 +13,7 @@ from ray.rllib.utils import metrics as names
 from ray.rllib.utils.replay_buffers.episode_replay_buffer import EpisodeReplayBuffer
 from ray.rllib.utils.replay_buffers.prioritized_episode_buffer import PrioritizedEpisodeReplayBuffer
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.errors import NotEnoughData, UsageError

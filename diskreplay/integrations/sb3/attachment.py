@@ -5,9 +5,9 @@ import weakref
 from typing import Any
 
 import diskreplay as dr
+from diskreplay.base.urls import shown_url
 from diskreplay.integrations import saves
 from diskreplay.integrations.attachment import Attachment, Trainer
-from diskreplay.urls import shown_url
 
 _SB3 = Trainer(
     "sb3",

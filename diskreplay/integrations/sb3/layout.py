@@ -7,8 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 
 import diskreplay as dr
+from diskreplay.base.checks import refuse_masked
 from diskreplay.batch import Array
-from diskreplay.checks import refuse_masked
 from diskreplay.integrations.sb3.stacks import WHOLE, Stacking, Tip
 
 # An observation is held as a dict of arrays. One that is a single array has the key None.

@@ -12,7 +12,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 import diskreplay as dr
-from diskreplay import checks
+from diskreplay.base import checks
+from diskreplay.base.urls import shown_url
 from diskreplay.batch import Array
 from diskreplay.integrations import credentials, saves
 from diskreplay.integrations.attachment import builder
@@ -20,7 +21,6 @@ from diskreplay.integrations.sb3.attachment import SharedAttachment
 from diskreplay.integrations.sb3.layout import Layout, Parts, shaped
 from diskreplay.integrations.sb3.recorder import Recorder
 from diskreplay.integrations.sb3.stacks import DEEPEST
-from diskreplay.urls import shown_url
 
 _STOCK_ARRAYS = {"observations", "next_observations", "actions", "rewards", "dones", "timeouts"}
 _PRIVATE = {"_attachment", "_layout", "_recorder", "_fitted", "_frame_stack", "_keep_saves"}

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 import diskreplay as dr
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.integrations.torch.samples import (
     Rows,
@@ -20,7 +20,7 @@ from diskreplay.integrations.torch.samples import (
     tensors,
 )
 from diskreplay.multi.mix import Mix
-from diskreplay.source import Result, Source, run
+from diskreplay.reading.source import Result, Source, run
 
 _BLOCK = 2**14
 _MOST_CELLS = 2**21

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Batch
 from diskreplay.cotraining.mixture import Mixture, chooser_of, filled
-from diskreplay.delivery import drawn
 from diskreplay.errors import UsageError
 from diskreplay.integrations.torch import positions
 from diskreplay.integrations.torch.dataset import checked_options, readable
@@ -21,13 +20,14 @@ from diskreplay.integrations.torch.positions import Place, Tally
 from diskreplay.integrations.torch.samples import Transform, checked_transform, tensors
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.options import Epochs
+from diskreplay.reading.delivery import drawn
+from diskreplay.reading.source import frozen, narrow, order_of, progress_of, run
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.requests import Steps
 from diskreplay.sampling.schedule import Share
 from diskreplay.sampling.scope import Subset
 from diskreplay.sampling.state import DrawState
 from diskreplay.sampling.turns import Turn
-from diskreplay.source import frozen, narrow, order_of, progress_of, run
 
 _UNKNOWN = -1  # Where an endless epoch stopped, in workers that read ahead.
 

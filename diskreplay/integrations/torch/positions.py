@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.errors import UsageError
 from diskreplay.options import Epochs
 from diskreplay.sampling.population import Population

@@ -18,13 +18,13 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Sampler, Storage, Writer
 
 import diskreplay as dr
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.integrations import saves
 from diskreplay.integrations.torchrl import fields
 from diskreplay.integrations.torchrl.trajectories import Trajectories
+from diskreplay.reading.source import run
 from diskreplay.sampling.reading import Reach
-from diskreplay.source import run
 
 _SAVE_FILE = "diskreplay.json"
 

@@ -9,11 +9,11 @@ from tensordict import TensorDictBase
 from torchrl.data import TensorDictReplayBuffer
 
 import diskreplay as dr
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.integrations.saves import checked_keep_saves
 from diskreplay.integrations.torchrl.parts import StoreSampler, StoreStorage, StoreWriter
+from diskreplay.reading.source import narrow
 from diskreplay.sampling.scope import Subset
-from diskreplay.source import narrow
 
 _TORCHRL_OPTIONS = ("batch_size", "transform", "pin_memory", "prefetch")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.errors import NoSuchEpisode, SchemaError, UsageError
 from diskreplay.index import records as r

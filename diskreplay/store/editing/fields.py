@@ -9,11 +9,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace as with_changes
 from typing import Any, NamedTuple
 
-from diskreplay import facts
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, SchemaError, StorageError, UsageError
 from diskreplay.sampling.reading import Fields
-from diskreplay.schema import changes
+from diskreplay.schema import changes, facts
 from diskreplay.schema.field import Field, is_lossy, require_codec
 from diskreplay.schema.nesting import is_under
 from diskreplay.schema.schema import Schema, usual_field

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks
+from diskreplay.base import checks
 from diskreplay.errors import UsageError
-from diskreplay.facts import DATASET_KEYS
+from diskreplay.schema.facts import DATASET_KEYS
 from diskreplay.store.editing.edits import committing, require_episodes
 from diskreplay.store.state import State
 from diskreplay.store.store import Store

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from diskreplay import checks
 from diskreplay.backends.backend import Backend, SyncFailed
+from diskreplay.base import checks
 from diskreplay.errors import (
     CorruptionError,
     LockedError,

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay import checks
 from diskreplay.backends.backend import Backend
+from diskreplay.base import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.codecs.frames import copy_pixels
 from diskreplay.errors import CorruptionError, StorageError, UsageError, reporting_memory

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import facts
 from diskreplay.errors import UsageError
 from diskreplay.formats.datasets.lerobot.names import is_annotation
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import way_without
 from diskreplay.formats.recording import Recording
+from diskreplay.schema import facts
 from diskreplay.schema.field import Field, is_text
 
 Table = dict[int, str]

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import facts
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import size_of
 from diskreplay.codecs.settings import is_picture
@@ -13,9 +12,10 @@ from diskreplay.formats.datasets.lerobot.names import INDEXES, NAMES
 from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Columns, Recording
+from diskreplay.schema import facts
 from diskreplay.schema.field import Field, is_text
 from diskreplay.schema.nesting import is_under
-from diskreplay.statistics import Statistics
+from diskreplay.statistics.moments import Statistics
 
 _USUAL_FPS = 30
 _ADDED = dict.fromkeys(INDEXES, Field((), np.int64)) | {"timestamp": Field((), np.float32)}

@@ -14,8 +14,8 @@ from traceback import walk_stack
 from typing import Any, TypeVar
 
 from diskreplay.batch import Batch
-from diskreplay.delivery import Order, Undelivered, drawn, fetch_ahead, read_ahead
 from diskreplay.errors import Error
+from diskreplay.reading.delivery import Order, Undelivered, drawn, fetch_ahead, read_ahead
 from diskreplay.sampling.cursor import Lead
 from diskreplay.sampling.population import Population
 from diskreplay.store.writing.limiter import Held

@@ -10,18 +10,17 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from diskreplay import checks, conditions
+from diskreplay.base import checks, conditions
+from diskreplay.base.checks import ArrayLike
 from diskreplay.batch import Array, Batch, Episode
-from diskreplay.checks import ArrayLike
-from diskreplay.delivery import Order, drawn
-from diskreplay.episodes import Episodes, doubt_in
 from diskreplay.errors import NoSuchEpisode, UsageError
-from diskreplay.facts import Facts, Joining
 from diskreplay.kernels.choosing import ones
 from diskreplay.kernels.plans import Memo
 from diskreplay.kernels.warm import draw_warm
-from diskreplay.places import described, shifted
-from diskreplay.prefetch import prefetched
+from diskreplay.reading.delivery import Order, drawn
+from diskreplay.reading.episodes import Episodes, doubt_in
+from diskreplay.reading.places import described, shifted
+from diskreplay.reading.prefetch import prefetched
 from diskreplay.sampling import requests
 from diskreplay.sampling.groups import GroupShape
 from diskreplay.sampling.keeper import keep
@@ -29,9 +28,10 @@ from diskreplay.sampling.population import SHIFT, Population
 from diskreplay.sampling.progress import Progress, load, state_of
 from diskreplay.sampling.reading import Fields, Offsets, Reading, checked_fields
 from diskreplay.sampling.scope import Subset
+from diskreplay.schema.facts import Facts, Joining
 from diskreplay.schema.field import Field, is_text, step_bytes
 from diskreplay.schema.steps import Given
-from diskreplay.statistics import Statistics
+from diskreplay.statistics.moments import Statistics
 from diskreplay.store.marked import require_testable
 from diskreplay.store.tags import stored_facts
 

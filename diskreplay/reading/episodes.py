@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay import checks, conditions
+from diskreplay.base import checks, conditions
 from diskreplay.batch import Array, Episode
 from diskreplay.sampling.population import Population
 from diskreplay.sampling.reading import Fields

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.quantiles import Ranks, Tally
 from diskreplay.schema.field import Field, is_ragged, is_text
+from diskreplay.statistics.quantiles import Ranks, Tally
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
 from typing import NamedTuple, Protocol
 
-from diskreplay import forks
+from diskreplay.base import forks
 from diskreplay.errors import UsageError
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.kernels.signals import Shield

@@ -1,0 +1,1 @@
+"""What every other package leans on: checks of arguments, conditions, addresses and forks."""

@@ -1,0 +1,1 @@
+"""A field's statistics, in one pass and bounded memory."""
