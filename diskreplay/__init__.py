@@ -27,7 +27,7 @@ if _TYPE_CHECKING:
     from diskreplay.server.server import Server
     from diskreplay.view import View
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 
 __all__ = [
     "H264",

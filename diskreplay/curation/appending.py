@@ -81,10 +81,16 @@ def _add(
 
 
 def _schema(store: Scan, sources: Sequence[Scan], fields: Sequence[str] | None) -> Schema:
-    """The store's own fields, if it has any, which the sources must have too."""
-    common = regroup.common_schema([store, *sources], fields)
+    """The store's own fields, if it has any, which the sources must have too.
+
+    Labels and constants that were added to the store are filled in, as for any other step.
+    """
+    optional = list(filter(store.schema.may_lack, store.schema.fields)) if store.schema else []
+    common = regroup.common_schema([store, *sources], fields, optional)
     assert common is not None
     for name, field in store.schema.fields.items() if store.schema else ():
+        if name in optional and not any(name in source.known_fields for source in sources):
+            continue
         if name not in common.fields:
             raise SchemaError(f"cannot append: --fields leaves out {name!r}, which {store.url} has")
         if common.fields[name].dtype != field.dtype:

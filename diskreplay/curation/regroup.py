@@ -1,6 +1,6 @@
 """Making new stores from old ones: a merge, a rewrite, or the parts of a split."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from fractions import Fraction
@@ -152,8 +152,13 @@ def counter(parts: Sequence[Part], progress: Progress) -> Callable[[int], None]:
     return advance
 
 
-def common_schema(sources: Sequence[Scan], names: Sequence[str] | None) -> Schema | None:
-    """With `names`, only those must agree, and floats of different widths take the widest."""
+def common_schema(
+    sources: Sequence[Scan], names: Sequence[str] | None, optional: Collection[str] = ()
+) -> Schema | None:
+    """With `names`, only those must agree, and floats of different widths take the widest.
+
+    The later sources may lack the `optional` fields.
+    """
     found = {s.url: _chosen(s, s.schema, names) for s in sources if s.schema}
     if not found:
         return None
@@ -166,7 +171,7 @@ def common_schema(sources: Sequence[Scan], names: Sequence[str] | None) -> Schem
                 widest = np.promote_types(ours.dtype, theirs.dtype)
                 ours, theirs = (replace(each, dtype=widest) for each in (ours, theirs))
                 fields[name] = ours
-            if _form(ours) != _form(theirs):
+            if _form(ours) != _form(theirs) and (theirs or name not in optional):
                 raise SchemaError(
                     f"cannot merge: field {name!r} is {model.fields.get(name, 'missing')} in "
                     f"{home}, and {other.fields.get(name, 'missing')} in {url}; --fields names "

@@ -30,7 +30,7 @@ class Replayer:
         advance: Callable[[int], None],
         permutations: Mapping[str, list[int]] | None = None,
     ) -> None:
-        """`schema` is what the buffer is to have, and every source must have its fields."""
+        """`schema` is what the buffer is to have, and a source may lack only what a step may."""
         self._buffer, self._schema = buffer, schema
         self._advance, self._permutations = advance, permutations or {}
         self._has_priorities = False
@@ -43,7 +43,7 @@ class Replayer:
         if source.schema is None:
             return {}
         first = store_of(self._buffer).counters()["next_episode"]
-        tracing = Tracing(source, records, self._schema.fields)
+        tracing = Tracing(source, records, self._names(source))
         self.add(source, records, source.schema.lossy, retag, tracing)
         return dict(enumerate(as_first_brought(source, records, tracing.takes()), first))
 
@@ -64,7 +64,7 @@ class Replayer:
         steps, done = source.steps(records["id"]), 0
         self._has_priorities |= bool((steps.priorities != 1).any())
         ends = np.cumsum(records["live"], dtype=np.int64)
-        for rows, columns in source.blocks(steps.ids, list(self._schema.fields), encoded):
+        for rows, columns in source.blocks(steps.ids, self._names(source), encoded):
             columns = reordered(self._permutations, resized(self._schema, columns))
             if not np.array_equal(rows, np.arange(done, done + len(rows))):
                 break
@@ -85,6 +85,9 @@ class Replayer:
         if self._stand_ins:
             self._buffer.delete(np.concatenate(self._stand_ins))
             self._stand_ins = []
+
+    def _names(self, source: Scan) -> list[str]:
+        return [name for name in self._schema.fields if name in source.known_fields]
 
     def _add_piece(self, source: Scan, record: Any, steps: StepList, columns: Columns) -> None:
         schema, stream = self._schema, source.stream_name(record["stream"])

@@ -192,3 +192,20 @@ def test_a_take_that_was_merged_while_open_is_new_only_if_it_goes_on(run, tmp_pa
     with dr.open(master, "r") as ours, dr.open(daily, "r") as theirs:
         assert ours.episodes[0]["x"].tolist() == [1, 2, 3] and len(ours.episodes) == 2
         assert ours.episodes[1]["x"].tolist() == list(theirs.episodes)[-1]["x"].tolist()
+
+
+@pytest.mark.parametrize("options", [[], ["--fields", "obs,action,reward"]])
+def test_a_master_that_has_gained_labels_and_constants_still_takes_new_takes(
+    run, rig, master, options
+):
+    with dr.open(master) as buffer:
+        buffer.add_field("subtask", dr.Field((), str, mutable=True), fill="")
+        buffer.add_field("day", dr.Field((), int), fill=2)
+        buffer.update([0], subtask="grasp")
+    record(rig, 20)
+    for _ in range(2):
+        assert run("merge", rig, master, "--append", *options).status == 0
+    with dr.open(master, "r") as buffer:
+        steps = buffer.get(buffer.ids())
+    assert steps["subtask"].tolist() == ["grasp"] + [""] * 17 and (steps["day"] == 2).all()
+    assert firsts(master) == [0, 10, 20]
