@@ -1,7 +1,7 @@
 """What the rest of the store needs from a disk or a bucket."""
 
 import builtins
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -165,6 +165,17 @@ class Backend(Protocol):
 
     def abandon(self) -> None:
         """In a forked child: let go of what belongs to the parent, without unlocking it."""
+
+
+def load_listed(backend: Backend, keys: Sequence[str]) -> Iterator[tuple[str, Array]]:
+    """The address and the content of each of some objects that ought to exist."""
+    contents = iter(backend.load(keys))
+    for name in (f"{backend.url}/{key}" for key in keys):
+        try:
+            content = next(contents)
+        except FileNotFoundError:
+            raise MissingObject(f"{name} is missing") from None
+        yield name, content
 
 
 def create_together(backend: Backend, uploads: Iterable[Upload]) -> bool:

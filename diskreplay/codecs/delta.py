@@ -6,6 +6,7 @@ pay, as for noise, the chunk is plain zstd, and the size that its frame states t
 
 import base64
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,12 @@ _SAMPLED_ROWS = 31
 _LARGEST_REFERENCE = 2**13
 
 
+@dataclass(frozen=True)
 class Delta(Zstd):
-    name = "delta"
+    """`reference` is a row under zstd, in base64, or empty for a row of zeros."""
 
-    def __init__(self, reference: str = "") -> None:
-        """`reference` is a row under zstd, in base64, or empty for a row of zeros."""
-        self._reference = reference
+    name = "delta"
+    reference: str = ""
 
     def fitted(self, sample: Array) -> "Delta":
         if not sample.size:
@@ -49,14 +50,14 @@ class Delta(Zstd):
         return self.format(len(out), out.nbytes // len(out)).decode(bytes(stored), out)
 
     def zarr_codecs(self, item_bytes: int) -> list[dict[str, object]]:
-        return [{"name": "diskreplay.delta", "configuration": {"reference": self._reference}}]
+        return [{"name": "diskreplay.delta", "configuration": {"reference": self.reference}}]
 
     def chunk_rows(self, row_bytes: int) -> int:
         most = min(_CHUNK_ROWS, rows_in(_LARGEST_CHUNK, row_bytes))
         return max(most, super().chunk_rows(row_bytes))
 
     def to_json(self) -> Any:
-        return {"name": self.name, "reference": self._reference}
+        return {"name": self.name, "reference": self.reference}
 
     def check(self, row_bytes: int) -> None:
         self._reference_row(row_bytes)
@@ -65,7 +66,7 @@ class Delta(Zstd):
         return Format(DELTA, rows, row_bytes, self._reference_row(row_bytes))
 
     def _reference_row(self, row_bytes: int) -> Array:
-        row, packed = np.zeros(row_bytes, np.uint8), base64.b64decode(self._reference)
+        row, packed = np.zeros(row_bytes, np.uint8), base64.b64decode(self.reference)
         if packed and not Zstd.decode(self, packed, row):
             raise ValueError("the reference of a delta array is not one of its rows")
         return row

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
-from diskreplay.backends.backend import Backend, MissingObject
+from diskreplay.backends.backend import Backend, load_listed
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, StorageError
 from diskreplay.storage.array import ArraySpec
@@ -37,10 +37,10 @@ class Contents(NamedTuple):
         state = State.load(Log(backend), number)
         state.shelf.hold(state.listed_files())
         chains = [range(state.base, number + 1), *map(chain_of, state.checkpoints.values())]
-        parts: dict[str, Part] = {file.key: file for file in state.page_files()}
-        for each, segment in sorted(
-            state.catalog.segments.items()
-        ):  # The oldest are evicted first.
+        # A file stays the same part once it is retired, which drops its count of records.
+        parts: dict[str, Part] = {f.key: f._replace(records=0) for f in state.page_files()}
+        # The oldest come first, as they are evicted first.
+        for each, segment in sorted(state.catalog.segments.items()):
             for spec, shard in state.catalog.shards_of(segment):
                 parts[spec.key(shard.number)] = spec, shard
             parts[label_key(each)] = each
@@ -51,14 +51,10 @@ class Contents(NamedTuple):
 def load_commits(backend: Backend, numbers: Iterable[int]) -> dict[int, Array]:
     """In rising order."""
     numbers, commits = sorted(numbers), {}
-    loaded = iter(backend.load([commit_key(each) for each in numbers]))
-    for each in numbers:
-        name = f"{backend.url}/{commit_key(each)}"
-        try:
-            commits[each] = next(loaded)
-        except FileNotFoundError:
-            raise MissingObject(f"{name} is missing") from None
-        _verify(name, each, commits[each])
+    loaded = load_listed(backend, [commit_key(each) for each in numbers])
+    for each, (name, content) in zip(numbers, loaded, strict=True):
+        _verify(name, each, content)
+        commits[each] = content
     return commits
 
 

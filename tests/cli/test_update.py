@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 
 import diskreplay as dr
@@ -30,6 +31,32 @@ def test_an_update_moves_only_what_is_new(run, store, backup):
     assert shards and shards == {file: file.stat().st_ino for file in shards}
     assert "moved 0 files" in run("copy", store, backup, "--update").out
     assert health.verify(backup).ok
+
+
+@pytest.mark.parametrize("codec", ["delta", "blosc"])
+def test_an_update_knows_the_shards_of_a_codec_again(run, path, codec):
+    backup, frames = path.with_name("backup"), np.arange(512).astype("u1").reshape(8, 8, 8)
+    for _ in range(2):
+        with dr.open(path, compression=codec) as buffer:
+            buffer.add_episode({"frame": frames})
+        assert run("copy", path, backup, "--update").status == 0
+    with dr.open(backup, "r") as copy:
+        assert np.array_equal(copy.get(copy.ids())["frame"], np.concatenate([frames, frames]))
+
+
+def test_an_update_knows_the_pages_that_only_a_checkpoint_still_needs(run, path):
+    backup = path.with_name("backup")
+    for name in ("first", "second"):
+        with dr.open(path) as buffer:
+            for take in range(200):
+                buffer.add_episode({"x": [take]}, metadata={"take": take})
+            buffer.checkpoint(name)
+        assert run("copy", path, backup, "--update").status == 0
+    assert any(backup.glob("_log/pages/*")) and health.verify(backup).ok
+    for name, rounds in ("first", 1), ("second", 2):
+        with dr.open(backup, "r", checkpoint=name) as copy:
+            takes = [each["take"] for each in copy.episodes.table()["metadata"]]
+            assert takes == [*range(200)] * rounds
 
 
 def test_a_sealed_copy_is_whole_at_every_moment_of_an_update(run, path, tiny, monkeypatch):
