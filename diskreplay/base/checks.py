@@ -117,7 +117,14 @@ def numbers(name: str, value: Any, kinds: str, what: str) -> Array:
 
 
 def id_array(name: str, value: Any) -> Array:
-    return numbers(name, value, "iu", "whole numbers").astype(np.int64, copy=False)
+    return as_int64(numbers(name, value, "iu", "whole numbers"))
+
+
+def as_int64(array: Array) -> Array:
+    """A number that is too large becomes the largest, where a cast would make it negative."""
+    if array.dtype.kind == "u" and array.itemsize == 8:
+        array = np.asarray(np.minimum(array, np.uint64(2**63 - 1)))
+    return array.astype(np.int64, copy=False)
 
 
 def priority_array(value: Any, ids: Array | None = None) -> Array:

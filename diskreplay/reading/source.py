@@ -400,7 +400,7 @@ class Source(ABC, Generic[ViewType]):
                     f"these {name} are {array.dtype}, which cannot hold the id {largest}, so they "
                     "may have been cut short; keep them int64, or use those of batch.to_jax()"
                 )
-        return array.astype(np.int64, copy=False)
+        return checks.as_int64(array)
 
     def _episode_ids(self, ids: Any) -> Array:
         return checks.id_array("episodes", ids)

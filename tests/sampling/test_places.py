@@ -93,6 +93,17 @@ def test_shapes_padding_and_bad_input(path):
                 buffer.shift([0, 1], by)
 
 
+def test_the_largest_unsigned_numbers_do_not_pass_for_negative_ones(path):
+    with dr.open(path) as buffer:
+        buffer.extend(episode(0, 10))
+        assert buffer.shift([4, 4], np.array([2**63, 2**64 - 1], np.uint64)).tolist() == [9, 9]
+        assert buffer.shift(4, 2**63) == 9
+        with pytest.raises(KeyError, match="no step with id"):
+            buffer.get(np.array([[0, 2**64 - 1]], np.uint64))
+        with pytest.raises(dr.UsageError, match="the limit is"):
+            buffer.get([4], offsets={"obs": [2**64 - 1]})
+
+
 @pytest.mark.parametrize("acknowledge", ["sample", "checkpoint"])
 def test_the_steps_that_a_queue_has_used_up_do_not_count(path, acknowledge):
     with dr.open(path, max_uses=1, acknowledge=acknowledge, seed=0) as buffer:
