@@ -33,8 +33,8 @@ class Members:
 
     Attributes:
         parts: all the steps of each store, by rising number.
-        roster: each store's number, by its URL and identifier. It outlasts `close`, and may be read
-            without the lock.
+        numbers: each store's number, by its URL and identifier. It outlasts `close`, and may be
+            read without the lock.
         version: rises whenever a store comes, goes or changes.
         copy_seed: 0 in the set that was opened, and tells its copies apart.
     """
@@ -57,8 +57,9 @@ class Members:
         self._options, self._cache_bytes, self._refresh_every = options, cache_bytes, refresh_every
         self._is_remote = any("://" in address for address in addresses)
         self._numbering = Numbering()
+        self._listed: list[str] = []  # The URLs that the last refresh found, in their order.
         self._frozen: dict[str, Frozen] | None = None
-        self.roster: dict[tuple[str, str], int] = {}
+        self.numbers: dict[tuple[str, str], int] = {}
         self._start()
 
     @contextmanager
@@ -83,7 +84,7 @@ class Members:
     def refresh(self, must_find: bool = False) -> bool:
         """Catch up with every store, and look for new ones. True if anything changed."""
         started, version = time.monotonic(), self.version
-        urls = self._find(must_find)
+        urls = self._listed = self._find(must_find)
         for url in self._by_url.keys() - set(urls):
             self._by_url.pop(url).store.close()
             self.version += 1
@@ -112,7 +113,7 @@ class Members:
 
     def renumber(self, numbers: dict[tuple[str, str], int]) -> None:
         """Give some stores these numbers. The others are numbered as if they had just come."""
-        if not numbers.items() <= self.roster.items():
+        if not numbers.items() <= self.numbers.items():
             self._numbering.replace(numbers)
             self._arrange()
             self.version += 1
@@ -156,7 +157,7 @@ class Members:
         self.become_copy(origin.label())
 
     def _require_usual_order(self) -> None:
-        found = {url: url for url in self._find(must_find=False) if url in self._by_url}
+        found = {url: url for url in self._listed if url in self._by_url}
         afresh = Numbering().assign_by_name(found)
         numbers = self._number({url: self._by_url[url] for url in found})
         usual = [self._by_url[url] for url in sorted(afresh, key=afresh.__getitem__)]
@@ -239,7 +240,7 @@ class Members:
     def _arrange(self) -> None:
         self.parts = dict(sorted(self._number(self._by_url).items()))
         keys = {(part.store.backend.url, part.state.uid): n for n, part in self.parts.items()}
-        self.roster = dict(sorted(keys.items()))
+        self.numbers = dict(sorted(keys.items()))
         # In powers of two, as a new share empties the caches.
         share = self._cache_bytes >> max(len(self.parts) - 1, 0).bit_length()
         for part in self.parts.values():

@@ -35,14 +35,14 @@ class SetProgress(Progress):
         return {"kind": "set", "view": described(self._subsets)}
 
     def save(self) -> Saved:
-        stores = [[uid, number] for (_, uid), number in self._members.roster.items()]
+        stores = [[uid, number] for (_, uid), number in self._members.numbers.items()]
         return {"draws": self.cursor.to_json(), "stores": stores}
 
     def prepare(self, saved: Saved) -> list[Change]:
         """Stores are known by their identifiers, so they may have moved. Copies come by URL."""
         draws, numbers = DrawState.from_json(saved["draws"]), {}
         here: dict[str, list[tuple[str, str]]] = {}
-        for key in self._members.roster:
+        for key in self._members.numbers:
             here.setdefault(key[1], []).append(key)
         for uid, number in checked_stores(saved["stores"]):
             if not here.get(uid):
