@@ -208,7 +208,7 @@ class Index:
         at = max(at if moves == episodes.moves else 0, episodes.start)
         while at < episodes.count:
             some = episodes.read(np.arange(at, min(at + 64, episodes.count)))
-            if (is_needed := _are_needed(some)).any():
+            if (is_needed := are_needed(some)).any():
                 self._oldest_needed = episodes.moves, at + int(is_needed.argmax())
                 return range(some["id"][is_needed.argmax()], self.counters[r.NEXT_EPISODE])
             at += len(some)
@@ -392,7 +392,7 @@ class Index:
         if lazily and held <= needed + spare:
             return dropped
         records = episodes.all()
-        keep = _are_needed(records)
+        keep = are_needed(records)
         if episodes.start or not keep.all():
             dropped = np.append(dropped, records["id"][~keep])
             key_bounds = np.full(len(self.key_bounds), r.NO_THRESHOLD)
@@ -530,7 +530,7 @@ class Index:
         stop = start = episodes.start
         has_dead = episodes.count - start - self.counters[r.LIVE_EPISODES] >= size
         while has_dead and stop + size < episodes.count:
-            if _are_needed(episodes.read(np.arange(stop, stop + size))).any():
+            if are_needed(episodes.read(np.arange(stop, stop + size))).any():
                 break
             stop += size
         dropped = episodes.span(start, stop)["id"].copy()
@@ -568,5 +568,5 @@ def _neighbours(steps: Array) -> tuple[Array, Array]:
     return steps["before"], steps["after"]
 
 
-def _are_needed(episodes: Array) -> Array:
+def are_needed(episodes: Array) -> Array:
     return (episodes["live"] > 0) | (episodes["ended"] == r.OPEN)

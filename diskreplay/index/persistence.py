@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.index import records as r
-from diskreplay.index.index import SLACK, Index
+from diskreplay.index.index import SLACK, Index, are_needed
 from diskreplay.index.priorities import Scale, are_priorities, pad_like
 from diskreplay.index.table import Applied, Table
 from diskreplay.kernels import tables
@@ -161,7 +161,7 @@ def _are_steps(index: Index, steps: Array) -> bool:
 
 
 def _are_episodes(index: Index, episodes: Array) -> bool:
-    needed = episodes[(episodes["live"] > 0) | (episodes["ended"] == r.OPEN)]
+    needed = episodes[are_needed(episodes)]
     first = episodes["first"][episodes["live"] > 0]
     return bool(
         np.all((needed["stream"] >= 0) & (needed["stream"] < index.streams.count))

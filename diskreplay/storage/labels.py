@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.backends.backend import Backend, Bytes, MissingObject
+from diskreplay.backends.backend import Backend, Bytes, load_listed
 from diskreplay.batch import Array
 from diskreplay.storage import commit
 from diskreplay.storage.commit import Blob, Commit
@@ -40,12 +40,7 @@ def encode(number: int, label: Label) -> list[Bytes]:
 
 def read(backend: Backend, number: int) -> Label:
     """A label, with every byte checked."""
-    name = f"{backend.url}/{label_key(number)}"
-    try:
-        (content,) = backend.load([label_key(number)])
-    except FileNotFoundError:
-        raise MissingObject(f"{name} is missing") from None
-    stored = Commit(name, content)
+    stored = Commit(*next(load_listed(backend, [label_key(number)])))
     stored.verify()
     try:
         steps = stored.blob("steps").view("<i8").reshape(len(LINES), -1).cumsum(axis=1)

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from diskreplay.backends.backend import COMMITS, Backend, Bytes, MissingObject, wiped
+from diskreplay.backends.backend import COMMITS, Backend, Bytes, MissingObject, load_listed, wiped
 from diskreplay.errors import CorruptionError, LockedError, StorageError, UsageError
 from diskreplay.storage.commit import Commit, header_end
 
@@ -105,13 +105,8 @@ class Log:
                 f"{self._name(last)} is damaged: its chain is over the limit of {MAX_CHAIN} commits"
             )
         keys = [commit_key(number) for number in range(first, last + 1)]
-        contents = iter(self.backend.load(keys))
-        for number in range(first, last + 1):
-            try:
-                content = next(contents)
-            except FileNotFoundError:
-                raise MissingObject(f"{self._name(number)} is missing") from None
-            yield self._checked(number, Commit(self._name(number), content))
+        for number, (name, content) in enumerate(load_listed(self.backend, keys), first):
+            yield self._checked(number, Commit(name, content))
 
     def publish(self, number: int, parts: list[Bytes]) -> None:
         """Make a commit durable, or raise `LockedError` if another writer has gone ahead."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.backends.backend import Backend, MissingObject
+from diskreplay.backends.backend import Backend, load_listed
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.storage.commit import Commit
@@ -44,10 +44,7 @@ def freeze(log: Log, number: int) -> Frozen:
     files = sorted(state.listed_files(), key=lambda file: -file.number)
     room = _MOST_PAGE_BYTES if log.backend.is_local else _MOST_PAGE_BYTES // 16
     files = files[: np.cumsum([file.size for file in files]).searchsorted(room)]
-    try:
-        contents = list(log.backend.load([file.key for file in files]))
-    except FileNotFoundError as error:
-        raise MissingObject(f"{log.backend.url}/{error.filename} is missing") from None
+    contents = [content for _, content in load_listed(log.backend, [file.key for file in files])]
     return Frozen(commits, dict(zip(files, contents, strict=True)))
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.backends.backend import Backend, MissingObject
+from diskreplay.backends.backend import Backend, MissingObject, load_listed
 from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError
 from diskreplay.storage import commit
@@ -120,11 +120,7 @@ class History:
 
 def read(backend: Backend, key: str) -> Commit:
     """With every byte checked."""
-    try:
-        (content,) = backend.load([key])
-    except FileNotFoundError:
-        raise MissingObject(f"{backend.url}/{key} is missing") from None
-    receipt = Commit(f"{backend.url}/{key}", content)
+    receipt = Commit(*next(load_listed(backend, [key])))
     receipt.verify()
     return receipt
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from diskreplay.store import receipts
+from diskreplay.store.editing.tags import restate
 from diskreplay.store.receipts import Take
 from diskreplay.store.store import Store
 
@@ -22,7 +23,4 @@ def enter_appended(
     with store.changing() as state:
         for entry in entries:
             state.receipts[str(len(state.receipts))] = entry
-        for key in state.metadata.keys() - metadata.keys():
-            del state.metadata[key]
-        state.metadata.update({k: v for k, v in metadata.items() if v != state.metadata.get(k)})
-        state.episode_metadata.update({str(episode): tags for episode, tags in retagged.items()})
+        restate(state, metadata, {str(episode): tags for episode, tags in retagged.items()})
