@@ -98,6 +98,16 @@ class Mover:
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def relabel(self, old: State, new: State) -> None:
+        """Send again the labels of segments that have gained a field. The old ones stay valid."""
+        for number, segment in new.catalog.segments.items():
+            if old.catalog.segments.get(number, segment) != segment:
+                with suppress(CorruptionError):  # As when the origin's writer has removed it.
+                    name, content = next(load_listed(self._origin, [key := label_key(number)]))
+                    _verify(name, number, content)
+                    self._target.replace(key, [content])
+                    self.moved[key] = len(content)
+
     def require_arrived(self) -> None:
         sizes = self._target.list() if self.moved else {}
         for key, size in self.moved.items():

@@ -160,6 +160,7 @@ def _bring_forward(
         copied = {each.number: each.digest for each in (old.state, state)}
         _switch(target, old.state, commits, CopyNote(state.uid, origin.url, copied, []))
         CopyNote(state.uid, origin.url, {state.number: state.digest}, []).write(target)
+        mover.relabel(old.state, state)
     return state, _total(mover, commits)
 
 

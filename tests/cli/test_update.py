@@ -59,6 +59,20 @@ def test_an_update_knows_the_pages_that_only_a_checkpoint_still_needs(run, path)
             assert takes == [*range(200)] * rounds
 
 
+def test_a_field_that_an_update_brought_outlasts_the_loss_of_every_commit(run, path):
+    backup = path.with_name("backup")
+    with dr.open(path) as buffer:
+        buffer.add_episode({"x": np.arange(20)})
+    assert run("copy", path, backup, "--update").status == 0
+    with dr.open(path) as buffer:
+        buffer.add_field("twice", dr.Field((), "int64"), fill=lambda steps: 2 * steps["x"])
+    assert run("copy", path, backup, "--update").status == 0
+    shutil.rmtree(backup / "_log/commits")
+    health.repair(backup, confirm=lambda report: True)
+    with dr.open(backup, "r") as copy:
+        assert copy.get(copy.ids())["twice"].tolist() == list(range(0, 40, 2))
+
+
 def test_a_sealed_copy_is_whole_at_every_moment_of_an_update(run, path, tiny, monkeypatch):
     backup, seen = path.with_name("backup"), []
 
