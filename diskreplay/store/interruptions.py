@@ -18,7 +18,7 @@ def still_open(state: State) -> dict[int, int]:
         return {}
     streams = index.streams.read(index.open_streams())
     streams = streams[streams["last"] >= 0]
-    last_ids = index.steps.column("id", streams["last"].astype(np.int64)).tolist()
+    last_ids = index.steps.read(streams["last"].astype(np.int64))["id"].tolist()
     last_of = dict(zip(streams["episode"].tolist(), last_ids, strict=True))
     return {
         episode: length

@@ -1,5 +1,6 @@
 """Episodes that a crash left open, and the warning about cameras without a codec."""
 
+import shutil
 import warnings
 
 import numpy as np
@@ -140,3 +141,15 @@ def test_a_chosen_codec_or_a_small_screen_gets_none(path, codec, size):
     with warnings.catch_warnings(action="error"), dr.open(path, compression=codec) as buffer:
         buffer.add(obs=np.zeros((*size, 3), np.uint8))
         assert len(buffer) == 1
+
+
+def test_it_is_found_in_a_store_whose_index_is_paged(path, tmp_path):
+    t = np.arange(300_000, dtype=np.float32)
+    with dr.open(path) as buffer:
+        buffer.add_episode({"obs": t, "next_obs": t + 1})
+    with dr.open(path) as buffer:
+        buffer.extend({"obs": t[:9], "next_obs": t[1:10]}, stream="arm")
+        buffer.add_episode({"obs": t, "next_obs": t + 1})
+        buffer.compact()
+        shutil.copytree(path, tmp_path / "crashed")
+    assert still_open(tmp_path / "crashed") == [1]
