@@ -9,12 +9,9 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import channels_last, size_of
 from diskreplay.codecs.resizing import resize
-from diskreplay.codecs.settings import is_picture
 from diskreplay.errors import SchemaError
-from diskreplay.formats.datasets.lerobot.features import is_image
+from diskreplay.schema.cameras import is_camera, is_image
 from diskreplay.schema.field import Field, is_ragged, is_text
-
-_LEAST_DEPTH_SIDE = 16  # Smaller matrices are poses and the like.
 
 
 class Form(NamedTuple):
@@ -60,7 +57,7 @@ def kind_of(field: Field) -> str:
         return "ragged or complex"
     if is_image(field):
         return "camera"
-    if is_picture(field.shape) and min(size_of(field.shape)[:2]) >= _LEAST_DEPTH_SIDE:
+    if is_camera(field):
         return "depth image"
     return "vector" if field.shape else "number"
 

@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array, Episode
-from diskreplay.codecs.lossy import size_of
-from diskreplay.codecs.settings import is_picture
 from diskreplay.errors import UsageError
 from diskreplay.review.problem import Problem
+from diskreplay.schema.cameras import is_camera
 from diskreplay.schema.facts import Facts
 from diskreplay.schema.field import Field, is_ragged, step_bytes, varies
 from diskreplay.schema.nesting import is_under
 
 PIECE_BYTES = 2**24
 _RAGGED_STEPS = 256  # Their size is not known beforehand.
-_LEAST_SIDE = 16
 _SAMPLED_EPISODES = 16
 _MOST_ELEMENTS = 1024
 _CLOCK = re.compile(r"(.*[/_.])?(timestamps?|time|stamp)(_[mun]?s)?", re.IGNORECASE)
@@ -39,7 +37,7 @@ class Roles:
         self.fields, self._source, self._placeholders = fields, source, dict[str, bool]()
         own = {n: f for n, f in fields.items() if not varies(f) and not is_under(n, "next_obs")}
         own = {name: field for name, field in own.items() if prod(field.shape)}
-        self.cameras = [name for name, field in own.items() if _is_camera(field)]
+        self.cameras = [name for name, field in own.items() if is_camera(field)]
         self.clocks = [name for name, field in own.items() if _is_clock(name, field)]
         others = [name for name in own if name not in self.cameras + self.clocks]
         self.signals = [name for name in others if _is_signal(name, own[name])]
@@ -105,10 +103,6 @@ class Take:
     ) -> Problem:
         start, stop = span or (0, self.length)
         return Problem(int(self.episode.id), kind, field, int(start), int(stop), detail)
-
-
-def _is_camera(field: Field) -> bool:
-    return is_picture(field.shape) and min(size_of(field.shape)[:2]) >= _LEAST_SIDE
 
 
 def _is_clock(name: str, field: Field) -> bool:

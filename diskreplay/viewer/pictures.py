@@ -41,7 +41,7 @@ def geometry_of(field: Field) -> Geometry | None:
 
 
 def is_camera(field: Field) -> bool:
-    """Whether the field looks like a picture."""
+    """Whether the field is best shown as pictures, as stacks of frames and grid worlds are too."""
     geometry = geometry_of(field)
     return geometry is not None and min(geometry[:2]) >= _least_side(field)
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.formats.datasets.lerobot.features import is_image
 from diskreplay.formats.job import Job
 from diskreplay.integrations.lerobot.frames import Survey, survey
 from diskreplay.integrations.lerobot.items import Items
 from diskreplay.integrations.torch.dataset import BatchedDataset, read_unchanged, readable
+from diskreplay.schema.cameras import is_image
 
 
 class LeRobotDataset(BatchedDataset):

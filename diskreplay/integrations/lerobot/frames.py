@@ -11,13 +11,14 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import size_of
 from diskreplay.cotraining.forms import Form, kind_of
-from diskreplay.formats.datasets.lerobot.features import Features, Summary, is_image
+from diskreplay.formats.datasets.lerobot.features import Features, Summary
 from diskreplay.formats.exporting.exporter import learn_facts, stored_names
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import FLAGS, Columns, Recording
 from diskreplay.formats.rows import as_rgb
 from diskreplay.reading.source import BLOCK_BYTES
 from diskreplay.schema import facts
+from diskreplay.schema.cameras import is_image
 from diskreplay.schema.field import Field, is_text, item_bytes
 
 IDS = ""  # The column of an episode that has its steps' ids. No field has this name.

@@ -9,9 +9,9 @@ import numpy as np
 from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
-from diskreplay.formats.datasets.lerobot.features import is_image
 from diskreplay.integrations.lerobot.frames import Frames
 from diskreplay.integrations.torch.dataset import read_unchanged
+from diskreplay.schema.cameras import is_image
 from diskreplay.schema.field import Field, is_text
 
 torch = import_extra("torch", "torch")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import UsageError
-from diskreplay.formats.datasets.lerobot.features import is_image
 from diskreplay.integrations.lerobot import folder
 from diskreplay.integrations.lerobot.items import TOLERANCE_SECONDS, Items, Times
 from diskreplay.integrations.lerobot.pins import Options
+from diskreplay.schema.cameras import is_image
 
 
 class LinkReader:

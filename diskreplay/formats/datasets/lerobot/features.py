@@ -6,20 +6,19 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import size_of
-from diskreplay.codecs.settings import is_picture
 from diskreplay.formats.datasets.lerobot.annotations import Annotations
 from diskreplay.formats.datasets.lerobot.names import INDEXES, NAMES
 from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Columns, Recording
 from diskreplay.schema import facts
+from diskreplay.schema.cameras import is_image
 from diskreplay.schema.field import Field, is_text
 from diskreplay.schema.nesting import is_under
 from diskreplay.statistics.moments import Statistics
 
 _USUAL_FPS = 30
 _ADDED = dict.fromkeys(INDEXES, Field((), np.int64)) | {"timestamp": Field((), np.float32)}
-_LEAST_SIDE = 16  # Smaller arrays of bytes are boards and grids, unless they are plainly RGB.
 _ANY_IMAGE = Field((8, 8, 3), np.uint8)  # Large enough to have statistics by channel.
 
 
@@ -122,12 +121,6 @@ class Summary:
         found = self._statistics.report().items()
         scaled = {name: np.reshape(v, shape or (1,)) / (255 if is_rgb else 1) for name, v in found}
         return scaled | {"count": np.array([self._count])}
-
-
-def is_image(field: Field) -> bool:
-    if field.dtype != np.uint8 or not is_picture(field.shape):
-        return False
-    return field.shape[2:] == (3,) or min(size_of(field.shape)[:2]) >= _LEAST_SIDE
 
 
 def _key(name: str, field: Field) -> str:

@@ -14,13 +14,14 @@ from diskreplay.errors import UsageError
 from diskreplay.formats.containers import arrow, pictures
 from diskreplay.formats.containers.video import VideoWriter, pixel_format
 from diskreplay.formats.datasets.lerobot import language, modality
-from diskreplay.formats.datasets.lerobot.features import Features, Summary, is_image
+from diskreplay.formats.datasets.lerobot.features import Features, Summary
 from diskreplay.formats.datasets.lerobot.names import MANIFEST, METADATA, MODALITY
 from diskreplay.formats.datasets.lerobot.versions import V3, V21, Stats
 from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.recording import Columns, Recording
 from diskreplay.formats.rows import as_rgb
+from diskreplay.schema.cameras import is_image
 from diskreplay.schema.field import Field, is_text
 
 # In seconds. LeRobot allows twice this between one timestamp and the next.
