@@ -1,6 +1,5 @@
 """`Mixture`. A mix with no fields chooses the steps, and each part's recipe reads its own."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -12,16 +11,16 @@ import diskreplay as dr
 from diskreplay.base import checks
 from diskreplay.base.checks import ArrayLike, Json
 from diskreplay.batch import Array, Batch
-from diskreplay.cotraining.forms import Form, common_form
+from diskreplay.cotraining import arguments
+from diskreplay.cotraining.assembly import assembled, nested
 from diskreplay.cotraining.part import Part
-from diskreplay.cotraining.recipe import Columns, Recipe
+from diskreplay.cotraining.recipe import Recipe
 from diskreplay.cotraining.robot import Robot
-from diskreplay.errors import SchemaError, UsageError
+from diskreplay.errors import UsageError
 from diskreplay.kernels.rng import derive_seed
-from diskreplay.multi.mix import Mix, by_source, mix_of_steps
+from diskreplay.multi.mix import Mix, mix_of_steps
 from diskreplay.multi.projection import checked_field_names
-from diskreplay.reading.source import Source, run
-from diskreplay.sampling.population import Population
+from diskreplay.reading.source import Source
 from diskreplay.schema import nesting
 
 _TRIES = 8
@@ -64,14 +63,14 @@ class Mixture:
         statistics: Json = None,
         seed: int | None = None,
     ) -> None:
-        self._parts = _checked_parts(parts)
+        self._parts = arguments.checked_parts(parts)
         self._normalize = checks.one_of("normalize", normalize, ("quantile", "standard", None))
-        self._statistics = _checked_statistics(statistics, len(self._parts))
+        self._statistics = arguments.checked_statistics(statistics, len(self._parts))
         with ExitStack() as opened:
-            sources = self._each(lambda at: _opened(self._parts[at].source, opened))
+            sources = self._each(lambda at: arguments.opened_source(self._parts[at].source, opened))
             robots = self._each(lambda at: Robot(self._parts[at], sources[at]))
-            forms = _forms(robots, checked_field_names(fields), width, image_size)
-            shifts = _checked_offsets(offsets, forms)
+            forms = arguments.common_forms(robots, checked_field_names(fields), width, image_size)
+            shifts = arguments.checked_offsets(offsets, forms)
             self._fps = self._common_rate(robots, fps, is_needed=bool(shifts))
             self._recipes = self._each(lambda at: Recipe(robots[at], forms, shifts, self._fps))
             self._mix = self._mixed(sources, None if seed is None else checks.seed(seed))
@@ -111,7 +110,7 @@ class Mixture:
         """
         with _blamed_on(part := self._checked_number(part)):
             columns, lead = self._recipes[part].prepared(nesting.flatten(observation))
-        return _nested(columns | {"part": np.full(lead, part)})
+        return nested(columns | {"part": np.full(lead, part)})
 
     def restore(
         self, part: int, field: str, values: ArrayLike, reference: ArrayLike | None = None
@@ -237,33 +236,10 @@ def filled(mixture: Mixture, chooser: Mix, choose: Callable[[], Batch]) -> Batch
     """Choose steps from the mixture's chooser, or from a copy or a view of that, and read them."""
     for _ in range(_TRIES - 1):
         try:
-            return _read(recipes_of(mixture), chooser, choose())
+            return assembled(recipes_of(mixture), chooser, choose())
         except KeyError:  # A writer has evicted one meanwhile.
             continue
-    return _read(recipes_of(mixture), chooser, choose())
-
-
-def _read(recipes: list[Recipe], chooser: Mix, steps: Batch) -> Batch:
-    columns: Columns = dict.fromkeys(recipes[0].forms, np.zeros(0))
-    valid: Columns = {}
-    for part, source, rows, own in by_source(chooser, steps):
-        values, real = recipes[part].rows(source, own)
-        for whole, piece in ((columns, values | {"part": np.full(len(rows), part)}), (valid, real)):
-            for name, each in piece.items():
-                if len(whole.get(name, ())) != steps.size:
-                    whole[name] = np.empty((steps.size, *each.shape[1:]), each.dtype)
-                whole[name][rows] = each
-    batch = _nested(columns)
-    batch.ids, batch.episode_ids, batch.weights = steps.ids, steps.episode_ids, steps.weights
-    batch.valid = valid
-    return batch
-
-
-def _nested(columns: Mapping[str, Any]) -> Batch:
-    outline = ["dict", []]
-    for name in columns:
-        outline = nesting.with_field(outline, name)
-    return Batch(nesting.nest(outline, columns))
+    return assembled(recipes_of(mixture), chooser, choose())
 
 
 @contextmanager
@@ -272,79 +248,3 @@ def _blamed_on(part: int) -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(f"part {part}: {error}") from None
-
-
-def _checked_parts(parts: Any) -> list[Part]:
-    listed = list(parts) if isinstance(parts, Iterable) else []
-    if not listed or not all(isinstance(part, Part) for part in listed):
-        raise UsageError(f"a mixture takes a list of Parts, not {parts!r:.80}")
-    return listed
-
-
-def _checked_statistics(given: Any, parts: int) -> list[dict[str, Any]] | None:
-    if given is None:
-        return None
-    if not isinstance(given, list) or [type(each) for each in given] != [dict] * parts:
-        raise UsageError(f"statistics must be a list with a dict for each of the {parts} parts")
-    return list(checks.json_value("statistics", given))
-
-
-def _opened(source: Any, opened: ExitStack) -> Source[Any]:
-    if isinstance(source, str | os.PathLike):
-        source = opened.enter_context(dr.open(source, "r"))
-    if not isinstance(source, Source) or isinstance(source, Mix):
-        raise UsageError(
-            f"its source must be a path, a buffer, a view or a set, not {source!r:.60}"
-        )
-    if not len(source):
-        raise UsageError("it has no steps")
-    run(source, _require_plain)
-    return source
-
-
-def _require_plain(population: Population) -> None:
-    """A mixture chooses steps first, and only then reads them."""
-    if population.links:
-        raise UsageError("its source has connectors, which a mixture cannot run; give its path")
-    if any(p.state.config.max_uses and p.store.is_writable for p in population.parts.values()):
-        raise UsageError("its source has max_uses, which a mixture cannot keep; give its path")
-
-
-def _forms(robots: list[Robot], wanted: list[str] | None, width: Any, size: Any) -> dict[str, Form]:
-    width = None if width is None else checks.whole("width", width)
-    if size is not None:
-        if np.shape(size) != (2,):
-            raise UsageError(f"image_size must be a height and a width, not {size!r:.60}")
-        size = tuple(checks.whole("image_size", side) for side in size)
-    known = list(dict.fromkeys(name for robot in robots for name in robot.fields))
-    # Tags may give the task, though no part has such a field.
-    offered = list(dict.fromkeys([*known, "task"]))
-    names = known if wanted is None else [n for each in wanted for n in _under(each, offered)]
-    if taken := next((n for n in names if n.split("/")[0] in ("part", "present")), None):
-        raise SchemaError(f"a mixture has its own {taken.split('/')[0]!r}; rename field {taken!r}")
-    _nested(dict.fromkeys(names))  # Refuses a field that is also a group of others.
-    return {
-        name: common_form(
-            name,
-            {at: r.fields[name] for at, r in enumerate(robots) if name in r.fields},
-            width,
-            size,
-        )
-        for name in names
-    }
-
-
-def _under(prefix: str, known: Iterable[str]) -> list[str]:
-    if not (names := [name for name in known if nesting.is_under(name, prefix)]):
-        raise UsageError(f"no part has a field {prefix!r}; the fields are {', '.join(known)}")
-    return names
-
-
-def _checked_offsets(offsets: Any, forms: Mapping[str, Form]) -> Columns:
-    result: Columns = {}
-    for prefix, given in (checks.mapping("offsets", offsets) or {}).items():
-        shifts = checks.id_array(f"offsets[{prefix!r}]", given)
-        if shifts.ndim != 1 or not len(shifts):
-            raise UsageError(f"offsets[{prefix!r}] must be a list of shifts, not {given!r:.60}")
-        result |= dict.fromkeys(_under(str(prefix), forms), shifts)
-    return result
