@@ -5,15 +5,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import typer
 
-from diskreplay.errors import UsageError
-
-if TYPE_CHECKING:
-    pass
 from diskreplay.cli.terminal import safe_text
+from diskreplay.errors import UsageError
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import channels_last
-from diskreplay.review.motion import LEAST_TOLERANCE, reach
+from diskreplay.review.motion import LEAST_TOLERANCE, reach, widest_range
 from diskreplay.review.problem import Problem
 from diskreplay.review.take import Take
 from diskreplay.schema.field import is_lossy
@@ -112,4 +112,4 @@ def _travel(take: Take, name: str, start: int, stop: int) -> float:
     steps = np.unique(np.linspace(start, stop - 1, 17).astype(int)).tolist()
     rows = np.stack([take.vector(name, step) for step in steps])
     rows[np.isinf(rows)] = np.nan
-    return float(np.fmax.reduce(np.fmax.reduce(rows) - np.fmin.reduce(rows), initial=0))
+    return widest_range(rows)

@@ -30,10 +30,14 @@ def bulk(rows: Array) -> Array:
     return np.take_along_axis(ordered, np.stack([outer, counts - 1 - outer]), axis=0)
 
 
+def widest_range(rows: Array) -> float:
+    """Of any element, NaN aside."""
+    return float(np.fmax.reduce(np.fmax.reduce(rows) - np.fmin.reduce(rows), initial=0))
+
+
 def reach(take: Take, name: str) -> float:
     """The range of the element that moves most."""
-    ends = np.concatenate([bulk(rows) for rows in take.vectors(name)])
-    return float(np.fmax.reduce(np.fmax.reduce(ends) - np.fmin.reduce(ends), initial=0))
+    return widest_range(np.concatenate([bulk(rows) for rows in take.vectors(name)]))
 
 
 def idle(take: Take) -> Iterator[Problem]:

@@ -6,7 +6,6 @@ import numpy as np
 
 from diskreplay.batch import Array
 
-KINDS = ("nan", "frozen", "gap", "idle", "outlier", "duplicate", "short", "interrupted")
 MOST_STRETCHES = 20
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay import codecs
 from diskreplay.base.checks import as_array, is_tensor, misfits, refuse_masked
-from diskreplay.batch import Array
+from diskreplay.batch import Array, Batch
 from diskreplay.codecs import jpeg
 from diskreplay.codecs.frames import Frame
 from diskreplay.errors import SchemaError, UsageError
@@ -72,6 +72,14 @@ def object_column(values: list[Any]) -> Array:
     for row, value in enumerate(values):
         column[row] = value
     return column
+
+
+def unpadded(batch: Batch, name: str) -> Array:
+    """One field of a batch. Ragged values come as objects, without their padding."""
+    if name not in batch.lengths:
+        return batch[name]
+    padded = zip(batch[name], batch.lengths[name], strict=True)
+    return object_column([value[:length] for value, length in padded])
 
 
 def value_bytes(value: Array | str) -> bytes:

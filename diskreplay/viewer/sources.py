@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from diskreplay.batch import Array
-from diskreplay.schema.casts import object_column
+from diskreplay.schema.casts import unpadded
 from diskreplay.schema.field import Field, is_ragged, step_bytes
 
 PIECE_BYTES = 16 * 2**20
@@ -15,11 +15,7 @@ _RAGGED_STEPS = 256  # Their size is not known beforehand.
 
 def read(source: Any, name: str, ids: Array) -> Array:
     """One field. Ragged values come as objects, without their padding."""
-    batch = source.get(ids, fields=[name])
-    if name not in batch.lengths:
-        return batch[name]
-    padded = zip(batch[name], batch.lengths[name], strict=True)
-    return object_column([value[:length] for value, length in padded])
+    return unpadded(source.get(ids, fields=[name]), name)
 
 
 def steps_in(size: int, field: Field) -> int:

@@ -24,7 +24,7 @@ from diskreplay.formats.rows import Rows, Values
 from diskreplay.options import Prioritized
 from diskreplay.reading.source import Source, facts_of, run
 from diskreplay.schema import facts
-from diskreplay.schema.casts import object_column
+from diskreplay.schema.casts import unpadded
 from diskreplay.schema.field import Field, is_text, item_bytes, varies
 from diskreplay.schema.nesting import is_under
 from diskreplay.store.tags import stored_facts
@@ -156,7 +156,7 @@ def _episodes(source: StoreSource, stored: Mapping[str, str], job: Job) -> Itera
             job.count("episodes evicted during the export")
             continue
         columns = {
-            name: _column(episode, own) if own in small else _frames(source, episode, own)
+            name: unpadded(episode, own) if own in small else _frames(source, episode, own)
             for name, own in stored.items()
         }
         metadata = episode.metadata | corrections if corrections else episode.metadata
@@ -201,10 +201,3 @@ def _frames(source: StoreSource, episode: Episode, name: str) -> Values:
 
     field = source.schema[name]
     return Rows(read, (len(episode.ids), *field.shape), field.dtype)
-
-
-def _column(episode: Episode, name: str) -> Any:
-    if name not in episode.lengths:
-        return episode[name]
-    pairs = zip(episode[name], episode.lengths[name], strict=True)
-    return object_column([value[:length] for value, length in pairs])

@@ -17,7 +17,7 @@ from diskreplay.multi.discovery import find_stores
 from diskreplay.multi.many import open_many
 from diskreplay.options import Uniform
 from diskreplay.reading.source import run
-from diskreplay.schema.casts import object_column
+from diskreplay.schema.casts import unpadded
 from diskreplay.schema.field import step_bytes
 from diskreplay.schema.nesting import flatten
 
@@ -148,9 +148,6 @@ def _blocks(
 
 
 def _columns(batch: Batch, url: str) -> dict[str, Array]:
-    columns = flatten(batch)
-    for name, lengths in batch.lengths.items():
-        values = zip(columns[name], lengths, strict=True)
-        columns[name] = object_column([value[:length] for value, length in values])
+    columns = flatten(batch) | {name: unpadded(batch, name) for name in batch.lengths}
     origin = np.full(batch.size, url, object), batch.ids, batch.episode_ids
     return columns | dict(zip(_ORIGIN, origin, strict=True))
