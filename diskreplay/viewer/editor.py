@@ -10,6 +10,8 @@ from diskreplay.base import conditions
 from diskreplay.batch import Array
 from diskreplay.errors import LockedError, UsageError
 from diskreplay.multi.discovery import Options
+from diskreplay.store.editing import edits
+from diskreplay.view import store_of
 from diskreplay.viewer.api import Query
 from diskreplay.viewer.history import Edit, History
 from diskreplay.viewer.numbers import Report
@@ -99,7 +101,8 @@ def _label(query: Query) -> Edit:
         if name not in buffer.schema:
             kind: Any = bool if text in _FLAG_VALUES else str
             buffer.add_field(name, dr.Field((), kind, mutable=True), fill=kind())
-        buffer.update(ids, **{name: _value(name, buffer.schema[name], text)})
+        # `Buffer.update` takes fields as keywords, so it could not set one named "ids".
+        edits.update(store_of(buffer), ids, {name: _value(name, buffer.schema[name], text)})
 
     return Edit(episode, f"set {name} in steps {start} to {stop - 1} of episode {episode}", apply)
 

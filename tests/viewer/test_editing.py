@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import diskreplay as dr
+from diskreplay.store.editing import edits
 from diskreplay.viewer import Viewer
 from tests.s3 import moto_server  # noqa: F401
 from tests.support import fingerprint
@@ -151,7 +152,7 @@ def test_a_refused_edit_changes_nothing_and_the_last_can_still_be_undone(serve, 
 
 
 def test_a_label_that_cannot_be_saved_does_not_land_later(serve, store, monkeypatch):
-    viewer, update = serve(store, edit=True), dr.Buffer.update
+    viewer, update = serve(store, edit=True), edits.update
     post(viewer.url, "label", **STEPS, field="subtask", text="reach")
     before = contents(store)
 
@@ -159,7 +160,7 @@ def test_a_label_that_cannot_be_saved_does_not_land_later(serve, store, monkeypa
         update(*arguments, **fields)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(dr.Buffer, "update", update_and_fail)
+    monkeypatch.setattr(edits, "update", update_and_fail)
     answer = post(viewer.url, "label", 500, **STEPS, field="subtask", text="grasp")
     viewer.close()
     assert "No space" in answer["error"] and contents(store) == before
@@ -183,3 +184,9 @@ def test_tags_tasks_and_labels_are_cleared(serve, store):
     post(url, "label", **STEPS | {"start": 4}, field="stage", text="")
     metadata, _, steps = contents(store)[0]
     assert not metadata and steps["stage"] == [""] * 2 + ["lift"] * 2 + [""] * 6
+
+
+@pytest.mark.parametrize("name", ["ids", "self"])
+def test_a_label_may_have_the_name_of_a_parameter_of_update(serve, store, name):
+    post(serve(store, edit=True).url, "label", **STEPS, field=name, text="lift")
+    assert contents(store)[0][2][name] == [""] * 2 + ["lift"] * 4 + [""] * 4
