@@ -87,7 +87,8 @@ class Replayer:
             self._stand_ins = []
 
     def _names(self, source: Scan) -> list[str]:
-        return [name for name in self._schema.fields if name in source.known_fields]
+        own = source.schema.fields if source.schema else {}
+        return [name for name in self._schema.fields if name in own]
 
     def _add_piece(self, source: Scan, record: Any, steps: StepList, columns: Columns) -> None:
         schema, stream = self._schema, source.stream_name(record["stream"])

@@ -197,7 +197,9 @@ def test_lerobot_v2_with_wrong_templates_matches_its_tables_and_video(path):
     report = import_dataset(root, path)
     assert (report.episodes, report.steps) == (5, 2096) and mentions(report, "egoview", "no video")
     names = {"obs/state": "observation.state", "action": "action", "terminated": "next.done"}
-    names |= {"timestamp": "timestamp", "annotation/human/validity": "annotation.human.validity"}
+    names |= {"timestamp": "timestamp"}
+    tasks = [json.loads(line) for line in (root / "meta/tasks.jsonl").read_text().splitlines()]
+    texts = {row["task_index"]: row["task"] for row in tasks}
     to_rgb = partial(av.video.reformatter.VideoReformatter().reformat, format="rgb24")
     with dr.open(path, "r") as buffer:
         for number, episode in enumerate(buffer.episodes):
@@ -205,6 +207,8 @@ def test_lerobot_v2_with_wrong_templates_matches_its_tables_and_video(path):
             theirs = pq.read_table(root / f"data/chunk-000/{stem}.parquet").to_pydict()
             for ours, key in names.items():
                 same(episode[ours], np.array(theirs[key]))
+            validity = [texts[number] for number in theirs["annotation.human.validity"]]
+            assert episode["annotation/human/validity"].tolist() == validity
             same(episode["reward"], np.array(theirs["next.reward"], np.float32))
             assert set(episode["task"]) == {episode.metadata["tasks"][0]}
             with av.open(
