@@ -30,7 +30,9 @@ def test_a_reload_keeps_the_order_the_filter_and_the_page(page, serve, path):
     page.keyboard.press("Enter")
     for first, row in [(10, "top"), (60, "store:60")]:
         expect_ids(page, range(first, first + 50))
-        expect_address(page, sort="return", ended="terminated", **{"from": row})
+        expect_address(
+            page, sort="return", ended="terminated", where="return%3C%3D-10", **{"from": row}
+        )
         page.reload()
         expect_ids(page, range(first, first + 50))
         expect(page.locator("#ended")).to_have_value("terminated")
