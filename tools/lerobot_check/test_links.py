@@ -85,5 +85,6 @@ def test_act_trains_from_a_linked_mixture_of_two_robots(store, tmp_path):
         assert (linked.fps, len(linked)) == (10, 5 * 6 + 2 * len(bridge))
         last = bridge.get(bridge.ids()[-1:])["action"][0]
     np.testing.assert_array_equal(linked[len(linked) - 1]["action"], np.pad(last, (0, 44 - 7)))
+    assert linked[len(linked) - 1]["present.action"].tolist() == [True] * 7 + [False] * 37
     assert linked[0]["task"].startswith("pick the")
     train(tmp_path / "link")

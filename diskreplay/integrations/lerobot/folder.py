@@ -49,13 +49,10 @@ def write(root: Path, found: Survey, pins: list[Pin]) -> None:
 
 
 def read(root: Path, options: Options) -> Frames:
-    link = _document(root)
-    pins = pins_in(root)
-    cache = _CACHE_BYTES // len(pins)
-    readers = {(pin.path, pin.checkpoint): pin.open(options, cache=cache) for pin in pins}
+    link, pins = _document(root), pins_in(root)
+    readers = [pin.open(options, cache=_CACHE_BYTES // len(pins)) for pin in pins]
     origins = [
-        Origin(readers[each["pin"]["path"], each["pin"]["checkpoint"]], each["names"])
-        for each in link["origins"]
+        Origin(readers[pins.index(Pin(**each["pin"]))], each["names"]) for each in link["origins"]
     ]
     with np.load(root / _ROWS) as file:
         added = dict(file)

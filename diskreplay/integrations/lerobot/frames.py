@@ -23,6 +23,7 @@ from diskreplay.schema.field import Field, is_text, item_bytes
 
 IDS = ""  # The column of an episode that has its steps' ids. No field has this name.
 _IMAGES_MEASURED = 1000
+_FARTHEST_PADDING = 10  # In standard deviations.
 
 
 class Origin(NamedTuple):
@@ -58,6 +59,16 @@ class Frames:
         """The row at which each episode starts, and then the number of rows."""
         return np.append(np.flatnonzero(self.added["frame_index"] == 0), len(self.ids))
 
+    @cached_property
+    def presence(self) -> Columns:
+        """For each feature that a mixture pads, a row for each origin that says what is real."""
+        schemas, masks = [origin.source.schema for origin in self.origins], {}
+        for key in (key for key in self.fields if key not in self.added):
+            pairs = zip(schemas, self.origins, strict=True)
+            own = (schema.get(origin.names.get(key)) for schema, origin in pairs)
+            masks[key] = np.array(list(map(_form(self.fields[key]).presence, own)))
+        return {key: mask for key, mask in masks.items() if not mask.all()}
+
     def read(self, keys: Sequence[str], rows: Array) -> Columns:
         """Reads each origin once. Raises `KeyError` if a step has gone."""
         found = {key: self.added[key][rows] for key in keys if key in self.added}
@@ -75,7 +86,7 @@ class Frames:
 
     def statistics(self) -> dict[str, dict[str, Array]]:
         """Those of a camera are of evenly spaced frames."""
-        return {key: self._measure(key, f) for key, f in self.fields.items() if not is_text(f)}
+        return {key: self._statistics(key) for key, f in self.fields.items() if not is_text(f)}
 
     def _read_from(self, origin: Origin, keys: list[str], rows: Array) -> Columns:
         names = {key: origin.names[key] for key in keys if key in origin.names}
@@ -90,12 +101,28 @@ class Frames:
                 found[key][at] = self.corrections[key][episodes[at]] or found[key][at]
         return found
 
-    def _measure(self, key: str, field: Field) -> dict[str, Array]:
-        stride = -(-len(self.ids) // _IMAGES_MEASURED) if is_image(field) else 1
-        rows, summary = np.arange(0, len(self.ids), stride), Summary(field)
-        size = max(BLOCK_BYTES // max(item_bytes(field), 128), 1)
-        for start in range(0, len(rows), size):
-            summary.add(self.read([key], rows[start : start + size])[key])
+    def _statistics(self, key: str) -> dict[str, Array]:
+        """Of the real values. LeRobot normalises the padding too, so it counts in an element whose
+        real values would make it huge, and in one that has none."""
+        padded = self._measure(key, None)
+        if key not in self.presence or not self.presence[key].any():
+            return padded
+        real = self._measure(key, self.presence[key])
+        is_safe = np.abs(real["mean"]) <= _FARTHEST_PADDING * real["std"]
+        chosen = {name: np.where(is_safe, real[name], padded[name]) for name in real}
+        return chosen | {"count": real["count"]}
+
+    def _measure(self, key: str, presence: Array | None) -> dict[str, Array]:
+        field, rows = self.fields[key], self.added["index"]
+        if presence is not None:
+            rows = rows[np.isin(self.homes, presence.nonzero()[0])]
+        rows = rows[:: -(-len(rows) // _IMAGES_MEASURED)] if is_image(field) else rows
+        summary, size = Summary(field), max(BLOCK_BYTES // max(item_bytes(field), 128), 1)
+        for block in np.split(rows, range(size, len(rows), size)):
+            values = self.read([key], block)[key]
+            if presence is not None and presence.ndim > 1:  # Statistics leave NaN out.
+                values = np.where(presence[self.homes[block]], values, np.float32("nan"))
+            summary.add(values)
         return summary.report()
 
 
@@ -146,16 +173,18 @@ def unbroken_episodes(source: Any, fields: Mapping[str, str]) -> Iterator[Record
         yield from (whole.part(*span) for span in pairwise([0, *episode.gaps, len(whole)]))
 
 
+def _form(field: Field) -> Form:
+    return Form(kind_of(field), field.shape, field.dtype)
+
+
 def _fitted(values: Array, field: Field) -> Array:
     """Only a part of a mixture has values of another shape than their feature's."""
     if is_text(field):
         return values
     if values.shape[1:] != field.shape:
-        own = Field(values.shape[1:], values.dtype)
-        form = Form(kind_of(field), field.shape, field.dtype)
-        values = form.fitted(
-            values.reshape(len(values), -1) if form.kind == "vector" else values, own
-        )
+        form, own = _form(field), Field(values.shape[1:], values.dtype)
+        flat = values.reshape(len(values), -1) if form.kind == "vector" else values
+        values = form.fitted(flat, own)
     return np.asarray(as_rgb(values)) if is_image(field) else values.astype(field.dtype, copy=False)
 
 

@@ -48,6 +48,8 @@ class Items:
                 batch |= {f"{key}_is_pad": torch.from_numpy(places != wanted) for key in keys}
             found = read_unchanged(partial(frames.read, keys, places))
             batch |= {key: self._tensor(found[key], frames.fields[key]) for key in keys}
+        for key, masks in frames.presence.items():
+            batch[f"present.{key}"] = torch.from_numpy(masks[frames.homes[rows]])
         batch["task"] = [frames.tasks[number] for number in frames.added["task_index"][rows]]
         return [{key: values[row] for key, values in batch.items()} for row in range(len(rows))]
 

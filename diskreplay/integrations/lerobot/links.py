@@ -28,6 +28,7 @@ from diskreplay.store.store import Store
 from diskreplay.view import StoreSource, store_of
 
 _CACHE = "32MB"  # Each step is read once.
+_SCRATCH = ".partial-"
 
 
 def link(
@@ -61,7 +62,7 @@ def link(
         raise UsageError(f"a link is a local folder, which {shown_url(url)} is not")
     root, job = Path(url), Job(names.listed("exclude", exclude))
     job.fps = None if fps is None else checks.number("fps", fps, 0.01)
-    old = folder.pins_in(root) if folder.is_link(root) else []
+    old = _old_pins(root)
     with ExitStack() as opened:
         if isinstance(source, str | os.PathLike):
             source = opened.enter_context(buffer.open(source, "r", storage_options=storage_options))
@@ -148,16 +149,27 @@ def _write(root: Path, found: Survey, pins: dict[Place, Pin]) -> None:
         folder.write(root, found._replace(frames=pinned), own_pins)
 
 
+def _old_pins(root: Path) -> list[Pin]:
+    """Those that linking here will make needless. It ends a `_replacing` that a kill cut short."""
+    pins = []
+    for old in () if (root / "meta").exists() else root.glob(f"{_SCRATCH}*/old"):
+        if folder.is_link(old) and folder.is_link(old.parent):
+            os.rename(old.parent / "meta", root / "meta")
+            pins = folder.pins_in(old)
+    return pins + folder.pins_in(root) if folder.is_link(root) else []
+
+
 @contextmanager
 def _replacing(root: Path) -> Iterator[Path]:
     """Where to write a link that takes the place of this one. Any other files in it stay."""
-    with scratch_folder(root / fresh_name(".partial-")) as scratch:
+    with scratch_folder(root / fresh_name(_SCRATCH)) as scratch:
         yield scratch
-        os.rename(root / "meta", scratch / "old")
+        (scratch / "old").mkdir()
+        os.rename(root / "meta", scratch / "old/meta")
         try:
             os.rename(scratch / "meta", root / "meta")
         except BaseException:
-            os.rename(scratch / "old", root / "meta")
+            os.rename(scratch / "old/meta", root / "meta")
             raise
 
 

@@ -2,6 +2,9 @@
 
 import json
 import pickle
+import subprocess
+import sys
+from textwrap import dedent
 from types import SimpleNamespace
 
 import numpy as np
@@ -116,6 +119,22 @@ def test_edits_show_only_after_linking_again_which_frees_the_old_pin(store, dest
     assert actions(dest) == [3, 4, 5, 6, 7, 8, 20, 21]
     (second,) = checkpoints(store)
     assert first != second and sorted(p.name for p in dest.iterdir()) == ["meta", "notes.txt"]
+
+
+def test_linking_again_mends_a_link_that_was_killed_between_its_renames(store, dest):
+    link(store, dest)
+    killer = f"""
+        import os
+        from diskreplay.integrations.lerobot import link
+        rename = os.rename
+        os.rename = lambda old, new: os._exit(9) if str(new) == "{dest}/meta" else rename(old, new)
+        link("{store}", "{dest}")
+    """
+    assert subprocess.run([sys.executable, "-c", dedent(killer)]).returncode == 9
+    assert not (dest / "meta").exists() and len(checkpoints(store)) == 2
+    link(store, dest)
+    assert (actions(dest), len(checkpoints(store))) == (list(range(9)), 1)
+    assert [each.name for each in dest.iterdir()] == ["meta"]
 
 
 def test_a_tag_corrects_the_task_and_the_instruction_as_in_an_export(path, dest):
@@ -238,11 +257,32 @@ def test_a_mixture_shows_its_parts_in_turn_at_its_rate_and_sizes(store, slow, de
     np.testing.assert_array_equal(batch[CAMERA][:9], FRAMES[fast].transpose(0, 3, 1, 2))
     assert batch[CAMERA][9, 0].tolist() == [[0, *[200] * 8, 0]] * 8
     assert batch["observation.images.wrist"].amax((1, 2, 3)).tolist() == [0] * 9 + [200] * 6
-    stats = json.loads((dest / "meta/stats.json").read_text())["action"]
-    np.testing.assert_allclose(stats["mean"], np.mean(expected, axis=0))
     with Mixture([Part(store)], fps=5) as mixture:
         link(mixture, dest)
     assert (actions(dest), checkpoints(slow.source)) == ([0, 2, 3, 5, 6, 8], [])
+
+
+def test_a_mixture_marks_its_padding_and_leaves_it_out_of_the_statistics(store, dest, tmp_path):
+    wide = np.array([[1, 2, -3, 7], [4, 5, 9, 7], [0, 1, 6, 7]], "f4")
+    with dr.open(tmp_path / "wide") as buffer:
+        buffer.extend(
+            {"obs": {"images": {"wrist": FRAMES[:3]}}, "action": wide, "reward": [1, 2, 6]}
+        )
+    parts = [Part(store), Part(tmp_path / "wide", fps=10)]
+    with Mixture(parts, fields=["obs", "action", "reward"], width=5) as mixture:
+        link(mixture, dest)
+    batch, wrist = everything(dest), "observation.images.wrist"
+    assert batch["present.action"].tolist() == [[1, 1, 0, 0, 0]] * 9 + [[1, 1, 1, 1, 0]] * 3
+    assert batch[f"present.{wrist}"].tolist() == [False] * 9 + [True] * 3
+    assert batch[f"present.{CAMERA}"].tolist() == [True] * 9 + [False] * 3
+    stats = json.loads((dest / "meta/stats.json").read_text())
+    columns = [[*range(9), 1, 4, 0], [*range(0, -9, -1), 2, 5, 1], [-3, 9, 6]]
+    columns += [[0] * 9 + [7] * 3, [0]]  # With no spread, a padded 0 would be scaled to -7e8.
+    for name in "mean", "std", "min", "max":
+        expected = [getattr(np, name)(column) for column in columns]
+        np.testing.assert_allclose(stats["action"][name], expected, atol=1e-9)
+    np.testing.assert_allclose(np.ravel(stats[wrist]["mean"]), FRAMES[:3].mean((0, 1, 2)) / 255)
+    assert (stats["next.reward"]["mean"], stats["next.reward"]["count"]) == ([3], [3])
 
 
 @pytest.mark.parametrize(
