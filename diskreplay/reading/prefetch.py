@@ -82,9 +82,10 @@ class Ahead:
             self._leave(ahead := self._made[-1], ahead.drop, population)
 
     def close(self) -> None:
-        """The collector may do this in the middle of any call. The draws are then merely let go."""
+        """The collector may do this in the middle of any call, or at exit, when a thread that
+        holds the locks will never run again. The draws are then merely let go."""
         self._is_stopped = True
-        if os.getpid() == self._process and not _is_inside_a_call():
+        if os.getpid() == self._process and not sys.is_finalizing() and not _is_inside_a_call():
             with suppress(Error):
                 self._run(self.drop_all)
 

@@ -196,3 +196,24 @@ if not child:
 def test_batches_go_on_in_a_forked_child_with_draws_of_its_own(path):
     batches = python(BATCHES_ACROSS_A_FORK, path).splitlines()
     assert len(set(batches)) == len(batches) == 40
+
+
+EXIT_WHILE_READING_AHEAD = """
+import signal, sys
+import numpy as np
+import diskreplay as dr
+
+buf = dr.open(path := sys.argv[1], seed=0)
+buf.extend({"x": np.arange(1000)})
+buf.flush()
+server = buf.serve()
+sources = [buf, buf.view(last=900), dr.open(path, "r"), dr.open_many(path), dr.connect(path)]
+sources.append(dr.mix([dr.open(path, "r"), dr.open(path, "r")]))
+streams = [source.batches(200_000, prefetch=50) for source in sources]
+print(*(len(next(stream)["x"]) for stream in streams))
+signal.alarm(60)
+"""
+
+
+def test_a_program_exits_while_its_batches_are_being_read_ahead(path):
+    assert python(EXIT_WHILE_READING_AHEAD, path).split() == ["200000"] * 6
