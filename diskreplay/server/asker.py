@@ -79,9 +79,7 @@ class Asker:
     def _batches(
         self, n: int, depth: int, options: Mapping[str, Any], owner: object
     ) -> Generator[Batch, None, None]:
-        from diskreplay.reading.prefetch import (
-            drawn_ahead,  # An actor need not load what this does.
-        )
+        from diskreplay.reading.prefetch import drawn_ahead  # An actor need not load it.
 
         name = "sample_sequences" if "length" in options else "sample"
         while not depth:

@@ -49,11 +49,7 @@ class Call:
                 raise SchemaError(f"{name} cannot send {key}: {error}") from None
         header = {"name": name, "arguments": encoded, "bytes": encoder.size}
         text_size = len(json.dumps(header))
-        if text_size > wire.MAX_JSON_BYTES // 2 or encoder.size > wire.MAX_ARRAY_BYTES - 2**22:
-            raise UsageError(
-                f"this {name} has {encoder.size} bytes of arrays and {text_size} of text and "
-                "lists, which is more than a message holds; add its steps in several calls"
-            )
+        wire.require_fit(name, text_size, encoder.size)
         return cls(header, encoder.parts, steps, text_size + encoder.size)
 
     @property

@@ -135,9 +135,8 @@ class Client:
     ) -> None:
         """Queue one step from each of N streams. It takes the arguments of `Buffer.add_batch`."""
         count, steps = _plain(steps)
-        self._send_rows(
-            steps, count, count, RowOptions(streams, mask, priority, autoreset, final_obs)
-        )
+        given = RowOptions(streams, mask, priority, autoreset, final_obs)
+        self._send_rows(steps, count, count, given)
 
     def add_rollout(
         self,

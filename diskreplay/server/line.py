@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Batch, map_leaves
-from diskreplay.errors import Error, StorageError, UsageError
+from diskreplay.errors import Error, UsageError
 from diskreplay.server import questions
+from diskreplay.server.failures import unreachable
 from diskreplay.server.outbox import Outbox
 from diskreplay.server.questions import HELD, STAMP
 from diskreplay.server.wire import Link, Message
@@ -68,7 +69,8 @@ class Line:
                 if isinstance(error, Error):
                     raise
                 if is_silent or (deadline and time.monotonic() > deadline):
-                    raise self._unreachable(None if is_silent else error) from None
+                    cause = None if is_silent else error
+                    raise unreachable(self._learner, self._timeout, cause) from None
             finally:
                 self._is_busy = False
                 if reply is None or self._is_ended:  # After Ctrl-C, a stale reply would follow.
@@ -88,13 +90,6 @@ class Line:
         link, self._link = self._link, None
         if link:
             link.close()
-
-    def _unreachable(self, error: OSError | None) -> StorageError:
-        cause = (error.strerror or error) if error else "it has not answered"
-        return StorageError(
-            f"could not reach the learner at {self._learner} within {self._timeout:g} seconds: "
-            f"{cause}"
-        )
 
 
 def _detached(result: Any) -> Any:

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
-from diskreplay import errors
-from diskreplay.errors import Error, StorageError, UsageError
+from diskreplay.errors import StorageError, UsageError
 from diskreplay.server.calls import MESSAGE_BYTES, Call, Rows
+from diskreplay.server.failures import rebuilt, unreachable
 from diskreplay.server.wire import Link, Malformed, Message
 
 # The client asks for a commit when it keeps this much for a resend.
@@ -62,7 +62,7 @@ class Outbox:
         self._changed = threading.Condition(self.lock)
         self._queue: deque[Call | Rows | Mark] = deque()
         self._silent_since: float | None = time.monotonic()
-        self._cause = "it has not answered"
+        self._cause: OSError | None = None
         # These are the sending thread's own.
         self._link: Link | None = None
         self._unapplied: deque[Call] = deque()
@@ -117,7 +117,7 @@ class Outbox:
             now = time.monotonic()
             if now - max(self._silent_since or now, started) > self._timeout:
                 self._silent_since = now
-                raise self._unreachable()
+                raise unreachable(self._name, self._timeout, self._cause)
             if patience is not None and now - started > patience:
                 raise StorageError(f"the learner at {self._name} took over {patience:g} seconds")
             if not is_announced:
@@ -158,11 +158,11 @@ class Outbox:
 
     def _pause(self, error: OSError) -> None:
         with self.lock:
-            now, self._cause = time.monotonic(), error.strerror or str(error)
+            now, self._cause = time.monotonic(), error
             self._silent_since = self._silent_since or now
             if now - self._silent_since > self._timeout and not self.ended:
                 self._silent_since = now
-                self._note_setback(self._unreachable())
+                self._note_setback(unreachable(self._name, self._timeout, error))
             self._changed.wait(_RETRY_SECONDS)
 
     def _converse(self) -> None:
@@ -240,13 +240,13 @@ class Outbox:
         while kept and (report["committed"] or kept[0].safe_at <= report["commit"]):
             self._kept_bytes -= kept.popleft().size
         with self.lock:
-            self._silent_since, self._cause = None, "it has not answered"
+            self._silent_since = self._cause = None
             self.most_steps, self.is_held = report["most_steps"], report["held"]
             if "refusal" in report:
-                self.errors.append(_rebuilt(*report["refusal"]))
+                self.errors.append(rebuilt(*report["refusal"]))
                 self._changed.notify_all()
             elif "setback" in report or report["done"]:
-                self._note_setback(_rebuilt(*report["setback"]) if "setback" in report else None)
+                self._note_setback(rebuilt(*report["setback"]) if "setback" in report else None)
             elif self.is_held:
                 self._changed.notify_all()
         return report["done"]
@@ -259,17 +259,3 @@ class Outbox:
         if error:
             self.errors.append(error)
             self._changed.notify_all()
-
-    def _unreachable(self) -> StorageError:
-        return StorageError(
-            f"could not reach the learner at {self._name} within {self._timeout:g} seconds: "
-            f"{self._cause}"
-        )
-
-
-def _rebuilt(kind: str, text: str) -> Exception:
-    """The learner's error. One that is not ours, such as a connector's, comes as `Error`."""
-    found = getattr(errors, kind, None)
-    if isinstance(found, type) and issubclass(found, Error):
-        return found(text)
-    return Error(f"{kind}: {text}")

@@ -4,7 +4,6 @@ A question's number travels among its arrays, so that the same call has the same
 Both sides remember the JSON that they have written and read.
 """
 
-import builtins
 import json
 import marshal
 import struct
@@ -12,10 +11,9 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from diskreplay import errors
 from diskreplay.batch import Array
-from diskreplay.errors import Error, UsageError
-from diskreplay.server import wire
+from diskreplay.errors import UsageError
+from diskreplay.server import failures, wire
 from diskreplay.server.layouts import Build, Encoder, builder
 from diskreplay.server.wire import Malformed, Message
 
@@ -48,11 +46,7 @@ def question(name: str, arguments: tuple[Any, ...], options: Mapping[str, Any]) 
     except (TypeError, ValueError) as error:
         raise UsageError(f"{name} cannot send an argument: {error}") from None
     text = _text({"call": name, "arguments": layouts[0], "options": layouts[1]})
-    if len(text) > wire.MAX_JSON_BYTES or encoder.size > wire.MAX_ARRAY_BYTES:
-        raise UsageError(
-            f"this {name} has {encoder.size} bytes of arrays and {len(text)} of text and lists, "
-            "which is more than a message holds; divide it among several calls"
-        )
+    wire.require_fit(name, len(text), encoder.size)
     return Message(text, encoder.parts, encoder.size)
 
 
@@ -77,15 +71,7 @@ def answer(result: Any) -> Message:
 
 
 def failure(error: Exception) -> Message:
-    """An error of a connector's own class comes as its nearest base that the client has too."""
-    kind = next(each for each in type(error).__mro__ if _error_class(each.__name__) is each)
-    arguments = error.args
-    if kind is not type(error):
-        arguments = (f"{type(error).__name__}: {error}",)
-    elif not all(type(each) in (int, str, type(None)) for each in arguments):
-        arguments = (str(error),)
-    name = "Error" if kind is Exception else kind.__name__
-    return Message.of({"error": name, "arguments": arguments})
+    return Message.of({"error": failures.described(error)})
 
 
 def read_answer(message: Message) -> Any:
@@ -121,19 +107,7 @@ def _answer_builder(text: bytes) -> Callable[[Array], Any]:
         return lambda data: HELD
     if "hung_up" in header:
         raise Malformed(f"the learner hung up on {header['hung_up']}")
-    raise _rebuilt(header["error"], header["arguments"])
-
-
-def _rebuilt(name: str, arguments: list[Any]) -> Exception:
-    try:
-        return (_error_class(name) or Error)(*arguments)
-    except TypeError:  # A few of Python's own need arguments that were not sent.
-        return Error(f"{name}: {', '.join(map(str, arguments))}")
-
-
-def _error_class(name: str) -> type[Exception] | None:
-    found = getattr(errors, name, None) or getattr(builtins, name, None)
-    return found if isinstance(found, type) and issubclass(found, Exception) else None
+    raise failures.rebuilt(*header["error"])
 
 
 _known_question = lru_cache(_REMEMBERED)(_question_builders)

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from diskreplay.reading.source import Source
@@ -74,15 +75,12 @@ class Server:
             while not self._sessions.is_closed:
                 try:
                     if selector.select(_POLL_SECONDS):
-                        self._start(sockets.accept(self._listener))
+                        serve = partial(self._serve, sockets.accept(self._listener))
+                        threading.Thread(target=serve, name="diskreplay-serve", daemon=True).start()
                 except (OSError, RuntimeError) as error:  # No descriptor or thread is free.
                     if not (self._sessions.is_closed or isinstance(error, BlockingIOError)):
                         _logger.warning("could not accept an actor at %s: %s", self._address, error)
                         time.sleep(_POLL_SECONDS)
-
-    def _start(self, connection: socket.socket) -> None:
-        serve = self._serve
-        threading.Thread(None, serve, "diskreplay-serve", (connection,), daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
         receiver, session = wire.Receiver(connection, is_wary=True), None

@@ -16,11 +16,11 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from diskreplay.batch import Array
 from diskreplay.errors import CorruptionError, Error, LockedError, RateTimeout, StorageError
 from diskreplay.reading.source import Source
 from diskreplay.server import wire
 from diskreplay.server.desk import Desk, Desks
+from diskreplay.server.failures import described
 from diskreplay.server.received import Received, parse
 from diskreplay.server.wire import Malformed, Message
 from diskreplay.store.store import Store
@@ -38,7 +38,7 @@ _logger = logging.getLogger("diskreplay")
 
 
 class _Refused(Exception):
-    """A call failed for good, and was passed over. Its cause says why."""
+    """A call failed for good, and was passed over. Its argument is what the client will raise."""
 
 
 class Sessions:
@@ -121,16 +121,11 @@ class Session:
         self._singly_until = 0  # A run of adds was refused, so we look for the one to blame.
 
     def greeting(self) -> Message:
-        return Message.of(self._report())
+        return self._report()
 
     def handle(self, message: Message) -> Message:
-        return Message.of(self._handle(message.header(), *message.parts))
-
-    def end(self) -> None:
-        self._sessions.end(self)
-
-    def _handle(self, header: dict[str, Any], data: Array) -> dict[str, Any]:
         """Do what can be done soon. The client asks again, with no calls, until all is done."""
+        header, (data,) = message.header(), message.parts
         with wire.parsing():
             calls = list(parse(header["calls"], data, f"actor-{self.client}/"))
             leave, commit = bool(header["leave"]), bool(header["commit"])
@@ -147,15 +142,18 @@ class Session:
                 self._store.flush()
             return self._report(committed=commit or leave)
         except _Refused as refusal:
-            return self._report(done=False) | {"refusal": _described(refusal.__cause__)}
+            return self._report(done=False, refusal=described(refusal.args[0]))
         except Error as error:  # A full disk, say. The calls stay, and are tried again.
             self._retry_at = time.monotonic() + _REPORT_SECONDS
-            return self._report(done=False) | {"setback": _described(error)}
+            return self._report(done=False, setback=described(error))
 
-    def _report(self, done: bool = True, committed: bool = False) -> dict[str, Any]:
+    def end(self) -> None:
+        self._sessions.end(self)
+
+    def _report(self, done: bool = True, committed: bool = False, **failure: Any) -> Message:
         limiter, self._has_reported_hold = self._store.limiter, self._held_since is not None
         with self._sessions.serving(), self._store.reading() as state:
-            return {
+            report = {
                 "applied": state.clients.get(self.client, 0),
                 "commit": state.number,
                 "done": done,
@@ -163,6 +161,7 @@ class Session:
                 "held": self._has_reported_hold,
                 "most_steps": min(limiter.queue_steps, _MOST_STEPS) if limiter else _MOST_STEPS,
             }
+        return Message.of(report | failure)
 
     def _apply_pending(self) -> bool:
         limiter, deadline = self._store.limiter, time.monotonic() + _REPORT_SECONDS
@@ -219,14 +218,11 @@ class Session:
         if call.adds_steps:
             streams = [call.streams[call.rows[part.start]]] if call.rows else call.streams
             self._sessions.cut(lambda client, stream: stream in streams)
-        raise _Refused from error
+        is_ours = isinstance(error, Error)  # `Client.close` tells refusals by that.
+        raise _Refused(error if is_ours else Error(f"{type(error).__name__}: {error}"))
 
     def _leave(self) -> None:
         self._sessions.desks.forget(self.client)
         self._sessions.cut(lambda client, stream: client == self.client)
         with self._store.changing() as state:
             state.clients.pop(self.client, None)
-
-
-def _described(error: BaseException | None) -> list[str]:
-    return [type(error).__name__, str(error)]

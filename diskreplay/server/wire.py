@@ -74,6 +74,15 @@ def parsing() -> Iterator[None]:
         raise Malformed.because(error) from None
 
 
+def require_fit(call: str, json_size: int, array_size: int) -> None:
+    """It leaves room for the small calls that may share a message with this one."""
+    if json_size > MAX_JSON_BYTES // 2 or array_size > MAX_ARRAY_BYTES - MAX_ARRAY_BYTES // 256:
+        raise UsageError(
+            f"this {call} has {array_size} bytes of arrays and {json_size} of text and lists, "
+            "which is more than a message holds; divide it among several calls"
+        )
+
+
 def send(connection: socket.socket, message: Message) -> None:
     """Parts go together, as each system call may cost a wait for the GIL."""
     text, parts, size = message

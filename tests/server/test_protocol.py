@@ -78,8 +78,8 @@ def test_a_question_too_large_for_a_message_is_refused_in_the_client(path, addre
 def test_a_call_too_large_for_a_message_is_refused_in_the_actor(path, address, monkeypatch):
     monkeypatch.setattr("diskreplay.server.wire.MAX_ARRAY_BYTES", 2**23)
     with dr.open(path) as buf, buf.serve(address), dr.connect(address) as out:
-        with pytest.raises(dr.UsageError, match="in several calls"):
-            out.extend({"obs": np.zeros((1000, 1000))})
+        with pytest.raises(dr.UsageError, match="among several calls"):
+            out.extend({"obs": np.zeros((1100, 1000))})
         out.extend({"obs": np.zeros((400, 1000))})
         out.flush()
         assert len(buf) == 400
