@@ -1,7 +1,7 @@
 """Finding the observations in a batch, whatever its window."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from diskreplay.base.checks import as_array
@@ -9,13 +9,11 @@ from diskreplay.batch import Array, Batch
 from diskreplay.connectors import trees
 from diskreplay.errors import UsageError
 from diskreplay.schema.nesting import is_under
+from diskreplay.store.connectors import RESCALED
 
 # The arrays of an observation, and the shape that one step of each has, by path.
 Parts = dict[str, Array]
 Shapes = dict[str, tuple[int, ...]]
-
-# A hidden attribute of a batch: the fields that a connector has put on another scale.
-_RESCALED = "_rescaled"
 
 
 def field_name(name: str, value: Any) -> str:
@@ -43,15 +41,18 @@ def parts_in(batch: Batch, field: str) -> Parts:
 
 
 def has_offsets(batch: Batch, field: str) -> bool:
-    return any(is_under(name, field) or is_under(field, name) for name in batch.valid)
+    return _overlaps(field, batch.valid)
 
 
 def mark_rescaled(batch: Batch, fields: list[str]) -> None:
-    vars(batch)[_RESCALED] = (*vars(batch).get(_RESCALED, ()), *fields)
+    vars(batch)[RESCALED] = (*vars(batch).get(RESCALED, ()), *fields)
 
 
 def is_rescaled(batch: Batch, field: str) -> bool:
-    names = vars(batch).get(_RESCALED, ())
+    return _overlaps(field, vars(batch).get(RESCALED, ()))
+
+
+def _overlaps(field: str, names: Iterable[str]) -> bool:
     return any(is_under(name, field) or is_under(field, name) for name in names)
 
 

@@ -9,7 +9,7 @@ from diskreplay.base import checks
 from diskreplay.batch import Array, Batch
 from diskreplay.errors import SchemaError
 from diskreplay.schema import nesting
-from diskreplay.store.connectors import carry_scorers
+from diskreplay.store.connectors import carry_marks
 
 _PADDING = {"ids": -1, "episode_ids": -1, "weights": 0, "discounts": 0, "mask": False}
 
@@ -32,7 +32,8 @@ def merge(pieces: Sequence[Batch], rows: Sequence[Any], uneven: bool = False) ->
     columns = combine_all([nesting.flatten(piece) for piece in pieces])
     batch = Batch(nesting.nest(nesting.outline_of(first), columns))
     batch.n_step, batch.gamma, batch.burn_in = first.n_step, first.gamma, first.burn_in
-    carry_scorers(first, batch)
+    for piece in pieces:
+        carry_marks(piece, batch)
     batch.lengths = combine_all([piece.lengths for piece in pieces])
     batch.valid = combine_all([piece.valid for piece in pieces])
     for name, padding in _PADDING.items():

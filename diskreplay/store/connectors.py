@@ -16,6 +16,7 @@ from diskreplay.store import connector_state
 Undo = Callable[[], None]
 # A hidden attribute of a batch: the ids of the curiosities whose bonuses `intrinsic_reward` sums.
 SCORERS = "_scorers"
+RESCALED = "_rescaled"  # Another: the fields that a connector has put on another scale.
 
 _bound: WeakValueDictionary[int, Any] = WeakValueDictionary()  # Each connector's reader, by its id.
 
@@ -148,10 +149,12 @@ def restorer(connector: Any, *names: str) -> Undo:
     return partial(vars(connector).update, {name: getattr(connector, name) for name in names})
 
 
-def carry_scorers(source: Batch, target: Batch) -> None:
-    """Tell a batch that is made from another which curiosities have scored that one."""
+def carry_marks(source: Batch, target: Batch) -> None:
+    """Tell a batch that is made from another what connectors have done to that one."""
     if SCORERS in vars(source):
         vars(target).setdefault(SCORERS, vars(source)[SCORERS])
+    if RESCALED in vars(source):
+        vars(target)[RESCALED] = tuple({*vars(target).get(RESCALED, ()), *vars(source)[RESCALED]})
 
 
 def run(links: list[Link], batch: Batch) -> Batch:
@@ -161,7 +164,7 @@ def run(links: list[Link], batch: Batch) -> Batch:
             raise UsageError(f"connector {name!r} returned {type(result).__name__}, not a Batch")
         if not isinstance(result, Batch) or result.ids is None:
             result = _like(batch, result)
-        carry_scorers(batch, result)
+        carry_marks(batch, result)
         batch = result
     return batch
 

@@ -43,3 +43,16 @@ def test_hindsight_is_refused_after_its_goals_are_normalized(path, field):
         else:
             with pytest.raises(dr.UsageError, match="before NormalizeObservations"):
                 buf.sample(4)
+
+
+@pytest.mark.parametrize("between", ["a mix", "a copy"])
+def test_normalized_goals_are_still_known_after(path, between):
+    with dr.open(path) as buf:
+        buf.use(NormalizeObservations())
+        buf.add_episode(goal_walk([0, 1, 2, 3]))
+        source = dr.mix([buf]) if between == "a mix" else buf
+        if between == "a copy":
+            buf.use(lambda batch: dr.Batch(batch))
+        source.use(HindsightGoals("final"))
+        with pytest.raises(dr.UsageError, match="before NormalizeObservations"):
+            source.sample(4)
