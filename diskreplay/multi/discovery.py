@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from diskreplay.backends.backend import FOLDER
 from diskreplay.base.urls import Address, Secrets, absolute_url, shown_url
 from diskreplay.errors import Error, StorageError, UsageError, import_extra
+from diskreplay.multi.threads import each
 
 Addresses = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Options = Mapping[str, Any] | None
@@ -29,13 +30,23 @@ def find_stores(urls_or_glob: Addresses, storage_options: Options = None) -> lis
 
     Raises: `UsageError` if an entry names no store.
     """
-    found: list[str] = []
-    for address in addresses(urls_or_glob):
-        stores = stores_at(address, storage_options)
-        if not stores:
-            raise nothing_at(address)
-        found += stores
-    return list(dict.fromkeys(found))
+    found, empty = search(addresses(urls_or_glob), storage_options)
+    if empty:
+        raise nothing_at(empty[0])
+    return found
+
+
+def search(
+    given: list[str], options: Options, known: Collection[str] = ()
+) -> tuple[list[str], list[str]]:
+    """The stores that some addresses name now, and the addresses that name none."""
+    found = each(lambda address: stores_at(address, options, known), given, is_remote(given))
+    empty = [address for address, urls in zip(given, found, strict=True) if not urls]
+    return list(dict.fromkeys(url for urls in found for url in urls)), empty
+
+
+def is_remote(given: list[str]) -> bool:
+    return any("://" in address for address in given)
 
 
 def nothing_at(address: str) -> UsageError:

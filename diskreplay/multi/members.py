@@ -11,10 +11,11 @@ from diskreplay.backends.registry import open_backend
 from diskreplay.errors import UsageError
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.kernels.signals import Shield
-from diskreplay.multi.discovery import nothing_at, stores_at
+from diskreplay.multi.discovery import is_remote, nothing_at, search
 from diskreplay.multi.numbering import Numbering
 from diskreplay.multi.projection import Projection
-from diskreplay.multi.union import Parts, each
+from diskreplay.multi.threads import each
+from diskreplay.multi.union import Parts
 from diskreplay.options import SamplerOption
 from diskreplay.reading.handle import Origin, follow_forks, leave_to_parent
 from diskreplay.storage.log import Log
@@ -55,7 +56,7 @@ class Members:
         self.version = self.copy_seed = self.copies = 0
         self.closed = False
         self._options, self._cache_bytes, self._refresh_every = options, cache_bytes, refresh_every
-        self._is_remote = any("://" in address for address in addresses)
+        self._is_remote = is_remote(addresses)
         self._numbering = Numbering()
         self._listed: list[str] = []  # The URLs that the last refresh found, in their order.
         self._frozen: dict[str, Frozen] | None = None
@@ -176,14 +177,12 @@ class Members:
     def _find(self, must_find: bool) -> list[str]:
         if self._frozen is not None:
             return list(self._frozen)
-        options = self._options["storage_options"]
-        found = each(
-            lambda at: stores_at(at, options, self._by_url), self.addresses, self._is_remote
-        )
-        if must_find and [] in found:
-            refusal = nothing_at(self.addresses[found.index([])])
-            raise UsageError(f"{refusal}; pass allow_empty=True to follow stores yet to come")
-        return list(dict.fromkeys(url for urls in found for url in urls))
+        found, empty = search(self.addresses, self._options["storage_options"], self._by_url)
+        if must_find and empty:
+            raise UsageError(
+                f"{nothing_at(empty[0])}; pass allow_empty=True to follow stores yet to come"
+            )
+        return found
 
     def _follow(self, url: str, highest: float) -> None:
         part = self._by_url[url]

@@ -69,9 +69,8 @@ def by_source(mix: "Mix", steps: Batch) -> Iterator[tuple[int, Source[Any], Arra
     """Each source's place, its rows among some of a mix's steps, and the ids that it gives them."""
     tables = run(mix, lambda population: cast(_Mixture, population).numbers)
     for at, (source, numbers) in enumerate(zip(mix._sources, tables, strict=True)):  # noqa: SLF001
-        own, back = Batch(), {number: own for own, number in numbers.items()}
-        rows = np.flatnonzero((ids := _renumbered(back, steps.ids)) >= 0)
-        own.ids, own.episode_ids = ids[rows], _renumbered(back, steps.episode_ids[rows])
+        own, rows = Batch(), np.flatnonzero((ids := _own_ids(numbers, steps.ids)) >= 0)
+        own.ids, own.episode_ids = ids[rows], _own_ids(numbers, steps.episode_ids[rows])
         if len(rows):
             yield at, source, rows, own
 
@@ -174,7 +173,8 @@ class Mix(StoreSet["Mix"]):
         last, episodes = choice.last, choice.episodes
         chosen: list[Any] = [None] * len(shares)
         if episodes is not None:
-            chosen = [cast(_Mixture, population).own_ids(at, episodes) for at in each]
+            found = (_own_ids(numbers, episodes) for numbers in cast(_Mixture, population).numbers)
+            chosen = [own[own >= 0] for own in found]
             shares = shares * [len(own) > 0 for own in chosen]
         counts: list[Any] = [None] * len(shares)
         if last is not None and shares.any():
@@ -275,11 +275,6 @@ class _Mixture(Union):
         for source in self.sources:
             source.release()
 
-    def own_ids(self, at: int, ids: Array) -> Array:
-        """Those of the mix's ids that are one source's, as it knows them."""
-        own = _renumbered({number: own for own, number in self.numbers[at].items()}, ids)
-        return own[own >= 0]
-
 
 class _MixedDraw:
     """As a `Draw`, of each source that gives any rows. `order` is that of a shuffled batch."""
@@ -355,6 +350,11 @@ def _renumbered(numbers: dict[int, int], ids: Array) -> Array:
     table[list(numbers)] = list(numbers.values())
     new = table[np.maximum(ids >> SHIFT, -1)]
     return np.where(new < 0, -1, new << SHIFT | ids & LOCAL)
+
+
+def _own_ids(numbers: dict[int, int], ids: Array) -> Array:
+    """A mix's ids as the source with these `numbers` knows them, or -1 if they are another's."""
+    return _renumbered({number: own for own, number in numbers.items()}, ids)
 
 
 def _renew_turn() -> None:

@@ -8,10 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from diskreplay.errors import SchemaError, UsageError
-from diskreplay.multi.union import Parts, require_same_elements, require_same_fields
+from diskreplay.multi.union import Parts
+from diskreplay.schema.facts import require_same_order
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.store.population import StorePopulation
+from diskreplay.store.tags import stored_facts
 
 
 class Projection:
@@ -22,17 +24,20 @@ class Projection:
 
     def __init__(self, names: list[str] | None, parts: Iterable[StorePopulation]) -> None:
         self._schemas: dict[Schema, Schema] = {}
-        known = [part for part in parts if part.state.schema]
+        known = [part for part in parts if part.state.schema]  # One with no step fits any other.
         if names is not None:
             chosen = {part.schema: _chosen(part, names) for part in known}
             widest = _widest(chosen.values())
             self._schemas = {old: _narrowed(old, new, widest) for old, new in chosen.items()}
-        require_same_fields(map(self.of, known))
-        self._known = known
+        self._known = list(map(self.of, known))
+        for part in self._known[1:]:
+            _require_same_fields(self._known[0], part)
 
     def checked(self) -> Self:
         """Refuses stores that name elements in different orders. It is too slow for each change."""
-        require_same_elements(map(self.of, self._known))
+        if len(self._known) > 1:
+            facts = [stored_facts(part.state, part.store.backend.url) for part in self._known]
+            require_same_order(facts, self._known[0].schema.fields, "fields= can leave it out")
         return self
 
     def of(self, part: StorePopulation) -> StorePopulation:
@@ -52,6 +57,25 @@ def checked_field_names(fields: Any) -> list[str] | None:
     if not names or not all(isinstance(name, str) for name in names):
         raise UsageError(f"fields must be the names of one or more fields, not {fields!r:.80}")
     return names
+
+
+def _require_same_fields(first: StorePopulation, other: StorePopulation) -> None:
+    """Compression may differ."""
+    ours, theirs = (
+        {name: (field.dtype, field.shape) for name, field in part.schema.fields.items()}
+        for part in (first, other)
+    )
+    for name in () if ours == theirs else ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise SchemaError(
+                f"the stores' schemas differ: field {name!r} is {_described(ours.get(name))} in "
+                f"{first.store.backend.url}, and {_described(theirs.get(name))} in "
+                f"{other.store.backend.url}"
+            )
+
+
+def _described(layout: tuple[np.dtype[Any], Any] | None) -> str:
+    return "absent" if layout is None else f"{layout[0].name} of shape {layout[1]}"
 
 
 def _chosen(part: StorePopulation, names: list[str]) -> dict[str, Field]:

@@ -4,21 +4,21 @@ Candidates are proposed over the whole set and rejected over the whole set, so a
 batch follows its eligible steps.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay.batch import Array, Batch, Episode, unflattened
-from diskreplay.errors import NotEnoughData, SchemaError, UsageError
+from diskreplay.errors import NotEnoughData, UsageError
 from diskreplay.index.records import SAMPLED
 from diskreplay.index.sum_tree import SumTree
 from diskreplay.kernels.rng import fractions
 from diskreplay.multi.batches import merge, relabel
 from diskreplay.multi.numbering import LOCAL, split, tagged
+from diskreplay.multi.threads import Item, Result, each
 from diskreplay.options import Prioritized, SamplerOption
 from diskreplay.sampling.draw import Draw
 from diskreplay.sampling.groups import GroupShape, Listing
@@ -26,19 +26,15 @@ from diskreplay.sampling.plan import Plan
 from diskreplay.sampling.population import SHIFT, Masses, Population, Proposer
 from diskreplay.sampling.reading import Reach, Reading
 from diskreplay.sampling.state import DrawState
-from diskreplay.schema.facts import Facts, Joining, require_same_order
+from diskreplay.schema.facts import Facts, Joining
 from diskreplay.schema.field import Field
 from diskreplay.schema.schema import Schema
 from diskreplay.store import connectors
 from diskreplay.store.population import StorePopulation, connect
-from diskreplay.store.tags import stored_facts
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 # Each store's part of a set or of a view, by rising number.
 Parts = dict[int, StorePopulation]
 
-_MOST_THREADS = 32
 _COLUMNS = {"id": "i8", "length": "i8", "ended": "O", "stream": "O", "metadata": "O", "store": "O"}
 
 
@@ -271,41 +267,3 @@ class Union(Population):
             return places
 
         return propose
-
-
-def each(work: Callable[[Item], Result], items: Sequence[Item], remote: bool) -> list[Result]:
-    """Buckets are asked side by side, so that a call waits for one round trip and not for many."""
-    if not remote or len(items) < 2:
-        return [work(item) for item in items]
-    with ThreadPoolExecutor(min(len(items), _MOST_THREADS), "diskreplay-many") as pool:
-        return list(pool.map(work, items))
-
-
-def require_same_fields(parts: Iterable[StorePopulation]) -> None:
-    """Compression may differ, and a store with no step yet fits any other."""
-    known = [part for part in parts if part.state.schema]
-    for part in known[1:]:
-        first, fields = known[0].schema.fields, part.schema.fields
-        for name in () if _layout(first) == _layout(fields) else first | fields:
-            a, b = (_describe(each.get(name)) for each in (first, fields))
-            if a != b:
-                raise SchemaError(
-                    f"the stores' schemas differ: field {name!r} is {a} in "
-                    f"{known[0].store.backend.url}, and {b} in {part.store.backend.url}"
-                )
-
-
-def require_same_elements(parts: Iterable[StorePopulation]) -> None:
-    known = [part for part in parts if part.state.schema]
-    if len(known) > 1:
-        facts = [stored_facts(part.state, part.store.backend.url) for part in known]
-        require_same_order(facts, known[0].schema.fields, "fields= can leave it out")
-
-
-def _layout(fields: dict[str, Field]) -> dict[str, object]:
-    """Far quicker to make than descriptions, and a set compares them whenever a store changes."""
-    return {name: (field.dtype, field.shape) for name, field in fields.items()}
-
-
-def _describe(field: Field | None) -> str:
-    return "absent" if field is None else f"{field.dtype.name} of shape {field.shape}"

@@ -44,9 +44,6 @@ class Query:
     def whole(self, name: str, default: str | None = None) -> int:
         return _whole(name, self.text(name, default))
 
-    def flag(self, name: str) -> bool:
-        return bool(self.whole(name, "0"))
-
 
 class Api:
     """`routes` maps each name to a function that returns JSON values, or bytes.
@@ -54,9 +51,8 @@ class Api:
     An episode is named `STORE:ID`, with its store's own id, or by that id alone in a lone store.
     """
 
-    def __init__(self, stores: Stores) -> None:
-        self._stores = stores
-        self._watcher = Watcher(stores)
+    def __init__(self, stores: Stores, watcher: Watcher) -> None:
+        self._stores, self._watcher = stores, watcher
         self._playbacks: dict[str, Playback] = {}
         self._lock = threading.Lock()
         self.routes: dict[str, Any] = {
@@ -78,16 +74,9 @@ class Api:
             ),
         }
 
-    def catch_up(self) -> None:
-        self._watcher.catch_up()
-
-    def close(self) -> None:
-        self._watcher.stop()
-
     def _charts(self, query: Query) -> Report:
         listing = self._watcher.listing
-        rows = self._rows(listing, query, "episode", descending=False)
-        return charts(listing.table, rows) | {"digits": listing.digits}
+        return charts(listing.table, self._rows(listing, query)) | {"digits": listing.digits}
 
     def _episodes(self, query: Query) -> Report:
         limit = query.whole("limit", "50")
@@ -95,22 +84,22 @@ class Api:
             raise UsageError(f"limit must be from 1 to {_MAX_PAGE}, not {limit}")
         first, holding = (self._id_in_set(query.text(name, "")) for name in ("first", "holding"))
         listing = self._watcher.listing
-        rows = self._rows(listing, query, query.text("sort", "id"), query.flag("descending"))
-        page = listing.page(rows, Page(query.whole("offset", "0"), limit, first, holding))
         where = conditions.checked(query.all("where"))
+        rows = self._rows(listing, query)
+        page = listing.page(rows, Page(query.whole("offset", "0"), limit, first, holding))
         return page | {"doubt": "" if len(rows) else self._stores.doubt_about(where)}
 
-    def _rows(self, listing: Listing, query: Query, sort: str, descending: bool) -> Array:
-        ids = None
+    def _rows(self, listing: Listing, query: Query) -> Array:
+        sort, descending, ids = query.text("sort", "episode"), query.whole("descending", "0"), None
         if where := conditions.checked(query.all("where")):
             found = [store.matching(where) for store in self._stores.shown.values()]
             ids = np.concatenate([np.zeros(0, np.int64), *found])
-        return listing.rows(sort, descending, query.text("ended", ""), ids)
+        return listing.rows(sort, bool(descending), query.text("ended", ""), ids)
 
     def _episode(self, query: Query) -> Report:
         """With `step_id`, it also gives that step's number, or that of the nearest one."""
         store, own_id = self._locate(query.text("id"))
-        playback = self._open(store, own_id, query.flag("final"))
+        playback = self._open(store, own_id)
         id_in_set = store.in_set(own_id)
         report = self._watcher.listing.describe(id_in_set) | playback.describe(query.all("switch"))
         if "step_id" in query:
@@ -133,14 +122,13 @@ class Api:
     def _playback(self, query: Query) -> Playback:
         key = query.text("key")
         if (playback := self._playbacks.get(key)) is None:
-            ref, *rest = key.rsplit(":", 3)
-            playback = self._open(*self._locate(ref), with_final=rest[:1] == ["1"])
+            playback = self._open(*self._locate(key.rsplit(":", 2)[0]))
         if playback.key != key:
             raise KeyError("the episode has changed")
         return playback
 
-    def _open(self, store: Tracker, episode_id: int, with_final: bool) -> Playback:
-        playback = Playback(store, episode_id, with_final)
+    def _open(self, store: Tracker, episode_id: int) -> Playback:
+        playback = Playback(store, episode_id)
         with self._lock:
             self._playbacks.pop(playback.key, None)
             self._playbacks[playback.key] = playback

@@ -28,7 +28,7 @@ def charts(table: Mapping[str, Array], rows: Array) -> Report:
 def _chart(table: Mapping[str, Array], name: str, rows: Array) -> Report:
     """The range and the mean of each run of episodes, and the episodes that can be clicked.
 
-    `start` counts episodes, `x` is the id that a run starts with, and `id` names its highest.
+    `x` is the id that a run starts with.
     """
     values = table[name][rows].astype(np.float64)
     starts, is_finite = bucket_starts(len(rows), _RUNS), np.isfinite(values)
@@ -41,12 +41,10 @@ def _chart(table: Mapping[str, Array], name: str, rows: Array) -> Report:
     is_thinned = len(rows) > _MAX_DOTS
     dots = np.union1d(lowest, highest) if is_thinned else np.arange(len(rows))
     return {
-        "start": starts.tolist(),
         "x": table["episode"][rows[starts]].tolist(),
         "low": plottable(values[lowest]),
         "mean": plottable(means),
         "high": plottable(values[highest]),
-        "id": [str(value) for value in table["id"][rows[highest]]],
         "span": table["episode"][rows[[0, -1]]].tolist() if len(rows) else [0, 0],
         "is_thinned": is_thinned,
         "dots": _dots(table, name, rows[dots[is_finite[dots]]]),

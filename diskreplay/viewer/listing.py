@@ -13,7 +13,7 @@ from diskreplay.viewer.labels import reference, tags_of
 from diskreplay.viewer.numbers import Report, shown, telling_digits
 from diskreplay.viewer.tracker import NO_EPISODES
 
-_SORTS = ("id", "episode", "return", "length", "ended", "stream", "store")
+_SORTS = ("episode", "return", "length", "ended", "stream", "store")
 
 
 class Page(NamedTuple):

@@ -32,8 +32,8 @@ _FLAGS = ("terminated", "truncated")
 class Playback:
     """`key` names these very steps, so that an eviction cannot shift one panel against another."""
 
-    def __init__(self, store: Tracker, episode_id: int, with_final: bool) -> None:
-        self.timeline = Timeline(store.reader, episode_id, with_final)
+    def __init__(self, store: Tracker, episode_id: int) -> None:
+        self.timeline = Timeline(store.reader, episode_id)
         self._schema, self._ids = self.timeline.schema, self.timeline.ids
         self._facts = store_of(store.reader).run(
             lambda state: Facts(dataset_metadata(state), [state.metadata_of(episode_id)].copy)
@@ -41,7 +41,7 @@ class Playback:
         self._uid = store_of(store.reader).run(lambda state: state.uid[:_UID_DIGITS])
         self._cameras: dict[str, Camera] = {}
         self.ref = labels.reference(store.name, episode_id)
-        self.key = f"{self.ref}:{with_final:d}:{self._ids[0]}:{len(self._ids)}"
+        self.key = f"{self.ref}:{self._ids[0]}:{len(self._ids)}"
 
     def describe(self, switched: Collection[str]) -> Report:
         """`switched` names the cameras to plot, and the matrices to draw."""

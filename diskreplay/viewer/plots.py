@@ -34,23 +34,19 @@ def series(timeline: Timeline, name: str, rows: range, line: int) -> Report:
     starts = rows.start + bucket_starts(len(rows), _POINTS)
     count = len(range(math.prod(timeline.schema[name].shape))[line : line + LINES])
     low, high = np.full((2, len(starts), count), np.nan)
-    odd_count = 0
     for start, piece in timeline.pieces(name, rows):
         values = lines_of(piece, line)
         values = (np.abs(values) if values.dtype.kind == "c" else values).astype(np.float64)
-        is_odd = ~np.isfinite(values)
-        values[is_odd] = np.nan
+        values[np.isinf(values)] = np.nan
         first, last = np.searchsorted(starts, [start, start + len(piece) - 1], "right") - 1
         runs = slice(first, last + 1)
         cuts = np.maximum(starts[runs] - start, 0)
         low[runs] = np.fmin(low[runs], np.fmin.reduceat(values, cuts))
         high[runs] = np.fmax(high[runs], np.fmax.reduceat(values, cuts))
-        odd_count += int(is_odd.sum())
     return {
         "step": starts.tolist(),
         "low": plottable(low.T),
         "high": plottable(high.T) if len(starts) < len(rows) else None,
-        "not_finite": odd_count,
     }
 
 

@@ -25,6 +25,7 @@ from diskreplay.viewer.editor import Editor
 from diskreplay.viewer.peers import is_stranger
 from diskreplay.viewer.stores import Stores
 from diskreplay.viewer.tracker import Choice
+from diskreplay.viewer.watcher import Watcher
 
 # Any port, since a tunnel may forward another one. A rebound DNS name is what must not pass.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
@@ -95,12 +96,14 @@ class Viewer:
             self._stores = Stores(stores, storage_options, choice, checkpoint)
             undo.callback(self._stores.close)
             _check_choice(self._stores, choice)
-            self._server.api = api = Api(self._stores)
-            undo.callback(api.close)
+            watcher = Watcher(self._stores)
+            undo.callback(watcher.stop)
+            self._server.api = Api(self._stores, watcher)
             if edit:
                 address = self._stores.lone_address()
-                self._server.editor = Editor(address, storage_options, api.catch_up)
-            undo.pop_all()
+                self._server.editor = Editor(address, storage_options, watcher.catch_up)
+                undo.callback(self._server.editor.close)
+            self._parts = undo.pop_all()
         threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
 
     @property
@@ -113,11 +116,7 @@ class Viewer:
         """Stop serving, and close the stores. Calling it again does nothing."""
         self._server.is_closed = True
         self._server.shutdown()
-        self._server.server_close()
-        if self._server.editor:
-            self._server.editor.close()
-        self._server.api.close()
-        self._stores.close()
+        self._parts.close()
 
     def __enter__(self) -> Self:
         return self

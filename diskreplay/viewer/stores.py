@@ -15,9 +15,9 @@ import diskreplay as dr
 from diskreplay.base.conditions import Conditions
 from diskreplay.base.urls import shown_url
 from diskreplay.errors import Error, UsageError
-from diskreplay.multi.discovery import Addresses, Options, addresses, nothing_at, stores_at
+from diskreplay.multi.discovery import Addresses, Options, addresses, is_remote, nothing_at, search
 from diskreplay.multi.numbering import Numbering
-from diskreplay.multi.union import each
+from diskreplay.multi.threads import each
 from diskreplay.viewer import sources
 from diskreplay.viewer.tracker import Choice, Tracker
 
@@ -38,7 +38,7 @@ class Stores:
     ) -> None:
         self._checkpoint = checkpoint
         self._addresses, self._options, self._choice = addresses(given), options, choice
-        self._is_remote = any("://" in address for address in self._addresses)
+        self._is_remote = is_remote(self._addresses)
         self._numbering = Numbering()
         self._trackers: dict[str, Tracker] = {}
         self._failures: dict[str, Error] = {}
@@ -57,7 +57,9 @@ class Stores:
     def refresh(self) -> bool:
         """Catch up with every store, and look for new ones. True if anything changed."""
         before = self.shown, self.warnings, self.awaited
-        urls = self._find()
+        urls, empty = search(self._addresses, self._options, self._trackers)
+        self.awaited = [str(nothing_at(address)) for address in empty]
+        self.is_set = len(self._addresses) > 1 or urls not in ([], self._addresses)
         for url, tracker in list(self._trackers.items()):
             if url not in urls or tracker.is_closed:
                 self._trackers.pop(url).close()
@@ -91,27 +93,15 @@ class Stores:
         for tracker in self._trackers.values():
             tracker.close()
 
-    def _find(self) -> list[str]:
-        def look(address: str) -> list[str]:
-            return stores_at(address, self._options, self._trackers)
-
-        found = each(look, self._addresses, self._is_remote)
-        empty = [at for at, urls in zip(self._addresses, found, strict=True) if not urls]
-        self.awaited = [str(nothing_at(address)) for address in empty]
-        self.is_set = len(found) > 1 or found[0] not in ([], self._addresses)
-        return list(dict.fromkeys(url for urls in found for url in urls))
-
     def _admit(self, urls: list[str], total: int) -> None:
+        settings: dict[str, Any] = {
+            "storage_options": self._options,
+            "checkpoint": self._checkpoint,
+        }
+
         def open_reader(url: str) -> Any:
-            cache = sources.CACHE_BYTES // total
             try:
-                return dr.open(
-                    url,
-                    "r",
-                    cache=cache,
-                    storage_options=self._options,
-                    checkpoint=self._checkpoint,
-                )
+                return dr.open(url, "r", cache=sources.CACHE_BYTES // total, **settings)
             except Error as error:
                 return error
 

@@ -14,12 +14,11 @@ from diskreplay.viewer.pictures import repeats_obs
 class Timeline:
     """Steps are numbered from 0. A read raises `KeyError` once one of them is gone.
 
-    Args:
-        with_final: give each observation one more row, which holds the last step's `next_obs`.
+    An observation has one more row than there are steps, which holds the last step's `next_obs`.
     """
 
-    def __init__(self, reader: Any, episode_id: int, with_final: bool) -> None:
-        self.reader, self._with_final = reader, with_final
+    def __init__(self, reader: Any, episode_id: int) -> None:
+        self.reader = reader
         try:
             self.episode = reader.episodes.get(episode_id, fields=[])
         except KeyError:
@@ -30,8 +29,7 @@ class Timeline:
 
     def length(self, name: str) -> int:
         after = f"next_{name}"
-        has_final = self._with_final and after in self.schema and repeats_obs(after, self.schema)
-        return len(self.ids) + has_final
+        return len(self.ids) + (after in self.schema and repeats_obs(after, self.schema))
 
     def nearest(self, step_id: int) -> int:
         """The number of the step with this id, or else of the next one that is left."""

@@ -44,7 +44,7 @@ def test_a_hundred_thousand_episodes_are_paged_and_charted_in_small_answers(
         assert chart["high"] == runs.max(axis=1).tolist()
         assert chart["low"] == runs.min(axis=1).tolist()
         np.testing.assert_allclose(chart["mean"], runs.mean(axis=1))
-        assert chart["id"][np.argmax(chart["high"])] == str(expected.argmax())
+        assert chart["dots"]["x"][np.argmax(chart["dots"]["y"])] == expected.argmax()
 
         read, real = [], returns.sum_rewards
         monkeypatch.setattr(returns, "sum_rewards", lambda s, ids: read.extend(ids) or real(s, ids))

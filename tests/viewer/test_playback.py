@@ -71,8 +71,8 @@ def test_each_kind_of_field_gets_its_panel_and_exact_values(serve, path):
         **dict.fromkeys(["say", "edges"], "text"),
     }
     assert fetch("values", field="big") == [[str(2**63 - 1)], [str(2**53 + 1)]]
-    assert fetch("values", field="obs/0", line=16) == [["16", "17"], ["34", "35"]]
-    assert fetch("values", field="obs/1") == [["true"], ["false"]]
+    assert fetch("values", field="obs/0", line=16) == [["16", "17"], ["34", "35"], ["52", "53"]]
+    assert fetch("values", field="obs/1") == [["true"], ["false"], ["true"]]
     assert fetch("series", field="wave", stop=2)["low"] == [[5, 0]]
     assert fetch("texts", field="edges") == ["n = 0: []", "n = 2: [[1, 2], [3, 4]]"]
     assert fetch("texts", field="say") == ["", "é" * 20_000 + "… (3 more characters)"]
@@ -87,7 +87,7 @@ def test_a_long_plot_keeps_every_spike(serve, path, monkeypatch, piece):
     series = fetch("series", field="obs", stop=60_000)
     runs = np.ma.masked_invalid(values).T.reshape(2, 600, 100)
     assert (series["low"], series["high"]) == (runs.min(2).tolist(), runs.max(2).tolist())
-    assert series["not_finite"] == 2
+    assert fetch("not_finite")["obs"]["count"] == 2
     zoomed = fetch("series", field="obs", start=4, stop=7)
     assert (zoomed["step"], zoomed["low"][0]) == ([4, 5, 6], [values[4, 0], None, values[6, 0]])
 

@@ -99,7 +99,7 @@ def test_viewing_changes_no_file_and_leaves_the_writer_free(serve, store):
         ("episode", {}, "'id' is missing"),
         ("episode", {"id": 2**63}, "whole number"),
         ("frames", {"field": "obs"}, "no camera field 'obs'"),
-        ("values", {"field": "obs", "start": 5}, "has 5 steps"),
+        ("values", {"field": "obs", "start": 6}, "has 5 steps"),
         ("series", {"field": "obs", "start": 3, "stop": 2}, "none from 3 to 2"),
         ("series", {"field": "obs", "stop": 2, "line": 2}, "has 2 values"),
     ],

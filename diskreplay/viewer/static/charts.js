@@ -149,4 +149,4 @@ export function update(latest) {
 }
 
 watch(FILTER, load);
-player.onEpisode = (episode) => charts.forEach((chart) => chart.mark(episode));
+addEventListener("episode", ({ detail }) => charts.forEach((chart) => chart.mark(detail)));

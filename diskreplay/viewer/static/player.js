@@ -28,7 +28,6 @@ function showNumber(input, text) {
 
 class Player {
   step = 0;
-  onEpisode = () => {};
   #episode = null;
   #stage = new Stage(this);
   #ids = null;
@@ -140,7 +139,7 @@ class Player {
     if (!this.#hasAsked) showNameAlone(`Opening episode ${view.episode}…`);
     this.#hasAsked = true;
     const [openings, before, { step_id, step, final }] = [this.#openings, this.#recordedStep, view];
-    const query = { id: openRef(), final: 1, switch: view.switch, step_id };
+    const query = { id: openRef(), switch: view.switch, step_id };
     const answer = await ask("episode", query).catch((error) => error);
     if (openings !== this.#openings) return;
     if (answer instanceof Error) return this.#close(answer);
@@ -165,7 +164,6 @@ class Player {
     byId("seek").max = this.#rows - 1;
     byId("controls").hidden = byId("stage").hidden = false;
     showFacts(episode);
-    this.onEpisode(episode);
     announce("episode", episode);
     this.#stage.show(episode, signal);
     await this.repaint();
@@ -175,7 +173,6 @@ class Player {
   #close(error) {
     this.pause();
     this.#episode = null;
-    this.onEpisode(null);
     announce("episode", null);
     byId("player").ariaBusy = false;
     showNameAlone(`Episode ${view.episode}`);
