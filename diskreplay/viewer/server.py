@@ -15,9 +15,9 @@ from importlib.resources import files
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from diskreplay.base import checks, conditions
+from diskreplay.base.checks import ArrayLike
 from diskreplay.errors import Error, NoSuchEpisode, UsageError
 from diskreplay.multi.discovery import Addresses, Options
 from diskreplay.viewer.api import Api, Query

@@ -17,37 +17,63 @@ _LABELS = {"Args": "Arguments"}
 _LABEL = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):", re.MULTILINE)
 _ITEM = re.compile(r"^([\w*, ]+): ", re.MULTILINE)
 
+# The reference's introduction explains these types and arguments once, for all its pages.
+ALIASES = {
+    "Codecs": "str | Jpeg | H264 | Mapping[str, str | Jpeg | H264 | None]",
+    "AnySampler": "Uniform | Prioritized | Epochs | Sampler",
+    "Locations": "str | PathLike | Iterable[str | PathLike]",
+    "Location": "str | PathLike",
+    "Names": "Iterable[str] | str",
+}
+_COMMON_ARGUMENT = re.compile(
+    r"^[\w, ]+: (passed to `dr.open`|as for `open`|passed to fsspec, as in `open`"
+    r"|fsspec's options for the (store|URLs)|the fields to read. By default all are read)\.\n",
+    re.MULTILINE,
+)
+_ONLY_NAMES_THE_TYPE = re.compile(r"(the|a) (open |running |connected |generator of )?`\w+`(es)?\.")
+
 
 def signature(entry: Entry) -> str:
     """As the name would be declared, or "" for a class that users do not construct."""
     name, target = entry.name.rpartition(".")[2], entry.target
     if isinstance(target, property):
-        return f"{name}: {type_name(target.fget.__annotations__.get('return', Any))}"
+        return f"{name}: {_short_name(target.fget.__annotations__.get('return', Any))}"
     if inspect.isclass(target) and issubclass(target, Exception):
         return f"class {name}({', '.join(map(type_name, target.__bases__))})"
     if entry.signature is None:
         return ""
     start, returned = "class " * inspect.isclass(target) + name, entry.signature.return_annotation
-    end = "" if returned is inspect.Signature.empty else f" -> {type_name(returned)}"
+    end = "" if returned in (inspect.Signature.empty, None) else f" -> {_short_name(returned)}"
     parts = _parameters(list(entry.signature.parameters.values()))
     if len(line := f"{start}({', '.join(parts)}){end}") <= _WIDTH:
         return line
     return "\n".join([f"{start}(", *(f"    {part}," for part in parts), f"){end}"])
 
 
-def description(entry: Entry) -> str:
-    """The docstring, with its `Args` and `Attributes` as lists, and its labels in bold."""
+def description(entry: Entry) -> list[str]:
+    """The docstring's paragraphs, with `Args` and `Attributes` as lists, and labels in bold."""
     text, *labelled = _LABEL.split(inspect.cleandoc(entry.target.__doc__ or ""))
-    blocks = [text.strip()]
+    blocks = text.strip().split("\n\n")
     for label, body in zip(labelled[::2], labelled[1::2], strict=True):
         body, *after = re.split(r"\n\n(?=\S)", body, maxsplit=1)
-        heading = f"**{_LABELS.get(label, label)}:**"
-        if label in ("Args", "Attributes"):
-            blocks += [heading, _ITEM.sub(_bullet, textwrap.dedent(body).strip())]
-        else:
-            blocks.append(f"{heading} {inspect.cleandoc(body)}")
-        blocks += map(str.strip, after)
-    return "\n\n".join(filter(None, blocks))
+        blocks += [_labelled(label, body), *map(str.strip, after)]
+    return list(filter(None, blocks))
+
+
+def _labelled(label: str, body: str) -> str:
+    heading = f"**{_LABELS.get(label, label)}:**"
+    if label in ("Args", "Attributes"):
+        items = _COMMON_ARGUMENT.sub("", textwrap.dedent(body).strip() + "\n").strip()
+        return items and f"{heading}\n{_ITEM.sub(_bullet, items)}"
+    body = inspect.cleandoc(body)
+    return "" if _ONLY_NAMES_THE_TYPE.fullmatch(body) else f"{heading} {body}"
+
+
+def _short_name(annotation: Any) -> str:
+    name = type_name(annotation).replace("str | Iterable[str]", ALIASES["Names"])
+    for alias, meaning in ALIASES.items():
+        name = name.replace(meaning, alias)
+    return name
 
 
 def type_name(annotation: Any) -> str:
@@ -79,10 +105,11 @@ def _parameters(parameters: list[inspect.Parameter]) -> list[str]:
         if each.kind is each.KEYWORD_ONLY and not {each.kind, each.VAR_POSITIONAL} & {*kinds[:at]}:
             parts.append("*")
         text = str(each.replace(annotation=each.empty, default=each.empty))
-        if each.annotation is not each.empty:
-            text += f": {type_name(each.annotation)}"
+        if each.annotation not in (each.empty, Any):
+            text += f": {_short_name(each.annotation)}"
         if each.default is not each.empty:
-            text += f" = {each.default!r}".replace("<factory>", "...")
+            equals = " = " if ":" in text else "="
+            text += f"{equals}{each.default!r}".replace("<factory>", "...")
         parts.append(text)
         if each.kind is each.POSITIONAL_ONLY and each.kind not in kinds[at + 1 :]:
             parts.append("/")

@@ -1,6 +1,7 @@
 """The pages of the reference: which names go where, and the table of contents."""
 
 import re
+import textwrap
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -10,20 +11,27 @@ from tools.interface.entries import Entry, entries
 
 INDEX = Path(__file__).resolve().parents[2] / "docs" / "reference.md"
 NOTICE = "<!-- Written by `python -m tools.interface`, from annotations and docstrings. -->"
-INTRODUCTION = """# Reference
+_ALIASES = "\n".join(f"{alias} = {meaning}" for alias, meaning in markdown.ALIASES.items())
+INTRODUCTION = f"""# Reference
 
-These pages give every public name's signature, what it does, what it returns and what it raises.
-The names, and the [commands](cli.md), keep working in every later release. All other modules are
-private. The [guide](guide.md) shows how the calls fit together.
+These pages describe every public name. The names, and the [commands](cli.md), keep working in every
+later release. All other modules are private. Names without a module come from
+`import diskreplay as dr`.
 
-- Names without a module come from `import diskreplay as dr`.
+The following holds everywhere, and is not repeated under each name:
+
+- Any call can raise the [errors](reference/options.md#errors) `UsageError`, `StorageError` and
+  `CorruptionError`. In a bucket, it can raise `LockedError` if another writer has taken over.
+- `fields` names the fields to read, which by default are all of them. An argument that is named
+  like one of [`open`](reference/buffer.md#open)'s, such as `storage_options`, means the same.
+- An argument with no type can have any type, and a call with no return type returns None.
 - `ArrayLike` is a NumPy array, a list, a number, or a PyTorch or JAX array on any device. `Step` is
   a mapping, a named tuple or a dataclass of such values and of text, and may be nested. `JSON` is
-  whatever `json.dumps` takes, and may hold NumPy values.
-- Some errors can come from any call, and are not repeated under each. `UsageError` is raised for an
-  invalid argument, a closed buffer, or a write to a buffer that only reads. `StorageError` is
-  raised if the disk or the bucket fails a request, `CorruptionError` if stored data is missing or
-  damaged, and `LockedError` if another writer has taken over a store in a bucket.
+  whatever `json.dumps` takes, and may hold NumPy values. Signatures also use these short names:
+
+```text
+{_ALIASES}
+```
 """
 
 
@@ -120,14 +128,11 @@ def write() -> None:
     index = [NOTICE, INTRODUCTION.strip()]
     for page, title in PAGES.items():
         sections = [section for section in SECTIONS if section.page == page]
-        links = (f"- [{each.title}](#{anchor(each.title)})" for each in sections)
-        start = [NOTICE, f"# {title}", "This page is part of the [reference](../reference.md)."]
         path_of(page).parent.mkdir(exist_ok=True)
-        path_of(page).write_text(
-            "\n\n".join([*start, "\n".join(links), *map(text, sections)]) + "\n"
-        )
+        start = [NOTICE, f"# [Reference](../reference.md): {title}"]
+        path_of(page).write_text("\n\n".join([*start, *map(text, sections)]) + "\n")
         index.append(f"## [{title}](reference/{page}.md)")
-        index.append("\n".join(["| Topic | Names |", "|---|---|", *map(row, sections)]))
+        index.append("\n".join(map(row, sections)))
     INDEX.write_text("\n\n".join(index) + "\n")
 
 
@@ -143,7 +148,7 @@ def row(section: Section) -> str:
     """The section's line in the table of contents."""
     page = f"reference/{section.page}.md"
     names = [f"[`{name}`]({page}#{anchor(_heading(section, name))})" for name in _names(section)]
-    return f"| [{section.title}]({page}#{anchor(section.title)}) | {', '.join(names)} |"
+    return f"- {section.title}: {', '.join(names)}"
 
 
 def text(section: Section) -> str:
@@ -152,38 +157,56 @@ def text(section: Section) -> str:
         blocks.append(f"Import these from `{section.module}`.")
     for name in _names(section):
         first, *members = _with_members(section.module, name)
-        blocks += _described("###", _heading(section, name), first)
+        blocks += _described("###", _heading(section, name), first, markdown.description(first))
         blocks += _described_members(section, members)
     return "\n\n".join(blocks)
 
 
 def _described_members(section: Section, members: list[Entry]) -> list[str]:
-    """One that is inherited is described once, and one with no docstring implements a protocol."""
-    links, undescribed, blocks = [], [], []
+    """A member that is described elsewhere gets a link, and a simple one gets an item in a list."""
+    links, items, blocks = [], [], []
     for member in members:
-        wrapped = _homes("diskreplay").get(getattr(member.target, "__wrapped__", None))
-        home, original = wrapped or _homes(section.module)[member.target]
-        if not member.target.__doc__:
-            undescribed.append(markdown.signature(member))
-        elif original.name != member.name:
-            page = "" if home.page == section.page else f"{home.page}.md"
-            heading = _heading(home, original.name)
-            links.append(f"[`{member.name.partition('.')[2]}`]({page}#{anchor(heading)})")
+        home, original = _original(section, member)
+        signature, description = markdown.signature(member), markdown.description(member)
+        if original.name != member.name:
+            description = [d for d in description if d not in markdown.description(original)]
+        if original.name != member.name and len(description) <= 1:
+            links.append(_link(section, home, original))
+        elif "\n" in signature or any(d.startswith("**Arguments") for d in description):
+            blocks += _described("####", _heading(section, member.name), member, description)
         else:
-            blocks += _described("####", _heading(section, member.name), member)
-    start = [f"It also has these, which work in the same way: {', '.join(links)}."] * bool(links)
-    if undescribed:
-        start += ["It implements these members of its protocol:", _code("\n".join(undescribed))]
-    return start + blocks
+            lines = textwrap.indent("\n".join(description), "  ").lstrip()
+            items.append(f"- `{signature}`{': ' if lines else ''}{lines}")
+    shared = f"It also has {', '.join(links)}."
+    return [shared] * bool(links) + ["**Members:**\n" + "\n".join(items)] * bool(items) + blocks
 
 
-def _described(level: str, heading: str, entry: Entry) -> list[str]:
-    signature, description = markdown.signature(entry), markdown.description(entry)
-    return list(filter(None, [f"{level} `{heading}`", signature and _code(signature), description]))
+def _original(section: Section, member: Entry) -> tuple[Section, Entry]:
+    """The member that this one inherits, wraps or names in its docstring, or else itself."""
+    core, name = _homes("diskreplay"), member.name.partition(".")[2]
+    wrapped = core.get(getattr(member.target, "__wrapped__", None))
+    first = wrapped or _homes(section.module)[member.target]
+    if first[1].name == member.name:
+        for home, entry in core.values():
+            if entry.name.endswith(f".{name}") and f"`{entry.name}`" in str(member.target.__doc__):
+                return home, entry
+    return first
 
 
-def _code(source: str) -> str:
-    return f"```python\n{source}\n```"
+def _link(section: Section, home: Section, member: Entry) -> str:
+    owner, _, name = member.name.partition(".")
+    heading = _heading(home, member.name if member.name in _names(home) else owner)
+    page = "" if home.page == section.page else f"{home.page}.md"
+    return f"[`{name}`]({page}#{anchor(heading)})"
+
+
+def _described(level: str, heading: str, entry: Entry, description: list[str]) -> list[str]:
+    signature = markdown.signature(entry)
+    return [
+        f"{level} `{heading}`",
+        *[f"```python\n{signature}\n```"] * bool(signature),
+        *description,
+    ]
 
 
 def _heading(section: Section, name: str) -> str:
