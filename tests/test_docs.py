@@ -10,7 +10,7 @@ from tests.support import ROOT, need_installed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These pages have tests of their own, which run each snippet in a new process.
-TESTED_ELSEWHERE = {"tutorial.md", "sb3.md"}
+TESTED_ELSEWHERE = {"tutorial.md", "trainers.md"}
 SNIPPET = re.compile(r"(<!-- not run -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 EXTRAS = "torch", "torchrl", "ray", "gymnasium", "minari", "jax", "pettingzoo"
 

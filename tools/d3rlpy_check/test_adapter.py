@@ -14,7 +14,8 @@ from d3rlpy.dataset import TransitionMiniBatch as MiniBatch
 import diskreplay as dr
 from diskreplay.formats import import_dataset
 from diskreplay.integrations.d3rlpy import DiskReplayBuffer
-from tests.support import ROOT, dataset, fingerprint, python
+from tests.integrations.trainers.snippets import snippet
+from tests.support import dataset, fingerprint, python
 
 QUIET = {"show_progress": False, "logger_adapter": d3rlpy.logging.NoopAdapterFactory()}
 
@@ -142,7 +143,7 @@ def test_a_recorded_store_trains_other_algorithms_and_takes_more_steps(tmp_path)
 
 def test_the_manuals_example_runs_and_the_signature_is_kept(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec((ROOT / "docs/d3rlpy.md").read_text().split("```")[1].removeprefix("python"), {})
+    exec(snippet("trainers.md", "fit_online"), {})
     assert list(inspect.signature(DiskReplayBuffer).parameters) == ["source", "env", "options"]
 
 

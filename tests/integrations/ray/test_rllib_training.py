@@ -1,14 +1,12 @@
 """RLlib's own trainers on the buffer and the connector."""
 
-import re
-
 import numpy as np
 import pytest
 
 import diskreplay as dr
 from tests.integrations.ray.isolation import cluster, isolated
-from tests.integrations.trainers.snippets import run, run_here
-from tests.support import ROOT, need
+from tests.integrations.trainers.snippets import run, run_here, snippet
+from tests.support import need
 
 need("ray")
 
@@ -24,8 +22,8 @@ def test_the_manuals_dqn_resumes_in_a_new_process_and_sac_and_a_recurrent_dqn_tr
 
 
 def check_the_manual(tmp_path, address):
-    page = (ROOT / "docs" / "rllib.md").read_text()
-    train, resume, curious = re.findall(r"```python\n(.*?)```", page, re.S)
+    marks = "DQNConfig()", "from_checkpoint", "PPOConfig()"
+    train, resume, curious = (snippet("trainers.md", mark) for mark in marks)
     run_here(train, tmp_path)
     with dr.open(tmp_path / "runs" / "cartpole") as store:
         saved = store.get(store.ids())

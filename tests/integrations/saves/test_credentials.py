@@ -119,7 +119,7 @@ def test_every_form_of_secret_is_left_out_and_the_other_options_stay(tmp_path):
 def test_torchrl_saves_none(access, tmp_path):
     need("torchrl")
     settings = f"{access['path']!r}, storage_options={access['storage_options']!r},"
-    code = snippet("torchrl.md", "DQNTrainer").replace('"cartpole",', settings)
+    code = snippet("trainers.md", "DQNTrainer").replace('"cartpole",', settings)
     saving = 'replay.dumps("dump"); torch.save(replay.state_dict(), "state"); replay.close()'
     run_here(code.replace("replay.close()", saving), tmp_path)
     assert {each.name for each in tmp_path.iterdir()} == {"dqn", "dump", "state"}

@@ -85,10 +85,10 @@ def test_algorithms_train_save_load_and_go_on(tmp_path, path, algorithm, policy,
 
 @pytest.mark.slow
 def test_the_manuals_example_resumes_in_a_new_process(tmp_path):
-    run(snippet("sb3.md", "save_replay_buffer"), tmp_path)
+    run(snippet("trainers.md", "save_replay_buffer"), tmp_path)
     first = dr.open(tmp_path / "pendulum-replay", "r")
     before = first.get(first.ids())["obs"]
-    run(snippet("sb3.md", "load_replay_buffer"), tmp_path)
+    run(snippet("trainers.md", "load_replay_buffer"), tmp_path)
     second = dr.open(tmp_path / "pendulum-replay", "r")
     assert (len(before), len(second)) == (120, 140)
     np.testing.assert_array_equal(second.get(second.ids()[:120])["obs"], before)

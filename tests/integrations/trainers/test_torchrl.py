@@ -160,7 +160,7 @@ def test_any_store_reads_in_torchrls_layout(path):
 
 @pytest.mark.slow
 def test_the_manuals_trainer_resumes_in_a_new_process(tmp_path):
-    code = snippet("torchrl.md", "DQNTrainer")
+    code = snippet("trainers.md", "DQNTrainer")
     assert run_here(code, tmp_path)["trainer"].collected_frames == 100
     assert run(code + "print(trainer.collected_frames)", tmp_path) == "200"
     store = dr.open(tmp_path / "cartpole", "r")
