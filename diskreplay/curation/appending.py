@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 
 from diskreplay.batch import Array
 from diskreplay.curation import regroup
-from diskreplay.curation.replayer import Replayer
+from diskreplay.curation.conversion import Conversion
+from diskreplay.curation.replayer import Part, Replayer
 from diskreplay.errors import SchemaError, UsageError
 from diskreplay.schema import facts
 from diskreplay.schema.schema import Schema
 from diskreplay.store.contents import Progress
 from diskreplay.store.editing import merges
 from diskreplay.store.overview import require_no_writer
-from diskreplay.store.receipts import Take
 from diskreplay.store.scan import ENDINGS, Scan
 from diskreplay.store.takes import Known
 from diskreplay.transaction import adding_as_planned, require_apart
@@ -63,7 +62,7 @@ def _outcome(source: Scan, added: Array) -> Outcome:
 
 
 def _add(
-    store: Scan, parts: Sequence[regroup.Part], fields: Sequence[str] | None, progress: Progress
+    store: Scan, parts: Sequence[Part], fields: Sequence[str] | None, progress: Progress
 ) -> None:
     if store.max_bytes:
         raise UsageError(f"{store.url} has max_bytes, so it cannot take episodes in one commit")
@@ -72,11 +71,10 @@ def _add(
     known = [store.facts, *(regroup.kept_facts(source, schema) for source in sources)]
     facts.require_same_order(known, schema.fields, "`diskreplay fields --drop` removes it")
     whole = facts.Joining(known, schema.fields)
-    retagged, takes = _retagged(store, whole), dict[int, Take]()
+    retagged = _retagged(store, whole)
     with adding_as_planned(store, schema) as buffer:
-        replayer = Replayer(buffer, schema, regroup.counter(parts, progress))
-        for at, (source, records) in enumerate(parts, 1):
-            takes |= replayer.merge(source, records, partial(whole.episode, at))
+        replayer = Replayer(buffer, schema, Conversion(), regroup.counter(parts, progress))
+        takes = replayer.add(parts, lambda part, metadata: whole.episode(part + 1, metadata))
         merges.enter_appended(store_of(buffer), takes, whole.metadata, retagged)
 
 

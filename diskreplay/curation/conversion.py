@@ -77,15 +77,15 @@ class Conversion:
                 )
         return Schema(fields, nesting.without_fields(source.outline, source.fields.keys() - kept))
 
+    def kept_encoded(self, source: Schema) -> list[str]:
+        """The lossy fields whose packets can be copied as they are."""
 
-def kept_encoded(source: Schema, target: Schema) -> list[str]:
-    """The lossy fields whose packets can be copied as they are."""
+        def form(field: Field) -> tuple[object, ...]:
+            return field.shape, in_full(field.compression)
 
-    def form(field: Field) -> tuple[object, ...]:
-        return field.shape, in_full(field.compression)
-
-    names = source.lossy.keys() & target.fields.keys()
-    return [name for name in names if form(source.fields[name]) == form(target.fields[name])]
+        target = self.schema(source).fields
+        names = source.lossy.keys() & target.keys()
+        return [name for name in names if form(source.fields[name]) == form(target[name])]
 
 
 def reordered(permutations: Mapping[str, list[int]], columns: Columns) -> Columns:

@@ -4,15 +4,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.codecs.settings import in_full
-from diskreplay.curation.conversion import Conversion, kept_encoded
-from diskreplay.curation.replayer import Replayer
+from diskreplay.curation.conversion import Conversion
+from diskreplay.curation.replayer import Part, Replayer
 from diskreplay.curation.selection import Selection
 from diskreplay.curation.successors import ScanWithSuccessors
 from diskreplay.errors import SchemaError, UsageError
@@ -21,12 +20,9 @@ from diskreplay.schema.field import Field, is_lossy
 from diskreplay.schema.schema import Schema
 from diskreplay.store.contents import Progress
 from diskreplay.store.editing import merges
-from diskreplay.store.receipts import Take
 from diskreplay.store.scan import Scan
 from diskreplay.transaction import Destination, new_stores
 from diskreplay.view import store_of
-
-Part = tuple[Scan, Array]  # A store, and the records of some of its episodes.
 
 _AS_THEY_ARE = Conversion()
 
@@ -46,7 +42,7 @@ def merge(
         known = [source.facts for source in sources if source.schema]
         facts.require_same_order(known, schema.fields if schema else {}, "--fields leaves it out")
         with new_stores([target], urls) as (new,):
-            _write(new, schema, parts, advance, is_merge=True)
+            _write(new, schema, parts, advance)
 
 
 def rewrite(
@@ -105,7 +101,6 @@ def _write(
     parts: Sequence[Part],
     advance: Callable[[int], None],
     conversion: Conversion = _AS_THEY_ARE,
-    is_merge: bool = False,
 ) -> None:
     model = next((source for source, _ in parts if source.schema), parts[0][0])
     fields = schema.fields if schema else model.known_fields
@@ -123,16 +118,7 @@ def _write(
         if metadata:
             buffer.update_metadata(conversion.described(metadata))
         if schema:
-            replayer = Replayer(
-                buffer, schema, advance, conversion.permutations(schema, model.facts)
-            )
-            takes: dict[int, Take] = {}
-            for at, (source, records) in enumerate(parts):
-                if is_merge:
-                    takes |= replayer.merge(source, records, partial(retag, at))
-                else:
-                    encoded = kept_encoded(source.schema or schema, schema)
-                    replayer.add(source, records, encoded, partial(retag, at))
+            takes = Replayer(buffer, schema, conversion, advance).add(parts, retag)
             merges.enter_first(store_of(buffer), takes)
 
 

@@ -1,6 +1,7 @@
 """Writing one store's episodes into another, as they are: endings, priorities, gaps and all."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -8,13 +9,15 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
-from diskreplay.curation.conversion import reordered, resized
+from diskreplay.curation.conversion import Conversion, reordered, resized
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.store import interruptions
 from diskreplay.store.receipts import Take
 from diskreplay.store.scan import Scan, StepList, ending
 from diskreplay.store.takes import Tracing, as_first_brought
 from diskreplay.view import store_of
+
+Part = tuple[Scan, Array]  # A store, and the records of some of its episodes.
 
 
 class Replayer:
@@ -24,52 +27,43 @@ class Replayer:
     """
 
     def __init__(
-        self,
-        buffer: Buffer,
-        schema: Schema,
-        advance: Callable[[int], None],
-        permutations: Mapping[str, list[int]] | None = None,
+        self, buffer: Buffer, schema: Schema, conversion: Conversion, advance: Callable[[int], None]
     ) -> None:
         """`schema` is what the buffer is to have, and a source may lack only what a step may."""
         self._buffer, self._schema = buffer, schema
-        self._advance, self._permutations = advance, permutations or {}
+        self._conversion, self._advance = conversion, advance
         self._has_priorities = False
         self._open_streams = set(store_of(buffer).require_writer().open_streams())
         self._stand_ins: list[Array] = []
         self._latest: Columns = {}  # The last step written of the episode under way.
 
-    def merge(self, source: Scan, records: Array, retag: Callable[[Any], Any]) -> dict[int, Take]:
-        """As `add`, with no frame encoded again. Returns the episodes' takes, by new id."""
-        if source.schema is None:
-            return {}
-        first = store_of(self._buffer).counters()["next_episode"]
-        tracing = Tracing(source, records, self._names(source))
-        self.add(source, records, source.schema.lossy, retag, tracing)
-        return dict(enumerate(as_first_brought(source, records, tracing.takes()), first))
+    def add(self, parts: Sequence[Part], retag: Callable[[int, Any], Any]) -> dict[int, Take]:
+        """Add each part's episodes, oldest first. Returns their takes, by their new ids.
 
-    def add(
-        self,
-        source: Scan,
-        records: Array,
-        encoded: Collection[str],
-        retag: Callable[[Any], Any],
-        tracing: Tracing | None = None,
-    ) -> None:
-        """Add some of the source's episodes, oldest first. The `encoded` fields stay so.
-
-        `retag` gives an episode's new metadata from its old.
+        `retag` gives an episode's new metadata from its part's number and its old.
         """
-        if source.schema is None:
-            return
+        first, takes = store_of(self._buffer).counters()["next_episode"], []
+        for at, (source, records) in enumerate(parts):
+            takes += self._add_part(source, records, partial(retag, at))
+        return dict(enumerate(takes, first))
+
+    def _add_part(self, source: Scan, records: Array, retag: Callable[[Any], Any]) -> list[Take]:
+        if (own := source.schema) is None:
+            return []
+        names = [name for name in own.fields if name in self._schema.fields]
+        encoded = self._conversion.kept_encoded(own)
+        permutations = self._conversion.permutations(own, source.facts)
+        # A take knows a lossy field by its packets, so one that is decoded has no say.
+        traced = [name for name in names if name in encoded or name not in own.lossy]
+        tracing = Tracing(source, records, traced)
         steps, done = source.steps(records["id"]), 0
         self._has_priorities |= bool((steps.priorities != 1).any())
         ends = np.cumsum(records["live"], dtype=np.int64)
-        for rows, columns in source.blocks(steps.ids, self._names(source), encoded):
-            columns = reordered(self._permutations, resized(self._schema, columns))
+        for rows, columns in source.blocks(steps.ids, names, encoded):
             if not np.array_equal(rows, np.arange(done, done + len(rows))):
                 break
-            if tracing:
-                tracing.see(rows, columns)
+            tracing.see(rows, columns)
+            columns = reordered(permutations, resized(self._schema, columns))
             first, last = np.searchsorted(ends, [done, done + len(rows)], "right")
             bounds = np.unique([done, *ends[first:last], done + len(rows)]).tolist()
             for at, (start, stop) in enumerate(pairwise(bounds), first):
@@ -85,10 +79,7 @@ class Replayer:
         if self._stand_ins:
             self._buffer.delete(np.concatenate(self._stand_ins))
             self._stand_ins = []
-
-    def _names(self, source: Scan) -> list[str]:
-        own = source.schema.fields if source.schema else {}
-        return [name for name in self._schema.fields if name in own]
+        return as_first_brought(source, records, tracing.takes())
 
     def _add_piece(self, source: Scan, record: Any, steps: StepList, columns: Columns) -> None:
         schema, stream = self._schema, source.stream_name(record["stream"])

@@ -130,9 +130,9 @@ def _note_of(origin: Backend, target: Backend) -> CopyNote:
         return note
     if _digest(origin, newest.header["number"]) == newest.digest:  # As after `cp -r`.
         return CopyNote(uid, origin.url, {newest.header["number"]: newest.digest}, [])
-    why = "has been written to since it was copied" + (
-        "" if note else ", or is the original, or lacks the note that `diskreplay copy` leaves"
-    )
+    why = "has been written to since it was copied"
+    if not note:
+        why += ", or is the original, or is an older copy that `cp` or release 2.0 made"
     raise UsageError(f"{target.url} {why}, so an update could destroy its changes; {_WAY_OUT}")
 
 
@@ -157,10 +157,10 @@ def _bring_forward(
 
     state, commits = _gather(origin, mover, old.commits, prepare, progress)
     if commits:
+        mover.relabel(old.state, state)  # First, as no later update would see that it is due.
         copied = {each.number: each.digest for each in (old.state, state)}
         _switch(target, old.state, commits, CopyNote(state.uid, origin.url, copied, []))
         CopyNote(state.uid, origin.url, {state.number: state.digest}, []).write(target)
-        mover.relabel(old.state, state)
     return state, _total(mover, commits)
 
 

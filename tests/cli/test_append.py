@@ -66,6 +66,15 @@ def test_edits_on_either_side_bring_nothing_back(run, rig, master, append):
     assert append(rig) == [12, 30]
 
 
+def test_a_take_is_known_though_the_master_lists_its_fields_in_another_order(run, rig, append):
+    with dr.open(master := rig.with_name("other")) as buffer:
+        buffer.add_episode(dict(reversed(episode(50, 6).items())))
+    assert append(rig, to=master) == [50, 0, 10]
+    assert run("fields", rig, "--drop", "reward", "--yes").status == 0
+    assert run("delete", rig, "--episodes", 1, "--yes").status == run("compact", rig).status == 0
+    assert append(rig, to=master) == [50, 0, 10]
+
+
 def test_no_new_take_is_skipped(run, rig, append):
     dr.open(rig).close()
     assert run("checkpoints", rig, "--create", "two").status == 0
@@ -96,6 +105,46 @@ def test_a_take_is_known_along_a_chain_of_merges(run, rig, master, append):
     assert append(record(daily, 60), rig, other) == [0, 10, 20, 50, 60]
     assert append(rig, other, daily) == [0, 10, 20, 50, 60]
     assert append(master, to=rig) == [0, 10, 20, 50, 60]
+
+
+def test_a_take_stays_the_same_through_a_split(run, rig, master, append):
+    parts = rig.with_name("train"), rig.with_name("test")
+    assert run("split", record(rig, 20), *parts).status == 0
+    assert append(*parts) == append(rig) == [0, 10, 20]
+    assert run("split", master, *(halves := [f"{part}-2" for part in parts])).status == 0
+    assert append(*halves) == [0, 10, 20]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--cast", "action=int16"],
+        ["--fields", "action,cam"],
+        ["--resize", "cam=16x16"],
+        ["--compression", "delta"],
+        ["--derive-next-obs"],
+    ],
+)
+def test_a_rig_that_is_rewritten_every_day_brings_each_take_once(run, tmp_path, options):
+    need("simplejpeg"), need("PIL")
+    rig, master = tmp_path / "rig", tmp_path / "master"
+    dr.open(master).close()
+    for day in (0, 10, 20):
+        with dr.open(rig, compression="jpeg") as buffer:
+            counts, frames = np.arange(day, day + 5), np.full((5, 32, 32, 3), day, np.uint8)
+            buffer.add_episode({"obs": counts / 2, "action": counts, "cam": frames})
+            buffer.compact()
+        assert run("rewrite", rig, tmp_path / f"day-{day}", *options).status == 0
+        assert run("merge", tmp_path / f"day-{day}", master, "--append").status == 0
+    assert firsts(master) == [0, 10, 20]
+    assert run("info", tmp_path / "day-20", "--json").json["format"] == 2
+
+
+def test_each_import_makes_new_takes_and_they_are_appended_once(run, rig, append):
+    dataset, imported = rig.with_name("takes.npz"), rig.with_name("imported")
+    assert run("export", rig, dataset, "--format", "npz", "--episodes", 1).status == 0
+    assert run("import", dataset, imported).status == 0
+    assert append(imported) == append(imported, rig) == [0, 10, 10]
 
 
 def test_an_open_episode_waits_until_it_ends(run, rig, master, append):

@@ -59,13 +59,32 @@ def test_an_update_knows_the_pages_that_only_a_checkpoint_still_needs(run, path)
             assert takes == [*range(200)] * rounds
 
 
-def test_a_field_that_an_update_brought_outlasts_the_loss_of_every_commit(run, path):
+@pytest.mark.parametrize("last", [None, "_log/labels", "_log/commits", "_log/copy"])
+def test_a_field_that_an_update_brought_outlasts_the_loss_of_every_commit(
+    run, path, monkeypatch, last
+):
+    """A first try is stopped once it has written a file under `last`."""
     backup = path.with_name("backup")
+
+    def then_stop(write):
+        def stopped(backend, key, *arguments, **options):
+            write(backend, key, *arguments, **options)
+            if key.startswith(last):
+                raise KeyboardInterrupt
+
+        return stopped
+
     with dr.open(path) as buffer:
         buffer.add_episode({"x": np.arange(20)})
     assert run("copy", path, backup, "--update").status == 0
     with dr.open(path) as buffer:
         buffer.add_field("twice", dr.Field((), "int64"), fill=lambda steps: 2 * steps["x"])
+    if last:
+        with monkeypatch.context() as patch:
+            for name in ("create", "replace"):
+                patch.setattr(LocalBackend, name, then_stop(getattr(LocalBackend, name)))
+            assert run("copy", path, backup, "--update").status == 130
+        assert health.verify(backup).ok
     assert run("copy", path, backup, "--update").status == 0
     shutil.rmtree(backup / "_log/commits")
     health.repair(backup, confirm=lambda report: True)
@@ -137,6 +156,20 @@ def test_an_update_destroys_nothing(run, store, backup):
     assert fingerprint(store.parent) == files
     assert run("tag", backup, "mine=1", "--episodes", 0).status == 0
     assert run("copy", store, backup, "--update").refused("written to")
+
+
+def test_a_copy_without_a_note_is_updated_only_while_the_source_can_vouch_for_it(run, store):
+    """Release 2.0 left no note, just as `cp -r` does not."""
+    early, late = (shutil.copytree(store, store.with_name(name)) for name in ("early", "late"))
+    record(store, 5000)
+    assert run("copy", store, early, "--update").status == 0
+    assert run("fields", store, "--add", "day=1").status == 0  # It folds the old commits away.
+    assert run("copy", store, early, "--update").status == 0
+    assert episodes_of(early) == episodes_of(store)
+    files = fingerprint(late)
+    outcome = run("copy", store, late, "--update")
+    assert outcome.refused("release 2.0") and outcome.refused("copy to a new place")
+    assert fingerprint(late) == files
 
 
 @pytest.mark.slow

@@ -60,6 +60,16 @@ def test_faults_in_a_robots_takes(run, path, takes, codec):
     ]
 
 
+@pytest.mark.parametrize("codec", [dr.H264(30), dr.H264(40), dr.H264(51, 2), dr.Jpeg(1)], ids=repr)
+def test_a_coarse_codec_is_no_frozen_camera(run, path, gr00t, codec):
+    """It hides the small movements at this take's end, but not a freeze in a large one."""
+    steps = read(gr00t, 2)[1]
+    steps[EGO] = steps[EGO][:, ::2, ::2]
+    episodes = [taken(steps, slice(200, None)), frozen(taken(steps, slice(130)), EGO, 8, 104)]
+    write(path, episodes, 20, compression=codec)
+    assert {each[0] for each in found(run, path) if each[1] == "frozen"} == {1}
+
+
 @pytest.mark.parametrize("options", [{}, {"g": "2", "crf": "30"}])
 def test_a_frozen_camera_in_frames_from_an_mp4(run, path, tmp_path, takes, options):
     av, steps = need("av"), frozen(takes[1], EGO, 29, 50)
