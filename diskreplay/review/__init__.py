@@ -1,4 +1,4 @@
-"""The rules that find bad episodes. docs/reviewing.md gives each one's threshold."""
+"""The rules that find bad episodes. docs/reviewing.md describes them."""
 
 from diskreplay.review.problem import Problem
 from diskreplay.review.rules import problems_of

@@ -22,8 +22,8 @@ The following holds everywhere, and is not repeated under each name:
 
 - Any call can raise the [errors](reference/options.md#errors) `UsageError`, `StorageError` and
   `CorruptionError`. In a bucket, it can raise `LockedError` if another writer has taken over.
-- `fields` names the fields to read, which by default are all of them. An argument that is named
-  like one of [`open`](reference/buffer.md#open)'s, such as `storage_options`, means the same.
+- `fields` names the fields to read, which by default are all of them. Arguments such as
+  `storage_options` and `cache` mean what they do for [`open`](reference/buffer.md#open).
 - An argument with no type can have any type, and a call with no return type returns None.
 - `ArrayLike` is a NumPy array, a list, a number, or a PyTorch or JAX array on any device. `Step` is
   a mapping, a named tuple or a dataclass of such values and of text, and may be nested. `JSON` is
