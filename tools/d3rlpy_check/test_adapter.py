@@ -160,3 +160,15 @@ for t in range(3):
 """)
     (episode,) = dr.open(tmp_path / "store", "r").episodes
     assert (episode["action"].tolist(), episode.ended) == ([0, 1, 2], "truncated")
+
+
+def test_a_closed_adapter_goes_on_with_its_own_store_and_rewinds_only_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with dr.open("store") as buf:
+        buf.checkpoint("start")
+    replay = DiskReplayBuffer("store", checkpoint="start")
+    for t in range(2):
+        replay.append(np.float32([t]), t, 1.0)
+        replay.close()
+        monkeypatch.chdir(tmp_path.parent)
+    assert [each.actions.item() for each in replay.episodes] == [0, 1]

@@ -14,9 +14,11 @@ from d3rlpy.constants import ActionSpace
 
 import diskreplay as dr
 from diskreplay.base import checks
+from diskreplay.base.urls import absolute_url
 from diskreplay.batch import map_leaves
 from diskreplay.integrations.d3rlpy.batches import Lazy, Reader
 from diskreplay.reading.source import Source
+from diskreplay.schema.nesting import is_under
 
 _BLOCK = 2**16
 
@@ -49,7 +51,7 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
                 f"DiskReplayBuffer does not take {', '.join(unknown)}; with an address, it takes "
                 "the arguments of dr.open"
             )
-        self._address: Any = source if is_address else None
+        self._address: Any = absolute_url(source) if is_address else None
         self._options, self._env = options, env
         self._source: Any = None if is_address else source
         self._is_writing = not is_address
@@ -202,6 +204,8 @@ class DiskReplayBuffer(d3.ReplayBufferBase):
             writer = dr.open(self._address, **self._options)
             self.close()
             self._source, self._is_writing = writer, True
+            if self._options.get("mode") != "r":  # After `close`, it must not rewind again.
+                self._options |= {"mode": "a", "checkpoint": None}
         if not isinstance(self._source, dr.Buffer):
             raise dr.UsageError(f"a {type(self._source).__name__} only reads; append to a buffer")
         return self._source
@@ -253,7 +257,7 @@ class _Held:
 
 
 def _has_next(schema: dict[str, dr.Field]) -> bool:
-    return any(name.partition("/")[0] == "next_obs" for name in schema)
+    return any(is_under(name, "next_obs") for name in schema)
 
 
 def _fitted(

@@ -15,17 +15,16 @@ from diskreplay.integrations.ray.restarts import reopened
 
 @dataclass(frozen=True)
 class Recipe:
-    """`import_path` is the driver's, so that a policy's module is found as it is there."""
+    """`import_path` is the driver's, so that a policy's module is found as it is there.
+    `options` are for `dr.open`."""
 
     env_id: str
     url: str = field(repr=False)
     envs: int
     seed: int | None
     policy: Any
-    capacity: int | None
-    storage_options: dict[str, Any] = field(repr=False)
+    options: dict[str, Any] = field(repr=False)
     import_path: tuple[str, ...]
-    compression: Any = None
 
 
 class Collector:
@@ -54,9 +53,7 @@ class Collector:
                 rollout.load_policy(recipe.policy)
             with make_env(recipe.env_id) as env:
                 spaces = env.observation_space, env.action_space
-        options: dict[str, Any] = {"capacity": recipe.capacity, "seed": recipe.seed}
-        options |= {"storage_options": recipe.storage_options, "flush_every": None}
-        options["compression"] = recipe.compression
+        options = recipe.options | {"seed": recipe.seed, "flush_every": None}
         open_store = partial(wrappers.open_for, recipe.url, *spaces, **options)
         self._buffer, self._is_open = reopened(open_store) if is_restart else open_store(), True
         self._added = self._buffer.stats()["added"]

@@ -75,14 +75,13 @@ def collect(
         raise UsageError(f"workers must be at most {MAX_STORES}, as in a set of stores")
     options = dict(storage_options or {})
     root, stopping = _checked_prefix(prefix, options), threading.Event()
+    settings = {"capacity": capacity, "compression": compression, "storage_options": options}
     import_path = tuple(map(os.path.abspath, sys.path))
 
     def supervisor(number: int) -> Supervisor:
         url = f"{root}/collector-{number:03d}"
         own_seed = None if seed is None else seed + number * envs
-        recipe = Recipe(
-            env_id, url, envs, own_seed, policy, capacity, options, import_path, compression
-        )
+        recipe = Recipe(env_id, url, envs, own_seed, policy, settings, import_path)
         share = steps // workers + (number < steps % workers)
         return Supervisor(recipe, share, flush_every, dict(actor_options or {}), stopping)
 

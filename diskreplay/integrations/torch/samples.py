@@ -1,7 +1,8 @@
 """Batches that pass through a `DataLoader`, whose collation expects a list of samples."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from diskreplay.batch import ATTRIBUTES, Batch, map_leaves
 from diskreplay.errors import UsageError
 
 Transform = Callable[[Batch], Mapping[str, Any]]
+Kind = TypeVar("Kind", bound=Batch)
 
 
 class Sample(Batch):
@@ -57,7 +59,7 @@ def tensors(batch: Batch, transform: Transform | None) -> Batch:
     return batch.to_torch()
 
 
-def combined(kind: type[Batch], combine: Callable[[list[Any]], Any], batches: list[Batch]) -> Batch:
+def combined(kind: type[Kind], combine: Callable[[Any], Any], batches: Sequence[Batch]) -> Kind:
     """A batch of `combine` applied to each field's and attribute's values in all of `batches`."""
 
     def leaf(*values: Any) -> Any:
@@ -72,28 +74,14 @@ def combined(kind: type[Batch], combine: Callable[[list[Any]], Any], batches: li
 def _collate(samples: Sequence[Sample], **_: Any) -> Batch:
     if isinstance(samples, Rows):
         return samples.batch
-    ragged = samples[0].lengths
-    padded = [_with_fields(sample, _padded(samples, sample, ragged)) for sample in samples]
-    return combined(Batch, _stack, padded)
-
-
-def _padded(samples: Sequence[Sample], sample: Sample, ragged: Any) -> dict[str, Any]:
-    """A sample's ragged fields, grown with zeros to the longest among `samples`."""
-    grown = {}
+    if ragged := samples[0].lengths:
+        samples = [combined(Sample, itemgetter(0), [each]) for each in samples]  # Ours to change.
     for name in ragged:
-        value = sample[name]
-        shape = np.max([each[name].shape for each in samples], axis=0)
-        grown[name] = value.new_zeros(shape.tolist())
-        grown[name][tuple(map(slice, value.shape))] = value
-    return grown
-
-
-def _with_fields(sample: Sample, fields: dict[str, Any]) -> Batch:
-    if not fields:
-        return sample
-    result = combined(Sample, lambda values: values[0], [sample])
-    result.update(fields)
-    return result
+        shape = np.max([each[name].shape for each in samples], axis=0).tolist()
+        for sample in samples:
+            value, sample[name] = sample[name], sample[name].new_zeros(shape)
+            sample[name][tuple(map(slice, value.shape))] = value
+    return combined(Batch, _stack, samples)
 
 
 def _stack(values: list[Any]) -> Any:

@@ -19,6 +19,7 @@ from torchrl.data.replay_buffers import Sampler, Storage, Writer
 
 import diskreplay as dr
 from diskreplay.base import checks
+from diskreplay.base.urls import absolute_url
 from diskreplay.batch import Array
 from diskreplay.integrations import saves
 from diskreplay.integrations.torchrl import fields
@@ -38,11 +39,11 @@ class StoreStorage(Storage):
     def __init__(
         self, path: str | os.PathLike[str], options: dict[str, Any], keep_saves: int | None
     ) -> None:
-        self._options, self._keep_saves = options, keep_saves
+        self._address, self._options, self._keep_saves = absolute_url(path), options, keep_saves
         self._is_reader = options.get("mode") == "r"
         self.drawn: tuple[Any, dr.Batch] | None = None
-        self._open(path, options.pop("checkpoint", None))
-        super().__init__(self.store.capacity or np.iinfo(np.int64).max)
+        self._open(options.pop("checkpoint", None))
+        super().__init__(self.max_size)
 
     def __len__(self) -> int:
         return len(self.store)
@@ -77,22 +78,21 @@ class StoreStorage(Storage):
         return save | {"write_count": self.write_count}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        name, url = saves.checked(state_dict, "DiskReplayBuffer")["checkpoint"], self.store.url
+        name = saves.checked(state_dict, "DiskReplayBuffer")["checkpoint"]
         if not name:  # A reader of the newest commit saved it.
             return
         if name not in self.store.checkpoints and name != self._checkpoint:
             raise dr.UsageError(
                 f"this replay buffer was saved as checkpoint {name!r} of the store at "
-                f"{state_dict['url']}, and the store at {url} has no such checkpoint. If the "
-                "store has moved, give its new path to DiskReplayBuffer before loading"
+                f"{state_dict['url']}, and the store at {self.store.url} has no such checkpoint. "
+                "If the store has moved, give its new path to DiskReplayBuffer before loading"
             )
         self.store.close()
         # The checkpoint has its own settings and generators.
         for option in ("capacity", "seed", *(() if self._is_reader else ("mode",))):
             self._options.pop(option, None)
-        self._open(url, name)
+        self._open(name)
         self.write_count = int(state_dict["write_count"])
-        self.max_size = self.store.capacity or np.iinfo(np.int64).max
 
     def dumps(self, path: Any) -> None:
         Path(path).mkdir(parents=True, exist_ok=True)
@@ -106,8 +106,9 @@ class StoreStorage(Storage):
     def _empty(self) -> None:
         self.store.clear()
 
-    def _open(self, path: Any, checkpoint: str | None) -> None:
-        self.store = dr.open(path, checkpoint=checkpoint, **self._options)
+    def _open(self, checkpoint: str | None) -> None:
+        self.store = dr.open(self._address, checkpoint=checkpoint, **self._options)
+        self.max_size = self.store.capacity or np.iinfo(np.int64).max
         self._checkpoint = checkpoint if self._is_reader else None
         self.write_count = self.store.stats()["added"]
 

@@ -173,7 +173,7 @@ def test_a_prefix_that_cannot_hold_the_stores_is_refused(path, no_cluster):
 
 
 def test_a_restarted_collector_waits_for_the_last_writer_to_let_go(path):
-    recipe = Recipe("CartPole-v1", str(path), 1, 0, None, None, {}, ())
+    recipe = Recipe("CartPole-v1", str(path), 1, 0, None, {}, ())
     first, second = Collector(recipe), Collector(recipe)
     assert first.open(is_restart=False) == 0
     with pytest.raises(dr.LockedError):

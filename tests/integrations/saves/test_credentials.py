@@ -126,6 +126,19 @@ def test_torchrl_saves_none(access, tmp_path):
     assert not leaks(tmp_path)
 
 
+def test_torchrl_loads_a_save_with_those_it_was_given(access):
+    need("torchrl")
+    from diskreplay.integrations.torchrl import DiskReplayBuffer
+
+    replay = DiskReplayBuffer(**access)
+    replay.store.add(action=1)
+    state = replay.state_dict()
+    replay.store.add(action=2)
+    replay.load_state_dict(state)
+    assert replay[:]["action"].tolist() == [1]
+    replay.close()
+
+
 def test_an_rllib_config_holds_none_and_its_buffer_has_them(access):
     need("ray.rllib")
     from ray.rllib.algorithms.dqn import DQNConfig
