@@ -9,6 +9,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import ParamSpec, TypeVar
 
+# What reading JSON of the wrong form can raise.
+NONSENSE = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 

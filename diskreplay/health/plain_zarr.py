@@ -7,10 +7,10 @@ import numpy as np
 
 from diskreplay.backends.backend import Backend
 from diskreplay.batch import Array
+from diskreplay.errors import NONSENSE
 from diskreplay.health import salvage
 from diskreplay.health.reports import Fault, Report
 from diskreplay.storage.array import ArraySpec
-from diskreplay.storage.commit import NONSENSE
 from diskreplay.store import zarr_metadata
 from diskreplay.store.state import State
 

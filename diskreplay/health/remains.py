@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import CorruptionError
+from diskreplay.errors import NONSENSE, CorruptionError
 from diskreplay.index.persistence import generation_of
 from diskreplay.index.table import Table
-from diskreplay.storage.commit import NONSENSE, Commit
+from diskreplay.storage.commit import Commit
 
 UNREADABLE = CorruptionError, *NONSENSE
 

@@ -11,11 +11,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from diskreplay.errors import CorruptionError
+from diskreplay.errors import NONSENSE, CorruptionError
 from diskreplay.sampling.progress import Misfit, Progress, Saved, check
 from diskreplay.sampling.state import DrawState
 from diskreplay.storage.catalog import bounded
-from diskreplay.storage.commit import NONSENSE
 
 MOST_SAVED = 1000
 _MOST_KEYS = 64  # Whose newest source is remembered after it has been dropped.

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import UsageError
+from diskreplay.errors import NONSENSE, UsageError
 from diskreplay.sampling.cursor import Cursor
 from diskreplay.sampling.scope import Subset
 from diskreplay.sampling.state import DrawState
 from diskreplay.storage.catalog import bounded
-from diskreplay.storage.commit import NONSENSE
 
 Saved = dict[str, Any]
 # One part of loading a state. All are prepared before the first is made, and none can fail.

@@ -8,12 +8,12 @@ import numpy as np
 
 from diskreplay import codecs
 from diskreplay.batch import Array
-from diskreplay.errors import CorruptionError
+from diskreplay.errors import NONSENSE, CorruptionError
 from diskreplay.native.sparse import runs_in
 from diskreplay.schema.field import Field, held_bytes
 from diskreplay.schema.schema import Schema, checked_declaration, fields_from_json, fields_to_json
 from diskreplay.storage.array import ArraySpec, field_path, row_types
-from diskreplay.storage.commit import NONSENSE, Commit
+from diskreplay.storage.commit import Commit
 from diskreplay.storage.labels import label_key
 from diskreplay.storage.ledger import Ledger
 from diskreplay.storage.pages import Shelf

@@ -12,15 +12,13 @@ import zstandard
 
 from diskreplay.backends.backend import Bytes
 from diskreplay.batch import Array
-from diskreplay.errors import CorruptionError, UsageError
+from diskreplay.errors import NONSENSE, CorruptionError, UsageError
 from diskreplay.native import maps
 
 # A store has the usual version, which release 2.0 reads, until it needs a newer one.
 USUAL_FORMAT, NEWEST_FORMAT = 2, 3
 MAX_HEADER_BYTES = 16 * 2**20
 MAX_EXPANSION = 2**29
-# What reading JSON of the wrong form can raise.
-NONSENSE = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 
 _MAGIC = b"DSKRPLAY"
 _PREFIX = struct.Struct("<8sI32s")  # magic, the header's length, the header's SHA-256

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.storage.commit import NONSENSE, Blob, Commit
+from diskreplay.errors import NONSENSE
+from diskreplay.storage.commit import Blob, Commit
 from diskreplay.storage.pages import Directory, Encoded, PageFile, Shelf, encode_page
 
 _RECORDS_AN_ENTRY = 16  # So a page has this many times fewer entries than a table's has records.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from diskreplay.backends.backend import Backend
-from diskreplay.storage.commit import NONSENSE
+from diskreplay.errors import NONSENSE
 
 _KEY = "_log/copy"
 

@@ -87,13 +87,6 @@ class Marked(Positions):
         return np.concatenate(found)
 
 
-def shared_marked(values: Values, state: State, conditions: Conditions) -> Marked:
-    """A set of stores makes its views anew at each change, and they go on with what is known."""
-    key = id(state), repr(conditions)
-    marked = _in_use[key] = _in_use.get(key) or Marked(values, state, conditions)
-    return marked
-
-
 _in_use: WeakValueDictionary[object, Marked] = WeakValueDictionary()
 
 

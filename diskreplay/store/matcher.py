@@ -128,13 +128,6 @@ class Matcher:
                 yield from np.add.reduceat(rewards, counts.cumsum() - counts, dtype=float).tolist()
 
 
-def shared_matcher(values: Values, state: State, conditions: Conditions) -> Matcher:
-    """A set of stores makes its views anew at each change, and they go on with the old matchers."""
-    key = id(state), repr(conditions)
-    matcher = _in_use[key] = _in_use.get(key) or Matcher(values, state, conditions)
-    return matcher
-
-
 _in_use: WeakValueDictionary[object, Matcher] = WeakValueDictionary()
 
 

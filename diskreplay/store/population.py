@@ -31,8 +31,8 @@ from diskreplay.sampling.state import DrawState
 from diskreplay.schema.field import Field, step_bytes
 from diskreplay.schema.schema import Schema
 from diskreplay.store import connectors
-from diskreplay.store.matcher import shared_matcher
-from diskreplay.store.selection import Selection
+from diskreplay.store.matcher import Matcher
+from diskreplay.store.selection import Selection, shared
 from diskreplay.store.state import State
 from diskreplay.store.store import Store
 
@@ -269,7 +269,7 @@ class StorePopulation(Population):
         return self.index.episodes.read(self.episode_records())["id"].copy()
 
     def match_episodes(self, where: Conditions) -> Array:
-        ids = shared_matcher(self.store.values, self.state, where).ids()
+        ids = shared(Matcher, self.store.values, self.state, where).ids()
         return ids[self.find_episodes(ids) >= 0]
 
     def episode_table(self) -> dict[str, Array]:

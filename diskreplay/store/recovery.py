@@ -16,6 +16,7 @@ from diskreplay.store.rewind import rewound
 from diskreplay.store.state import State, Touched
 from diskreplay.store.store import Store
 from diskreplay.store.writing.committer import Kind
+from diskreplay.store.writing.encoder import warm_up
 
 
 def open_store(request: Request, copy_seed: int = 0) -> Store:
@@ -27,6 +28,7 @@ def open_store(request: Request, copy_seed: int = 0) -> Store:
         return Store(backend, _reader_state(backend, request), request, copy_seed)
     if _check_mode(backend, request) is None:  # Before locking, which writes.
         request.config.require_compatible()
+    warm_up(request.config)
     if backend.is_local and backend.writer():
         gc.collect()  # The writer may be a dropped buffer that only a reference cycle keeps.
     backend.lock()

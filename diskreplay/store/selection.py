@@ -2,14 +2,27 @@
 
 from collections import defaultdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
+from diskreplay.base.conditions import Conditions
 from diskreplay.sampling.members import Members
 from diskreplay.sampling.scope import Scope, Subset
-from diskreplay.store.marked import Marked, shared_marked
-from diskreplay.store.matcher import Matcher, shared_matcher
+from diskreplay.store.marked import Marked
+from diskreplay.store.matcher import Matcher
 from diskreplay.store.state import State
 from diskreplay.store.values import Values
+
+Search = TypeVar("Search", Matcher, Marked)
+
+_in_use: WeakValueDictionary[object, Any] = WeakValueDictionary()
+
+
+def shared(kind: type[Search], values: Values, state: State, conditions: Conditions) -> Search:
+    """A set of stores makes its views anew at each change, and they go on with what is known."""
+    key = kind, id(state), repr(conditions)
+    search = _in_use[key] = _in_use.get(key) or kind(values, state, conditions)
+    return search
 
 
 class Selection:
@@ -23,10 +36,10 @@ class Selection:
         self._index, self._cuts = state.index, list[Any]()
         self._recent_uses = state.recent_uses
         for subset in subsets:
-            matcher = shared_matcher(values, state, subset.where) if subset.where else None
+            matcher = shared(Matcher, values, state, subset.where) if subset.where else None
             # This leaves out the episodes whose ids have passed to others.
             episodes = subset.witnesses.same_in(state) if subset.witnesses else subset.episodes
-            marked = shared_marked(values, state, subset.steps) if subset.steps else None
+            marked = shared(Marked, values, state, subset.steps) if subset.steps else None
             self._cuts += [
                 cut for cut in (matcher, episodes, marked, subset.last) if cut is not None
             ]

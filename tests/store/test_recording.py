@@ -9,7 +9,7 @@ import numpy as np
 import diskreplay as dr
 from diskreplay.store.writing.committer import Committer
 from diskreplay.store.writing.sealer import Sealer
-from tests.support import need
+from tests.support import need, python
 
 
 def test_a_seal_that_begins_just_before_a_commit_stops_no_add(path, tiny, monkeypatch):
@@ -56,3 +56,22 @@ def test_no_add_after_the_first_starts_a_thread_or_imports_a_module(path):
         assert set(threading.enumerate()) <= threads
         buffer.flush()
         assert sys.modules.keys() == modules
+
+
+FIRST_ADD = """
+import sys
+import numpy as np
+import diskreplay as dr
+
+step = {"camera": np.zeros((32, 32, 3), np.uint8), "far": np.zeros((32, 32), np.uint16)}
+with dr.open(sys.argv[1], compression={"camera": "h264", "far": "depth"}) as buffer:
+    modules = set(sys.modules)
+    buffer.add(step, reward=1.0)
+    print(len(buffer), *set(sys.modules) - modules)
+"""
+
+
+def test_the_codecs_that_open_names_are_loaded_before_the_first_add(path):
+    need("av")
+    need("imagecodecs")
+    assert python(FIRST_ADD, path).split() == ["1"]

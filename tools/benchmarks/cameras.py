@@ -108,7 +108,7 @@ def recording(folder: Path, options: argparse.Namespace) -> Iterator[Remark]:
             found["written"] / disk_use(store),
         )
         for work, figure, target, met in (
-            ("first `add`", duration(found["first"]), "1 s", found["first"] < 1),
+            ("first `add`", duration(found["first"]), "33 ms", found["first"] <= 0.033),
             ("slowest later `add`", duration(found["slowest"]), "33 ms", found["slowest"] <= 0.033),
             ("growth an hour", f"{hourly / 1e9:.3g} GB", "2 GB", hourly <= 2e9),
             ("bytes written for each kept", f"{written:.2f}", "3", written <= 3),

@@ -7,30 +7,42 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 
 import numpy as np
 
+from diskreplay import codecs
 from diskreplay.batch import Array
 from diskreplay.codecs.frames import Frame, Group
 from diskreplay.codecs.lossy import LossyCodec
-from diskreplay.codecs.settings import MAX_GROUP
-from diskreplay.errors import CorruptionError
+from diskreplay.codecs.settings import MAX_GROUP, is_lossy
+from diskreplay.errors import CorruptionError, UsageError
 from diskreplay.index import records as r
 from diskreplay.index.records import BEGINS, ENDING
 from diskreplay.native.threads import core_count
 from diskreplay.schema.field import step_bytes
 from diskreplay.schema.schema import Schema
+from diskreplay.store.config import Config
 from diskreplay.store.state import State
 from diskreplay.store.values import Values
 
 
-@cache
-def _warm_up_once() -> None:
-    """Do at a recording's first step what would otherwise delay one in its middle.
+def warm_up(config: Config) -> None:
+    """Load the codecs that `open` names, which would hold up a recording's first frames."""
+    chosen = [codec for _, codec in config.compression.rules]
+    chosen += [field.compression for field in config.declared.values()]
+    for compression in chosen:
+        with suppress(UsageError):  # The first step reports it.
+            codecs.for_field(compression).require((1, 1, 1))
+    if any(map(is_lossy, chosen)):
+        import_module("numpy.ma")  # NumPy leaves it until the first add, where it takes 15 ms.
+        _collect_once()
 
-    Importing a codec leaves Python due for a full collection, which stops every thread for a tenth
-    of a second.
-    """
+
+@cache
+def _collect_once() -> None:
+    """Importing a codec leaves Python due for a full collection, which would stop every thread for
+    a tenth of a second in the middle of a recording."""
     gc.collect()
 
 
@@ -59,7 +71,7 @@ class Encoder:
 
         A step that goes on takes that very frame as its `obs`, as encoding it again would differ.
         """
-        _warm_up_once()
+        _collect_once()
         if not self._has_threads:
             self._start_threads()
         index, schema, self._latest = self._state.index, self._state.require_schema(), {}
