@@ -92,6 +92,15 @@ def storage_errors(action: str) -> Iterator[None]:
         raise StorageError(error.errno, f"could not {action}: {error}") from error
 
 
+@contextmanager
+def concerning(subject: str) -> Iterator[None]:
+    """Have a refusal begin with what it concerns."""
+    try:
+        yield
+    except UsageError as error:
+        raise type(error)(f"{subject}: {error}") from None
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -1,14 +1,10 @@
-"""The command line. Each module's `register(app)` adds its commands.
-
-They import the library inside each command, so that `--help` starts at once.
-"""
+"""The command line. Each command imports the library itself, so that `--help` starts at once."""
 
 import io
 import os
 import pkgutil
 import sys
 import warnings
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
@@ -18,11 +14,31 @@ from diskreplay.cli.terminal import safe_text
 from diskreplay.errors import Error
 
 _INTERRUPTED = 130
-# As `--help` lists them, in the order of a user's work. Any other command follows these.
-_ORDER = (
-    *("collect", "import", "info", "episodes", "show", "stats", "view", "render", "check"),
-    *("verify", "repair", "tag", "trim", "fields", "copy", "merge", "split", "rewrite"),
-    *("delete", "compact", "checkpoints", "diff", "export"),
+# Each command's module and function, as `--help` lists them: in the order of a user's work.
+_COMMANDS = (
+    "collect:collect",
+    "transfer:import_",
+    "info:info",
+    "episodes:episodes",
+    "show:show",
+    "stats:stats",
+    "watch:view",
+    "watch:render",
+    "check:check",
+    "health:verify",
+    "health:repair",
+    "curate:tag",
+    "curate:trim",
+    "curate:fields",
+    "rearrange:copy",
+    "rearrange:merge",
+    "rearrange:split",
+    "rearrange:rewrite",
+    "edit:delete",
+    "edit:compact",
+    "edit:checkpoints",
+    "diff:diff",
+    "transfer:export",
 )
 
 
@@ -49,17 +65,10 @@ def _make_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback()(_options)
-    for found in pkgutil.iter_modules(__path__):
-        module = import_module(f"{__name__}.{found.name}")
-        if hasattr(module, "register"):
-            module.register(app)
-    app.registered_commands.sort(key=_place)
+    for place in _COMMANDS:
+        command = pkgutil.resolve_name(f"{__name__}.{place}")
+        app.command(command.__name__.removesuffix("_"))(command)
     return app
-
-
-def _place(command: Any) -> int:
-    name = command.name or command.callback.__name__
-    return _ORDER.index(name) if name in _ORDER else len(_ORDER)
 
 
 def _show_warning(message: Warning | str, *origin: Any, **more: Any) -> None:

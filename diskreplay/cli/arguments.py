@@ -1,8 +1,9 @@
 """The arguments and options that several commands take, and how their text is read."""
 
 import re
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -42,6 +43,37 @@ WhereOption = Annotated[
         "'length>100'. If it is repeated, all must hold.",
     ),
 ]
+CompressionOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--compression",
+        metavar="[PATTERN=]CODEC",
+        help="Compress every image field, or the fields that match PATTERN, with delta, jpeg, "
+        "h264, depth, zstd, blosc or none. With patterns, it may be repeated.",
+    ),
+]
+LimitOption = Annotated[
+    int | None,
+    typer.Option(
+        min=0, metavar="N", help="Print at most N rows, or all for 0. By default, a table has 20."
+    ),
+]
+
+_TABLE_ROWS = 20
+
+
+@contextmanager
+def reading(option: str) -> Iterator[None]:
+    """A refusal of an option's value is wrong usage, which has its own exit status."""
+    try:
+        yield
+    except UsageError as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
+
+
+def most_rows(limit: int | None, is_table: bool) -> int | None:
+    """From `--limit`. None is all."""
+    return _TABLE_ROWS if limit is None and is_table else limit or None
 
 
 def items_of(values: Iterable[str] | None) -> list[str]:
@@ -66,10 +98,8 @@ def selection(episodes: Iterable[str] | None, where: Iterable[str] | None) -> "S
     """From `--episodes` and `--where`."""
     from diskreplay.base import conditions
 
-    try:
+    with reading("--where"):
         chosen = id_ranges("--episodes", episodes), conditions.checked(where or ())
-    except UsageError as error:
-        raise typer.BadParameter(str(error), param_hint="--where") from None
 
     from diskreplay.curation.selection import Selection
 
@@ -86,3 +116,21 @@ def pairs_of(option: str, values: Iterable[str] | None) -> dict[str, str]:
             raise typer.BadParameter(fault, param_hint=option)
         pairs[name] = value
     return pairs
+
+
+def chosen_codecs(given: list[str] | None) -> Any:
+    """From `--compression`, as `open` takes them."""
+    from diskreplay.codecs.settings import NAMES
+
+    known = {str(name).lower(): name for name in NAMES}
+    rules: dict[str, Any] = {}
+    for text in given or ():
+        pattern, equals, codec = text.rpartition("=")
+        if codec.lower() not in known or (equals and not pattern):
+            fault = f"{text!r} is not CODEC or PATTERN=CODEC, with one of {', '.join(known)}"
+            raise typer.BadParameter(fault, param_hint="--compression")
+        rules.setdefault(pattern, known[codec.lower()])
+    if "" in rules and len(given or ()) > 1:
+        fault = "a codec for every picture stands alone; give each one a PATTERN="
+        raise typer.BadParameter(fault, param_hint="--compression")
+    return rules.get("", rules or None)

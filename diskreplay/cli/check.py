@@ -29,10 +29,6 @@ _REMEDIES = {
 }
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(check)
-
-
 def check(
     store: arguments.StoreArgument,
     tag: Annotated[

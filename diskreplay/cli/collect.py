@@ -6,22 +6,17 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli.arguments import StoreArgument
-from diskreplay.cli.compression import CompressionOption, chosen_codecs
+from diskreplay.cli import arguments
 from diskreplay.cli.dialogue import progress, stopping_on_terminate
 from diskreplay.cli.terminal import counted, say, shown
 from diskreplay.errors import explaining_failures
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(collect)
 
 
 def collect(
     env_id: Annotated[
         str, typer.Argument(metavar="ENV_ID", help="A Gymnasium id, such as CartPole-v1.")
     ],
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Add this many steps.")],
     envs: Annotated[
         int, typer.Option(min=1, metavar="N", help="Step this many environments in turn.")
@@ -41,7 +36,7 @@ def collect(
         int | None,
         typer.Option(min=1, metavar="N", help="Make a new store keep only its newest N steps."),
     ] = None,
-    compression: CompressionOption = None,
+    compression: arguments.CompressionOption = None,
     workers: Annotated[
         int | None,
         typer.Option(
@@ -61,7 +56,7 @@ def collect(
         raise typer.BadParameter("it needs --workers", param_hint="--address")
     sys.path.append(os.getcwd())  # For the user's policy or environment, as `python -m` allows.
     options: dict[str, Any] = {"envs": envs, "seed": seed, "policy": policy, "capacity": capacity}
-    options["compression"] = chosen_codecs(compression)
+    options["compression"] = arguments.chosen_codecs(compression)
     done = 0
     with stopping_on_terminate(), explaining_failures("collecting"):
         try:

@@ -6,30 +6,24 @@ from typing import Annotated
 import typer
 
 from diskreplay.cli import arguments, dialogue, terminal
-from diskreplay.cli.arguments import EpisodesOption, StoreArgument, WhereOption, YesFlag, pairs_of
 from diskreplay.cli.terminal import counted, say, shown
 
 
-def register(app: typer.Typer) -> None:
-    for command in (tag, trim, fields):
-        app.command()(command)
-
-
 def tag(
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     tags: Annotated[
         list[str],
         typer.Argument(metavar="KEY=VALUE", help="A value is read as JSON, or else as text."),
     ],
-    episodes: EpisodesOption = None,
-    where: WhereOption = None,
+    episodes: arguments.EpisodesOption = None,
+    where: arguments.WhereOption = None,
 ) -> None:
     """Set keys in the metadata of episodes.
 
     Choose the episodes with --episodes or --where. Their other keys are kept, and the value null
     removes a key.
     """
-    given, selection = pairs_of("KEY=VALUE", tags), arguments.selection(episodes, where)
+    given, selection = arguments.pairs_of("KEY=VALUE", tags), arguments.selection(episodes, where)
     if not selection:
         raise typer.BadParameter("say which episodes to tag: --episodes or --where")
 
@@ -41,9 +35,9 @@ def tag(
 
 
 def trim(
-    store: StoreArgument,
-    episodes: EpisodesOption = None,
-    where: WhereOption = None,
+    store: arguments.StoreArgument,
+    episodes: arguments.EpisodesOption = None,
+    where: arguments.WhereOption = None,
     head: Annotated[int, typer.Option(min=0, metavar="N", help="Remove the first N steps.")] = 0,
     tail: Annotated[int, typer.Option(min=0, metavar="N", help="Remove the last N steps.")] = 0,
     idle: Annotated[
@@ -65,7 +59,7 @@ def trim(
             "flag on its last step. By default, one that loses its end counts as cut.",
         ),
     ] = None,
-    yes: YesFlag = False,
+    yes: arguments.YesFlag = False,
 ) -> None:
     """Remove steps from the start and end of episodes.
 
@@ -84,7 +78,7 @@ def trim(
 
 
 def fields(
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     drop: Annotated[
         list[str] | None, typer.Option(metavar="FIELD", help="Remove this field. May be repeated.")
     ] = None,
@@ -98,14 +92,14 @@ def fields(
             help="Add a field with this value at every step. May be repeated.",
         ),
     ] = None,
-    yes: YesFlag = False,
+    yes: arguments.YesFlag = False,
     checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """List, drop, rename or add fields.
 
     Fields are dropped first, then renamed, then added. No stored data is rewritten.
     """
-    renames, constants = pairs_of("--rename", rename), pairs_of("--add", add)
+    renames, constants = arguments.pairs_of("--rename", rename), arguments.pairs_of("--add", add)
     if checkpoint is not None and (drop or renames or constants):
         raise typer.BadParameter("a checkpoint cannot be edited", param_hint="--checkpoint")
 
@@ -117,6 +111,4 @@ def fields(
         values = {name: value_of(text) for name, text in constants.items()}
         confirm = partial(dialogue.confirm, yes=yes)
         edits.change_fields(store, arguments.items_of(drop), renames, values, confirm)
-    found = describe(store, checkpoint)["fields"].items()
-    rows = [(name, about["dtype"], terminal.shape_text(about["shape"])) for name, about in found]
-    terminal.print_table(("field", "dtype", "shape"), rows)
+    terminal.print_fields(describe(store, checkpoint)["fields"])

@@ -6,19 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli import terminal
-from diskreplay.cli.arguments import JsonFlag, StoreArgument
+from diskreplay.cli import arguments, terminal
 from diskreplay.cli.terminal import say
 
 _VALUE_WIDTH = 60
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(diff)
-
-
 def diff(
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     earlier: Annotated[
         str | None,
         typer.Option("--from", metavar="NAME", help="A checkpoint. By default, the newest."),
@@ -27,7 +22,7 @@ def diff(
         str | None,
         typer.Option("--to", metavar="NAME", help="Another. By default, the store as it is now."),
     ] = None,
-    as_json: JsonFlag = False,
+    as_json: arguments.JsonFlag = False,
 ) -> None:
     """List what has changed since a checkpoint.
 

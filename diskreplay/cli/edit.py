@@ -7,27 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from diskreplay.cli import arguments, dialogue, terminal
-from diskreplay.cli.arguments import (
-    EpisodesOption,
-    JsonFlag,
-    StoreArgument,
-    WhereOption,
-    YesFlag,
-    id_ranges,
-)
 from diskreplay.cli.terminal import counted, say
 
 _METADATA_WIDTH = 60
 
 
-def register(app: typer.Typer) -> None:
-    for command in (delete, compact, checkpoints):
-        app.command()(command)
-
-
 def delete(
-    store: StoreArgument,
-    episodes: EpisodesOption = None,
+    store: arguments.StoreArgument,
+    episodes: arguments.EpisodesOption = None,
     ids: Annotated[
         list[str] | None,
         typer.Option("--ids", "--id", metavar="IDS", help="Delete these steps, as in 3,7,10-19."),
@@ -36,14 +23,14 @@ def delete(
         bool,
         typer.Option("--all", help="Delete every step, but keep the settings and checkpoints."),
     ] = False,
-    yes: YesFlag = False,
-    where: WhereOption = None,
+    yes: arguments.YesFlag = False,
+    where: arguments.WhereOption = None,
 ) -> None:
     """Delete episodes or steps.
 
     The remaining steps keep their ids. If an id that you name does not exist, nothing is deleted.
     """
-    selection, step_ranges = arguments.selection(episodes, where), id_ranges("--ids", ids)
+    selection, step_ranges = arguments.selection(episodes, where), arguments.id_ranges("--ids", ids)
     if everything == bool(selection or step_ranges):
         raise typer.BadParameter("say what to delete: --episodes, --where or --ids, or else --all")
 
@@ -54,7 +41,7 @@ def delete(
     say(f"Deleted {counted(count, 'step')} from {terminal.shown(store)}")
 
 
-def compact(store: StoreArgument) -> None:
+def compact(store: arguments.StoreArgument) -> None:
     """Free the disk space of deleted and evicted steps.
 
     Compaction changes no step, id or later sample. Steps that a checkpoint needs stay on disk.
@@ -71,7 +58,7 @@ def compact(store: StoreArgument) -> None:
 
 
 def checkpoints(
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     create: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Save the store's current state under this name."),
@@ -83,8 +70,8 @@ def checkpoints(
     rewind: Annotated[
         str | None, typer.Option(metavar="NAME", help="Restore the store to this checkpoint.")
     ] = None,
-    yes: YesFlag = False,
-    as_json: JsonFlag = False,
+    yes: arguments.YesFlag = False,
+    as_json: arguments.JsonFlag = False,
 ) -> None:
     """List, create, delete or rewind to checkpoints.
 

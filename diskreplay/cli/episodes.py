@@ -7,19 +7,13 @@ from typing import Annotated, Any
 import typer
 
 from diskreplay.cli import arguments, terminal
-from diskreplay.cli.arguments import EpisodesOption, JsonFlag, StoreArgument, WhereOption
 from diskreplay.cli.terminal import figure, say
 
 Sort = StrEnum("Sort", ["id", "length", "return"])
 Ending = StrEnum("Ending", ["terminated", "truncated", "cut", "open"])
 
-_TABLE_ROWS = 20
 _METADATA_WIDTH = 48
 _BULKY = ("observation_space", "action_space", "env_spec")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(episodes)
 
 
 def _bound(meaning: str) -> Any:
@@ -27,19 +21,12 @@ def _bound(meaning: str) -> Any:
 
 
 def episodes(
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     sort: Annotated[
         Sort, typer.Option(help="List the oldest, the longest or the highest return first.")
     ] = Sort.id,
     reverse: Annotated[bool, typer.Option("--reverse", help="Reverse the order.")] = False,
-    limit: Annotated[
-        int | None,
-        typer.Option(
-            min=0,
-            metavar="N",
-            help="Print at most N rows, or all for 0. By default, a table has 20.",
-        ),
-    ] = None,
+    limit: arguments.LimitOption = None,
     ended: Annotated[
         list[Ending] | None,
         typer.Option(
@@ -55,12 +42,12 @@ def episodes(
     max_length: Annotated[int | None, _bound("Leave out episodes longer than N steps.")] = None,
     min_return: Annotated[float | None, _bound("Leave out returns below N.")] = None,
     max_return: Annotated[float | None, _bound("Leave out returns above N.")] = None,
-    where: WhereOption = None,
+    where: arguments.WhereOption = None,
     ids: Annotated[
         bool, typer.Option("--ids", help="Print only the ids, in the form that --episodes takes.")
     ] = False,
-    as_json: JsonFlag = False,
-    episodes: EpisodesOption = None,
+    as_json: arguments.JsonFlag = False,
+    episodes: arguments.EpisodesOption = None,
     checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """List, sort and filter episodes.
@@ -76,7 +63,7 @@ def episodes(
 
     bounds = (min_length, max_length), (min_return, max_return)
     wanted = Filter(ended or (), stream or (), *bounds, selection)
-    limit = _TABLE_ROWS if limit is None and not (as_json or ids) else limit or None
+    limit = arguments.most_rows(limit, is_table=not (as_json or ids))
     with Scan(store, checkpoint) as source:
         rows, matching = list_episodes(source, wanted, sort, reverse, limit)
     if as_json:

@@ -1,23 +1,18 @@
 """`diskreplay info`."""
 
-from itertools import takewhile
+from os.path import commonprefix
 from typing import Any
 
-import typer
-
 from diskreplay.cli import arguments, terminal
-from diskreplay.cli.arguments import JsonFlag, StoresArgument
 from diskreplay.cli.terminal import byte_count, counted, figure, print_table, say, shape_text
 
 _CHECKPOINTS_NAMED = 5
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(info)
-
-
 def info(
-    stores: StoresArgument, as_json: JsonFlag = False, checkpoint: arguments.CheckpointOption = None
+    stores: arguments.StoresArgument,
+    as_json: arguments.JsonFlag = False,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Summarize one store or several.
 
@@ -28,18 +23,11 @@ def info(
     from diskreplay.store import overview
 
     urls = find_stores(stores)
-    is_one = urls == [absolute_url(store) for store in stores] and len(urls) == 1
-    report = (
-        overview.describe(urls[0], checkpoint)
-        if is_one
-        else overview.describe_all(urls, checkpoint)
-    )
-    if as_json:
-        terminal.print_json(report)
-    elif is_one:
-        _print_store(report)
+    if len(stores) == 1 and urls == [absolute_url(stores[0])]:
+        report, print_text = overview.describe(urls[0], checkpoint), _print_store
     else:
-        _print_set(report)
+        report, print_text = overview.describe_all(urls, checkpoint), _print_set
+    (terminal.print_json if as_json else print_text)(report)
 
 
 def _print_store(report: dict[str, Any]) -> None:
@@ -76,10 +64,7 @@ def _print_store(report: dict[str, Any]) -> None:
 
 def _print_set(report: dict[str, Any]) -> None:
     urls = [store["url"] for store in report["stores"]]
-    levels = zip(*(url.split("/")[:-1] for url in urls), strict=False)
-    root = "".join(
-        f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels)
-    )
+    root = commonprefix(urls)[: commonprefix(urls).rfind("/") + 1]
     terminal.print_pairs(
         {
             "stores": f"{len(urls):,}" + f" under {root}" * bool(root),
@@ -101,10 +86,7 @@ def _print_set(report: dict[str, Any]) -> None:
     print_table(("store", *numbers, "writer"), rows, right=numbers)
     if fields := report["fields"]:
         say()
-        layouts = [
-            (name, about["dtype"], shape_text(about["shape"])) for name, about in fields.items()
-        ]
-        print_table(("field", "dtype", "shape"), layouts)
+        terminal.print_fields(fields)
     if others := {name for store in report["stores"] for name in store["fields"]} - set(fields):
         say()
         say(f"Not alike in every store: {', '.join(sorted(others))}")

@@ -5,18 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from diskreplay.cli.arguments import (
-    CheckpointOption,
-    EpisodesOption,
-    FieldsOption,
-    StoreArgument,
-    StoresArgument,
-    WhereOption,
-    items_of,
-    pairs_of,
-    selection,
-)
-from diskreplay.cli.compression import CompressionOption, chosen_codecs
+from diskreplay.cli import arguments
 from diskreplay.cli.dialogue import progress, stopping_on_terminate
 from diskreplay.cli.terminal import byte_count, counted, say, shown
 
@@ -32,13 +21,8 @@ def _destination(flag: str) -> Any:
     )
 
 
-def register(app: typer.Typer) -> None:
-    for command in (copy, merge, split, rewrite):
-        app.command()(command)
-
-
 def copy(
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     dest: Annotated[str, _destination("--update")],
     update: Annotated[
         bool,
@@ -46,7 +30,7 @@ def copy(
             "--update", help="Bring an earlier copy up to date, moving only what it lacks."
         ),
     ] = False,
-    checkpoint: CheckpointOption = None,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Copy a store exactly, also to or from a bucket.
 
@@ -72,16 +56,16 @@ def copy(
 
 
 def merge(
-    stores: StoresArgument,
+    stores: arguments.StoresArgument,
     dest: Annotated[str, _destination("--append")],
-    fields: FieldsOption = None,
+    fields: arguments.FieldsOption = None,
     append: Annotated[
         bool,
         typer.Option(
             "--append", help="Add to an existing store the episodes that no merge has brought it."
         ),
     ] = False,
-    checkpoint: CheckpointOption = None,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Combine the episodes of several stores in one.
 
@@ -92,16 +76,16 @@ def merge(
     from diskreplay.multi import find_stores
 
     with stopping_on_terminate(), progress("merging") as report:
-        arguments = find_stores(stores), dest, items_of(fields) or None, report, checkpoint
+        given = find_stores(stores), dest, arguments.items_of(fields) or None, report, checkpoint
         if append:
-            _report_appended(dest, appending.append(*arguments))
+            _report_appended(dest, appending.append(*given))
             return
-        regroup.merge(*arguments)
+        regroup.merge(*given)
     _report(dest)
 
 
 def split(
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     dests: Annotated[
         list[str], typer.Argument(metavar="DEST", help="A new or empty path or URL for each part.")
     ],
@@ -114,16 +98,16 @@ def split(
         ),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seed the choice of episodes.")] = 0,
-    episodes: EpisodesOption = None,
-    where: WhereOption = None,
-    checkpoint: CheckpointOption = None,
+    episodes: arguments.EpisodesOption = None,
+    where: arguments.WhereOption = None,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Split a store's episodes at random among new stores.
 
     Each episode goes whole to one of them. Episode endings, metadata and priorities are kept, and
     steps get new ids.
     """
-    shares, chosen = _shares(fractions, len(dests)), selection(episodes, where)
+    shares, chosen = _shares(fractions, len(dests)), arguments.selection(episodes, where)
 
     from diskreplay.curation import regroup
 
@@ -134,11 +118,11 @@ def split(
 
 
 def rewrite(
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     dest: NewStore,
-    episodes: EpisodesOption = None,
-    where: WhereOption = None,
-    fields: FieldsOption = None,
+    episodes: arguments.EpisodesOption = None,
+    where: arguments.WhereOption = None,
+    fields: arguments.FieldsOption = None,
     cast: Annotated[
         list[str] | None,
         typer.Option(metavar="FIELD=DTYPE", help="Change a field's dtype. May be repeated."),
@@ -147,7 +131,7 @@ def rewrite(
         list[str] | None,
         typer.Option(metavar="FIELD=HxW", help="Resize a field's images. May be repeated."),
     ] = None,
-    compression: CompressionOption = None,
+    compression: arguments.CompressionOption = None,
     reorder: Annotated[
         list[str] | None,
         typer.Option(
@@ -163,22 +147,30 @@ def rewrite(
             "and the last step of any other episode is dropped.",
         ),
     ] = False,
-    checkpoint: CheckpointOption = None,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Copy a store with other fields, dtypes, sizes or codecs.
 
     Episode endings, metadata and priorities are kept, and steps get new ids. Lossy images are
     encoded again only if they are given another size or codec.
     """
-    chosen, codecs = selection(episodes, where), chosen_codecs(compression)
-    sizes = {name: _size(text) for name, text in pairs_of("--resize", resize).items()}
+    chosen, codecs = arguments.selection(episodes, where), arguments.chosen_codecs(compression)
+    sizes = {name: _size(text) for name, text in arguments.pairs_of("--resize", resize).items()}
 
     from diskreplay.curation import regroup
     from diskreplay.curation.conversion import Conversion
     from diskreplay.schema.compression import Rules
 
-    orders = {name: items_of([text]) for name, text in pairs_of("--reorder", reorder).items()}
-    changes = items_of(fields) or None, pairs_of("--cast", cast), sizes, Rules.checked(codecs)
+    orders = {
+        name: arguments.items_of([text])
+        for name, text in arguments.pairs_of("--reorder", reorder).items()
+    }
+    changes = (
+        arguments.items_of(fields) or None,
+        arguments.pairs_of("--cast", cast),
+        sizes,
+        Rules.checked(codecs),
+    )
     with stopping_on_terminate(), progress("rewriting") as report:
         regroup.rewrite(
             store, dest, chosen, Conversion(*changes, orders, derive_next_obs), report, checkpoint

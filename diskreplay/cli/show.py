@@ -5,22 +5,16 @@ from typing import Annotated, Any
 import typer
 
 from diskreplay.cli import arguments, terminal
-from diskreplay.cli.arguments import FieldsOption, JsonFlag, StoreArgument, id_ranges
 from diskreplay.cli.terminal import figure, say
 
 _NEWEST = 10
-_TABLE_ROWS = 20
 # The most numbers of one value to spell out, and of characters: in a table, and for a lone step.
 _IN_A_TABLE = 8, 40
 _ALONE = 64, 2000
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(show)
-
-
 def show(
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     ids: Annotated[
         list[str] | None,
         typer.Option("--ids", "--id", metavar="IDS", help="Print these steps, as in 3,7,10-19."),
@@ -34,16 +28,9 @@ def show(
     top: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Print the N steps of highest priority.")
     ] = None,
-    fields: FieldsOption = None,
-    limit: Annotated[
-        int | None,
-        typer.Option(
-            min=0,
-            metavar="N",
-            help="Print at most N rows, or all for 0. By default, a table has 20.",
-        ),
-    ] = None,
-    as_json: JsonFlag = False,
+    fields: arguments.FieldsOption = None,
+    limit: arguments.LimitOption = None,
+    as_json: arguments.JsonFlag = False,
     checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Print steps, chosen by id, episode or priority.
@@ -51,7 +38,10 @@ def show(
     By default it prints the newest 10 steps. A table leaves out next_obs, and shows only the range
     of a large array. A single step shows more, and --json shows everything.
     """
-    step_ranges, episode_ranges = id_ranges("--ids", ids), id_ranges("--episodes", episodes)
+    step_ranges, episode_ranges = (
+        arguments.id_ranges("--ids", ids),
+        arguments.id_ranges("--episodes", episodes),
+    )
     if sum(map(bool, (step_ranges, episode_ranges, top))) > 1:
         raise typer.BadParameter("choose one of --ids, --episodes and --top")
 
@@ -62,12 +52,12 @@ def show(
         if step_ranges:
             picked = steps.by_id(source, step_ranges)
         elif episode_ranges:
-            picked = steps.of_episodes(source, episode_ranges)
+            picked = source.steps(steps.episodes_by_id(source, episode_ranges)["id"])
         elif top:
             picked = steps.most_urgent(source, top)
         else:
-            picked = steps.newest(source, _NEWEST if limit is None else limit)
-        limit = _TABLE_ROWS if limit is None and not (as_json or top) else limit or None
+            picked = source.newest_steps(_NEWEST if limit is None else limit or source.size)
+        limit = arguments.most_rows(limit, is_table=not (as_json or top))
         shown, names = picked.take(slice(limit)), source.fields(arguments.items_of(fields) or None)
         if source.schema and not (as_json or fields) and len(shown.ids) > 1:
             names = [name for name in names if name not in source.schema.predecessors]

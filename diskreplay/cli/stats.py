@@ -7,31 +7,20 @@ from typing import Annotated, Any
 import typer
 
 from diskreplay.cli import arguments, dialogue, terminal
-from diskreplay.cli.arguments import (
-    EpisodesOption,
-    FieldsOption,
-    JsonFlag,
-    StoreArgument,
-    WhereOption,
-)
 from diskreplay.cli.terminal import counted, figure, say
 
 _BAR = 40
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(stats)
-
-
 def stats(
-    store: StoreArgument,
-    fields: FieldsOption = None,
+    store: arguments.StoreArgument,
+    fields: arguments.FieldsOption = None,
     bins: Annotated[
         int, typer.Option(min=1, max=1000, metavar="N", help="Give a histogram at most N bins.")
     ] = 10,
-    as_json: JsonFlag = False,
-    episodes: EpisodesOption = None,
-    where: WhereOption = None,
+    as_json: arguments.JsonFlag = False,
+    episodes: arguments.EpisodesOption = None,
+    where: arguments.WhereOption = None,
     elements: Annotated[
         bool,
         typer.Option(

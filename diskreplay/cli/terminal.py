@@ -48,6 +48,11 @@ def print_pairs(pairs: Mapping[str, Any]) -> None:
         say(f"{name:<{width}}  {value}")
 
 
+def print_fields(fields: Mapping[str, Any]) -> None:
+    rows = [(name, about["dtype"], shape_text(about["shape"])) for name, about in fields.items()]
+    print_table(("field", "dtype", "shape"), rows)
+
+
 def figure(value: Any) -> str:
     """A number for a table: whole ones in full, others to a few digits, and a dash for none."""
     if value is None:

@@ -3,19 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from diskreplay.cli.arguments import (
-    CheckpointOption,
-    EpisodesOption,
-    JsonFlag,
-    StoreArgument,
-    WhereOption,
-    selection,
-)
-from diskreplay.cli.compression import CompressionOption, chosen_codecs
+from diskreplay.cli import arguments
 from diskreplay.cli.dialogue import progress, stopping_on_terminate
 from diskreplay.cli.terminal import byte_count, counted, print_json, print_table, say, shown
 
@@ -26,6 +19,8 @@ _BOTH_WAYS = ("minari", "hdf5", "zarr", "lerobot", "parquet", "npz", "robomimic"
 _EXPORTED = (*_BOTH_WAYS, "lerobot-v2.1")
 _IMPORTED = (*_BOTH_WAYS, "rlds", "rllib", "dreamer", "csv")
 
+LastRow = StrEnum("LastRow", ["step", "observation"])
+Observed = StrEnum("Observed", ["before", "after"])
 Exclude = Annotated[
     list[str] | None, typer.Option(metavar="FIELD", help="Leave out this field. May be repeated.")
 ]
@@ -39,14 +34,9 @@ Derive = Annotated[
 ]
 
 
-def register(app: typer.Typer) -> None:
-    app.command("import")(import_command)
-    app.command("export")(export_command)
-
-
-def import_command(
+def import_(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A dataset's path or URL.")],
-    store: StoreArgument,
+    store: arguments.StoreArgument,
     format: Annotated[
         str | None,
         typer.Option(
@@ -87,7 +77,7 @@ def import_command(
         ),
     ] = None,
     last_row: Annotated[
-        str | None,
+        LastRow | None,
         typer.Option(
             metavar="step|observation",
             help="Say whether the last row of an RLDS episode is a step or only the final "
@@ -95,7 +85,7 @@ def import_command(
         ),
     ] = None,
     observed: Annotated[
-        str | None,
+        Observed | None,
         typer.Option(
             metavar="before|after",
             help="Say whether a row's observation was seen before that row's action or after it.",
@@ -107,7 +97,7 @@ def import_command(
             "--bgr", help="Swap red and blue in the encoded images of HDF5, npz or Parquet."
         ),
     ] = False,
-    compression: CompressionOption = None,
+    compression: arguments.CompressionOption = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Report what would be imported, and change nothing.")
     ] = False,
@@ -117,7 +107,7 @@ def import_command(
             "--evict", help="Evict steps if the dataset does not fit the store's capacity."
         ),
     ] = False,
-    as_json: JsonFlag = False,
+    as_json: arguments.JsonFlag = False,
 ) -> None:
     """Add a dataset's episodes to a new or existing store.
 
@@ -126,12 +116,9 @@ def import_command(
     """
     from diskreplay.formats import import_dataset, registry
 
-    _check_format(format, registry.READERS)
-    if last_row not in (None, "step", "observation"):
-        raise typer.BadParameter("it must be step or observation", param_hint="--last-row")
-    if observed not in (None, "before", "after"):
-        raise typer.BadParameter("it must be before or after", param_hint="--observed")
-    mapping, codecs = _mapping(renames), chosen_codecs(compression)
+    with arguments.reading("--format"):
+        format = None if format is None else registry.format_name(format, registry.READERS)
+    mapping, codecs = _mapping(renames), arguments.chosen_codecs(compression)
     with stopping_on_terminate(), progress("Importing episodes") as advance:
         report = import_dataset(
             source,
@@ -155,8 +142,8 @@ def import_command(
     _show(report, verb, f"from {report.format} into {shown(store)}", as_json)
 
 
-def export_command(
-    store: StoreArgument,
+def export(
+    store: arguments.StoreArgument,
     dest: Annotated[str, typer.Argument(metavar="DEST", help="The path or URL to create.")],
     format: Annotated[str, typer.Option(metavar="F", help=f"Write one of {', '.join(_EXPORTED)}.")],
     exclude: Exclude = None,
@@ -178,10 +165,10 @@ def export_command(
             help="Write only a small folder through which lerobot-train reads the store itself.",
         ),
     ] = False,
-    episodes: EpisodesOption = None,
-    where: WhereOption = None,
-    as_json: JsonFlag = False,
-    checkpoint: CheckpointOption = None,
+    episodes: arguments.EpisodesOption = None,
+    where: arguments.WhereOption = None,
+    as_json: arguments.JsonFlag = False,
+    checkpoint: arguments.CheckpointOption = None,
 ) -> None:
     """Write a store's episodes as a dataset in another format.
 
@@ -190,34 +177,31 @@ def export_command(
     """
     from diskreplay.formats import export_dataset, registry
 
-    _check_format(format, registry.WRITERS)
-    chosen = selection(episodes, where)
-    if link:
-        if registry.format_name(format, registry.WRITERS) != "lerobot" or video or derive_next_obs:
-            problem = "it needs --format lerobot, and takes neither --video nor --derive-next-obs"
-            raise typer.BadParameter(problem, param_hint="--link")
-        from diskreplay.integrations import lerobot
+    with arguments.reading("--format"):
+        format = registry.format_name(format, registry.WRITERS)
+    chosen = arguments.selection(episodes, where)
+    if link and (format != "lerobot" or video or derive_next_obs):
+        problem = "it needs --format lerobot, and takes neither --video nor --derive-next-obs"
+        raise typer.BadParameter(problem, param_hint="--link")
+    with stopping_on_terminate(), _part_of(store, chosen, checkpoint) as source:
+        if link:
+            from diskreplay.integrations import lerobot
 
-        with stopping_on_terminate(), _part_of(store, chosen, checkpoint) as source:
             report = lerobot.link(source, dest, exclude=exclude or (), fps=fps)
-        _show(report, "Linked", f"for lerobot-train at {shown(dest)}", as_json)
-        return
-    with (
-        stopping_on_terminate(),
-        _part_of(store, chosen, checkpoint) as source,
-        progress("Exporting episodes") as advance,
-    ):
-        report = export_dataset(
-            source,
-            dest,
-            format,
-            exclude=exclude or (),
-            derive_next_obs=derive_next_obs,
-            fps=fps,
-            video=video,
-            progress=advance,
-        )
-    _show(report, "Exported", f"as {report.format} to {shown(dest)}", as_json)
+        else:
+            with progress("Exporting episodes") as advance:
+                report = export_dataset(
+                    source,
+                    dest,
+                    format,
+                    exclude=exclude or (),
+                    derive_next_obs=derive_next_obs,
+                    fps=fps,
+                    video=video,
+                    progress=advance,
+                )
+    verb, place = ("Linked", "for lerobot-train at") if link else ("Exported", f"as {format} to")
+    _show(report, verb, f"{place} {shown(dest)}", as_json)
 
 
 @contextmanager
@@ -233,16 +217,6 @@ def _part_of(store: str, chosen: "Selection", checkpoint: str | None) -> Iterato
             ids = chosen.required(scan)["id"]
         buffer.refresh()
         yield buffer.view(episodes=ids)
-
-
-def _check_format(format: str | None, known: dict[str, Any]) -> None:
-    from diskreplay.formats.registry import format_name
-
-    try:
-        if format is not None:
-            format_name(format, known)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--format") from None
 
 
 def _mapping(given: list[str] | None) -> dict[str, str]:

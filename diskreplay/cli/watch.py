@@ -11,19 +11,13 @@ from typing import Annotated, Any
 import typer
 
 from diskreplay.cli import arguments, dialogue, terminal
-from diskreplay.cli.arguments import StoresArgument
 from diskreplay.errors import UsageError
 
 _USUAL_PORT = 8642
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(view)
-    app.command()(render)
-
-
 def view(
-    stores: StoresArgument,
+    stores: arguments.StoresArgument,
     port: Annotated[
         int | None,
         typer.Option(min=0, max=65535, help=f"By default {_USUAL_PORT}, or any if that is taken."),

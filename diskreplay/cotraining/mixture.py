@@ -1,7 +1,7 @@
 """`Mixture`. A mix with no fields chooses the steps, and each part's recipe reads its own."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from diskreplay.cotraining.assembly import assembled, nested
 from diskreplay.cotraining.part import Part
 from diskreplay.cotraining.recipe import Recipe
 from diskreplay.cotraining.robot import Robot
-from diskreplay.errors import UsageError
+from diskreplay.errors import UsageError, concerning
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.multi.mix import Mix, mix_of_steps
 from diskreplay.multi.projection import checked_field_names
@@ -108,9 +108,9 @@ class Mixture:
 
         Raises: `UsageError` if a field's shape is not the recorded one.
         """
-        with _blamed_on(part := self._checked_number(part)):
-            columns, lead = self._recipes[part].prepared(nesting.flatten(observation))
-        return nested(columns | {"part": np.full(lead, part)})
+        with self._recipe(part) as recipe:
+            columns, lead = recipe.prepared(nesting.flatten(observation))
+        return nested(columns | {"part": np.full(lead, int(part))})
 
     def restore(
         self, part: int, field: str, values: ArrayLike, reference: ArrayLike | None = None
@@ -126,11 +126,11 @@ class Mixture:
 
         Raises: `UsageError` if the part has no such vector, or a shape does not fit.
         """
-        with _blamed_on(part := self._checked_number(part)):
+        with self._recipe(part) as recipe:
             values = checks.numbers("values", values, "fiu", "numbers")
             if reference is not None:
                 reference = checks.numbers("reference", reference, "fiu", "numbers")
-            return self._recipes[part].restored(field, values, reference)
+            return recipe.restored(field, values, reference)
 
     def update_priorities(self, ids: ArrayLike, values: ArrayLike) -> int:
         """Set the priorities of sampled steps, as `Mix.update_priorities` does.
@@ -169,14 +169,16 @@ class Mixture:
     def _each(self, work: Callable[[int], Any]) -> list[Any]:
         results = []
         for number in range(len(self._parts)):
-            with _blamed_on(number):
+            with concerning(f"part {number}"):
                 results.append(work(number))
         return results
 
-    def _checked_number(self, part: Any) -> int:
+    @contextmanager
+    def _recipe(self, part: Any) -> Iterator[Recipe]:
         if (number := checks.whole("part", part, least=0)) >= len(self._parts):
             raise UsageError(f"there is no part {number}; the last is {len(self._parts) - 1}")
-        return number
+        with concerning(f"part {number}"):
+            yield self._recipes[number]
 
     def _common_rate(self, robots: list[Robot], fps: Any, is_needed: bool) -> float | None:
         if fps is None and not is_needed:
@@ -235,16 +237,6 @@ def _no_rate(part: int) -> UsageError:
 def filled(mixture: Mixture, chooser: Mix, choose: Callable[[], Batch]) -> Batch:
     """Choose steps from the mixture's chooser, or from a copy or a view of that, and read them."""
     for _ in range(_TRIES - 1):
-        try:
+        with suppress(KeyError):  # A writer has evicted one meanwhile.
             return assembled(recipes_of(mixture), chooser, choose())
-        except KeyError:  # A writer has evicted one meanwhile.
-            continue
     return assembled(recipes_of(mixture), chooser, choose())
-
-
-@contextmanager
-def _blamed_on(part: int) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"part {part}: {error}") from None

@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.codecs.lossy import channels_last
 from diskreplay.codecs.resizing import resize
 from diskreplay.codecs.settings import in_full, is_picture
-from diskreplay.errors import SchemaError, UsageError
+from diskreplay.errors import SchemaError, UsageError, concerning
 from diskreplay.schema import nesting
 from diskreplay.schema.compression import Rules
 from diskreplay.schema.facts import Facts, with_names
@@ -119,10 +119,8 @@ def _among(source: Schema, prefix: str, kept: Mapping[str, Field]) -> list[str]:
 def _changed(name: str, old: Field, **changes: Any) -> Field:
     if (is_lossy(old) or old.compression == "depth") and "dtype" in changes:
         changes["compression"] = "auto"
-    try:
+    with concerning(f"field {name!r}"):
         return replace(old, **changes)
-    except SchemaError as error:
-        raise SchemaError(f"field {name!r}: {error}") from None
 
 
 def _resized_shape(name: str, old: Field, size: tuple[int, int]) -> tuple[int, ...]:

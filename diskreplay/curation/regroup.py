@@ -14,7 +14,7 @@ from diskreplay.curation.conversion import Conversion
 from diskreplay.curation.replayer import Part, Replayer
 from diskreplay.curation.selection import Selection
 from diskreplay.curation.successors import ScanWithSuccessors
-from diskreplay.errors import SchemaError, UsageError
+from diskreplay.errors import SchemaError, UsageError, concerning
 from diskreplay.schema import facts
 from diskreplay.schema.field import Field, is_lossy
 from diskreplay.schema.schema import Schema
@@ -167,10 +167,8 @@ def common_schema(
 
 
 def _chosen(source: Scan, schema: Schema, names: Sequence[str] | None) -> Schema:
-    try:
+    with concerning(source.url):
         return Conversion(names).schema(schema)
-    except UsageError as error:
-        raise UsageError(f"{source.url}: {error}") from None
 
 
 def _form(field: Field | None) -> tuple[object, ...] | None:

@@ -44,15 +44,6 @@ def episodes_by_id(source: Scan, wanted: Sequence[range]) -> Array:
     return records[_first_of_each(records["id"])]
 
 
-def of_episodes(source: Scan, wanted: Sequence[range]) -> StepList:
-    return source.steps(episodes_by_id(source, wanted)["id"])
-
-
-def newest(source: Scan, count: int) -> StepList:
-    """A count of 0 is all."""
-    return source.newest_steps(count or source.size)
-
-
 def most_urgent(source: Scan, count: int) -> StepList:
     """The highest priorities first, and of equals the oldest."""
     steps = source.steps()

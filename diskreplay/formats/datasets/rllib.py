@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import UsageError
+from diskreplay.errors import UsageError, concerning
 from diskreplay.formats.containers import arrow, pickles
 from diskreplay.formats.containers.folders import files_in
 from diskreplay.formats.containers.text import json_records, open_text, plain, text_column
@@ -85,26 +85,18 @@ def _json_pieces(path: Path, job: Job) -> Iterator[Piece]:
             is_step = kind is None and not isinstance(batch.get("rewards"), list)
             batch = {key: [value] if is_step else value for key, value in batch.items()}
             batch.pop("type", None)
-            with _located(where):
+            with concerning(where.rstrip(",")):
                 yield from _pieces(batch, {} if policy is None else {"policy": policy}, job)
 
 
 def _parquet_pieces(path: Path, job: Job) -> Iterator[Piece]:
     for batch in arrow.batches([path]):
-        with _located(str(path)):
+        with concerning(str(path)):
             if _is_packed(batch.schema):
                 for content in batch.column(0).to_pylist():
                     yield from _packed_episode(pickles.unpack_msgpack(content), job)
             else:
                 yield from _pieces({name: batch[name] for name in batch.schema.names}, {}, job)
-
-
-@contextmanager
-def _located(where: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{where.rstrip(',')}: {error}") from None
 
 
 def _pieces(batch: dict[str, Any], identity: dict[str, Any], job: Job) -> Iterator[Piece]:
