@@ -64,7 +64,8 @@ def _print_store(report: dict[str, Any]) -> None:
 
 def _print_set(report: dict[str, Any]) -> None:
     urls = [store["url"] for store in report["stores"]]
-    root = commonprefix(urls)[: commonprefix(urls).rfind("/") + 1]
+    shared = commonprefix(urls)  # noqa: RUF071
+    root = shared[: shared.rfind("/") + 1]
     terminal.print_pairs(
         {
             "stores": f"{len(urls):,}" + f" under {root}" * bool(root),

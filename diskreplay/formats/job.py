@@ -99,7 +99,6 @@ class Job:
     done: int = 0
     _renames: dict[str, str] | None = None
     _notes: Counter[str] = field(default_factory=Counter)
-    _counted: set[str] = field(default_factory=set)
     _offered: dict[str, None] = field(default_factory=dict)
     _matched: set[str] = field(default_factory=set)
     _mapped: set[str] = field(default_factory=set)
@@ -117,7 +116,6 @@ class Job:
         """Add to a tally, which the user sees as "what: total"."""
         if times:
             self._notes[what] += int(times)
-            self._counted.add(what)
 
     def compare_count(self, what: str, claimed: Any, found: int | None) -> None:
         if claimed is not None and claimed != found:
@@ -210,8 +208,7 @@ class Job:
         return text
 
     def notes(self) -> list[str]:
-        counted = self._counted
-        texts = (f"{text}: {n:,}" if text in counted else text for text, n in self._notes.items())
+        texts = (f"{text}: {n:,}" if n else text for text, n in self._notes.items())
         return [self.as_given(text) for text in texts]
 
     def derived_counts(self) -> dict[str, int]:

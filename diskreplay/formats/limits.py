@@ -31,6 +31,11 @@ def check_record(what: str, size: int) -> None:
         raise UsageError(f"{what} is over the limit of {MAX_RECORD_BYTES // 2**30} GiB")
 
 
+def check_json(what: str, size: int) -> None:
+    if size > MAX_JSON_BYTES:
+        raise UsageError(f"{what} is over the limit of {MAX_JSON_BYTES // 2**20} MiB")
+
+
 def check_rows(rows: int) -> None:
     if rows > MAX_ROWS:
         raise UsageError(f"{rows:,} rows are over the limit of {MAX_ROWS:,} for one table")

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -41,16 +42,16 @@ READERS: dict[str, Any] = {
     "parquet": parquet,
     "csv": csvs,
 }
-# A writer has `write(episodes, fields, path, job)`, which returns the fields that it wrote.
+# A writer takes `(episodes, fields, path, job)`, and returns the fields that it wrote.
 WRITERS: dict[str, Any] = {
-    "minari": minari_export,
-    "hdf5": d4rl,
-    "zarr": diffusion_policy,
-    "lerobot": writer.Format(versions.V3),
-    "lerobot-v2.1": writer.Format(versions.V21),
-    "parquet": parquet,
-    "npz": npz,
-    "robomimic": robomimic_export,
+    "minari": minari_export.write,
+    "hdf5": d4rl.write,
+    "zarr": diffusion_policy.write,
+    "lerobot": partial(writer.write, versions.V3),
+    "lerobot-v2.1": partial(writer.write, versions.V21),
+    "parquet": parquet.write,
+    "npz": npz.write,
+    "robomimic": robomimic_export.write,
 }
 _OTHER_NAMES = {
     "d4rl": "hdf5",

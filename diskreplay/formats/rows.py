@@ -3,30 +3,37 @@
 import math
 import tempfile
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.codecs.lossy import size_of
+from diskreplay.formats.containers.text import plain
 
 BLOCK_BYTES = 2**22
 Read = Callable[[int, int], Array]
 
 
-class Column(Protocol):
-    """An array in a file."""
+class Column(ABC):
+    """An array in a file. `item_bytes` is the size of one value."""
 
     shape: tuple[int, ...]
+    item_bytes: int
 
-    @property
-    def item_bytes(self) -> int:
-        """The size of one value."""
-
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Array:
         """Some rows."""
+
+    def whole(self) -> Array:
+        return self.read(0, self.shape[0])
+
+    def value(self) -> Any:
+        """All of it, as metadata."""
+        return plain(self.whole())
 
 
 class Rows:

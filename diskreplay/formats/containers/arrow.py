@@ -9,8 +9,8 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
-from diskreplay.formats.containers.text import plain
 from diskreplay.formats.names import way_without
+from diskreplay.formats.rows import Column
 from diskreplay.schema.casts import object_column
 from diskreplay.schema.field import Field, is_ragged, is_text
 
@@ -30,13 +30,17 @@ def is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1" or path.suffix == ".parquet"
 
 
-def open_parquet(path: Path) -> Any:
+def _parquet(path: Path) -> Any:
     try:
         return pq().ParquetFile(
             path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
     except pa().ArrowException as error:
         raise UsageError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def schema_of(path: Path) -> Any:
+    return schema_and_rows([path])[0]
 
 
 def schema_and_rows(paths: Sequence[Path]) -> tuple[Any, int]:
@@ -46,7 +50,7 @@ def schema_and_rows(paths: Sequence[Path]) -> tuple[Any, int]:
         if path.suffix == ".arrow":
             own, count = _ipc(path).schema, sum(map(len, batches([path])))
         else:
-            with open_parquet(path) as file:
+            with _parquet(path) as file:
                 own, count = file.schema_arrow, file.metadata.num_rows
         if schema is not None and not own.equals(schema):
             raise UsageError(f"{path.name} has other columns than {paths[0].name}")
@@ -61,7 +65,7 @@ def batches(paths: Sequence[Path], columns: list[str] | None = None) -> Iterator
 
 
 def _parquet_batches(path: Path, columns: list[str] | None) -> Iterator[Any]:
-    with open_parquet(path) as file:
+    with _parquet(path) as file:
         about = file.metadata
         groups = [about.row_group(number) for number in range(about.num_row_groups)]
         values = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
@@ -86,12 +90,12 @@ def _ipc_batches(path: Path, columns: list[str] | None) -> Iterator[Any]:
         yield from (batch[start : start + rows] for start in range(0, len(batch), rows))
 
 
-def columns(paths: Sequence[Path], ragged: Collection[str] = ()) -> dict[str, "Column"]:
+def columns(paths: Sequence[Path], ragged: Collection[str] = ()) -> dict[str, "ArrowColumn"]:
     """A table's columns by path, with each part of a struct as one."""
     schema, rows = schema_and_rows(paths)
 
-    def column(top: str, leaf: str) -> Column:
-        return Column(
+    def column(top: str, leaf: str) -> ArrowColumn:
+        return ArrowColumn(
             paths, top, rows, lambda array: to_numpy(leaf, leaves(top, array)[leaf], leaf in ragged)
         )
 
@@ -99,7 +103,7 @@ def columns(paths: Sequence[Path], ragged: Collection[str] = ()) -> dict[str, "C
     return {leaf: column(top, leaf) for top, array in empty.items() for leaf in leaves(top, array)}
 
 
-class Column:
+class ArrowColumn(Column):
     """Reads forwards. Going back starts again."""
 
     # A row's size is unknown, and batches already read ahead.
@@ -114,8 +118,7 @@ class Column:
         self.shape: tuple[int, ...] = (rows,)
         self._rewind()
 
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        stop = self.shape[0] if stop is None else stop
+    def read(self, start: int, stop: int) -> Array:
         if start < self._start:
             self._rewind()
         parts = []
@@ -131,9 +134,6 @@ class Column:
     def whole_shape(self) -> tuple[int, ...]:
         """With that of a row, which only reading one tells."""
         return (*self.shape, *self.read(0, min(self.shape[0], 1)).shape[1:])
-
-    def value(self) -> Any:
-        return plain(self.read())
 
     def _rewind(self) -> None:
         self._batches, self._start = batches(self._paths, [self._name]), 0

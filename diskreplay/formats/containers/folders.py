@@ -1,10 +1,11 @@
 """Finding a dataset's files in a folder, in order of their numbers."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from diskreplay.errors import UsageError
 from diskreplay.formats.names import EPISODE_NAME
 from diskreplay.multi.discovery import natural_order
 
@@ -28,6 +29,13 @@ def files_with(folder: Path, suffixes: Collection[str]) -> list[Path]:
         for path in files_in(folder, "*[0-9]/*.*")
         if path.suffix.lower() in suffixes and EPISODE_NAME.fullmatch(path.parent.name)
     ]
+
+
+def parts_of(path: Path, suffixes: Sequence[str]) -> list[Path]:
+    """The files of a dataset that is one file or a folder of them."""
+    if not (found := files_with(path, suffixes) if path.is_dir() else [path]):
+        raise UsageError(f"{path} has no {' or '.join(suffixes)} file")
+    return found
 
 
 def is_series(files: Collection[Path]) -> bool:

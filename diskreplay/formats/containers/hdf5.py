@@ -17,10 +17,10 @@ from diskreplay.formats.containers.folders import files_with, is_series
 from diskreplay.formats.containers.pictures import text_or_images
 from diskreplay.formats.containers.text import plain
 from diskreplay.formats.names import way_without
-from diskreplay.formats.rows import Rows, Values, in_blocks
+from diskreplay.formats.rows import Column, Rows, Values, in_blocks
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_SUFFIXES = (".h5", ".hdf5")
+SUFFIXES = (".hdf5", ".h5")
 _CHUNK_BYTES = 2**18
 _VLEN_BYTES = 2**14  # A guess at a value whose length varies, which is most often a JPEG.
 
@@ -29,26 +29,12 @@ def h5py() -> Any:
     return import_extra("h5py", "formats")
 
 
-def _is_hdf5(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(8) == _SIGNATURE or path.suffix.lower() in _SUFFIXES
-
-
-def files(path: Path) -> list[Path]:
-    found = files_with(path, _SUFFIXES) if path.is_dir() else [path]
-    if not found:
-        raise UsageError(f"{path} has no .hdf5 or .h5 file")
-    return found
-
-
 def series(path: Path) -> list[Path]:
-    """The file, or a folder's files if they belong together."""
-    if not path.is_dir():
-        return [path] if _is_hdf5(path) else []
-    found = files_with(path, _SUFFIXES)
-    return found if is_series(found) else []
+    """The file if it is HDF5, or a folder's files if they belong together."""
+    if path.is_dir():
+        return found if is_series(found := files_with(path, SUFFIXES)) else []
+    with path.open("rb") as file:
+        return [path] if file.read(8) == _SIGNATURE or path.suffix.lower() in SUFFIXES else []
 
 
 @contextmanager
@@ -69,69 +55,57 @@ class Group:
         return list(self._node)
 
     def group(self, name: str) -> "Group | None":
-        node = child(self._node, name)
+        node = _child(self._node, name)
         return Group(node) if isinstance(node, h5py().Group) else None
 
-    def columns(self, names: Mapping[str, str]) -> dict[str, "Column"]:
-        return {name: Column(name, found) for name, found in datasets(self._node, names).items()}
+    def columns(self, names: Mapping[str, str] | None = None) -> dict[str, "Dataset"]:
+        found: dict[str, Dataset] = {}
+        names = {key: key for key in self._node} if names is None else names
+        pending = deque((name, self._node, key) for key, name in names.items())
+        for _ in range(limits.MAX_ENTRIES + 1):
+            if not pending:
+                return found
+            path, parent, key = pending.popleft()
+            node = _child(parent, key)
+            if isinstance(node, h5py().Group):
+                limits.check_depth(f"the group {path!r}", path.count("/") + 1)
+                keys = islice(node, max(limits.MAX_ENTRIES + 1 - len(pending), 0))
+                pending.extend((f"{path}/{inner}", node, inner) for inner in keys)
+            elif isinstance(node, h5py().Dataset) and node.shape is not None:
+                found[path] = Dataset(path, node)
+        raise UsageError(f"{self._node.name!r} has more than {limits.MAX_ENTRIES} entries")
 
     def attributes(self) -> dict[str, Any]:
-        return attributes(self._node)
+        return plain(dict(self._node.attrs))
 
 
-def child(group: Any, key: str) -> Any:
+def _child(group: Any, key: str) -> Any:
     if not isinstance(group.get(key, getlink=True), h5py().HardLink):
         raise UsageError(f"{key!r} in {group.name!r} is missing, or is a link to somewhere else")
     return group[key]
 
 
-def datasets(group: Any, names: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """Every dataset under a group, by path. `names` picks its children, and renames them."""
-    found: dict[str, Any] = {}
-    names = {key: key for key in group} if names is None else names
-    pending = deque((name, group, key) for key, name in names.items())
-    for _ in range(limits.MAX_ENTRIES + 1):
-        if not pending:
-            return found
-        path, parent, key = pending.popleft()
-        node = child(parent, key)
-        if isinstance(node, h5py().Group):
-            limits.check_depth(f"the group {path!r}", path.count("/") + 1)
-            keys = islice(node, max(limits.MAX_ENTRIES + 1 - len(pending), 0))
-            pending.extend((f"{path}/{inner}", node, inner) for inner in keys)
-        elif isinstance(node, h5py().Dataset) and node.shape is not None:
-            found[path] = node
-    raise UsageError(f"{group.name!r} has more than {limits.MAX_ENTRIES} entries")
-
-
-def attributes(node: Any) -> dict[str, Any]:
-    return {key: plain(value) for key, value in node.attrs.items()}
-
-
-class Column:
-    """A dataset, read by rows."""
+class Dataset(Column):
+    """`name` is the one by which `--exclude` knows it."""
 
     def __init__(self, name: str, dataset: Any) -> None:
-        self._name, self._dataset, self._is_checked = name, dataset, False
-        self.shape: tuple[int, ...] = dataset.shape
+        self.name, self.shape, self._dataset, self._is_checked = name, dataset.shape, dataset, False
         is_vlen = dataset.dtype == object and not h5py().check_string_dtype(dataset.dtype)
-        self.item_bytes: int = _VLEN_BYTES if is_vlen else dataset.dtype.itemsize
+        self.item_bytes = _VLEN_BYTES if is_vlen else dataset.dtype.itemsize
 
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        dataset, stop = self._dataset, self.shape[0] if stop is None else stop
-        limits.check_array(self._name, (stop - start, *self.shape[1:]), self.item_bytes)
+    def read(self, start: int, stop: int) -> Array:
+        limits.check_array(self.name, (stop - start, *self.shape[1:]), self.item_bytes)
         self._check()
-        values = dataset[start:stop]
-        is_text = h5py().check_string_dtype(dataset.dtype) and values.ndim == 1
+        values = self._dataset[start:stop]
+        is_text = h5py().check_string_dtype(self._dataset.dtype) and values.ndim == 1
         return text_or_images(values) if is_text else values
 
     def value(self) -> Any:
-        """All of it, as metadata."""
         self._check()
-        return plain(self.read() if self.shape else self._dataset[()])
+        return plain(self.whole() if self.shape else self._dataset[()])
 
     def _check(self) -> None:
-        dataset, way = self._dataset, way_without(self._name)
+        dataset, way = self._dataset, way_without(self.name)
         if self._is_checked:
             return
         if dataset.is_virtual or dataset.external:

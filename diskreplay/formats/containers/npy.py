@@ -18,6 +18,7 @@ from diskreplay.formats import limits
 from diskreplay.formats.containers.pictures import text_or_images
 from diskreplay.formats.containers.text import plain
 from diskreplay.formats.names import way_without
+from diskreplay.formats.rows import Column
 
 
 class Group:
@@ -40,22 +41,18 @@ class Group:
         under = self._children[name]
         return None if "" in under else Group(self._archive, {k[1:]: v for k, v in under.items()})
 
-    def columns(self, names: Mapping[str, str]) -> dict[str, "Column"]:
+    def columns(self, names: Mapping[str, str] | None = None) -> dict[str, Column]:
+        names = {name: name for name in self._children} if names is None else names
         members = {new + k: v for old, new in names.items() for k, v in self._children[old].items()}
         if len(members) > limits.MAX_ENTRIES:
             raise UsageError(f"{self._archive.filename} has more than {limits.MAX_ENTRIES} arrays")
-        return {name: Column(name, self._archive.open(member)) for name, member in members.items()}
+        return {name: _Member(name, self._archive.open(member)) for name, member in members.items()}
 
     def attributes(self) -> dict[str, Any]:
         return {}
 
 
-def columns(archive: zipfile.ZipFile) -> dict[str, "Column"]:
-    root = Group(archive)
-    return root.columns({name: name for name in root.names()})
-
-
-class Column:
+class _Member(Column):
     def __init__(self, name: str, file: IO[bytes]) -> None:
         is_old = npy.read_magic(file) == (1, 0)
         header = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(file)
@@ -64,10 +61,9 @@ class Column:
             raise UsageError(f"{name!r} has the impossible shape {self.shape}")
         self._name, self._file, self._first = name, file, file.tell()
         self._whole: Array | None = None
-        self.item_bytes: int = self._dtype.itemsize
+        self.item_bytes = self._dtype.itemsize
 
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        stop = self.shape[0] if stop is None else stop
+    def read(self, start: int, stop: int) -> Array:
         if self._is_fortran:
             if self._whole is None:
                 self._whole = self._values(0, self.shape[::-1]).T
@@ -77,8 +73,7 @@ class Column:
         return text_or_images(values) if values.dtype.kind in "SU" and not rest else values
 
     def value(self) -> Any:
-        """All of it, as metadata."""
-        return plain(self.read() if self.shape else self._values(0, ()))
+        return plain(self.whole() if self.shape else self._values(0, ()))
 
     def _values(self, skip: int, shape: tuple[int, ...]) -> Array:
         name = self._name

@@ -19,14 +19,13 @@ _NOT_PADDING = re.compile(f"[^{_PADDING}]")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    _check_size(path.stat().st_size, str(path))
+    limits.check_json(str(path), path.stat().st_size)
     with open_text(path) as file:
-        value = parse_json(file.read(), str(path))
-    return _object(value, str(path))
+        return _object(parse_json(file.read(), str(path)), str(path))
 
 
 def parse_json(text: Any, where: str) -> Any:
-    _check_size(len(text), where)
+    limits.check_json(where, len(text))
     with _parsing(where):
         value = json.loads(decoded(text).strip(_PADDING))
     return _shallow(value, where)
@@ -77,7 +76,7 @@ def plain(value: Any) -> Any:
 
 
 def _indented(text: str, where: str) -> list[Any]:
-    _check_size(len(text), where)
+    limits.check_json(where, len(text))
     values, at = [], 0
     while start := _NOT_PADDING.search(text, at):
         with _parsing(where):
@@ -90,11 +89,6 @@ def _object(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UsageError(f"{where} must hold a JSON object, not {value!r:.40}")
     return value
-
-
-def _check_size(size: int, where: str) -> None:
-    if size > limits.MAX_JSON_BYTES:
-        raise UsageError(f"{where} is over the limit of {limits.MAX_JSON_BYTES // 2**20} MiB")
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import numpy as np
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
+from diskreplay.formats.rows import Column
 
 # FFmpeg's playlists would open other files.
 _FORMAT = "mp4"
@@ -80,7 +81,7 @@ class Video:
             yield file, file.streams.video[0]
 
 
-class Clip:
+class Clip(Column):
     """Some frames of a video, as a column.
 
     Args:
@@ -94,14 +95,13 @@ class Clip:
         self._dtype = np.dtype(np.uint8) if table is None else table.dtype
         self._frames: Iterator[Any] = iter(())
         self._position, self.item_bytes = -1, self._dtype.itemsize
-        self.shape: tuple[int, ...] = (len(places), *video.size, 3 if table is None else 1)
+        self.shape = (len(places), *video.size, 3 if table is None else 1)
 
     def is_whole(self) -> bool:
         """Decodes all of it."""
         return sum(1 for _ in self._decoded(0)) == len(self._places)
 
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        stop = len(self._places) if stop is None else stop
+    def read(self, start: int, stop: int) -> Array:
         limits.check_array(self._video.path.name, (stop - start, *self.shape[1:]), self.item_bytes)
         if start != self._position:
             self._frames = map(self._converter(), self._decoded(start))

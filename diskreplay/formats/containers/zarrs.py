@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from diskreplay.errors import UsageError, import_extra
 from diskreplay.formats import limits
 from diskreplay.formats.containers.text import parse_json, plain, text_column
 from diskreplay.formats.names import way_without
+from diskreplay.formats.rows import Column
 
 _HEADER = re.compile(r"(.+)/(\.zarray|zarr\.json)")
 # An array names its own codecs, and numcodecs has one that unpickles.
@@ -42,25 +43,20 @@ class Files:
         self.root = min(roots, key=len, default="")
         self.keys = {name.removeprefix(self.root) for name in names if name.startswith(self.root)}
 
-    def read(self, key: str) -> bytes:
-        source, name = self._source, self.root + key
-        if isinstance(source, Path):
-            size, read = (source / key).stat().st_size, (source / key).read_bytes
-        else:
-            size, read = source.getinfo(name).file_size, partial(source.read, name)
-        if size > limits.MAX_JSON_BYTES:
-            raise UsageError(f"{key} is over the limit of {limits.MAX_JSON_BYTES // 2**20} MiB")
-        return read()
-
-    def arrays(self) -> dict[str, "Column"]:
+    def arrays(self) -> dict[str, "ZarrColumn"]:
         paths = sorted({found[1] for key in self.keys if (found := _HEADER.fullmatch(key))})
         if len(paths) > limits.MAX_ENTRIES:
             raise UsageError(f"it has more than {limits.MAX_ENTRIES} arrays")
-        nodes = {path: Column(self, path) for path in paths}
+        nodes = {path: ZarrColumn(self, path) for path in paths}
         return {path: node for path, node in nodes.items() if "shape" in node.header}
 
     def json(self, key: str) -> Any:
-        return parse_json(self.read(key), key)
+        source = self._source
+        if isinstance(source, Path):
+            limits.check_json(key, (source / key).stat().st_size)
+            return parse_json((source / key).read_bytes(), key)
+        limits.check_json(key, source.getinfo(self.root + key).file_size)
+        return parse_json(source.read(self.root + key), key)
 
 
 @contextmanager
@@ -76,12 +72,12 @@ def opened(path: Path, landmark: str) -> Iterator[Files]:
             yield Files(store, archive, landmark)
 
 
-class Column:
+class ZarrColumn(Column):
     def __init__(self, files: Files, path: str) -> None:
         self._files, self._path, self._name = files, path, path.removeprefix("data/")
         self._version: Any = 2 if f"{path}/.zarray" in files.keys else 3
         self.header = files.json(f"{path}/{'.zarray' if self._version == 2 else 'zarr.json'}")
-        self.shape: tuple[int, ...] = tuple(self.header.get("shape", ()))
+        self.shape = tuple(self.header.get("shape", ()))
 
     @cached_property
     def array(self) -> Any:
@@ -93,7 +89,7 @@ class Column:
         ]
         for name in (codec.get("id") or codec.get("name") for codec in codecs if codec):
             if name in _IMAGE_CODECS:
-                _register_image_codec(name)
+                import_extra("imagecodecs.numcodecs", "umi").register_codecs([name], verbose=False)
             elif name not in _CODECS:
                 raise UsageError(
                     f"{self._name!r} uses the codec {name!r}, which is not among those known to "
@@ -106,7 +102,7 @@ class Column:
         return array
 
     @property
-    def item_bytes(self) -> int:
+    def item_bytes(self) -> int:  # type: ignore[override]
         return self.array.dtype.itemsize
 
     def lost_rows(self) -> Array:
@@ -122,8 +118,7 @@ class Column:
             lost[place[0]] |= f"{self._path}/{array.metadata.encode_chunk_key(place)}" not in keys
         return lost.repeat(min(array.chunks[0], self.shape[0]))[: self.shape[0]]
 
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        stop = self.shape[0] if stop is None else stop
+    def read(self, start: int, stop: int) -> Array:
         limits.check_array(self._name, (stop - start, *self.shape[1:]), self.item_bytes)
         values = self.array[start:stop]
         return text_column(values) if values.dtype.kind in "OSUT" and values.ndim == 1 else values
@@ -132,7 +127,3 @@ class Column:
         if self.lost_rows().any():
             raise UsageError(f"{self._name!r} lacks chunks{way_without(self._name)}")
         return plain(self.array[...])
-
-
-def _register_image_codec(name: str) -> None:
-    import_extra("imagecodecs.numcodecs", "umi").register_codecs([name], verbose=False)

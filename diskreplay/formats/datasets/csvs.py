@@ -5,7 +5,6 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,11 +12,11 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats.containers import delimited
 from diskreplay.formats.containers.cells import Cells
-from diskreplay.formats.containers.folders import files_with, is_series
-from diskreplay.formats.containers.text import plain
+from diskreplay.formats.containers.folders import files_with, is_series, parts_of
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import MARKERS, SPELLINGS, top, usual_name, usual_names
 from diskreplay.formats.recording import Recording
+from diskreplay.formats.rows import Column
 from diskreplay.formats.tables.table import FlatTable
 
 _SUFFIXES = (".csv", ".tsv", ".tab")
@@ -26,28 +25,25 @@ _NUMBERED = re.compile(r"(.*?[^\d_./\[])[_./]?\[?(\d{1,6})\]?")
 _PART = re.compile(r"(next_obs(?:ervations?)?|obs(?:ervations?)?|actions?)[_.](.+)")
 
 
-class _Held:
+class _Held(Column):
     """A column in memory."""
 
     def __init__(self, values: Array) -> None:
         self._values, self.shape, self.item_bytes = values, values.shape, values.dtype.itemsize
 
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
+    def read(self, start: int, stop: int) -> Array:
         return self._values[start:stop]
-
-    def value(self) -> Any:
-        return plain(self._values)
 
 
 def matches(path: Path) -> bool:
-    return is_series(_files(path)) if path.is_dir() else path.suffix.lower() in _SUFFIXES
+    if path.is_dir():
+        return is_series(files_with(path, _SUFFIXES))
+    return path.suffix.lower() in _SUFFIXES
 
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
     """A folder's files are typed together, so that a column has one dtype in all of them."""
-    if not (files := _files(path) if path.is_dir() else [path]):
-        raise UsageError(f"{path} has no .csv or .tsv file")
-    given = {*job.map, *job.exclude, *job.ends_at}
+    files, given = parts_of(path, _SUFFIXES), {*job.map, *job.exclude, *job.ends_at}
     sheet = delimited.read(files, lambda heading: _key(heading, given), lambda n: _is_known(n, job))
     if sheet.skipped:
         job.note("the lines above the header are left out")
@@ -73,10 +69,6 @@ def _note_other_columns(episode: Recording, job: Job) -> None:
                 f"the column {name!r} has no usual name, and is kept as a field; --map renames "
                 f"it, and --exclude {shlex.quote(name)} leaves it out"
             )
-
-
-def _files(folder: Path) -> list[Path]:
-    return files_with(folder, _SUFFIXES)
 
 
 def _key(heading: str, given: Collection[str] = ()) -> str:

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 
 from diskreplay.formats.containers import hdf5
+from diskreplay.formats.containers.folders import parts_of
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
@@ -30,19 +30,19 @@ def matches(path: Path) -> bool:
 
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
-    yield from arrays.read(hdf5.files(path), partial(_tables, job=job), job)
+    yield from arrays.read(parts_of(path, hdf5.SUFFIXES), _tables, job)
 
 
 def _tables(file: Path, job: Job) -> arrays.Tables:
     with hdf5.opened(file) as root:
         if manifest := root.attributes().get(layout.MANIFEST):
             job.adopt(parse_json(manifest, "the manifest"))
-        for table in conventions.applied(arrays.tables(root, file.name, job), file, job):
+        for table in conventions.tables(root, file, job):
             table.is_episode = False
             table.facts.pop(layout.MANIFEST, None)
             table.episode_metadata = table.columns.pop(_METADATA, None)
             if _ENDS in table.columns:
-                table.ends = table.columns.pop(_ENDS).read()
+                table.ends = table.columns.pop(_ENDS).whole()
             yield table
 
 
@@ -51,9 +51,8 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
     names = dict.fromkeys([*fields, *FLAGS])
     columns = layout.columns_for(names, lambda name: layout.respelled(name, _NAMES), ["metadata"])
     with hdf5.h5py().File(path, "x") as file:
-        for block in layout.blocks(_flagged(episodes, job), columns, _ENDS, _METADATA):
-            for name, values in block.items():
-                hdf5.append(file, name, values)
+        for name, values in layout.blocks(_flagged(episodes, job), columns, _ENDS, _METADATA):
+            hdf5.append(file, name, values)
         own = {name: columns[name] for name in fields}
         file.attrs[layout.MANIFEST] = json.dumps(layout.manifest(fields, own, job))
     layout.note_unplaced(job, "HDF5")

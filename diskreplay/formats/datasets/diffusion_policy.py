@@ -54,7 +54,7 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
             else:
                 job.note(f"{name!r} is left out: it is not step data, and is large or incomplete")
         missing = {c: a.lost_rows() for c, a in columns.items() if job.choose(c, names[c])}
-        table = FlatTable(path.name, columns, names, ends.read(), metadata, facts, missing=missing)
+        table = FlatTable(path.name, columns, names, ends.whole(), metadata, facts, missing=missing)
         table.has_finals = False
         yield from table.episodes(job)
 
@@ -68,11 +68,10 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
     attributes: Any = {layout.MANIFEST: layout.manifest(fields, own, job)}
     root = zarr.open_group(path, mode="w-", zarr_format=2, attributes=attributes)
     arrays: dict[str, Any] = {}
-    for block in layout.blocks(episodes, columns, _ENDS, _METADATA):
-        for name, values in block.items():
-            if name not in arrays:
-                arrays[name] = _create(root, name, values)
-            arrays[name].append(values)
+    for name, values in layout.blocks(episodes, columns, _ENDS, _METADATA):
+        if name not in arrays:
+            arrays[name] = _create(root, name, values)
+        arrays[name].append(values)
     layout.note_unplaced(job, "zarr")
     return list(fields)
 

@@ -92,9 +92,9 @@ def _load(chunk: _Chunk, job: Job) -> Columns:
     """Nothing, for a damaged chunk that is to be skipped."""
     try:
         with zipfile.ZipFile(chunk.path) as archive:
-            stored = npy.columns(archive)
+            stored = npy.Group(archive).columns()
             keys = [key for key in stored if key in _FLAGS or _field(key, job)]
-            rows = {key: stored[key].read()[: chunk.length] for key in keys}
+            rows = {key: stored[key].whole()[: chunk.length] for key in keys}
     except (zipfile.BadZipFile, zlib.error, EOFError):
         rows = {}
     if any(key not in rows for key in _FLAGS) or {len(v) for v in rows.values()} != {chunk.length}:

@@ -19,7 +19,7 @@ from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import usual_names
 from diskreplay.formats.recording import Columns, Recording, nested, split_observations
-from diskreplay.formats.rows import ReadAhead, Values
+from diskreplay.formats.rows import Column, ReadAhead, Values
 
 DATA_FILE = "main_data.hdf5"
 SPACES = {"observation_space": "observations", "action_space": "actions"}
@@ -77,23 +77,19 @@ def _environment(about: dict[str, Any]) -> dict[str, str]:
 
 
 def _from_hdf5(folder: Path, job: Job) -> Iterator[_Stored]:
-    with hdf5.h5py().File(folder / DATA_FILE, "r") as file:
-        names = sorted((name for name in file if name.startswith("episode_")), key=by_number)
+    with hdf5.opened(folder / DATA_FILE) as root:
+        names = sorted((n for n in root.names() if n.startswith("episode_")), key=by_number)
         job.total = len(names)
         for name in names:
-            group = hdf5.child(file, name)
+            group: Any = root.group(name)
             columns: dict[str, Callable[[], Values]] = {}
-            for key, dataset in hdf5.datasets(group).items():
-                key = re.sub(r"/_index_(\d+)", r"/\1", key)
-                if dataset.shape:
-                    columns[key] = partial(_hdf5_rows, hdf5.Column(key, dataset))
+            for key, column in group.columns().items():
+                column.name = key = re.sub(r"/_index_(\d+)", r"/\1", key)
+                if column.shape:
+                    columns[key] = ReadAhead(column).rows
                 else:
                     job.note(f"{key!r} is left out: it does not have a row a step")
-            yield _Stored(name, columns, nested(hdf5.attributes(group)))
-
-
-def _hdf5_rows(column: hdf5.Column) -> Values:
-    return ReadAhead(column).rows()
+            yield _Stored(name, columns, nested(group.attributes()))
 
 
 def _from_arrow(folder: Path, job: Job) -> Iterator[_Stored]:
@@ -127,7 +123,7 @@ def _shapes(part: Any, name: str) -> dict[str, tuple[int, ...]]:
     return {} if text is None else {name: tuple(int(size) for size in text.split(b",") if size)}
 
 
-def _arrow_rows(name: str, column: arrow.Column, shape: tuple[int, ...] | None) -> Values:
+def _arrow_rows(name: str, column: Column, shape: tuple[int, ...] | None) -> Values:
     is_padded = not name.startswith(("observations", "infos"))
     values = ReadAhead(column).rows(0, column.shape[0] - is_padded)
     return values if shape is None else values.reshape(len(values), *shape)

@@ -4,12 +4,11 @@ import json
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 
 from diskreplay.errors import UsageError
 from diskreplay.formats.containers import npy
-from diskreplay.formats.containers.folders import files_with, is_series
+from diskreplay.formats.containers.folders import files_with, is_series, parts_of
 from diskreplay.formats.containers.text import parse_json, text_column
 from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
@@ -30,10 +29,7 @@ def matches(path: Path) -> bool:
 
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
-    files = files_with(path, [".npz"]) if path.is_dir() else [path]
-    if not files:
-        raise UsageError(f"{path} has no .npz file")
-    yield from arrays.read(files, partial(_tables, job=job), job)
+    yield from arrays.read(parts_of(path, [".npz"]), _tables, job)
 
 
 def _tables(file: Path, job: Job) -> arrays.Tables:
@@ -42,11 +38,11 @@ def _tables(file: Path, job: Job) -> arrays.Tables:
     with zipfile.ZipFile(file) as archive:
         root = npy.Group(archive)
         if layout.MANIFEST in root.names():
-            (text,) = root.columns({layout.MANIFEST: "manifest"})["manifest"].read()
+            (text,) = root.columns({layout.MANIFEST: "manifest"})["manifest"].whole()
             job.adopt(parse_json(text, "the manifest"))
-        for table in conventions.applied(arrays.tables(root, file.name, job), file, job):
+        for table in conventions.tables(root, file, job):
             if job.declared:
-                table.ends = table.columns.pop(_ENDS).read()
+                table.ends = table.columns.pop(_ENDS).whole()
                 table.episode_metadata = table.columns.pop(_METADATA, None)
             yield table
 
@@ -56,9 +52,8 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
     columns = layout.columns_for(fields, str, (_ENDS, _METADATA, layout.MANIFEST))
     spools: dict[str, npy.Spool] = defaultdict(lambda: npy.Spool(path.parent))
     try:
-        for block in layout.blocks(episodes, columns, _ENDS, _METADATA):
-            for name, values in block.items():
-                spools[name].append(values)
+        for name, values in layout.blocks(episodes, columns, _ENDS, _METADATA):
+            spools[name].append(values)
         spools[layout.MANIFEST].append(
             text_column([json.dumps(layout.manifest(fields, columns, job))])
         )

@@ -50,7 +50,7 @@ def read(path: Path, job: Job) -> Iterator[Recording]:
         ragged = {c for c, name in listed["columns"].items() if is_ragged(fields[name])}
     columns = arrow.columns(files, ragged)
     table = FlatTable(path.name, columns, usual_names(columns))
-    unstack(table, job, arrow.Column.whole_shape)
+    unstack(table, job, arrow.ArrowColumn.whole_shape)
     metadata = _episode_metadata(files, job) if manifest else iter(())
     for episode in table.episodes(job):
         episode.metadata = next(metadata, episode.metadata)

@@ -43,8 +43,7 @@ def matches(path: Path) -> bool:
     if not (files := _files(path)):
         return False
     if arrow.is_parquet(files[0]):
-        with arrow.open_parquet(files[0]) as file:
-            schema = file.schema_arrow
+        schema = arrow.schema_of(files[0])
         is_ours = layout.MANIFEST.encode() in (schema.metadata or {})
         return not is_ours and ({"eps_id", "obs"} <= set(schema.names) or _is_packed(schema))
     if files[0].suffix.lower() not in (".json", ".jsonl"):

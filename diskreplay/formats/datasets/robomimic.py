@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import UsageError
 from diskreplay.formats.containers import hdf5
-from diskreplay.formats.containers.folders import by_number
+from diskreplay.formats.containers.folders import by_number, parts_of
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
@@ -29,13 +28,12 @@ def matches(path: Path) -> bool:
 
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
-    job.is_aligned = True
-    files = hdf5.files(path)
+    files = parts_of(path, hdf5.SUFFIXES)
     if all(map(_is_ours, files)):
         for file in files:
             yield from _exported(file, job)
     else:
-        yield from arrays.read(files, partial(_tables, job=job), job)
+        yield from arrays.read(files, _tables, job)
 
 
 def _is_ours(file: Path) -> bool:
@@ -51,7 +49,7 @@ def _exported(file: Path, job: Job) -> Iterator[Recording]:
         job.total = job.done + len(data.names())
         for demo in sorted(data.names(), key=by_number):
             group = data.group(demo)
-            found = group.columns({name: name for name in group.names()})
+            found = group.columns()
             metadata = parse_json(group.attributes().get(layout.MANIFEST, "{}"), "episode metadata")
             keys = [
                 key for key in found if key in job.declared or not key.startswith(INITIAL_STATE)
@@ -59,7 +57,7 @@ def _exported(file: Path, job: Job) -> Iterator[Recording]:
             wanted = {name: found[key] for key in keys if (name := job.choose(key, key))}
             if len({column.shape[:1] for column in wanted.values()}) > 1:
                 raise UsageError(f"the arrays of {demo} differ in length")
-            columns = {name: ReadAhead(c).rows(0, c.shape[0]) for name, c in wanted.items()}
+            columns = {name: ReadAhead(c).rows() for name, c in wanted.items()}
             yield Recording(demo, columns, metadata)
 
 
@@ -113,7 +111,7 @@ def _as_demonstration(table: FlatTable, job: Job) -> int:
     if "dones" in table.columns:
         table.names["dones"] = "dones"
         job.note("'dones' can mark any success, so only its last row decides terminated")
-        is_done = bool(as_flags("dones", table.columns["dones"].read())[-1:].any())
+        is_done = bool(as_flags("dones", table.columns["dones"].whole())[-1:].any())
         table.ending = is_done, not is_done
     if table.metadata.pop("num_samples", length) != length:
         job.note("some demonstrations have a wrong num_samples")

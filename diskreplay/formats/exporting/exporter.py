@@ -91,7 +91,7 @@ def export_dataset(
         with remote.new_dataset(url, dest_options) as scratch:
             episodes = _episodes(source, stored, job)
             fields = _fields(source.schema, stored, job)
-            written = registry.WRITERS[format].write(episodes, fields, scratch, job)
+            written = registry.WRITERS[format](episodes, fields, scratch, job)
         _note_interrupted(source, job)
         if isinstance(run(source, lambda population: population.sampler), Prioritized):
             job.note("priorities are left out: no dataset format has a place for them")

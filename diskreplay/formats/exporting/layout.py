@@ -100,8 +100,8 @@ def flags_that_end(episode: Recording, job: Job) -> Columns:
 
 def blocks(
     episodes: Iterable[Recording], columns: Mapping[str, str], ends: str, metadata: str
-) -> Iterator[Columns]:
-    """Some steps at a time, by column, with the cumulative ends and metadata of their episodes."""
+) -> Iterator[tuple[str, Array]]:
+    """Rows to append to each column in turn. `ends` and `metadata` have one for each episode."""
     waiting: dict[str, list[Array]] = defaultdict(list)
     rows = size = 0
     for episode in episodes:
@@ -113,7 +113,6 @@ def blocks(
                 waiting[column].append(block.columns[name])
             size += 4096 + sum(values.nbytes for values in block.columns.values())
             if size > _BLOCK_BYTES:
-                yield {column: np.concatenate(parts) for column, parts in waiting.items()}
+                yield from ((column, np.concatenate(parts)) for column, parts in waiting.items())
                 waiting, size = defaultdict(list), 0
-    if waiting:
-        yield {column: np.concatenate(parts) for column, parts in waiting.items()}
+    yield from ((column, np.concatenate(parts)) for column, parts in waiting.items())

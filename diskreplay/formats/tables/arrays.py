@@ -43,8 +43,8 @@ class Group(Protocol):
     def group(self, name: str) -> "Group | None":
         """None if that is an array."""
 
-    def columns(self, names: Mapping[str, str]) -> dict[str, Any]:
-        """The arrays at or under some of its names, by path, with each name replaced."""
+    def columns(self, names: Mapping[str, str] | None = None) -> dict[str, Any]:
+        """Its arrays at any depth, by path. `names` picks some children, and renames them."""
 
     def attributes(self) -> dict[str, Any]: ...
 
@@ -56,7 +56,7 @@ class _Entry(NamedTuple):
 
 
 def read(
-    files: Sequence[Path], tables_in: Callable[[Path], Tables], job: Job
+    files: Sequence[Path], tables_in: Callable[[Path, Job], Tables], job: Job
 ) -> Iterator[Recording]:
     """The episodes of all the tables that `tables_in` finds in the files."""
 
@@ -64,7 +64,7 @@ def read(
 
     def tables() -> Generator[FlatTable, None, None]:
         for file in files:
-            for table in tables_in(file):
+            for table in tables_in(file, job):
                 if len(files) > 1:
                     _make_part(table, os.path.relpath(file, folder))
                 yield table
@@ -93,7 +93,7 @@ def tables(root: Group, label: str, job: Job) -> Tables:
         episodes, others = _search(root, facts, job)
         if episodes and not _run_side_by_side(episodes, others):
             return _group_tables(episodes, others, facts, job)
-    table = _table(label, root.columns({name: name for name in names}), job)
+    table = _table(label, root.columns(), job)
     table.facts, job.layout = root.attributes(), "an array a field"
     return iter([table])
 
@@ -206,7 +206,7 @@ def _group_tables(
         facts |= _wanted_facts(parent.columns({name: path}), job) if name != "mask" else {}
     for path, parent, name in episodes:
         group: Any = parent.group(name)
-        table = _table(path, group.columns({key: key for key in group.names()}), job)
+        table = _table(path, group.columns(), job)
         table.is_part, table.is_whole = True, bool(EPISODE_NAME.fullmatch(name))
         if not table.is_whole and len(episodes) > 1:
             job.note("each group with observations or actions is taken to hold its own episodes")

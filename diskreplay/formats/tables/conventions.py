@@ -7,13 +7,14 @@ import numpy as np
 
 from diskreplay.formats.containers.text import read_json
 from diskreplay.formats.job import Job
-from diskreplay.formats.tables.arrays import Tables
+from diskreplay.formats.tables import arrays
+from diskreplay.formats.tables.arrays import Group, Tables
 from diskreplay.formats.tables.stacked import unstack
 from diskreplay.formats.tables.table import FlatTable
 
 
-def applied(tables: Tables, file: Path, job: Job) -> Tables:
-    for table in _maniskill(tables, file, job):
+def tables(root: Group, file: Path, job: Job) -> Tables:
+    for table in _maniskill(arrays.tables(root, file.name, job), file):
         for convention in () if job.declared else (_aloha, _d3rlpy, _imitation, unstack):
             convention(table, job)
         yield table
@@ -35,7 +36,7 @@ def _imitation(table: FlatTable, job: Job) -> None:
     """`indices` splits the actions, and the observations have a further row for each episode."""
     if not {"indices", "obs", "acts", "terminal"} <= table.columns.keys():
         return
-    splits = table.columns.pop("indices").read().astype(np.int64)
+    splits = table.columns.pop("indices").whole().astype(np.int64)
     table.ends, job.layout = np.append(splits, table.columns["acts"].shape[0]), "imitation's arrays"
     job.note("imitation's 'terminal' does not tell a time-out apart, and counts as terminated")
     if "infos" in table.columns and job.choose("infos", "info"):
@@ -43,7 +44,7 @@ def _imitation(table: FlatTable, job: Job) -> None:
     table.columns.pop("infos", None)
 
 
-def _maniskill(tables: Tables, file: Path, job: Job) -> Tables:
+def _maniskill(tables: Tables, file: Path) -> Tables:
     """A JSON file of the same name describes the environment and each `traj_N`."""
     about: dict[str, Any] | None = None
     for table in tables:

@@ -21,7 +21,7 @@ def take_listed(columns: dict[str, Column]) -> Array | None:
     """The cumulative ends, if a column lists them or the lengths. It is taken out."""
     for name in ("episode_ends", *_LENGTHS):
         if name in columns and columns[name].shape:
-            listed = columns.pop(name).read()
+            listed = columns.pop(name).whole()
             return np.cumsum(listed) if name in _LENGTHS else listed
     return None
 
@@ -45,7 +45,7 @@ def named(columns: Mapping[str, Column], job: Job) -> Array:
     """For each row, whether a column of `--ends-at` is set there."""
     if unknown := [name for name in job.ends_at if name not in columns]:
         raise UsageError(f"--ends-at: there is no {unknown[0]!r} among {', '.join(columns)}")
-    return np.logical_or.reduce([as_flags(name, columns[name].read()) for name in job.ends_at])
+    return np.logical_or.reduce([as_flags(name, columns[name].whole()) for name in job.ends_at])
 
 
 def marked(marker: str, values: Array) -> Array:

@@ -12,7 +12,7 @@ from diskreplay.errors import UsageError
 from diskreplay.formats.job import Job
 from diskreplay.formats.names import MARKERS, top
 from diskreplay.formats.recording import FLAGS
-from diskreplay.formats.rows import ReadAhead
+from diskreplay.formats.rows import Column, ReadAhead
 from diskreplay.formats.tables.table import FlatTable
 
 Shape = tuple[int, ...]
@@ -39,7 +39,7 @@ def unstack(
         job.note(f"each row is taken as one step, though its arrays have {length:,} entries; {way}")
         return
     for column in flags:
-        if table.columns[column].read()[:, :-1].any():
+        if table.columns[column].whole()[:, :-1].any():
             raise UsageError(
                 f"{column!r} is set before the end of a row, so the rest of that row may be "
                 "padding or another episode; save the arrays with a row a step"
@@ -67,16 +67,18 @@ def _stacked_shapes(
     return stacked if has_sign and len(stacked) > 1 and stacked.keys() >= set(own) else {}
 
 
-class _Unstacked:
+class _Unstacked(Column):
     """A column with its first two axes as one."""
 
-    def __init__(self, column: Any, shape: Shape) -> None:
+    def __init__(self, column: Column, shape: Shape) -> None:
         self._episodes, self._length = ReadAhead(column), shape[1]
-        self.shape: Shape = (shape[0] * shape[1], *shape[2:])
-        self.item_bytes, self.value = column.item_bytes, column.value
+        self.shape, self.item_bytes = (shape[0] * shape[1], *shape[2:]), column.item_bytes
+        self._column = column
 
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        stop = self.shape[0] if stop is None else stop
+    def value(self) -> Any:
+        return self._column.value()
+
+    def read(self, start: int, stop: int) -> Array:
         first, skipped = divmod(start, self._length)
         episodes = self._episodes.read(first, -(-stop // self._length))
         steps = episodes.reshape(len(episodes) * self._length, *self.shape[1:])

@@ -121,7 +121,7 @@ class FlatTable:
             return np.zeros(0, np.int64), {}
         even = {c: column for c, column in self.columns.items() if column.shape[:1] == (rows,)}
         sources = {n: c for flag in FLAGS for c, n in wanted.items() if n == flag and c in even}
-        flags = {name: as_flags(c, even[c].read()) for name, c in sources.items()}
+        flags = {name: as_flags(c, even[c].whole()) for name, c in sources.items()}
         is_done = sources.get("terminated", "").lower() in ("done", "dones")
         if is_done and "truncated" in flags:
             flags["terminated"] = flags["terminated"] & ~flags["truncated"]  # Done is either.
@@ -142,7 +142,7 @@ class FlatTable:
                 job.note("'done' does not tell a time-out apart, and counts as terminated")
         ends = endings.settled(last, flags, sources, job)
         for clock in () if job.declared else endings.clocks(even):
-            endings.doubt_order(clock, even[clock].read(), ends, job)
+            endings.doubt_order(clock, even[clock].whole(), ends, job)
         return ends, flags
 
     def _marked_ends(
@@ -160,12 +160,12 @@ class FlatTable:
         if marker := next((name for name in MARKERS if name in by_field), None):
             if not job.declared:
                 wanted.pop(by_field[marker], None)
-            return endings.marked(marker, even[by_field[marker]].read())
+            return endings.marked(marker, even[by_field[marker]].whole())
         if self.is_whole or (self.is_part and self._has_one_final(wanted, rows)):
             return np.arange(rows) == rows - 1
         is_unmarked = not (job.episode_length or job.declared or any(map(np.any, flags.values())))
         for clock in endings.clocks(even) if is_unmarked else ():
-            if (last := endings.restarted(clock, even[clock].read(), job)) is not None:
+            if (last := endings.restarted(clock, even[clock].whole(), job)) is not None:
                 return last
         return None
 

@@ -82,7 +82,7 @@ def _runs(files: list[Path], without: Collection[str]) -> Iterator[tuple[int, Pa
 
 
 def _batches(file: Path, without: Collection[str]) -> Iterator[Any]:
-    names = arrow.schema_and_rows([file])[0].names if without else None
+    names = arrow.schema_of(file).names if without else None
     return arrow.batches([file], names and [name for name in names if name not in without])
 
 
@@ -173,8 +173,7 @@ class _Dataset:
         if (meta / f"{what}.jsonl").exists():
             yield from (row for _, row in json_records(meta / f"{what}.jsonl"))
         for file in files_in(meta, f"{what}.parquet", f"{what}/**/*.parquet"):
-            with arrow.open_parquet(file) as opened:
-                names = [name for name in opened.schema_arrow.names if name[:6] != "stats/"]
+            names = [name for name in arrow.schema_of(file).names if name[:6] != "stats/"]
             for batch in arrow.batches([file], names):
                 yield from batch.to_pylist()
 
@@ -221,7 +220,7 @@ class _Dataset:
         for key in (key for key in keys if parts and key in parts[0][0].names):
             is_image = self._features[key]["dtype"] == "image"
             convert = self._encoded_images if is_image else partial(arrow.to_numpy, key)
-            large[key] = ReadAhead(arrow.Column(self.files, key, rows, convert))
+            large[key] = ReadAhead(arrow.ArrowColumn(self.files, key, rows, convert))
         return large
 
     def _values(self, key: str, table: Any, start: int) -> Values:
@@ -263,7 +262,7 @@ def _require_known_storage(root: Path, info: dict[str, Any]) -> None:
 def _data_files(root: Path) -> tuple[list[Path], tuple[str, ...]]:
     """With their columns. A file without the indexes that most have is none of the dataset's."""
     files = files_in(root, "data/**/*.parquet")
-    columns = {file: tuple(sorted(arrow.schema_and_rows([file])[0].names)) for file in files}
+    columns = {file: tuple(sorted(arrow.schema_of(file).names)) for file in files}
     counts = Counter(own for own in columns.values() if "episode_index" in own)
     usual = max(counts, key=counts.__getitem__, default=("episode_index",))
     for file, own in columns.items():

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,22 +27,22 @@ from diskreplay.schema.field import Field, is_text
 _SLACK = 5e-5
 
 
-@dataclass(frozen=True)
-class Format:
-    version: type[V3 | V21]
-
-    def write(
-        self, episodes: Iterable[Recording], fields: layout.Fields, path: Path, job: Job
-    ) -> list[str]:
-        if job.derive_next_obs:
-            raise UsageError("LeRobot has no place for next_obs; leave out --derive-next-obs")
-        features = Features(fields, job)
-        (path / "meta").mkdir(parents=True)
-        with closing(_Writer(path, self.version(path / "meta"), features, job)) as writer:
-            for episode in episodes:
-                writer.add(episode)
-        writer.describe()
-        return list(features.own)
+def write(
+    version: type[V3 | V21],
+    episodes: Iterable[Recording],
+    fields: layout.Fields,
+    path: Path,
+    job: Job,
+) -> list[str]:
+    if job.derive_next_obs:
+        raise UsageError("LeRobot has no place for next_obs; leave out --derive-next-obs")
+    features = Features(fields, job)
+    (path / "meta").mkdir(parents=True)
+    with closing(_Writer(path, version(path / "meta"), features, job)) as writer:
+        for episode in episodes:
+            writer.add(episode)
+    writer.describe()
+    return list(features.own)
 
 
 class _Writer:
