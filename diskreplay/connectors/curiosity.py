@@ -15,6 +15,7 @@ from diskreplay.connectors.config import Configurable, register
 from diskreplay.connectors.nearest import BytePoints, Points
 from diskreplay.connectors.observations import Parts, Shapes
 from diskreplay.errors import UsageError
+from diskreplay.reading.source import whole
 from diskreplay.store.connectors import SCORERS, Undo, restorer
 
 _BONUS = "intrinsic_reward"
@@ -38,7 +39,7 @@ class _Curiosity(Configurable, ABC):
 
     def bind(self, reader: Any) -> None:
         """Keeps a reader of the store, for observations that a batch lacks. `use` calls it."""
-        self._reader = reader
+        self._reader = whole(reader)  # A sequence may reach outside a view that is mixed.
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
         """Sets the batch's `intrinsic_reward`, and adds it to `reward` unless it runs on add.
@@ -319,12 +320,12 @@ def _contents(rows: Array) -> list[bytes]:
     if rows.dtype == np.uint8:
         return [b"b" + row.tobytes() for row in rows]
     with np.errstate(invalid="ignore"):
-        small, whole, real = rows.astype(np.uint8), rows.astype("<i8"), rows.astype("<f8") + 0.0
-    kinds = zip((small == rows).all(axis=1), (whole == rows).all(axis=1), strict=True)
+        small, large, real = rows.astype(np.uint8), rows.astype("<i8"), rows.astype("<f8") + 0.0
+    kinds = zip((small == rows).all(axis=1), (large == rows).all(axis=1), strict=True)
     return [
         b"b" + small[i].tobytes()
         if is_small
-        else (b"i" + whole[i].tobytes() if is_whole else b"f" + real[i].tobytes())
+        else (b"i" + large[i].tobytes() if is_whole else b"f" + real[i].tobytes())
         for i, (is_small, is_whole) in enumerate(kinds)
     ]
 

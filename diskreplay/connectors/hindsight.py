@@ -11,6 +11,7 @@ from diskreplay.batch import Array, Batch, Episode
 from diskreplay.connectors import observations, trees
 from diskreplay.connectors.config import Configurable, register
 from diskreplay.errors import UsageError
+from diskreplay.reading.source import whole
 from diskreplay.store.connectors import SCORERS, Undo, restorer
 
 
@@ -60,7 +61,7 @@ class HindsightGoals(Configurable):
 
     def bind(self, reader: Any) -> None:
         """Keeps a reader of the store, from which goals are read. `use` calls it."""
-        self._reader = reader
+        self._reader = whole(reader)  # A goal may lie outside a view that is mixed.
 
     def state_dict(self) -> dict[str, Any]:
         """Gives the random state: the seed and the number of batches relabeled so far."""
@@ -125,8 +126,7 @@ class HindsightGoals(Configurable):
 
     def _choose(self, batch: Batch, real: Array) -> Array:
         """For each real step, the id of the step whose outcome becomes its goal, or -1."""
-        timeline = _Timeline(self._reader, batch.episode_ids[real])
-        places, ends = timeline.locate(batch.ids[real], batch.episode_ids[real])
+        places, ends = _laid_out(self._reader.describe(batch.ids[real]), batch.episode_ids[real])
         # Steps of one draw and one episode form a run, which gets one goal.
         draws = np.nonzero(real)[0] if real.ndim > 1 else np.arange(len(places))
         draws = np.zeros_like(draws) if isinstance(batch, Episode) else draws
@@ -140,7 +140,8 @@ class HindsightGoals(Configurable):
         generator = np.random.default_rng([self.seed, self._calls, drawn])
         targets = generator.integers(latest, ends) if self.strategy == "future" else ends - 1
         is_relabeled = generator.random(len(targets)) < self.probability
-        return np.where(is_relabeled, timeline.ids[targets], -1)[runs]
+        goal_ids = self._reader.shift(batch.ids[real], targets[runs] - places)
+        return np.where(is_relabeled[runs], goal_ids, -1)
 
     def _rewards(self, batch: Batch, ids: Array, goals: Array) -> Array:
         """The discounted sum over each step's window, as the store makes it."""
@@ -162,22 +163,11 @@ class HindsightGoals(Configurable):
         return rewards.ravel()
 
 
-class _Timeline:
-    """The `ids` of some episodes' live steps, episode after episode. Reads no step data."""
-
-    def __init__(self, reader: Any, episode_ids: Array) -> None:
-        view = reader.view(episodes=episode_ids)
-        self._by_age = view.ids()
-        episodes = view.get(self._by_age, fields=()).episode_ids
-        order = np.argsort(episodes, kind="stable")
-        self.ids, self._episodes = self._by_age[order], episodes[order]
-        self._places = np.empty_like(order)
-        self._places[order] = np.arange(len(order))
-
-    def locate(self, ids: Array, episode_ids: Array) -> tuple[Array, Array]:
-        """Where in `ids` each step is, and where its episode stops."""
-        places = self._places[np.searchsorted(self._by_age, ids)]
-        return places, np.searchsorted(self._episodes, episode_ids, side="right")
+def _laid_out(about: Mapping[str, Array], episode_ids: Array) -> tuple[Array, Array]:
+    """Where some described steps are, and where their episodes stop, if those lie end to end."""
+    _, one_step, episodes = np.unique(episode_ids, return_index=True, return_inverse=True)
+    ends = (about["step"] + 1 + about["remaining"])[one_step].cumsum()[episodes]
+    return ends - 1 - about["remaining"], ends
 
 
 def _fill(batch: Batch, name: str, chosen: Array, values: Array, shape: tuple[int, ...]) -> None:

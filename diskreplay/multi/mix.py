@@ -20,7 +20,16 @@ from diskreplay.multi.progress import MixProgress, Owed
 from diskreplay.multi.projection import Projection, checked_field_names
 from diskreplay.multi.store_set import StoreSet
 from diskreplay.multi.union import Union
-from diskreplay.reading.source import Result, Source, attempt, frozen, narrow, progress_of, run
+from diskreplay.reading.source import (
+    Result,
+    Source,
+    attempt,
+    frozen,
+    narrow,
+    progress_of,
+    run,
+    whole,
+)
 from diskreplay.sampling.cursor import Cursor
 from diskreplay.sampling.keeper import keep
 from diskreplay.sampling.population import SHIFT, Population
@@ -193,6 +202,10 @@ class Mix(StoreSet["Mix"]):
     def _frozen(self) -> "Mix":
         sources, numbering = list(map(frozen, self._open_sources())), deepcopy(self._numbering)
         return Mix(sources, self._shares, numbering, self._chain, self._shuffle, self._chosen)
+
+    def _whole(self) -> "Mix":
+        sources = list(map(whole, self._sources))
+        return Mix(sources, self._shares, self._numbering, self._chain, self._shuffle, self._chosen)
 
     def _for_connectors(self) -> "Mix":
         readers = list(map(self._reader_of, self._sources))

@@ -415,8 +415,8 @@ class Source(ABC, Generic[ViewType]):
     @abstractmethod
     def _frozen(self) -> ViewType: ...
 
-    def _whole(self) -> Any:
-        raise UsageError("a mix has no whole of its own")
+    @abstractmethod
+    def _whole(self) -> ViewType: ...
 
     @abstractmethod
     def _progress(self) -> Progress:

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import chisquare
 
 import diskreplay as dr
-from diskreplay.connectors import HindsightGoals
+from diskreplay.connectors import CountCuriosity, HindsightGoals
 from tests.connectors.data import goal_walk
 
 
@@ -151,3 +151,14 @@ def test_it_is_refused_on_add(buf):
     with pytest.raises(dr.UsageError, match="on='sample'"):
         buf.add_episode(goal_walk([4, 5]))
     assert len(buf) == 3
+
+
+def test_a_mix_of_chosen_steps_finds_goals_and_observations_beyond_them(path):
+    with dr.open(path) as buf:
+        buf.add_episode(goal_walk(range(11)) | {"t": np.arange(10)})
+        mixed = dr.mix([buf.view(steps="t<3")])
+        mixed.use(HindsightGoals("final"))
+        mixed.use(CountCuriosity(field="t"))
+        assert (mixed.sample(4)["obs/desired_goal"] == 10).all()
+        batch = mixed.sample_sequences(4, 5, fields=["obs", "reward"])
+    assert (batch["obs/desired_goal"] == 10).all() and (batch["intrinsic_reward"] == 1).all()

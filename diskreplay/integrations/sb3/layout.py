@@ -157,14 +157,14 @@ class Layout:
         self, store: dr.Buffer, batch: dr.Batch, key: Key, ahead: Any
     ) -> tuple[Array, Array]:
         blank, join = batch[_name(BLANK, key)], self.stackings[key].join
-        last = blank if ahead is None else _read_at(store, _name(BLANK, key), batch.ids, ahead)
+        ends = batch.ids if ahead is None else store.shift(batch.ids, ahead)
+        last = blank if ahead is None else _read(store, _name(BLANK, key), ends)
         obs = join(batch[_name("obs", key)], blank[:, 0])
         next_obs = join(batch[_name("next_obs", key)], last[:, 1])
         if (odd := blank[:, 0] == WHOLE).any():
-            obs[odd] = _read_at(store, _name(KEPT, key), batch.ids[odd], None)[:, 0]
+            obs[odd] = _read(store, _name(KEPT, key), batch.ids[odd])[:, 0]
         if (odd := last[:, 1] == WHOLE).any():
-            shifts = None if ahead is None else ahead[odd]
-            next_obs[odd] = _read_at(store, _name(KEPT, key), batch.ids[odd], shifts)[:, 1]
+            next_obs[odd] = _read(store, _name(KEPT, key), ends[odd])[:, 1]
         return obs, next_obs
 
     def _as_bytes(self, parts: Parts) -> dict[Key, bytes]:
@@ -191,12 +191,8 @@ def shaped(name: str, given: Any, shape: tuple[int, ...], dtype: Any) -> Array:
     return values.reshape(shape)
 
 
-def _read_at(store: dr.Buffer, name: str, ids: Array, shifts: Array | None) -> Array:
-    """A field's values, each from its own number of steps after an id."""
-    if shifts is None:
-        return store.get(ids, fields=[name])[name]
-    values = store.get(ids, fields=[name], offsets={name: range(shifts.max() + 1)})[name]
-    return values[np.arange(len(ids)), shifts]
+def _read(store: dr.Buffer, name: str, ids: Array) -> Array:
+    return store.get(ids, fields=[name])[name]
 
 
 def _name(field: str, key: Key) -> str:
