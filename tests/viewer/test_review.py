@@ -158,6 +158,20 @@ def test_labels_and_tags_are_text(page, serve, store):
     expect(page.locator("main img")).to_have_count(0)
 
 
+def test_a_label_shows_while_the_episode_plays(page, serve, tmp_path):
+    with dr.open(tmp_path / "long", schema={"subtask": dr.Field((), str, mutable=True)}) as buf:
+        buf.add_episode({"action": np.zeros(1000), "subtask": ["reach"] * 1000})
+    page.goto(serve(tmp_path / "long", edit=True).url + "#speed=2")
+    expect(page.locator("#edit-good")).to_be_enabled()
+    expect(marks(page, "subtask")).to_have_text(["reach"])
+    press(page, "Space")
+    enter(page, "l", "grasp")
+    expect(marks(page, "subtask")).to_have_text(["grasp"])
+    expect(page.locator("#play")).to_have_text("Pause")
+    press(page, "Space")
+    expect(page.locator('[data-field="subtask"] .stored')).to_have_text("grasp")
+
+
 def test_problems_are_marked_at_their_steps(page, serve, tmp_path):
     spoilt = take(1)
     spoilt["obs"][7:10] = np.nan

@@ -37,6 +37,7 @@ class Player {
   #recordedStep = 0; // The number, in `#episode`, of the step that the view names.
   #windowStart = 0;
   #playing = null;
+  #isStale = false; // Its values may have changed during play, which a reload would hold up.
   #load = serially(() => this.#fetch());
   // One painting at a time: a quick drag skips the steps that it has already passed.
   repaint = serially(() => this.#paint());
@@ -94,6 +95,7 @@ class Player {
   pause() {
     this.#playing = null;
     setText(byId("play"), "Play");
+    if (this.#isStale) this.#load();
   }
 
   // The steps, and the final observation if there is one.
@@ -137,7 +139,7 @@ class Player {
   async #fetch() {
     if (!view.episode) return;
     if (!this.#hasAsked) showNameAlone(`Opening episode ${view.episode}…`);
-    this.#hasAsked = true;
+    [this.#hasAsked, this.#isStale] = [true, false];
     const [openings, before, { step_id, step, final }] = [this.#openings, this.#recordedStep, view];
     const query = { id: openRef(), switch: view.switch, step_id };
     const answer = await ask("episode", query).catch((error) => error);
@@ -147,7 +149,8 @@ class Player {
     if (view.uid && view.uid !== answer.uid) showIfAny(byId("store-note"), OTHER_STORE);
     record({ uid: answer.uid });
     const { step: found = whole(step) ?? 0, has_step = true, ...episode } = answer;
-    if (this.#playing && isSame(episode, this.#episode)) return;
+    this.#isStale = Boolean(this.#playing) && isSame(episode, this.#episode);
+    if (this.#isStale) return announce("episode", this.#episode); // So that new labels show.
     const nearest = `This episode has no step with id ${step_id}, so this is the nearest one.`;
     if (!has_step) showIfAny(byId("step-note"), nearest);
     await this.#adopt(episode, found + (final && has_step ? 1 : 0) - before);
