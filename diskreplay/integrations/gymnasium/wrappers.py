@@ -281,11 +281,14 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         steps["truncated"] = checks.as_array(truncated).astype(bool)
         real = ~self._resetting
         ended = (steps["terminated"] | steps["truncated"]) & real
+        finals = None
         if not self._is_same_step:
             self._resetting = ended
         elif ended.any():
-            steps["next_obs"] = self._with_final_obs(info, ended)
-        self.buffer.add_batch(steps, streams=self._streams, mask=real, autoreset="disabled")
+            finals = [self._final_obs(info, row) if end else None for row, end in enumerate(ended)]
+        self.buffer.add_batch(
+            steps, streams=self._streams, mask=real, autoreset="disabled", final_obs=finals
+        )
         self._recording.begun.update(self._names[row] for row in np.flatnonzero(real).tolist())
         self._recording.undescribed_steps += int(real.sum())
         for row in np.flatnonzero(ended).tolist():
@@ -301,12 +304,16 @@ class RecordVector(gymnasium.vector.VectorWrapper):
             if hasattr(self, "_obs"):
                 self.env.close(**kwargs)
 
-    def _with_final_obs(self, info: Any, ended: Array) -> Any:
-        next_obs = deepcopy(self._obs)
-        for row in np.flatnonzero(ended).tolist():
-            final = conform(self._spaces[0], _final_obs(info, row))
-            map_leaves(lambda rows, value, at=row: _put(rows, at, value), next_obs, final)
-        return next_obs
+    def _final_obs(self, info: Any, row: int) -> Any:
+        """`info` is a dict of arrays, or a list of dicts under `DictInfoToList`."""
+        if isinstance(info, Mapping):
+            final = info.get("final_obs")
+            final = None if final is None else map_leaves(lambda rows: rows[row], final)
+        else:
+            final = info[row].get("final_obs")
+        if final is None:
+            raise UsageError(f"environment {row} reset in the same step, but info has no final_obs")
+        return conform(self._spaces[0], final)
 
 
 def _origin(env: Any) -> dict[str, str]:
@@ -329,27 +336,6 @@ def _autoreset_mode(env: Any) -> str:
     """Gymnasium 1.0 has one mode. Later releases share `metadata` between environments."""
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     return str(getattr(mode, "value", mode or "NextStep"))
-
-
-def _final_obs(info: Any, row: int) -> Any:
-    """`info` is a dict of arrays, or a list of dicts under `DictInfoToList`."""
-    if isinstance(info, Mapping):
-        final = info.get("final_obs")
-        final = None if final is None else map_leaves(lambda rows: rows[row], final)
-    else:
-        final = info[row].get("final_obs")
-    if final is None:
-        raise UsageError(f"environment {row} reset in the same step, but info has no final_obs")
-    return final
-
-
-def _put(rows: Any, row: int, value: Any) -> None:
-    if isinstance(rows, np.ndarray) and (rows.shape[1:], rows.dtype) != (value.shape, value.dtype):
-        raise UsageError(
-            f"final_obs is {value.dtype}{list(value.shape)}, but observations are "
-            f"{rows.dtype}{list(rows.shape[1:])}; a wrapper has changed one and not the other"
-        )
-    rows[row] = value
 
 
 def _changed_rows(before: Any, after: Any, count: int) -> Array:

@@ -11,7 +11,8 @@ from diskreplay.batch import Array
 from diskreplay.formats.job import Job
 from diskreplay.integrations.lerobot.frames import Survey, survey
 from diskreplay.integrations.lerobot.items import Items
-from diskreplay.integrations.torch.dataset import BatchedDataset, read_unchanged, readable
+from diskreplay.integrations.torch.dataset import BatchedDataset
+from diskreplay.integrations.torch.sources import read_unchanged, readable
 from diskreplay.schema.cameras import is_image
 
 

@@ -10,7 +10,7 @@ from diskreplay.base import checks
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError, import_extra
 from diskreplay.integrations.lerobot.frames import Frames
-from diskreplay.integrations.torch.dataset import read_unchanged
+from diskreplay.integrations.torch.sources import read_unchanged
 from diskreplay.schema.cameras import is_image
 from diskreplay.schema.field import Field, is_text
 

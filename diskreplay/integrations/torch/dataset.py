@@ -1,9 +1,7 @@
-"""The map-style dataset, and the checks on what either dataset reads."""
+"""The map-style dataset."""
 
-import inspect
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +17,9 @@ from diskreplay.integrations.torch.samples import (
     combined,
     tensors,
 )
+from diskreplay.integrations.torch.sources import checked_options, read_unchanged, readable
 from diskreplay.multi.mix import Mix
-from diskreplay.reading.source import Result, Source, run
+from diskreplay.reading.source import run
 
 _BLOCK = 2**14
 _MOST_CELLS = 2**21
@@ -176,17 +175,6 @@ def _warn_of(left_out: Mapping[str, int], kept: int) -> None:
         warnings.warn(f"the dataset leaves out {count}: {reason}; {_ADVICE[reason]}", stacklevel=3)
 
 
-def read_unchanged(read: Callable[[], Result]) -> Result:
-    """Read steps that a dataset listed when it was made."""
-    try:
-        return read()
-    except KeyError as error:
-        raise dr.UsageError(
-            f"{error.args[0]}, as the store has changed since this dataset was made; read a "
-            "checkpoint, or use IterableReplayDataset, which follows changes"
-        ) from None
-
-
 def _whole(source: Any, ids: Array, window: dict[str, Any], block: int) -> Iterator[Batch]:
     """Batches with no fields, of those steps whose window is whole. Reads only the index."""
     for start in range(0, len(ids), block):
@@ -209,27 +197,3 @@ def _spread(values: Array, mask: Array) -> Array:
     result = np.full(shape, "" if values.dtype == object else 0, values.dtype)
     result[mask] = values
     return result
-
-
-def readable(source: Any) -> Any:
-    """Open an address, or commit a writer's steps: a forked worker sees only what is committed."""
-    if isinstance(source, str | os.PathLike):
-        return dr.open(source, "r")
-    if not isinstance(source, Source):
-        raise dr.UsageError(
-            "a dataset reads a path, a buffer, a view, or the result of open_many or mix, "
-            f"not {type(source).__name__}"
-        )
-    source.flush()
-    return source
-
-
-def checked_options(
-    owner: str, call: Callable[..., Any], options: Mapping[str, Any], without: tuple[str, ...] = ()
-) -> dict[str, Any]:
-    """Refuse now what would otherwise fail inside a worker."""
-    known = [name for name in list(inspect.signature(call).parameters)[1:] if name not in without]
-    for name in options:
-        if name not in known:
-            raise dr.UsageError(f"{owner} does not take {name!r} here, only {', '.join(known)}")
-    return dict(options)

@@ -15,9 +15,9 @@ from diskreplay.batch import Batch
 from diskreplay.cotraining.mixture import Mixture, chooser_of, filled
 from diskreplay.errors import UsageError
 from diskreplay.integrations.torch import positions
-from diskreplay.integrations.torch.dataset import checked_options, readable
 from diskreplay.integrations.torch.positions import Place, Tally
 from diskreplay.integrations.torch.samples import Transform, checked_transform, tensors
+from diskreplay.integrations.torch.sources import checked_options, readable
 from diskreplay.kernels.rng import derive_seed
 from diskreplay.options import Epochs
 from diskreplay.reading.delivery import drawn

@@ -240,3 +240,23 @@ def test_misuse_is_refused_by_name(path):
         with pytest.raises(dr.UsageError, match="call reset"):
             env.step(0)
         assert len(buffer) == 1
+
+
+@needs_modes
+def test_a_final_observation_that_a_wrapper_has_not_changed_is_refused(path):
+    class Doubled(gym.vector.VectorWrapper):
+        single_observation_space = spaces.Box(0, 1e6, (2,), np.float32)
+
+        def reset(self, **options):
+            obs, info = self.env.reset(**options)
+            return obs.repeat(2, 1), info
+
+        def step(self, actions):
+            obs, *rest = self.env.step(actions)
+            return obs.repeat(2, 1), *rest
+
+    env = start(RecordVector(Doubled(vector(counting(1), "SameStep")), path))
+    with pytest.raises(dr.SchemaError, match="next_obs"):
+        play(env, "SameStep", 2)
+    assert len(env.buffer) == 1
+    env.close()
