@@ -61,7 +61,8 @@ class StateBuffer:
         Raises: `UsageError` if the action does not have the space's nesting, shapes or dtypes.
         """
         env_id, agent_id = checks.label("env_id", env_id), checks.label("agent_id", agent_id)
-        agent = _Agent(self._agent(env_id, agent_id).t, self._fit(action), trees.copied(state))
+        t = self._agent(env_id, agent_id).t
+        agent = _Agent(t, _fitted(self._zeros, action), trees.copied(state))
         self._envs.setdefault(env_id, {})[agent_id] = agent
 
     def reset(self, env_id: Name) -> None:
@@ -98,19 +99,12 @@ class StateBuffer:
         """
         envs: dict[Name, dict[Name, _Agent]] = {}
         for env_id, agent_id, t, action, hidden in trees.unpack(state, "agents")[0]:
-            agent = _Agent(t, self._fit(action), trees.copied(hidden))
+            agent = _Agent(t, _fitted(self._zeros, action), trees.copied(hidden))
             envs.setdefault(env_id, {})[agent_id] = agent
         self._envs = envs
 
     def _agent(self, env_id: Name, agent_id: Name) -> _Agent:
         return self._envs.get(env_id, {}).get(agent_id, _Agent(0, self._zeros, self.initial_state))
-
-    def _fit(self, action: Any) -> Any:
-        """A copy with the space's nesting and dtypes, so that every step has the same fields."""
-        given = _parts(self._zeros, action, "action")
-        return trees.map_leaves(
-            lambda path, zero: _cast(path, given[path], zero), "action", self._zeros
-        )
 
 
 def _zeros_of(space: Any) -> Any:
@@ -125,10 +119,13 @@ def _zeros_of(space: Any) -> Any:
     return np.zeros(space.shape, space.dtype)
 
 
-def _parts(zeros: Any, action: Any, path: str) -> dict[str, Any]:
-    """The action's leaves by path. The space decides where the nesting ends, as lists may too."""
+def _fitted(zeros: Any, action: Any, path: str = "action") -> Any:
+    """A copy with the space's nesting and dtypes, so that every step has the same fields.
+
+    The space decides where the nesting ends, as lists may be either parts or values.
+    """
     if isinstance(zeros, np.ndarray):
-        return {path: action}
+        return _cast(path, action, zeros)
     if isinstance(zeros, dict):
         keys, fits = list(zeros), isinstance(action, Mapping) and set(action) == set(zeros)
     else:
@@ -136,8 +133,8 @@ def _parts(zeros: Any, action: Any, path: str) -> dict[str, Any]:
         fits = not isinstance(action, Mapping) and _length(action) == len(zeros)
     if not fits:
         raise UsageError(f"{path} must have the parts {keys}, unlike {action!r:.80}")
-    found = (_parts(zeros[key], action[key], f"{path}/{key}") for key in keys)
-    return {name: leaf for parts in found for name, leaf in parts.items()}
+    parts = {key: _fitted(zeros[key], action[key], f"{path}/{key}") for key in keys}
+    return parts if isinstance(zeros, dict) else tuple(parts.values())
 
 
 def _length(value: Any) -> int | None:

@@ -24,10 +24,10 @@ from diskreplay.schema.steps import (
     checked_priorities,
     merged_step,
 )
-from diskreplay.server import sockets, wire
 from diskreplay.server.asker import Asker
 from diskreplay.server.calls import Call, Rows
 from diskreplay.server.outbox import Mark, Outbox
+from diskreplay.server.sockets import SocketLink
 from diskreplay.server.wire import Link
 
 # How long a client that is left by an exception, or never closed, tries to deliver its steps.
@@ -48,7 +48,7 @@ def connect(address: str | os.PathLike[str], timeout: float = 60) -> "Client":
     Raises: `StorageError` if no learner answers within `timeout`.
     """
     address, timeout = absolute_url(address), checks.number("timeout", timeout)
-    dial, dial_line = partial(_SocketLink, address), partial(_SocketLink.line, address, timeout)
+    dial, dial_line = partial(SocketLink, address), partial(SocketLink, address, timeout)
     return Client(dial, dial_line, shown_url(address), timeout)
 
 
@@ -255,33 +255,6 @@ class Client:
         with self._outbox.lock:
             self._wait_for_room()
             self._outbox.put(call)
-
-
-class _SocketLink:
-    def __init__(self, address: str) -> None:
-        self._socket = sockets.connect(address)
-        self._receiver = wire.Receiver(self._socket, is_wary=False)
-
-    @classmethod
-    def line(cls, address: str, timeout: float) -> Self:
-        """For questions, where the caller itself waits."""
-        link = cls(address)
-        sockets.limit_waits(link._socket, timeout)
-        link._receiver.is_eager = True
-        return link
-
-    def exchange(self, message: wire.Message) -> wire.Message:
-        try:  # noqa: SIM105, as `suppress` would slow each draw.
-            wire.send(self._socket, message)
-        except BrokenPipeError:
-            pass  # A learner that hangs up may first have said why.
-        return self._receiver.receive()
-
-    def interrupt(self) -> None:
-        sockets.hang_up(self._socket)
-
-    def close(self) -> None:
-        self._socket.close()
 
 
 def outbox_of(client: Client) -> Outbox:

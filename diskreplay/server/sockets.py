@@ -13,11 +13,36 @@ from typing import Any
 from diskreplay.base import forks
 from diskreplay.base.urls import absolute_url, shown_url
 from diskreplay.errors import LockedError, UsageError, storage_errors
+from diskreplay.server import wire
 
 _LONGEST_PATH = 103  # On macOS. Linux allows 4 bytes more.
 _BUFFER_BYTES = 2**22
 
 _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class SocketLink:
+    """A client's connection. With a `timeout` it is for questions, where the caller waits."""
+
+    def __init__(self, address: str, timeout: float | None = None) -> None:
+        self._socket = _connect(address)
+        self._receiver = wire.Receiver(self._socket, is_wary=False)
+        if timeout is not None:
+            _limit_waits(self._socket, timeout)
+            self._receiver.is_eager = True
+
+    def exchange(self, message: wire.Message) -> wire.Message:
+        try:  # noqa: SIM105, as `suppress` would slow each draw.
+            wire.send(self._socket, message)
+        except BrokenPipeError:
+            pass  # A learner that hangs up may first have said why.
+        return self._receiver.receive()
+
+    def interrupt(self) -> None:
+        hang_up(self._socket)
+
+    def close(self) -> None:
+        self._socket.close()
 
 
 def default_address(url: str) -> str:
@@ -28,7 +53,7 @@ def default_address(url: str) -> str:
         about = os.lstat(folder)
     if not stat.S_ISDIR(about.st_mode) or about.st_uid != os.getuid() or about.st_mode & 0o077:
         raise UsageError(f"{folder} must be a folder of yours alone; fix that, or give an address")
-    name = os.fsencode(url if "://" in url else os.path.realpath(url))
+    name = os.fsencode(shown_url(url) if "://" in url else os.path.realpath(url))
     return f"{folder}/{hashlib.sha256(name).hexdigest()[:24]}.sock"
 
 
@@ -50,7 +75,7 @@ def listen(path: str) -> socket.socket:
         if os.path.lexists(path):
             if not _is_socket(path):
                 raise UsageError(f"{path} exists, and is not a socket")
-            with suppress(ConnectionRefusedError), connect(path):
+            with suppress(ConnectionRefusedError), _connect(path):
                 raise LockedError(f"another server is listening at {path}")
             os.unlink(path)
         listener = _new_socket()
@@ -73,7 +98,7 @@ def accept(listener: socket.socket) -> socket.socket:
     return connection
 
 
-def connect(address: str) -> socket.socket:
+def _connect(address: str) -> socket.socket:
     """`address` is a socket's path, or that of a store with the default address."""
     connection = _new_socket()
     try:
@@ -87,7 +112,7 @@ def connect(address: str) -> socket.socket:
     return connection
 
 
-def limit_waits(connection: socket.socket, seconds: float) -> None:
+def _limit_waits(connection: socket.socket, seconds: float) -> None:
     """A longer wait raises `BlockingIOError`. Python's own time-out would cost a system call."""
     interval = struct.pack("ll", min(math.ceil(seconds), 2**31 - 1) or 1, 0)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):

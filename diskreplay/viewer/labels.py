@@ -1,4 +1,4 @@
-"""The words on the page: names of episodes, tags, metadata, types, and names of joints."""
+"""The words on the page: names of episodes, tags, metadata and types."""
 
 import json
 from collections.abc import Iterator

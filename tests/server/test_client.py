@@ -15,6 +15,7 @@ import pytest
 import diskreplay as dr
 from diskreplay.backends import local
 from diskreplay.batch import leaves
+from tests.s3 import moto_server  # noqa: F401
 from tests.server.support import actions, endings, in_thread, step, until
 from tests.support import episode, need, python
 
@@ -290,3 +291,11 @@ def test_an_actor_loads_no_store_and_delivers_at_exit(path, address):
         buf.add(action=0)
         assert python(code + "print('diskreplay.store.store' in sys.modules)", address) == "False\n"
         assert actions(buf) == [[0], [1]]
+
+
+def test_a_client_finds_a_bucket_by_a_url_that_has_a_login(moto_server):  # noqa: F811
+    url = moto_server.new_url().replace("://", "://testing:sesame@")
+    options = {"endpoint_url": moto_server.endpoint}
+    with dr.open(url, storage_options=options) as buf, buf.serve(), dr.connect(url, 1) as out:
+        out.add(action=1)
+        assert len(out) == 1
