@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -165,6 +165,15 @@ class Backend(Protocol):
 
     def abandon(self) -> None:
         """In a forked child: let go of what belongs to the parent, without unlocking it."""
+
+
+@contextmanager
+def locked(backend: Backend) -> Iterator[None]:
+    backend.lock()
+    try:
+        yield
+    finally:
+        backend.unlock()
 
 
 def load_listed(backend: Backend, keys: Sequence[str]) -> Iterator[tuple[str, Array]]:

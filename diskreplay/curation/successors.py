@@ -7,6 +7,7 @@ import numpy as np
 
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
+from diskreplay.schema.nesting import is_under
 from diskreplay.schema.schema import Columns, Schema
 from diskreplay.store.scan import ENDINGS, Scan, StepList
 
@@ -85,5 +86,7 @@ def _with_successors(schema: Schema) -> Schema:
     if not (observed := schema.under("obs")):
         raise UsageError("next_obs cannot be derived: there is no field 'obs'")
     kind, children = schema.outline
-    outline = [kind, [*children, ["next_obs", dict(children)["obs"]]]]
-    return Schema(schema.fields | {f"next_{n}": schema.fields[n] for n in observed}, outline)
+    # A key may be a whole path, as in a step that was given as {"obs/state": ...}.
+    twins = [[f"next_{key}", child] for key, child in children if is_under(str(key), "obs")]
+    fields = schema.fields | {f"next_{name}": schema.fields[name] for name in observed}
+    return Schema(fields, [kind, [*children, *twins]])

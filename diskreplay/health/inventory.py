@@ -190,7 +190,11 @@ class Evidence:
 
     def _add_steps(self, commit: Commit) -> None:
         count = commit.header["index"]["tables"]["steps"]
-        start = count - (_count(_STEPS, commit, "added") if commit.has("steps/added") else 0)
+        start = count - (
+            commit.sizes("steps/added")[1] // _STEPS.record_bytes
+            if commit.has("steps/added")
+            else 0
+        )
         if not 0 <= start <= count <= commit.header["index"]["counters"]["added"] + 2**24:
             raise ValueError("its counts disagree")
         ids = np.concatenate([self._older_ids(commit, start), np.full(count - start, -1)])
@@ -252,10 +256,6 @@ def look_up(known: Array, wanted: Array) -> tuple[Array, Array]:
     found = np.append(known[last], -1)[at] == wanted
     found &= at < len(last)
     return found, last[at[found]]
-
-
-def _count(table: Table, commit: Commit, part: str) -> int:
-    return commit.sizes(f"{table.name}/{part}")[1] // max(table.record_bytes, 1)
 
 
 def _sighted(steps: Array, ids_at: Callable[[Array], Array]) -> Array:

@@ -33,10 +33,8 @@ def check(backend: Backend, state: State, report: Report) -> Iterator[Fault]:
 
 
 def _check_documents(backend: Backend, state: State, report: Report) -> Iterator[Fault]:
-    manifest, withheld = (
-        zarr_metadata.read_manifest(backend),
-        zarr_metadata.withheld_documents(state),
-    )
+    manifest = zarr_metadata.read_manifest(backend)
+    withheld = zarr_metadata.withheld_documents(state)
     if manifest and "withheld" not in manifest:  # Release 2.0 withheld none, which is no damage.
         withheld = []
     documents = zarr_metadata.documents(state, withheld)

@@ -17,6 +17,7 @@ from diskreplay.health.inventory import (
     salvaged_ledger,
 )
 from diskreplay.health.remains import UNREADABLE, last_of_each
+from diskreplay.health.reports import Lost
 from diskreplay.index import records as r
 from diskreplay.index.index import SLACK, Index
 from diskreplay.index.records import EPOCH
@@ -38,15 +39,10 @@ _LONGEST_HOLE = 2**24
 
 
 class Rebuilt(NamedTuple):
-    """`state` keeps the steps that only commits held in a tail that may be too long to commit.
-
-    Attributes:
-        lost_ids, lost_episodes: the steps known to be lost. The episode is -1 where unknown.
-    """
+    """`state` keeps the steps that only commits held in a tail that may be too long to commit."""
 
     state: State
-    lost_ids: Array
-    lost_episodes: Array
+    lost: Lost
     notes: list[str]
 
 
@@ -103,7 +99,7 @@ class _Rebuilder:
         is_lost = index.find(steps.ids) < 0
         self._explain(closed is not None, len(steps.ids) + len(unsighted))
         episodes = np.append(steps.episodes[is_lost], np.full(len(unsighted), -1))
-        return Rebuilt(state, np.append(steps.ids[is_lost], unsighted), episodes, self._notes)
+        return Rebuilt(state, (np.append(steps.ids[is_lost], unsighted), episodes), self._notes)
 
     def _take_back_uses(self) -> None:
         """As a reopening would. A spent step gets a use back even if its entry has been lost."""

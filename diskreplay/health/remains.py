@@ -27,10 +27,8 @@ def remains_of(table: Table, commits: Sequence[Commit], moves_with_steps: bool) 
     loose: list[tuple[Array, Array]] = []
     is_whole, era = True, None
     for commit in commits:
-        before, era = (
-            era,
-            (generation_of(commit, table.name), moves_with_steps and squeezed(commit)),
-        )
+        before = era
+        era = generation_of(commit, table.name), moves_with_steps and squeezed(commit)
         if before not in (None, era) or commit.has(f"{table.name}/kept"):  # Positions have moved.
             loose, is_whole = [], False
             table.reset(0)
@@ -48,7 +46,7 @@ def remains_of(table: Table, commits: Sequence[Commit], moves_with_steps: bool) 
     parts = [(np.zeros(0, np.int64), table.data[:0]), *pages, *loose]
     positions, records = map(np.concatenate, zip(*parts, strict=True))
     last = last_of_each(positions)
-    last = last[positions[last] >= _start(table, commits[-1])]
+    last = last[positions[last] >= commits[-1].header["index"].get("paged", {}).get(table.name, 0)]
     return Remains(positions[last], records[last], is_whole and not lost)
 
 
@@ -84,12 +82,6 @@ def _changed(table: Table, commit: Commit, loose: Loose) -> Loose:
 
 
 def _added(table: Table, commit: Commit, loose: Loose) -> Loose:
-    records, count = (
-        table.encoding.records_in(commit, "added"),
-        commit.header["index"]["tables"].get(table.name, 0),
-    )
+    records = table.encoding.records_in(commit, "added")
+    count = commit.header["index"]["tables"].get(table.name, 0)
     return [*loose, (np.arange(count - len(records), count), records)]
-
-
-def _start(table: Table, commit: Commit) -> int:
-    return commit.header["index"].get("paged", {}).get(table.name, 0)

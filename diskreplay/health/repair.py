@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.backends.backend import Backend, Bytes
+from diskreplay.backends.backend import Backend, Bytes, locked
 from diskreplay.backends.registry import open_backend
 from diskreplay.errors import CorruptionError, LockedError
 from diskreplay.health import salvage
@@ -59,13 +59,10 @@ def repair(
     survey = Survey(backend, progress)
     if survey.report.ok or not confirm(survey.report):
         return survey.report
-    backend.lock()
-    try:
+    with locked(backend):
         if Log(backend).numbers() != before:
             raise LockedError(f"{backend.url} was written to meanwhile; run the repair again")
         _mend(survey)
-    finally:
-        backend.unlock()
     return survey.report
 
 
@@ -122,10 +119,8 @@ def _copy_survivors(backend: Backend, segment: Segment, states: list[State]) -> 
     label = _label_of(segment, reversed(states))
     if label is None or schema is None:
         return
-    fields, is_pinned = (
-        catalog.stored_fields(schema),
-        segment.number in checkpoints.pinned_segments(states[0]),
-    )
+    fields = catalog.stored_fields(schema)
+    is_pinned = segment.number in checkpoints.pinned_segments(states[0])
     contents = salvage.read_segment(backend, catalog, schema, segment, fields, is_pinned)
     ids, rows = label.steps[labels.ID], label.steps[labels.ROW]
     if not contents.usable[rows].all():

@@ -1,10 +1,13 @@
 """What `verify` and `repair` say."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from diskreplay.batch import Array
+
+Lost = tuple[Array, Array]  # The ids of some steps, and their episodes, or -1 where unknown.
 
 
 @dataclass
@@ -38,7 +41,8 @@ class Loss:
     episodes: dict[int, int] = field(default_factory=dict)
 
 
-def loss_of(ids: Array, episodes: Array) -> Loss:
+def loss_of(parts: Iterable[Lost]) -> Loss:
+    ids, episodes = np.hstack([np.zeros((2, 0), np.int64), *parts])
     ids = np.sort(ids)
     runs = np.split(ids, np.flatnonzero(np.diff(ids) != 1) + 1) if len(ids) else []
     known, counts = np.unique(episodes[episodes >= 0], return_counts=True)

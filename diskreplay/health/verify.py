@@ -15,7 +15,7 @@ from diskreplay.health import plain_zarr, salvage
 from diskreplay.health.inventory import Inventory
 from diskreplay.health.rebuild import Rebuilt, rebuild
 from diskreplay.health.remains import UNREADABLE
-from diskreplay.health.reports import Fault, Report, loss_of
+from diskreplay.health.reports import Fault, Lost, Report, loss_of
 from diskreplay.index import records as r
 from diskreplay.index.index import Steps
 from diskreplay.storage import labels
@@ -27,8 +27,6 @@ from diskreplay.store import checkpoints, manifest, receipts, zarr_metadata
 from diskreplay.store.state import State
 
 Progress = Callable[[int, int], None]
-
-_NO_IDS = np.zeros(0, np.int64)
 
 
 def verify(
@@ -63,7 +61,7 @@ class Survey:
         self.lost_receipts: list[str] = []
         self._commit_faults: dict[int, Fault | None] = {}
         self._file_faults: dict[PageFile, Fault | None] = {}
-        self._lost = [(_NO_IDS, _NO_IDS)]
+        self._lost: list[Lost] = []
         self._is_loaded = False
         self.state = self._latest = self._load_newest()
         self._check_note()
@@ -72,8 +70,7 @@ class Survey:
         if self._is_loaded and self._is_closed():
             faults = list(plain_zarr.check(backend, self.state, self.report))
             self.report.faults += faults if self._is_closed() else []
-        self._lost.append(self._drop_unusable(self.state))
-        self.report.lost = loss_of(*map(np.concatenate, zip(*self._lost, strict=True)))
+        self.report.lost = loss_of([*self._lost, self._drop_unusable(self.state)])
         self.report.steps = len(self.state.index)
         for name in list(self.state.checkpoints):
             self.mended_checkpoint(name)
@@ -85,19 +82,18 @@ class Survey:
 
     def mended_checkpoint(self, name: str) -> State | None:
         """A checkpoint without its lost steps, or None if it needs no repair."""
-        entry, lost = self.state.checkpoints[name], [(_NO_IDS, _NO_IDS)]
-        state = self._load(range(entry["base"], entry["commit"] + 1))
+        entry, lost = self.state.checkpoints[name], []
+        state = self._load(chain := checkpoints.chain_of(entry))
         if state is None:
             if self._now().checkpoints.get(name) != entry:  # The writer has let go of it.
-                self._forget_missing(range(entry["base"], entry["commit"] + 1))
+                self._forget_missing(chain)
                 return None
             rebuilt = rebuild(self._inventory, entry["commit"], entry=entry)
-            state, lost = rebuilt.state, [(rebuilt.lost_ids, rebuilt.lost_episodes)]
+            state, lost = rebuilt.state, [rebuilt.lost]
             self._note(f"Checkpoint {name!r} is rebuilt, so it does not resume exactly.")
-        elif not self._is_touched(state, entry):
+        elif not self._is_touched(state, chain):
             return None
-        lost.append(self._drop_unusable(state))
-        self.report.checkpoints[name] = loss_of(*map(np.concatenate, zip(*lost, strict=True)))
+        self.report.checkpoints[name] = loss_of([*lost, self._drop_unusable(state)])
         return state
 
     @cached_property
@@ -111,11 +107,10 @@ class Survey:
             inventory.catalog = self.state.catalog
         return inventory
 
-    def _is_touched(self, state: State, entry: dict[str, Any]) -> bool:
+    def _is_touched(self, state: State, chain: range) -> bool:
         live = state.live_segments().keys()
         if unlisted := live - self.state.catalog.segments.keys():
             self._blame_index(f"it has let go of pinned segment {min(unlisted)}")
-        chain = range(entry["base"], entry["commit"] + 1)
         return bool(unlisted or live & self.usable.keys() or any(map(self._commit_fault, chain)))
 
     # Commits
@@ -215,9 +210,9 @@ class Survey:
 
     def _adopt(self, rebuilt: Rebuilt) -> State:
         state, inventory = rebuilt.state, self._inventory
-        self._lost.append((rebuilt.lost_ids, rebuilt.lost_episodes))
+        self._lost.append(rebuilt.lost)
         self.report.notes += rebuilt.notes
-        episodes = np.unique(rebuilt.lost_episodes[rebuilt.lost_episodes >= 0]).tolist()
+        episodes = list(loss_of([rebuilt.lost]).episodes)
         for fault in filter(None, [*self._commit_faults.values(), *self._file_faults.values()]):
             fault.episodes = episodes
         newest = inventory.commits.get(state.number)
@@ -236,12 +231,10 @@ class Survey:
 
     def _now(self) -> State:
         """The newest state, to tell what a writer has removed since from what is missing."""
-        latest = self._latest
         with suppress(CorruptionError):
-            if self._log.newest() != latest.number:
-                latest = self._log.at_newest(lambda n: State.load(self._log, n))
-        self._latest = latest
-        return latest
+            if self._log.newest() != self._latest.number:
+                self._latest = self._log.at_newest(lambda n: State.load(self._log, n))
+        return self._latest
 
     def _is_closed(self) -> bool:
         return self._log.note() == Note(self.report.commit, True) and not self._has_moved_on()
@@ -297,7 +290,10 @@ class Survey:
             label = labels.read(self.backend, segment.number)
         except CorruptionError as error:
             problems[labels.label_key(segment.number)] = salvage.problem_in(error)
-        if salvage.MISSING in problems.values() and not self._is_listed(segment):
+        if (
+            salvage.MISSING in problems.values()
+            and segment.number not in self._now().catalog.segments
+        ):
             return
         steps = state.index.describe(state.segment_positions(segment))
         episodes = np.unique(steps.episodes).tolist()
@@ -310,18 +306,15 @@ class Survey:
         if contents.problems or wrong is not None:
             self.usable[segment.number] = contents.usable & (True if wrong is None else ~wrong)
 
-    def _is_listed(self, segment: Segment) -> bool:
-        return segment.number in self._now().catalog.segments
-
     def _blame_index(self, why: str, episodes: list[int] | None = None) -> None:
         fault = Fault(commit_key(self.report.commit), f"is damaged: {why}", episodes or [])
         if fault not in self.report.faults:
             self.report.faults.append(fault)
 
-    def _drop_unusable(self, state: State) -> tuple[Array, Array]:
-        """Remove the steps that have lost a value. Returns their ids and episodes."""
+    def _drop_unusable(self, state: State) -> Lost:
+        """Remove the steps that have lost a value."""
         index, live, listed = state.index, state.live_segments().keys(), self.state.catalog.segments
-        doomed = [_NO_IDS]
+        doomed = [np.zeros(0, np.int64)]
         if damaged := live & self.usable.keys() | live - listed.keys():
             positions = index.live_positions()
             numbers, rows = np.divmod(
@@ -353,12 +346,8 @@ def _contradicted_rows(
     assert schema is not None
     rows = steps.refs // 2 % state.catalog.segment_rows
     wrong = np.zeros(segment.rows, bool)
-    if (
-        len(rows)
-        != state.index.segments.data[: state.index.segments.count][segment.number :][:1].sum()
-    ):
-        return ~wrong
-    if rows.max(initial=0) >= segment.rows:
+    counted = state.index.segments.data[: state.index.segments.count][segment.number :][:1].sum()
+    if len(rows) != counted or rows.max(initial=0) >= segment.rows:
         return ~wrong
     is_wrong = np.bincount(rows, minlength=1)[rows] > 1
     if label is not None:

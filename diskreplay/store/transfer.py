@@ -1,10 +1,10 @@
 """An exact copy of a store's newest commit, with its checkpoints, and bringing one up to date."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from diskreplay.backends.backend import FOLDER, Backend, MissingObject
+from diskreplay.backends.backend import FOLDER, Backend, MissingObject, locked
 from diskreplay.backends.registry import open_backend
 from diskreplay.batch import Array
 from diskreplay.errors import UsageError
@@ -30,7 +30,7 @@ class Moved(NamedTuple):
 def transfer(source: str, target: str, claim: Callable[[], None], progress: Progress) -> Moved:
     """Copy into an empty place. `claim` is called once we are its writer. Progress is in files."""
     origin, backend = open_backend(source), open_backend(target)
-    with _locked(backend):
+    with locked(backend):
         if Log(backend).newest() is not None or not backend.is_empty(but=FOLDER):
             raise UsageError(f"{backend.url} is no longer empty")
         claim()
@@ -47,7 +47,7 @@ def update(source: str, target: str, progress: Progress) -> Moved:
     """
     origin, backend = open_backend(source), open_backend(target)
     _note_of(origin, backend)  # Before locking, which writes.
-    with _locked(backend):
+    with locked(backend):
         if (note := _note_of(origin, backend)).is_begun:
             backend.delete([HEAD])
             Log(backend).delete(Log(backend).numbers())
@@ -57,15 +57,6 @@ def update(source: str, target: str, progress: Progress) -> Moved:
         if Log(backend).newest() == state.number:
             _tidy(backend, state)
         return moved
-
-
-@contextmanager
-def _locked(backend: Backend) -> Iterator[None]:
-    backend.lock()
-    try:
-        yield
-    finally:
-        backend.unlock()
 
 
 # A first copy

@@ -156,3 +156,13 @@ def test_steps_that_a_writer_takes_away_fail_a_merge(path, tiny, monkeypatch):
         with pytest.raises(dr.UsageError, match="removed steps"):
             regroup.merge([str(path)], f"{path}-all", None, turn_over)
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_next_obs_is_derived_for_fields_that_were_given_as_paths(run, path):
+    with dr.open(path) as buffer:
+        buffer.add_episode({"obs/x": [1, 2, 3], "obs/y/z": [4, 5, 6], "action": [7, 8, 9]})
+    new = path.with_name("new")
+    assert run("rewrite", path, new, "--derive-next-obs").status == 0
+    with dr.open(new, "r") as buffer:
+        steps = buffer.get(buffer.ids())
+    assert (steps["next_obs/x"].tolist(), steps["next_obs/y/z"].tolist()) == ([2, 3], [5, 6])

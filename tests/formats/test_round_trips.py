@@ -193,3 +193,13 @@ def test_an_interrupted_export_leaves_nothing(plain, tmp_path, format):
     with pytest.raises(KeyboardInterrupt):
         export_dataset(plain, tmp_path / "new" / "out", format, progress=interrupt)
     assert list(tmp_path.iterdir()) == [plain]
+
+
+def test_a_field_may_have_the_name_of_robomimics_group_of_actions(tmp_path, path):
+    with dr.open(tmp_path / "source") as buffer:
+        buffer.add_episode({"obs": [1, 2], "action": {"x": [3, 4]}, "action_dict": [5, 6]})
+    export_dataset(tmp_path / "source", tmp_path / "demos.hdf5", "robomimic")
+    import_dataset(tmp_path / "demos.hdf5", path)
+    with dr.open(path, "r") as buffer:
+        steps = buffer.get(buffer.ids())
+    assert (steps["action/x"].tolist(), steps["action_dict"].tolist()) == ([3, 4], [5, 6])

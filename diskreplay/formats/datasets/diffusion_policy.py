@@ -16,10 +16,9 @@ from diskreplay.formats import limits
 from diskreplay.formats.containers import zarrs
 from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
-from diskreplay.formats.names import usual_names
+from diskreplay.formats.names import top, usual_names
 from diskreplay.formats.recording import Recording
 from diskreplay.formats.tables.table import FlatTable
-from diskreplay.schema.nesting import is_under
 
 _ENDS, _METADATA = "meta/episode_ends", "diskreplay/episode_metadata"
 _NOT_OBSERVED = ("obs", "next_obs", "action", "reward", "terminated", "truncated", "info")
@@ -109,6 +108,6 @@ def _key(name: str) -> str:
 def _field_names(keys: list[str]) -> dict[str, str]:
     """The layout does not say what is observed, so all but the familiar names are taken to be."""
     names = usual_names(keys)
-    if any(is_under(name, "obs") for name in names.values()):
+    if "obs" in map(top, names.values()):
         return names
-    return {k: n if n.partition("/")[0] in _NOT_OBSERVED else f"obs/{n}" for k, n in names.items()}
+    return {k: n if top(n) in _NOT_OBSERVED else f"obs/{n}" for k, n in names.items()}

@@ -17,6 +17,7 @@ from diskreplay.formats.datasets import spaces
 from diskreplay.formats.datasets.minari import DATA_FILE, SPACES
 from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
+from diskreplay.formats.names import top
 from diskreplay.formats.recording import FLAGS, Columns, Recording, flattened, nested
 from diskreplay.formats.rows import Values, joined
 from diskreplay.schema.field import is_text
@@ -38,10 +39,15 @@ _STATISTICS = ("max", "min", "mean", "std", "sum")
 
 def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job: Job) -> list[str]:
     fields = layout.held(fields, job, "Minari", without=("ragged", "complex", "zero-sized"))
-    _require_transitions(fields, job)
+    layout.require_demonstrations(fields, job, "Minari", "parquet")
+    if "next_obs" not in map(top, fields):
+        raise UsageError(
+            "Minari needs each episode's final observation, and there is no next_obs; pass "
+            "--derive-next-obs, which drops the last step of each episode that did not terminate"
+        )
     columns = _columns(fields)
     places = _places(columns)
-    texts: dict[str, Any] = {columns[name]: [1, {" "}] for name in columns if is_text(fields[name])}
+    texts: dict[str, Any] = {columns[name]: (1, {" "}) for name in columns if is_text(fields[name])}
     (path / "data").mkdir(parents=True)
     with hdf5.h5py().File(path / "data" / DATA_FILE, "x", track_order=True) as file:
         for number, episode in enumerate(episodes):
@@ -49,10 +55,8 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
             for name, rows in _rows(episode, columns, job).items():
                 hdf5.put(group, places.get(name, name), rows)
                 if name in texts:
-                    texts[name] = [
-                        max(texts[name][0], *map(len, rows)),
-                        texts[name][1].union(*rows),
-                    ]
+                    longest, characters = texts[name]
+                    texts[name] = max(longest, *map(len, rows)), characters.union(*rows)
             group.attrs.update(_attributes(episode, number))
     about = _about(fields, texts, job) | {
         "dataset_id": _dataset_id(job.destination),
@@ -64,22 +68,9 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
     return list(fields)
 
 
-def _require_transitions(fields: layout.Fields, job: Job) -> None:
-    for top in ("obs", "action"):
-        if not any(is_under(name, top) for name in fields):
-            raise UsageError(f"Minari needs a field {top!r} of fixed shape; try --format parquet")
-    if not any(is_under(name, "next_obs") for name in fields):
-        raise UsageError(
-            "Minari needs each episode's final observation, and there is no next_obs; pass "
-            "--derive-next-obs, which drops the last step of each episode that did not terminate"
-        )
-    if "reward" not in fields:
-        job.note("there is no reward, which Minari needs, so zeros are written")
-
-
 def _columns(fields: layout.Fields) -> dict[str, str]:
     """Whatever Minari has no place for goes among the infos."""
-    own = [name for name in fields if name.partition("/")[0] in ("obs", "action")]
+    own = [name for name in fields if top(name) in ("obs", "action")]
     own += [name for name in ("reward", *FLAGS) if name in fields]
     others = [name for name in fields if name not in own and not is_under(name, "next_obs")]
     infos = layout.columns_for(others, lambda name: name.removeprefix("info/"))
@@ -150,13 +141,13 @@ def _about(fields: layout.Fields, texts: dict[str, Any], job: Job) -> dict[str, 
     about = {key: value for key, value in credits.items() if value is not None}
     about |= {"total_episodes": job.episodes, "total_steps": job.steps, "data_format": "hdf5"}
     about |= {"jpeg_encoding": False, "minari_version": _VERSION}
-    for (key, column), top in zip(SPACES.items(), ("obs", "action"), strict=True):
+    for (key, column), first in zip(SPACES.items(), ("obs", "action"), strict=True):
         given = facts.get(key)
         known = spaces.parts(parse_json(given, key) if isinstance(given, str) else None, column)
         if not known:
             job.note(f"no {key} was recorded, so it is written as wide as the dtypes allow")
-        inner = nested({name: field for name, field in fields.items() if is_under(name, top)})
-        about[key] = json.dumps(spaces.describe(inner[top], column, known, texts))
+        inner = nested({name: field for name, field in fields.items() if top(name) == first})
+        about[key] = json.dumps(spaces.describe(inner[first], column, known, texts))
     if facts.get("env_spec"):
         about["env_spec"] = facts["env_spec"]
     else:

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import UsageError
 from diskreplay.formats.containers import arrow
-from diskreplay.formats.containers.folders import files_in
+from diskreplay.formats.containers.folders import files_in, parts_of
 from diskreplay.formats.containers.text import parse_json
 from diskreplay.formats.exporting import layout
 from diskreplay.formats.job import Job
@@ -34,9 +33,7 @@ def matches(path: Path) -> bool:
 
 
 def read(path: Path, job: Job) -> Iterator[Recording]:
-    files = files_in(path, "*.parquet") if path.is_dir() else [path]
-    if not files:
-        raise UsageError("it has no .parquet file")
+    files = parts_of(path, [".parquet"])
     schema = arrow.schema_and_rows(files)[0]
     manifest = (schema.metadata or {}).get(layout.MANIFEST.encode())
     if manifest and len(files) > 1:

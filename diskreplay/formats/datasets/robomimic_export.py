@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import UsageError
 from diskreplay.formats.containers import hdf5
 from diskreplay.formats.datasets.robomimic import INITIAL_STATE
 from diskreplay.formats.exporting import layout
@@ -24,7 +23,9 @@ _GYM_TYPE = 2  # Of robomimic's kinds of environment, the one that needs no simu
 
 def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job: Job) -> list[str]:
     fields = layout.held(fields, job, "robomimic", without=("ragged", "zero-sized"))
-    _require_demonstrations(fields, job)
+    layout.require_demonstrations(fields, job, "robomimic", "hdf5")
+    if "action" not in fields:
+        job.note("the parts of action are under action_dict; list them in robomimic's action_keys")
     columns, masks = _columns(fields), defaultdict(list)
     with hdf5.h5py().File(path, "x") as file:
         data = file.create_group("data", track_order=True)
@@ -45,18 +46,6 @@ def write(episodes: Iterable[Recording], fields: layout.Fields, path: Path, job:
     return list(fields)
 
 
-def _require_demonstrations(fields: layout.Fields, job: Job) -> None:
-    for needed in ("obs", "action"):
-        if needed not in map(top, fields):
-            raise UsageError(
-                f"robomimic needs a field {needed!r} of fixed shape; try --format hdf5"
-            )
-    if "action" not in fields:
-        job.note("the parts of action are under action_dict; list them in robomimic's action_keys")
-    if "reward" not in fields:
-        job.note("there is no reward, which robomimic reads, so zeros are written")
-
-
 def _columns(fields: layout.Fields) -> dict[str, str]:
     """robomimic's observations are a dict with one level, which `next_obs` repeats."""
 
@@ -66,6 +55,8 @@ def _columns(fields: layout.Fields) -> dict[str, str]:
             return f"obs/{rest.replace('/', '_') or 'flat'}"
         if first == "action" and rest:
             return f"action_dict/{rest}"
+        if name == "action_dict":  # That is the name of a group.
+            return "action_dict_"
         return f"dones_/{rest}" if first == "dones" and rest else layout.respelled(name, _NAMES)
 
     columns = layout.columns_for([name for name in fields if top(name) != "next_obs"], spelled)

@@ -16,6 +16,7 @@ from diskreplay.batch import Array
 from diskreplay.errors import UsageError
 from diskreplay.formats.containers.text import text_column
 from diskreplay.formats.job import Job
+from diskreplay.formats.names import top
 from diskreplay.formats.recording import Columns, Recording, ending_flags
 from diskreplay.schema.field import Field, is_lossy, is_ragged, is_text
 from diskreplay.schema.schema import fields_to_json
@@ -44,6 +45,17 @@ def held(fields: Fields, job: Job, target: str, *, without: Collection[str]) -> 
     return kept
 
 
+def require_demonstrations(fields: Fields, job: Job, target: str, other_format: str) -> None:
+    """For the formats that must have observations, actions and rewards."""
+    for needed in ("obs", "action"):
+        if needed not in map(top, fields):
+            raise UsageError(
+                f"{target} needs a field {needed!r} of fixed shape; try --format {other_format}"
+            )
+    if "reward" not in fields:
+        job.note(f"there is no reward, which {target} needs, so zeros are written")
+
+
 def columns_for(
     fields: Iterable[str], spell: Callable[[str], str], reserved: Collection[str] = ()
 ) -> dict[str, str]:
@@ -62,8 +74,8 @@ def columns_for(
 
 def respelled(name: str, tops: Mapping[str, str]) -> str:
     """A field's name with its first part translated, and kept clear of the translations."""
-    top, slash, rest = name.partition("/")
-    return tops.get(top, f"{top}_" if top in tops.values() else top) + slash + rest
+    first, slash, rest = name.partition("/")
+    return tops.get(first, f"{first}_" if first in tops.values() else first) + slash + rest
 
 
 def manifest(fields: Fields, columns: Mapping[str, str], job: Job) -> dict[str, Any]:

@@ -243,10 +243,8 @@ def _conform(episode: Recording, declared: Mapping[str, Field]) -> None:
         after: Any = columns.get(f"next_{name}", columns[name])
         if after.dtype != columns[name].dtype:
             wider = np.promote_types(after.dtype, columns[name].dtype)
-            columns[name], columns[f"next_{name}"] = (
-                columns[name].astype(wider),
-                after.astype(wider),
-            )
+            columns[name] = columns[name].astype(wider)
+            columns[f"next_{name}"] = after.astype(wider)
 
 
 def _shaped(column: Any, shape: tuple[Any, ...]) -> Any:
