@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from diskreplay.batch import Array
-from diskreplay.errors import UsageError
+from diskreplay.errors import NONSENSE, UsageError
 from diskreplay.server import failures, wire
 from diskreplay.server.layouts import Build, Encoder, builder
 from diskreplay.server.wire import Malformed, Message
@@ -57,7 +57,7 @@ def read_question(message: Message) -> Question:
         name, arguments, options = read(text)
         number, waited = STAMP.unpack_from(data)
         return Question(name, number, waited, [build(data) for build in arguments], options(data))
-    except (*wire.NONSENSE, struct.error) as error:
+    except (*NONSENSE, struct.error) as error:
         raise Malformed.because(error) from None
 
 

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from diskreplay.batch import Array
-from diskreplay.errors import UsageError
+from diskreplay.errors import NONSENSE, UsageError
 
 MAX_JSON_BYTES = 2**26
 MAX_ARRAY_BYTES = 2**30
-NONSENSE = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 
 _MAGIC = b"DRP1"
 _PREFIX = struct.Struct("<4sQQ")  # The magic, and the sizes of the JSON and of the arrays.
