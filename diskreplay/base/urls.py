@@ -14,6 +14,8 @@ _BUCKET_LOGIN = re.compile(r"(?!arn:aws)[^/@]*:[^@]*@(?:[^/]*@)?|[^/]*@")
 _AZURE_LOGIN = re.compile(r"[^/@]*:[^@]*@")  # Its addresses start with container@account.
 _LOGINS = dict.fromkeys(["s3", "s3a"], _BUCKET_LOGIN)
 _LOGINS |= dict.fromkeys(["az", "abfs", "abfss"], _AZURE_LOGIN)
+# Between the hops of one of fsspec's chains, and not within a password or an IPv6 address.
+_HOP_END = re.compile(r"::(?![^/]*[@\]])")
 _LOGIN_IN_TEXT = re.compile(r"(?<=://)[^/\s]*@")
 _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|sig|cookie|connection", re.I)
 _SECRET_VARIABLES = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"]
@@ -71,7 +73,7 @@ def shown_url(url: str) -> str:
     """A path or URL without its credentials."""
     if "://" not in url:
         return url
-    return "::".join(repr(Address.of(hop)) if "://" in hop else hop for hop in url.split("::"))
+    return "::".join(repr(Address.of(hop)) if "://" in hop else hop for hop in _HOP_END.split(url))
 
 
 def is_secret_name(name: object) -> bool:
@@ -95,7 +97,7 @@ class Secrets:
 
 
 def _in_url(url: str) -> Iterator[str]:
-    for address in (Address.of(hop) for hop in url.split("::") if "://" in hop):
+    for address in (Address.of(hop) for hop in _HOP_END.split(url) if "://" in hop):
         yield from (address.query, *address.login.split(":", 1))
         yield from (value for name, value in parse_qsl(address.query) if is_secret_name(name))
 

@@ -60,6 +60,8 @@ def test_no_credential_reaches_a_store_a_cache_or_a_message(bucket, how, monkeyp
     ("url", "options"),
     [
         ("nosuch://user:hidden@host/run?token=hidden-too", {}),
+        ("nosuch://user:hidden::hidden@host/run", {}),
+        ("nosuch://[::1]:9/run?token=hidden", {}),
         ("s3://user:hidden@bucket/run\0", {}),
         ("s3://bucket/run?X-Amz-Signature=hidden", {}),
         ("s3://bucket/run", {"endpoint_url": "not a url://user:hidden@127.0.0.1"}),
