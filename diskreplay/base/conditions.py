@@ -4,6 +4,7 @@ import json
 import operator
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +19,20 @@ _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+_MISSPELT = {"=>": ">=", "=<": "<=", "<>": "!="}
 
 
 class Condition(NamedTuple):
-    """`text` is the value as it was written, and `value` what that spells."""
+    """`text` is the value as it was written, and `value` what that spells.
+
+    `number` is what numbers are compared with, if it spells one in JSON or in Python, as ".5" does.
+    """
 
     key: str
     operator: str
     text: str
     value: Any
+    number: float | None
 
     def holds(self, found: Any) -> bool:
         if self.operator in ("=", "!="):
@@ -38,23 +44,25 @@ class Condition(NamedTuple):
             return isinstance(found, str) and word in found
         if isinstance(found, str) and isinstance(self.value, str):
             return _ORDERS[self.operator](found, word)
-        are_numbers = isinstance(found, int | float) and isinstance(self.value, int | float)
-        return are_numbers and _ORDERS[self.operator](found, self.value)
+        are_numbers = isinstance(found, int | float) and self.number is not None
+        return are_numbers and _ORDERS[self.operator](found, self.number)
 
     def holds_for(self, column: Array) -> Array:
         """For each of some steps' values. A float32 of 0.1 equals 0.1."""
         if column.dtype == object:
             known = {text: self.holds(text) for text in set(column.tolist())}
             return np.array([known[text] for text in column.tolist()], bool)
-        if self.operator == "~" or not isinstance(self.value, int | float):
+        if self.operator == "~" or self.number is None:
             return np.full(len(column), self.operator == "!=")
         compare = (_ORDERS | {"=": operator.eq, "!=": operator.ne})[self.operator]
         numbers = column.view(np.uint8) if column.dtype == bool else column
-        with np.errstate(over="ignore"):
-            return np.asarray(compare(numbers, self.value))
+        if column.dtype.kind == "f" and abs(self.number) > float(np.finfo(column.dtype).max):
+            numbers = column.astype(object)  # In the column's type, it would pass for infinity.
+        with np.errstate(invalid="ignore"):
+            return np.asarray(compare(numbers, self.number))
 
     def _equals(self, found: Any) -> bool:
-        return bool(found in (self.value, self.text))
+        return found in (self.value, self.text) or (found is not None and found == self.number)
 
 
 Conditions = tuple[Condition, ...]
@@ -84,4 +92,15 @@ def _condition(text: Any) -> Condition:
     key, sign, value = (part.strip() for part in match.groups())
     if sign == "=" and match[3].startswith("="):
         raise UsageError(f'write {text!r:.80} with one "="; quote a value that begins with another')
-    return Condition(key, sign, value, value_of(value))
+    if (meant := _MISSPELT.get(sign + match[3][:1])) and _number_in(value[1:]) is not None:
+        raise UsageError(f'write {text!r:.80} with "{meant}"; quote a value that is text')
+    spelt = value_of(value)
+    number = spelt if isinstance(spelt, int | float) else _number_in(value)
+    return Condition(key, sign, value, spelt, number)
+
+
+def _number_in(text: str) -> float | None:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return None

@@ -52,6 +52,9 @@ def test_metadata_for_a_take_with_no_steps_warns_of_what_it_replaces(buffer):
         (lambda b: b.trim(2, 0.5), "whole number"),
         (lambda b: b.episodes.find("success"), "not a condition"),
         (lambda b: b.episodes.find("take==1"), 'with one "="'),
+        (lambda b: b.episodes.find("take=>1"), 'with ">="'),
+        (lambda b: b.view(where="take=< .5"), 'with "<="'),
+        (lambda b: b.view(steps="tick<>1"), 'with "!="'),
         (lambda b: b.view(where={"take": 1}), "not a condition"),
     ],
 )
@@ -101,6 +104,31 @@ def test_conditions(buffer, where, expected):
     assert buffer.view(episodes=[1, 2]).episodes.find(where).tolist() == sorted(
         {1, 2} & {*expected}
     )
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [
+        ("gain>.25", [0, 1, 2]),
+        ("gain=.5", [0]),
+        ("gain!=.5", [1, 2]),
+        ("gain<+2.", [0]),
+        ("gain>=1_000", [1, 2]),
+        ("gain<inf", [0, 1]),
+        ("gain>1e6", [2]),  # Which is too large for a float16.
+        ("gain=1e6", []),
+        ("take=007", [1]),
+        ("name=007", [0]),
+        ("name>007", [1, 2]),
+        ("name=<pad>", [2]),
+    ],
+)
+def test_a_number_need_not_be_spelt_as_in_json(path, condition, expected):
+    with dr.open(path) as buffer:
+        gain, name = np.array([0.5, 1000, np.inf], np.float16), ["007", "7", "<pad>"]
+        buffer.extend({"gain": gain, "take": [6, 7, 8], "name": name, "terminated": [True] * 3})
+        assert buffer.episodes.find(condition).tolist() == expected
+        assert buffer.view(steps=condition).ids().tolist() == expected
 
 
 def test_a_float32_equals_its_short_spelling(path):
