@@ -11,7 +11,7 @@ import typer
 
 from diskreplay import __version__
 from diskreplay.cli.terminal import safe_text
-from diskreplay.errors import Error
+from diskreplay.errors import CorruptionError, Error
 
 _INTERRUPTED = 130
 # Each command's module and function, as `--help` lists them: in the order of a user's work.
@@ -87,6 +87,8 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+    except CorruptionError as error:
+        sys.exit(f"error: {safe_text(str(error))}; `diskreplay verify` says what can be saved")
     except (Error, OSError, KeyError, MemoryError) as error:
         message = error.args[0] if type(error) is KeyError else str(error) or "out of memory"
         sys.exit(f"error: {safe_text(str(message))}")

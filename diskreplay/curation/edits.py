@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.batch import Array
 from diskreplay.buffer import Buffer
 from diskreplay.buffer import open as open_store
 from diskreplay.curation.selection import Selection
@@ -19,7 +20,7 @@ from diskreplay.store.editing import edits, fields
 from diskreplay.store.editing.tags import update_each
 from diskreplay.store.overview import require_no_writer, timestamp
 from diskreplay.store.rewind import BEFORE_REWIND
-from diskreplay.store.scan import Scan
+from diskreplay.store.scan import ENDINGS, Scan
 from diskreplay.view import store_of
 
 # Told what is about to be lost. It raises to refuse.
@@ -82,7 +83,7 @@ def trim(
     if count:
         confirm(
             f"This trims {total:,} of the {source.size:,} steps in {source.url}, "
-            f"from {count:,} of its episodes."
+            f"from {count:,} of its episodes.{'' if ended else _lost_endings(records, spans)}"
         )
         with _writer(source) as buffer:
             ids = records["id"][losses > 0].tolist()
@@ -92,6 +93,17 @@ def trim(
                 ended,
             )
     return total, count
+
+
+def _lost_endings(records: Array, spans: Array) -> str:
+    """A terminal step often has the only reward of a demonstration."""
+    is_lost = (records["ended"] == ENDINGS.index("terminated")) & (spans[:, 1] < records["live"])
+    if not (ids := records["id"][is_lost].tolist()):
+        return ""
+    return (
+        f" It removes the terminal step of episode{'s' * (len(ids) > 1)} {_some(ids)}, with any "
+        "reward there. Such an episode then counts as cut; see --ended."
+    )
 
 
 def change_fields(

@@ -132,6 +132,11 @@ class Survey:
             if (newest := self._log.newest()) is not None:
                 return newest
         if note is None and (self.backend.is_empty(but=FOLDER) or not self.backend.list(FOLDER)):
+            if self.backend.list(zarr_metadata.INDEX):
+                raise UsageError(
+                    f"{self.backend.url} has lost its folder {FOLDER}, which a repair needs; "
+                    "restore that, or read the arrays with zarr, as docs/exporting.md shows"
+                )
             raise UsageError(f"there is no diskreplay store at {self.backend.url}")
         return note.number if note else 0
 

@@ -71,6 +71,16 @@ def test_trim_says_what_would_go_and_asks(run, store):
     assert everything(store)["action"][-10:].tolist() == list(range(1202, 1212))
 
 
+@pytest.mark.parametrize(
+    ("options", "is_lost"),
+    [("--tail 1", True), ("--head 1", False), ("--tail 1 --ended terminated", False)],
+)
+def test_trim_names_the_episodes_that_would_lose_their_terminal_step(run, store, options, is_lost):
+    said = run("trim", store, "--where", "length>9", *options.split()).err
+    assert "This trims 4 of" in said
+    assert ("terminal step" in said, "of episodes 9, 12," in said) == (is_lost, is_lost)
+
+
 def test_trim_removes_idle_ends_and_keeps_pauses(run, path, monkeypatch):
     monkeypatch.setattr("diskreplay.store.scan.BLOCK_BYTES", 48)
     arm = [[0, 0.01, 0, 1, 1, 2, 2, 2.01], [5, 6, 7], [3, 3, np.nan, np.nan]]

@@ -258,7 +258,8 @@ def test_a_missing_or_damaged_store_is_one_message(run, store, command):
     assert not (store / "typo").exists()
     commits = sorted(store.glob("_log/commits/*"))
     commits[-1].write_bytes(commits[-1].read_bytes().replace(b'"live"', b'"LIVE"'))
-    assert run(command, store).refused(f"{commits[-1]} is damaged")
+    outcome = run(command, store)
+    assert outcome.refused(f"{commits[-1]} is damaged") and outcome.refused("`diskreplay verify`")
     for file in [*commits, store / "_log/head"]:
         file.unlink()
     assert run(command, store).refused("are missing")

@@ -257,3 +257,13 @@ def test_a_folder_that_is_no_store_is_refused_untouched(tmp_path):
     with pytest.raises(dr.UsageError, match="no diskreplay store"):
         health.repair(tmp_path, confirm=bool)
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_store_without_its_log_is_not_taken_for_no_store(path):
+    with dr.open(path) as buffer:
+        buffer.extend({"obs": ROWS})
+    shutil.rmtree(path / "_log")
+    before = fingerprint(path)
+    with pytest.raises(dr.UsageError, match="has lost its folder _log"):
+        health.repair(path, confirm=bool)
+    assert fingerprint(path) == before
