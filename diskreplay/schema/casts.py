@@ -187,7 +187,7 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any], lenient: bool) -> Array
     if not kept.all():
         raise SchemaError(
             f"field {name!r} is {dtype}, which cannot hold the {array.dtype} value "
-            f"{array[~kept].flat[0]}; declare a wider dtype with schema="
+            f"{array[~kept].flat[0]}; give it a wider dtype, as with schema="
         )
     return result
 

@@ -1,7 +1,6 @@
 """The steps whose own fields meet some conditions, kept up to date at the cost of what changes."""
 
 from collections.abc import Mapping
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -85,9 +84,6 @@ class Marked(Positions):
             marks = [each.holds_for(columns[each.key].ravel()) for each in self._conditions]
             found.append(block[np.all(marks, axis=0)])
         return np.concatenate(found)
-
-
-_in_use: WeakValueDictionary[object, Marked] = WeakValueDictionary()
 
 
 def require_testable(fields: Mapping[str, Field], conditions: Conditions) -> None:

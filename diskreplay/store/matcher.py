@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -10,8 +9,10 @@ from diskreplay.base.conditions import Conditions
 from diskreplay.batch import Array
 from diskreplay.index import records as r
 from diskreplay.sampling.members import among
+from diskreplay.schema.facts import said_otherwise
 from diskreplay.schema.field import is_number, is_text
 from diskreplay.store.state import State
+from diskreplay.store.tags import episode_metadata
 from diskreplay.store.values import Values
 
 _BLOCK_EPISODES, _BLOCK_STEPS = 4096, 2**18
@@ -29,6 +30,8 @@ class Matcher:
         self._emptied = _NONE  # Open episodes that had no live step to test, and may go on.
         self._seen = np.zeros(0, r.EPISODE)  # The records, as of the last removal that was noticed.
         self._basis: object = None
+        self._corrected: set[str] = set()  # The keys on which the store overrules its episodes.
+        self._corrected_at: object = None
         self._version = self._next_episode = self._removed = self._tags = -1
 
     def ids(self) -> Array:
@@ -38,9 +41,12 @@ class Matcher:
         is_mutable = any(
             state.known_fields[name].mutable for key in keys for name in own.get(key, ())
         )
-        shared = [state.metadata.get(key) for key in sorted(keys)]
-        basis = state.schema, state.edits * is_mutable, shared
+        shared = {key: state.metadata[key] for key in keys if key in state.metadata}
         tags, retagged = state.episode_metadata.changes_since(self._tags)
+        if (now := (shared, tags, index.version)) != self._corrected_at:
+            said = said_otherwise(lambda: (each for _, each in episode_metadata(state)), shared)
+            self._corrected, self._corrected_at = set(said), now
+        basis = state.schema, state.edits * is_mutable, shared, self._corrected
         if basis != self._basis or retagged is None:
             self._matches, due = _NONE, np.append(index.episode_records()["id"], _open(state))
         elif index.version != self._version or retagged:
@@ -90,7 +96,8 @@ class Matcher:
         state = self._state
         for condition in self._conditions:
             ids = state.index.episodes.read(records)["id"].tolist()
-            tags = state.episode_metadata.some(map(str, ids))
+            is_corrected = condition.key in self._corrected
+            tags = {} if is_corrected else state.episode_metadata.some(map(str, ids))
             values = [_tag(tags.get(str(episode_id)), condition.key) for episode_id in ids]
             untagged = [row for row, value in enumerate(values) if value is _MISSING]
             if untagged and condition.key in own_keys(state):
@@ -126,9 +133,6 @@ class Matcher:
             rewards = self._values.read_columns(["reward"], positions)["reward"].ravel()
             with np.errstate(all="ignore"):
                 yield from np.add.reduceat(rewards, counts.cumsum() - counts, dtype=float).tolist()
-
-
-_in_use: WeakValueDictionary[object, Matcher] = WeakValueDictionary()
 
 
 def own_keys(state: State) -> dict[str, list[str]]:

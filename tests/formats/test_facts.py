@@ -133,6 +133,19 @@ def test_a_dataset_does_not_dispute_its_own_facts(path):
         assert not any("dataset" in each for each in buffer.episodes.table()["metadata"])
 
 
+def test_conditions_follow_a_stores_correction_of_its_episodes(path):
+    with dr.open(path) as buf:
+        for _ in range(3):
+            buf.add_episode({"x": np.arange(2)}, metadata={"fps": 30})
+        fast, slow = buf.view(where="fps=30"), buf.view(where="fps=15")
+        assert (len(fast), len(slow)) == (6, 0)
+        buf.update_metadata({"fps": 15})
+        assert (len(fast), len(slow)) == (0, 6)
+        assert buf.episodes.find("fps=15").tolist() == [0, 1, 2]
+        buf.update_episodes([1], {"fps": 30})
+        assert (fast.episodes.ids().tolist(), slow.episodes.ids().tolist()) == ([1], [0, 2])
+
+
 def test_a_stores_rate_corrects_what_all_its_episodes_say(run, tmp_path):
     wrong, right = rig(tmp_path / "a"), rig(tmp_path / "b", fps=15)
     with dr.open(wrong) as buffer:
