@@ -9,7 +9,7 @@ from diskreplay.kernels.rng import integers
 from diskreplay.sampling.picker import Picker
 from diskreplay.sampling.pool import schedule_of
 from diskreplay.sampling.population import SHIFT, Population
-from diskreplay.sampling.scope import RANKS
+from diskreplay.sampling.scope import RANKS, Scope
 from diskreplay.sampling.state import Pass
 from diskreplay.sampling.turns import Turn
 
@@ -23,6 +23,8 @@ class Shuffler:
     def __init__(self) -> None:
         self._key, self._start, self._stop = -1, 0, 0
         self._ranks = self._ids = np.zeros(0, np.int64)
+        self._scopes: dict[int, tuple[int, Scope, int]] = {}  # Each view's layout, scope and first.
+        self._lists_all = False  # Steps join the view, so those outside it are listed too.
         self._eligible: tuple[object, Array | None] = None, None
 
     def draw_turn(self, picker: Picker, turn: Turn) -> bool:
@@ -60,6 +62,7 @@ class Shuffler:
         seen, postponed = _offer(picker, waiting)
         postponed += waiting[seen:].tolist()
         population, passes, filled = picker.population, 0, -1
+        self._follow_views(population)
         while picker.missing:
             if state.done == RANKS:
                 passes += 1
@@ -75,8 +78,28 @@ class Shuffler:
             ranks, ids = self._upcoming(picker, state)
             seen, repeats = _offer(picker, ids[: 2 * picker.missing + 64])
             postponed += repeats
-            state = state._replace(done=int(ranks[seen]) if seen < len(ids) else self._stop)
+            # No further than it has looked, as a step may yet join a view at the next rank.
+            is_spent = picker.missing and seen == len(ids)
+            state = state._replace(done=self._stop if is_spent else int(ranks[seen - 1]) + 1)
         return state._replace(postponed=tuple(dict.fromkeys(postponed)))
+
+    def _follow_views(self, population: Population) -> None:
+        """Forget a stretch that may lack older steps which have joined, as a resumed pass would."""
+        for number, part in population.parts.items():
+            if not part.is_view:
+                continue
+            scope = part.scope
+            layout, _, first = now = part.index.layout, scope, scope.first
+            old_layout, old, old_first = self._scopes.get(number, now)
+            self._scopes[number] = now
+            has_grown = layout != old_layout or scope.lo < old.lo
+            has_regrouped = scope.era != old.era or first < old_first
+            if has_grown or (has_regrouped and not self._lists_all):
+                self._key = -1
+            if (has_grown or has_regrouped) and (pool := population.draws.pool):
+                self._key = -1
+                pool.forget()
+            self._lists_all |= has_regrouped and scope.members is not None
 
     def _upcoming(self, picker: Picker, state: Pass) -> tuple[Array, Array]:
         if self._key != state.key or not self._start <= state.done < self._stop:
@@ -84,8 +107,10 @@ class Shuffler:
             if state.schedule and pool:
                 found, stop = pool.stretch(population, state.key, state.schedule, state.done)
             else:
-                stop = min(state.done + RANKS // (picker.size // STRETCH + 1), RANKS)
-                found = _ranked(population, state, stop)
+                parts = population.parts.values()
+                size = sum(len(part.index) for part in parts) if self._lists_all else picker.size
+                stop = min(state.done + RANKS // (size // STRETCH + 1), RANKS)
+                found = _ranked(population, state, stop, self._lists_all)
             self._ranks, self._ids = found[:, found[0].argsort(kind="stable")]
             self._key, self._start, self._stop = state.key, state.done, stop
         first = np.searchsorted(self._ranks, state.done)
@@ -101,7 +126,7 @@ def _begin(population: Population, pool_bytes: int | None) -> Pass:
     return Pass(key, 0, 0, (), schedule_of(population, pool_bytes, draws.share))
 
 
-def _ranked(population: Population, state: Pass, stop: int) -> Array:
+def _ranked(population: Population, state: Pass, stop: int, lists_all: bool) -> Array:
     """Rows of ranks and ids, for the steps of a pass that come next, up to the rank `stop`."""
     ceilings = state.ceiling if isinstance(state.ceiling, dict) else {0: state.ceiling}
     found = [np.empty((2, 0), np.int64)]
@@ -111,7 +136,8 @@ def _ranked(population: Population, state: Pass, stop: int) -> Array:
         index.steps.load_range(scope.lo, hi)
         # Stores share their own ids, so each ranks them by a key of its own.
         rows = choosing.ranked(index.steps, scope.lo, hi, state.key ^ tag, state.done, stop)
-        found.append(rows if scope.members is None else rows[:, scope.holds(index.find(rows[1]))])
+        is_whole = lists_all or scope.members is None
+        found.append(rows if is_whole else rows[:, scope.holds(index.find(rows[1]))])
         found[-1][1] |= tag
     return np.concatenate(found, axis=1)
 

@@ -71,6 +71,10 @@ class Pool:
     def __reduce__(self) -> tuple[Any, ...]:
         return Pool, ()
 
+    def forget(self) -> None:
+        """Have the next `stretch` list its blocks anew."""
+        self._pass = None
+
     def stretch(
         self, population: Population, key: int, schedule: Schedule, start: int
     ) -> tuple[Array, int]:

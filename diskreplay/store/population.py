@@ -61,7 +61,7 @@ class StorePopulation(Population):
         for_connector: bool = False,
     ) -> None:
         self.store, self.state, self.index = store, state, state.index
-        self._subsets = subsets
+        self._subsets, self.is_view = subsets, bool(subsets)
         is_partial = subsets or (store.is_writable and state.config.awaits_checkpoints)
         self._view = Selection(store.values, state, subsets) if is_partial else None
         self.for_connector = for_connector

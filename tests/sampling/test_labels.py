@@ -166,3 +166,23 @@ def test_one_step_in_a_thousand_keeps_the_samplers_proportions(path, sampler):
     assert np.bincount(drawn // 1000 % 4) / 20_000 == pytest.approx(expected, abs=0.012)
     if isinstance(sampler, dr.Epochs):
         assert (np.bincount(drawn // 1000) == 100).all()
+
+
+@pytest.mark.parametrize("pool", [None, 1000])
+@pytest.mark.parametrize("choice", [{"steps": "good=1"}, {"where": "kept=1"}, {"last": 30}])
+def test_a_pass_resumes_exactly_after_older_steps_have_joined_its_view(path, choice, pool):
+    schema = {"good": dr.Field((), int, mutable=True)}
+    with dr.open(path, schema=schema, sampler=dr.Epochs(pool), seed=0) as buffer:
+        t = np.arange(60)
+        buffer.extend({"t": t, "good": t % 2, "terminated": t % 10 == 9})
+        buffer.update_episodes([0, 2, 5], {"kept": 1})
+        view = buffer.view(**choice)
+        view.sample(5)
+        buffer.update(t, good=1)
+        buffer.update_episodes([1, 3], {"kept": 1})
+        buffer.delete(t[50:])
+        buffer.checkpoint("now")
+        unbroken = [view.sample(5)["t"].tolist() for _ in range(12)]
+    with dr.open(path, checkpoint="now") as buffer:
+        view = buffer.view(**choice)
+        assert [view.sample(5)["t"].tolist() for _ in range(12)] == unbroken
