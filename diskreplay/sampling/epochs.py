@@ -93,7 +93,7 @@ class Shuffler:
             old_layout, old, old_first = self._scopes.get(number, now)
             self._scopes[number] = now
             has_grown = layout != old_layout or scope.lo < old.lo
-            has_regrouped = scope.era != old.era or first < old_first
+            has_regrouped = first < old_first or scope.has_regrouped_since(old)
             if has_grown or (has_regrouped and not self._lists_all):
                 self._key = -1
             if (has_grown or has_regrouped) and (pool := population.draws.pool):
@@ -126,7 +126,7 @@ def _begin(population: Population, pool_bytes: int | None) -> Pass:
     return Pass(key, 0, 0, (), schedule_of(population, pool_bytes, draws.share))
 
 
-def _ranked(population: Population, state: Pass, stop: int, lists_all: bool) -> Array:
+def _ranked(population: Population, state: Pass, stop: int, lists_all: bool = False) -> Array:
     """Rows of ranks and ids, for the steps of a pass that come next, up to the rank `stop`."""
     ceilings = state.ceiling if isinstance(state.ceiling, dict) else {0: state.ceiling}
     found = [np.empty((2, 0), np.int64)]

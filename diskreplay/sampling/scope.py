@@ -58,6 +58,15 @@ class Scope(NamedTuple):
         members = members if self.members is None else members[self.holds(members)]
         return Scope(self.lo, self.hi, len(members), members, self.era + era)
 
+    def has_regrouped_since(self, old: "Scope") -> bool:
+        """Whether older steps may have joined. Eras do not show it in a set, whose views are made
+        anew at each change."""
+        if self.era != old.era:
+            return True
+        if self.members is None or np.may_share_memory(self.members, old.members):
+            return False
+        return not old.holds(self.members[: self.members.searchsorted(old.hi)]).all()
+
     def newest(self, index: Index, count: int) -> "Scope":
         lo, hi, size, members, era = self
         if count >= size:

@@ -186,3 +186,24 @@ def test_a_pass_resumes_exactly_after_older_steps_have_joined_its_view(path, cho
     with dr.open(path, checkpoint="now") as buffer:
         view = buffer.view(**choice)
         assert [view.sample(5)["t"].tolist() for _ in range(12)] == unbroken
+
+
+@pytest.mark.parametrize("pool", [None, 1000])
+@pytest.mark.parametrize("choice", [{"steps": "good=1"}, {"where": "kept=1"}, {"last": 30}])
+def test_a_sets_pass_resumes_exactly_after_older_steps_have_joined_its_view(path, choice, pool):
+    schema, t = {"good": dr.Field((), int, mutable=True)}, np.arange(60)
+    with dr.open(path, schema=schema, sampler=dr.Epochs(pool)) as buffer:
+        buffer.extend({"t": t, "good": t % 2, "terminated": t % 10 == 9})
+        buffer.update_episodes([0, 2, 5], {"kept": 1})
+        with dr.open_many(path, seed=0, refresh_every=0) as many:
+            view = many.view(**choice)
+            view.sample(5)
+            buffer.update(t, good=1)
+            buffer.delete(t[50:])
+            buffer.update_episodes([1, 3], {"kept": 1})
+            state = view.state_dict()
+            unbroken = [view.sample(5)["t"].tolist() for _ in range(12)]
+    with dr.open_many(path, seed=0) as many:
+        view = many.view(**choice)
+        view.load_state_dict(state)
+        assert [view.sample(5)["t"].tolist() for _ in range(12)] == unbroken

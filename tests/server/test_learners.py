@@ -223,6 +223,7 @@ def test_a_client_whose_adds_the_limit_holds_can_still_draw(path, address):
                 remote.add(count=count)
             for _ in range(10):
                 remote.sample(1)
+        remote.flush()  # The last draw has only just let the last add through.
         assert (len(remote), buf.stats()["sampled"]) == (50, 50)
 
 
