@@ -282,14 +282,14 @@ def ranked(table: Any, lo: i64, hi: i64, key: u64, start: i64, stop: i64) -> Any
 
     It is of an id without its epoch, which is all that a rewind changes.
     """
+    in_epoch: u64 = 0xFFFFFFFF
+    last_rank: u64 = 0x7FFFFFFFFFFFFFFE
     steps, result = n.view_of(table), n.new_array(0, cnp.NPY_INT64)
     for is_filling in range(2):
         out, total, count = n.ints(result), n.size_of(result) // 2, 0
         for at in range(lo, hi):
             step = n.step_at(steps, at)
-            rank: i64 = min(
-                n.scramble(n.scramble(step.id & 0xFFFFFFFF) ^ key) >> 1, 0x7FFFFFFFFFFFFFFE
-            )
+            rank: i64 = min(n.scramble(n.scramble(step.id & in_epoch) ^ key) >> 1, last_rank)
             if start <= rank < stop and step.flags & n.LIVE:
                 if is_filling:
                     out[count], out[total + count] = rank, step.id

@@ -35,6 +35,7 @@ _FIFO = cython.declare(i64, 0)
 _STEP_RESERVOIR = cython.declare(i64, 1)
 _EPISODE_RESERVOIR = cython.declare(i64, 2)
 _NO_THRESHOLD = cython.declare(i64, 1 << 62)
+_MOST_USES = cython.declare(i64, 0xFFFFFFFF)
 
 # The episode reservoir keeps an upper bound on the live keys in each block of this many records.
 KEY_BLOCK = 256
@@ -444,6 +445,6 @@ def count_uses(index: Any, positions: cnp.ndarray, is_writer: cython.bint) -> cy
     for i in range(0 if is_lacking else size):
         counters.sampled += at[i] >= 0
         if at[i] >= 0 and is_writer:
-            n.count_at(uses, at[i])[0] += n.count_at(uses, at[i])[0] < 0xFFFFFFFF
+            n.count_at(uses, at[i])[0] += n.count_at(uses, at[i])[0] < _MOST_USES
             n.mark(uses, at[i])
     return not is_lacking

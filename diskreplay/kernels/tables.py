@@ -250,8 +250,9 @@ def move_records(target: cnp.ndarray, to: cnp.ndarray, source: Any, rows: cnp.nd
     """`target[to] = source[rows]`, with no copy in between."""
     out, given, place, row = n.bytes_of(target), n.bytes_of(source), n.ints(to), n.ints(rows)
     size: i64 = cnp.PyArray_NBYTES(target) // max(len(target), 1)
+    places, sources = len(target), len(source)
     for i in range(n.size_of(rows)):
-        n.require(0 <= place[i] < len(target) and 0 <= row[i] < len(source))
+        n.require(0 <= place[i] < places and 0 <= row[i] < sources)
         n.copy_value(out + place[i] * size, given + row[i] * size, size)
 
 
