@@ -192,6 +192,7 @@ class Mix(StoreSet["Mix"]):
             for at in each
         ]
         view = Mix(views, shares, self._numbering, self._chain, self._shuffle, self._chosen)
+        view._schemas, view._projection = self._schemas, self._projection  # It has the same stores.
         view._progress().descend(self._progress(), seed, None)
         return view
 

@@ -249,7 +249,7 @@ class Ledger(MutableMapping[str, Any]):
 
     def _load(self, pages: Iterable[int]) -> None:
         wanted = sorted(set(pages) - self._loaded)
-        for page, plain in self.directory.read(wanted):
+        for page, plain in self.directory.read(wanted) if wanted else ():
             loose = self._loose.get(page // self.directory.per_file, ())
             try:
                 entries = {k: v for k, v in json.loads(plain).items() if k not in loose}
