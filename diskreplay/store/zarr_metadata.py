@@ -16,11 +16,12 @@ import numpy as np
 from diskreplay import codecs
 from diskreplay.backends.backend import Backend, Upload
 from diskreplay.batch import Array
+from diskreplay.errors import StorageError
 from diskreplay.schema.field import Field, varies
 from diskreplay.schema.schema import Schema
 from diskreplay.storage.array import ArraySpec, field_path, row_types
 from diskreplay.storage.catalog import Segment
-from diskreplay.storage.log import Log, Note
+from diskreplay.storage.log import HEAD, Log, Note
 from diskreplay.storage.shard import encode_shard
 from diskreplay.store.state import State
 
@@ -33,6 +34,9 @@ _CHUNK_BYTES = 2**16
 
 def mark_stale(backend: Backend) -> None:
     """Make plain zarr fail, rather than read zeros or old values."""
+    if (note := Log(backend).note()) and note.is_closed:  # It would vouch for what is about to go.
+        with suppress(StorageError):
+            backend.replace(HEAD, [note._replace(is_closed=False).encode()])
     backend.delete([_LIVE_METADATA])
 
 

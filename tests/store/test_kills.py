@@ -80,6 +80,18 @@ def test_a_store_that_was_killed_in_its_first_seal_verifies_once_it_is_closed(pa
     assert health.verify(path).ok
 
 
+def test_a_closed_store_verifies_after_a_kill_anywhere_in_its_rewind(path, tmp_path):
+    with dr.open(path) as buffer:
+        buffer.add(tick=0)
+        buffer.checkpoint("early")
+        buffer.add(tick=1)
+    copy, sizes = tmp_path / "copy", set()
+    for _ in kills(path, copy, lambda: copy, lambda url: dr.open(url, checkpoint="early")):
+        assert health.verify(copy).faults == []
+        sizes.add(len(dr.open(copy, "r")))
+    assert sizes == {1, 2}
+
+
 def fold(buffer):
     with mock.patch.object(committer, "FOLD_WHILE_OPEN", (0, 0)):
         buffer.flush()
