@@ -94,11 +94,11 @@ class Shuffler:
             self._scopes[number] = now
             has_grown = layout != old_layout or scope.lo < old.lo
             has_regrouped = first < old_first or scope.has_regrouped_since(old)
-            if has_grown or (has_regrouped and not self._lists_all):
+            pool = population.draws.pool  # It lists only the view's own steps.
+            if has_grown or (has_regrouped and (pool or not self._lists_all)):
                 self._key = -1
-            if (has_grown or has_regrouped) and (pool := population.draws.pool):
-                self._key = -1
-                pool.forget()
+                if pool:
+                    pool.forget()
             self._lists_all |= has_regrouped and scope.members is not None
 
     def _upcoming(self, picker: Picker, state: Pass) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from diskreplay.codecs import settings
 from diskreplay.codecs.settings import Compression
-from diskreplay.errors import SchemaError, UsageError
+from diskreplay.errors import SchemaError, UsageError, concerning
 from diskreplay.schema.field import Field, is_image_for
 from diskreplay.schema.nesting import is_under
 
@@ -65,10 +65,8 @@ class Rules:
         result = dict(fields)
         for name, field in fields.items():
             if field.compression == "auto" and (codec := self.codec_of(name, field)) != "auto":
-                try:
+                with concerning(f"field {name!r}"):
                     result[name] = Field(field.shape, field.dtype, field.mutable, codec)
-                except SchemaError as error:
-                    raise SchemaError(f"field {name!r}: {error}") from None
         return result
 
     def has_rule_for(self, name: str, field: Field) -> bool:
